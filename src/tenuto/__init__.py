@@ -1,0 +1,1 @@
+"""Multi-agent LLM systems under a hard budget, saved call by call."""

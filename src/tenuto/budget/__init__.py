@@ -1,0 +1,1 @@
+"""Limits, prices and bounds, as pure arithmetic."""

@@ -1,0 +1,109 @@
+"""Python values as the JSON that is stored and shown to models."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import fields, is_dataclass
+from functools import cached_property
+from typing import Any, Generic, TypeVar
+
+from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
+from pydantic_core import PydanticSerializationError, to_json
+
+T = TypeVar("T")
+
+_ANY_VALUE = ConfigDict(
+    ser_json_bytes="base64", val_json_bytes="base64", ser_json_inf_nan="strings"
+)
+
+
+def clean_text(text: str) -> str:
+    """Replace lone surrogates, which no database, terminal or provider accepts."""
+    if text.isascii():
+        return text
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def jsonable(value: Any) -> Any:
+    """Any value as plain JSON data. What JSON has no form for becomes its `str()`."""
+    if isinstance(value, str):
+        return clean_text(str.__str__(value))
+    if isinstance(value, Iterator):
+        value = list(value)
+    try:
+        return json.loads(
+            to_json(value, bytes_mode="base64", inf_nan_mode="strings", fallback=_unknown)
+        )
+    except (PydanticSerializationError, UnicodeError):
+        return _piecewise(value, ())
+
+
+def _unknown(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return dict(value)
+    # An array's str() leaves most of it out.
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def _piecewise(value: Any, within: tuple[int, ...]) -> Any:
+    """Rescue a value that holds a lone surrogate, raw bytes in a model, or itself."""
+    if id(value) in within:
+        return "[circular]"
+    within = (*within, id(value))
+    if isinstance(value, BaseModel):
+        value = value.model_dump(by_alias=True)
+    elif is_dataclass(value):
+        value = {field.name: getattr(value, field.name) for field in fields(value)}
+    if isinstance(value, Mapping):
+        return {clean_text(str(key)): _piecewise(item, within) for key, item in value.items()}
+    if isinstance(value, list | tuple | set | frozenset):
+        return [_piecewise(item, within) for item in value]
+    plain = value is None or isinstance(value, int | float | bytes)
+    return jsonable(value if plain else str(value))
+
+
+def as_text(value: Any) -> str:
+    """A value as a model reads it: text as it is, anything else as JSON."""
+    data = jsonable(value)
+    return data if isinstance(data, str) else json.dumps(data, ensure_ascii=False)
+
+
+def explain(error: ValidationError, most: int = 10) -> str:
+    """A validation error on one line, for a model or a person to act on."""
+    problems = (
+        f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}".removeprefix(": ")
+        for problem in error.errors(include_url=False)[:most]
+    )
+    return "; ".join(problems)
+
+
+class Codec(Generic[T]):
+    """Carries values of one type to JSON data and back."""
+
+    def __init__(self, annotation: Any = Any) -> None:
+        self.annotation = annotation
+
+    @cached_property
+    def _adapter(self) -> TypeAdapter[T]:
+        try:
+            return TypeAdapter(self.annotation, config=_ANY_VALUE)
+        except RuntimeError:  # Models, dataclasses and typed dicts bring their own config.
+            return TypeAdapter(self.annotation)
+
+    @cached_property
+    def schema(self) -> dict[str, Any]:
+        return self._adapter.json_schema()
+
+    def load(self, data: Any) -> T:
+        return self._adapter.validate_json(json.dumps(data))
+
+    def dump(self, value: Any) -> Any:
+        """The JSON data that `load` reads back. `value` need not be valid."""
+        if self.annotation is Any or isinstance(value, str):
+            return jsonable(value)
+        try:
+            return json.loads(
+                self._adapter.dump_json(value, by_alias=True, round_trip=True, warnings=False),
+                parse_constant=str,
+            )
+        except (PydanticSerializationError, UnicodeError):
+            return jsonable(value)
