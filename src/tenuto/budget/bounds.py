@@ -1,0 +1,166 @@
+"""Upper bounds on the input tokens of a request, without a tokenizer.
+
+Text takes at most one token per UTF-8 byte. The constants cover what providers put around it.
+"""
+
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from tenuto.messages import (
+    Attachment,
+    Message,
+    Prompt,
+    Reasoning,
+    Reply,
+    Request,
+    ToolCall,
+    ToolResult,
+    ToolSpec,
+)
+from tenuto.values import as_text
+
+REQUEST_FRAMING = 128
+MESSAGE_FRAMING = 16
+"""Role markers, for each message and each piece of one."""
+TOOL_FRAMING = 64
+"""For each tool definition, call, result and attached file."""
+TOOL_PROMPT = 900
+"""The provider's hidden instructions for tools and structured output."""
+TOOL_CHOICE = 128
+"""How much those instructions can grow when the choice of tools changes."""
+
+IMAGE_TOKENS = 50_000
+"""Providers scale images down. The dearest, gpt-4o-mini, then counts about 48,000 tokens."""
+LARGEST_WINDOW = 2_097_152
+"""Stands in for a PDF, whose size says nothing about its tokens."""
+
+
+@dataclass(frozen=True)
+class Anchor:
+    """What the same model reported for the first `messages` messages of a request."""
+
+    messages: int
+    input_tokens: int
+    allow_tools: bool = True
+    """As on the reported request. Some providers leave forbidden tools out of their count."""
+
+
+def text_tokens(text: str) -> int:
+    return len(text) if text.isascii() else len(text.encode("utf-8", "surrogatepass"))
+
+
+def schema_tokens(schema: dict[str, Any]) -> int:
+    """Some providers get a schema with its references written out, which can be far longer."""
+    definitions = schema.get("$defs", {})
+    sizes: dict[str, int] = {}
+
+    def written_out(node: Any) -> int:
+        size = _json_tokens(node)
+        for name in _references(node):
+            if name not in sizes:
+                sizes[name] = 0  # A recursive reference stays a reference.
+                sizes[name] = written_out(definitions.get(name))
+            size += sizes[name]
+        return size
+
+    body = {key: value for key, value in schema.items() if key != "$defs"}
+    return max(_json_tokens(schema), written_out(body))
+
+
+def tool_tokens(tool: ToolSpec) -> int:
+    described = text_tokens(tool.name) + _json_tokens(tool.description)
+    return TOOL_FRAMING + described + schema_tokens(tool.parameters)
+
+
+def preamble_tokens(request: Request, tool_size: Callable[[ToolSpec], int] = tool_tokens) -> int:
+    """Everything but the messages: instructions, tools and the output schema."""
+    size = REQUEST_FRAMING + text_tokens(request.instructions) + sum(map(tool_size, request.tools))
+    if request.output is not None:
+        size += TOOL_FRAMING + schema_tokens(request.output)
+    return size + (TOOL_PROMPT if request.tools or request.output is not None else 0)
+
+
+def message_tokens(message: Message, image_tokens: int = IMAGE_TOKENS) -> int:
+    if isinstance(message, Prompt):
+        return MESSAGE_FRAMING + sum(_content_tokens(c, image_tokens) for c in message.content)
+    if isinstance(message, ToolResult):
+        return _tool_message_tokens(message.call_id, message.name, as_text(message.content))
+    return MESSAGE_FRAMING + _visible_tokens(message) + _hidden_reasoning_tokens(message)
+
+
+def input_bound(
+    request: Request,
+    anchor: Anchor | None = None,
+    *,
+    image_tokens: int = IMAGE_TOKENS,
+    tool_size: Callable[[ToolSpec], int] = tool_tokens,
+) -> int:
+    """With an anchor, only the messages after it are measured."""
+    if anchor is None:
+        known, added = preamble_tokens(request, tool_size), request.messages
+    else:
+        known, added = anchor.input_tokens, request.messages[anchor.messages :]
+        if request.tools and not request.allow_tools:
+            known += TOOL_CHOICE
+        elif request.tools and not anchor.allow_tools:
+            known += TOOL_PROMPT + sum(map(tool_size, request.tools))
+    return known + sum(message_tokens(message, image_tokens) for message in added)
+
+
+def with_margin(counted: int) -> int:
+    """A provider's count is an estimate, so it becomes a bound only with room to spare."""
+    return counted + counted // 20 + REQUEST_FRAMING
+
+
+def is_text(attachment: Attachment) -> bool:
+    kind = attachment.media_type
+    return kind.startswith("text/") or kind.endswith(("/json", "/xml", "yaml", "/toml"))
+
+
+def _content_tokens(item: str | Attachment, image_tokens: int) -> int:
+    if isinstance(item, str):
+        return MESSAGE_FRAMING + text_tokens(item)
+    if is_text(item):
+        return 2 * TOOL_FRAMING + len(item.data)  # It is marked at both ends.
+    return TOOL_FRAMING + (image_tokens if item.media_type.startswith("image/") else LARGEST_WINDOW)
+
+
+def _tool_message_tokens(call_id: str, name: str, text: str) -> int:
+    # Errors, invalid arguments and all of Gemini's results travel inside a JSON string.
+    return TOOL_FRAMING + text_tokens(call_id + name) + _json_tokens(text)
+
+
+def _visible_tokens(reply: Reply) -> int:
+    return sum(
+        _tool_message_tokens(part.id, part.name, part.arguments)
+        if isinstance(part, ToolCall)
+        else MESSAGE_FRAMING + text_tokens(part.text)
+        for part in reply.parts
+    )
+
+
+def _hidden_reasoning_tokens(reply: Reply) -> int:
+    """A signature or item id brings back reasoning that the reply's text does not show."""
+    usage = reply.usage
+    if usage is None:
+        return sum(_json_tokens(part.native) for part in reply.parts if part.native)
+    if usage.reasoning_tokens:
+        return usage.reasoning_tokens if any(part.native for part in reply.parts) else 0
+    signed = any(isinstance(part, Reasoning) and part.native for part in reply.parts)
+    return usage.output_tokens if signed else 0
+
+
+def _json_tokens(value: Any) -> int:
+    return text_tokens(json.dumps(value, ensure_ascii=False, default=str))
+
+
+def _references(node: Any) -> Iterator[str]:
+    if isinstance(node, dict):
+        if isinstance(target := node.get("$ref"), str):
+            yield target.rpartition("/")[2]
+        node = list(node.values())
+    if isinstance(node, list):
+        for child in node:
+            yield from _references(child)

@@ -1,0 +1,128 @@
+"""A typed function's description, JSON Schema and argument validator."""
+
+import functools
+import inspect
+import json
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+from typing import Annotated, Any, get_args, get_origin, get_type_hints
+
+import docstring_parser
+from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, create_model
+from pydantic.fields import FieldInfo
+from pydantic.json_schema import GenerateJsonSchema
+
+from tenuto.errors import ConfigError
+
+_CONFIG = ConfigDict(extra="forbid", val_json_bytes="base64", ser_json_bytes="base64")
+_NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+
+
+@dataclass(frozen=True)
+class FunctionSchema:
+    description: str
+    parameters: dict[str, Any]
+    _model: type[BaseModel] = field(repr=False)
+    _names: dict[str, str] = field(repr=False)
+    """The parameter behind each field of the model."""
+
+    def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """Keyword arguments for the function, from JSON data. Raises `ValidationError`."""
+        values = self._model.model_validate_json(json.dumps(arguments))
+        return {name: getattr(values, key) for key, name in self._names.items()}
+
+
+def describe_function(fn: Callable[..., Any], *, skip: Collection[str] = ()) -> FunctionSchema:
+    """Leaves out the parameters named in `skip`, and those that a `partial` has fixed."""
+    target, fixed = _underlying(fn)
+    label = getattr(target, "__qualname__", repr(target))
+    description, notes = _read_docstring(inspect.getdoc(target) or "")
+    try:
+        signature = inspect.signature(fn)
+    except (TypeError, ValueError):
+        raise ConfigError(f"Cannot read the parameters of {label}. Wrap it in a def.") from None
+
+    fields: dict[str, Any] = {}
+    names: dict[str, str] = {}
+    for name, parameter in signature.parameters.items():
+        if name not in skip and name not in fixed:
+            # Fields get neutral names, since a parameter may be `json`, `_id` or `model_config`.
+            key = f"argument {len(names)}"
+            names[key] = name
+            fields[key] = _field(parameter, _annotation(parameter, target, label), notes.get(name))
+    try:
+        model = create_model("Arguments", __config__=_CONFIG, **fields)
+        parameters = model.model_json_schema(schema_generator=_WithoutTitles)
+    except PydanticUserError as error:
+        reason = error.message.splitlines()[0].partition(". Set ")[0]
+        raise ConfigError(
+            f"A parameter of {label} has a type that a model cannot write as JSON ({reason}). "
+            "Use plain types, dataclasses or Pydantic models, and pass other objects as deps."
+        ) from None
+    del parameters["title"]
+    return FunctionSchema(description, parameters, model, names)
+
+
+class _WithoutTitles(GenerateJsonSchema):
+    """A title repeats the field's name, and would be paid for on every call."""
+
+    ignored_warning_kinds = {"skipped-choice", "non-serializable-default"}  # noqa: RUF012
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+
+def _underlying(fn: Callable[..., Any]) -> tuple[Any, set[str]]:
+    """The function that holds the docstring and annotations, and the keywords already given."""
+    target: Any = inspect.unwrap(fn)
+    if isinstance(target, functools.partial):
+        inner, fixed = _underlying(target.func)
+        return inner, fixed | set(target.keywords)
+    if callable(target) and not (inspect.isroutine(target) or inspect.isclass(target)):
+        return target.__call__, set()
+    return target, set()
+
+
+def _read_docstring(text: str) -> tuple[str, dict[str, str | None]]:
+    """The description, and what it says of each parameter in Google, NumPy or Sphinx style."""
+    parsed = docstring_parser.parse(text)
+    notes = {p.arg_name: p.description for p in parsed.params}
+    if not notes:
+        return text, {}
+    returns = parsed.returns and parsed.returns.description
+    paragraphs = (parsed.description or "").strip(), returns and f"Returns: {returns}"
+    return "\n\n".join(filter(None, paragraphs)), notes
+
+
+def _annotation(parameter: inspect.Parameter, target: Any, label: str) -> Any:
+    name = parameter.name
+    if parameter.kind not in _NAMED:
+        raise ConfigError(
+            f"A model passes arguments by name, but {name!r} of {label} is "
+            f"{parameter.kind.description}. Make it a plain, typed parameter."
+        )
+    if parameter.annotation is parameter.empty:
+        raise ConfigError(f"The parameter {name!r} of {label} needs a type, as in `{name}: str`.")
+    # One at a time, so that a skipped parameter or the result may name a type that is not imported.
+    alone = SimpleNamespace(__annotations__={name: parameter.annotation})
+    module = inspect.getmodule(target)
+    namespace = getattr(target, "__globals__", vars(module) if module else {})
+    try:
+        return get_type_hints(alone, namespace, include_extras=True)[name]
+    except (NameError, AttributeError, SyntaxError, TypeError) as error:
+        raise ConfigError(
+            f"Cannot resolve the type of {name!r} in {label}: {error}. "
+            "Define or import it at the top level of the module."
+        ) from None
+
+
+def _field(parameter: inspect.Parameter, annotation: Any, note: str | None) -> Any:
+    """The user's own `Field(...)` comes last, so that it wins over the docstring."""
+    base, *metadata = get_args(annotation) if get_origin(annotation) is Annotated else [annotation]
+    default = parameter.default
+    if isinstance(default, FieldInfo):
+        metadata.append(default)
+    elif default is not parameter.empty:
+        metadata.append(Field(default=default))
+    return Annotated[base, Field(alias=parameter.name, description=note), *metadata]

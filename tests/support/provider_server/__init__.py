@@ -1,0 +1,21 @@
+"""A loopback server that speaks four providers' wire formats and keeps its own bill.
+
+It shares no code with Tenuto, so that its bill is an independent check on the ledger.
+"""
+
+from .billing import MODELS, RATES, UNLISTED_RATES
+from .script import Call, Heard, Reject, Result, Say, Seen
+from .server import ProviderServer
+
+__all__ = [
+    "MODELS",
+    "RATES",
+    "UNLISTED_RATES",
+    "Call",
+    "Heard",
+    "ProviderServer",
+    "Reject",
+    "Result",
+    "Say",
+    "Seen",
+]

@@ -1,0 +1,162 @@
+"""The server's own token rule and rates."""
+
+import json
+from dataclasses import dataclass
+from decimal import Decimal
+from itertools import count
+from typing import NamedTuple
+
+from .script import OUTPUT_TOOL, Call, Heard, Say, Seen
+
+MODELS = {
+    "anthropic": "anthropic:claude-haiku-4-5",
+    "responses": "openai:gpt-5.4-mini",
+    "chat": "openai-chat:gpt-4.1-mini",
+    "gemini": "google:gemini-3.5-flash",
+}
+
+
+class Rates(NamedTuple):
+    """Dollars per million tokens."""
+
+    input: str
+    output: str
+    cached: str
+    cache_write: str
+
+
+RATES = {
+    "claude-haiku-4-5": Rates("1", "5", "0.1", "1.25"),
+    "claude-opus-4-8": Rates("5", "25", "0.5", "6.25"),
+    "claude-opus-5-5": Rates("4", "20", "0.2", "5"),
+    "gpt-4.1-mini": Rates("0.4", "1.6", "0.1", "0.4"),
+    "gpt-5.4-mini": Rates("0.75", "4.5", "0.075", "0.75"),
+    "gpt-5.5": Rates("5", "30", "0.5", "5"),
+    "gpt-6-sol": Rates("2", "10", "0.2", "2.5"),
+    "gemini-3.5-flash": Rates("1.5", "9", "0.15", "1.5"),
+}
+UNLISTED_RATES = Rates("1", "2", "1", "1")
+_LONG_CONTEXT = 272_000
+_LONG_CONTEXT_RATES = {
+    "gpt-5.5": Rates("10", "45", "1", "10"),
+    "gpt-6-sol": Rates("4", "15", "0.4", "5"),
+}
+
+_BYTES_PER_TOKEN = 4
+_ids = count(1)
+
+
+@dataclass
+class Outcome:
+    """A `Say` once the cap and the token rule are applied: what a format has to write."""
+
+    say: Say
+    id: int
+    model: str
+    pieces: list[str]
+    calls: list[Call]
+    truncated: bool
+    input_tokens: int
+    output_tokens: int
+    reasoning_tokens: int
+    cached_tokens: int
+    cache_write_tokens: int
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+    @property
+    def signature(self) -> str:
+        return f"c2lnbmVk{self.id:08}"  # Gemini's must be base64.
+
+    @property
+    def citations(self) -> list[tuple[str, str]]:
+        return [(c, c) if isinstance(c, str) else c for c in self.say.citations]
+
+    @property
+    def fresh_tokens(self) -> int:
+        return self.input_tokens - self.cached_tokens - self.cache_write_tokens
+
+    @property
+    def price(self) -> Decimal:
+        rates = RATES.get(self.model, UNLISTED_RATES)
+        if self.input_tokens > _LONG_CONTEXT:
+            rates = _LONG_CONTEXT_RATES.get(self.model, rates)
+        counts = self.fresh_tokens, self.output_tokens, self.cached_tokens, self.cache_write_tokens
+        total = sum(n * Decimal(rate) for n, rate in zip(counts, rates, strict=True))
+        return total * Decimal("1.1" if self.say.us_region else 1) / 1_000_000
+
+
+def tokens(text: str) -> int:
+    return -(-len(text.encode("utf-8", "surrogatepass")) // _BYTES_PER_TOKEN)
+
+
+def as_json(arguments: object) -> str:
+    return arguments if isinstance(arguments, str) else json.dumps(arguments or {})
+
+
+def input_tokens(seen: Seen) -> int:
+    schemas = [*seen.schemas.items(), *([seen.native_schema] if seen.native_schema else [])]
+    tools = 300 + tokens(json.dumps(schemas)) if schemas else 0
+    return 3 + tokens(seen.instructions) + tools + sum(map(_message_tokens, seen.messages))
+
+
+def _message_tokens(message: Heard) -> int:
+    return (
+        4
+        + tokens(message.text)
+        + sum(8 + tokens(call.name + as_json(call.arguments)) for call in message.calls)
+        + sum(8 + tokens(result.content) for result in message.results)
+        + sum(_file_tokens(*file) for file in message.files)
+    )
+
+
+def _file_tokens(media_type: str, data: bytes) -> int:
+    if media_type == "application/pdf":
+        return 1500 * max(1, data.count(b"/Page"))
+    return 1000 if media_type.startswith("image/") else -(-len(data) // _BYTES_PER_TOKEN)
+
+
+def settle(seen: Seen, say: Say) -> Outcome:
+    number = next(_ids)
+    text = say.text if isinstance(say.chunks, int) else "".join(say.chunks)
+    calls = [Call(*call) for call in say.calls]
+    if say.output is not None and OUTPUT_TOOL in seen.schemas:
+        calls.append(Call(OUTPUT_TOOL, say.output))
+    elif say.output is not None:
+        text = as_json(say.output)
+    calls = [
+        call._replace(id=f"call_{number}_{n}") if call.id is None else call
+        for n, call in enumerate(calls)
+    ]
+
+    reasoning = tokens(say.reasoning)
+    needed = reasoning + tokens(text) + sum(tokens(c.name + as_json(c.arguments)) for c in calls)
+    wanted = max(1, needed) if say.output_tokens is None else say.output_tokens
+    billed = min(wanted, seen.max_tokens or wanted)
+    if billed < wanted and billed < needed:
+        text, calls = text[: max(0, billed - reasoning) * _BYTES_PER_TOKEN], []
+
+    read = input_tokens(seen) if say.input_tokens is None else say.input_tokens
+    cached = min(say.cached_tokens, read)
+    return Outcome(
+        say=say,
+        id=number,
+        model=say.model or seen.model,
+        pieces=_pieces(text, say.chunks),
+        calls=calls,
+        truncated=billed < wanted,
+        input_tokens=read,
+        output_tokens=billed,
+        reasoning_tokens=min(reasoning, billed),
+        cached_tokens=cached,
+        cache_write_tokens=min(say.cache_write_tokens, read - cached),
+    )
+
+
+def _pieces(text: str, chunks) -> list[str]:
+    if not isinstance(chunks, int) and "".join(chunks) == text:
+        return list(chunks)
+    n = chunks if isinstance(chunks, int) else len(chunks)
+    return [p for i in range(n) if (p := text[len(text) * i // n : len(text) * (i + 1) // n])]

@@ -1,0 +1,172 @@
+"""The HTTP side: plain asyncio streams, so that a test can cut a connection at any point."""
+
+import asyncio
+import inspect
+import json
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from decimal import Decimal
+from types import ModuleType
+from typing import Any, Self
+
+from . import anthropic, chat, gemini, responses
+from .billing import Outcome, input_tokens, settle
+from .rules import Event, check_history
+from .script import BadRequest, Reject, Say, Seen
+
+_FORMATS = {"/messages": anthropic, "/responses": responses, "/chat/": chat, "/models/": gemini}
+_COUNTERS = ("/count_tokens", "/input_tokens", ":countTokens")
+_STREAM_HEAD = (
+    b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
+)
+_STREAM_END = b"0\r\n\r\n"
+
+
+class ProviderServer:
+    """Answers each request with `respond(seen)`: a string, a `Say` or a `Reject`.
+
+    `respond` runs on the server's event loop, so one that waits must be async. If it raises, the
+    client gets a 400 and the `with` block raises the error on exit. An answer is billed in full
+    as soon as `respond` returns it, whether or not the client stays to read it.
+    """
+
+    def __init__(self, respond: Callable[[Seen], Any] = lambda seen: "Hello.") -> None:
+        self.respond = respond
+        self.requests: list[Seen] = []
+        """Every valid request for an answer, rejected ones included."""
+        self.counted: list[Seen] = []
+        """Requests to count tokens, which are free."""
+        self.bill = Decimal(0)
+        self.connections = 0
+        self.abandoned = threading.Event()
+        """Set once a client has closed a hanging connection."""
+        self._errors: list[Exception] = []
+
+    @property
+    def env(self) -> dict[str, str]:
+        return {
+            "ANTHROPIC_BASE_URL": self.url,
+            "ANTHROPIC_API_KEY": "dummy-anthropic-key",
+            "OPENAI_BASE_URL": f"{self.url}/v1",
+            "OPENAI_API_KEY": "dummy-openai-key",
+            "GOOGLE_GEMINI_BASE_URL": self.url,
+            "GOOGLE_API_KEY": "dummy-google-key",
+            "OLLAMA_BASE_URL": f"{self.url}/v1",
+        }
+
+    def __enter__(self) -> Self:
+        started: Future[int] = Future()
+        self._thread = threading.Thread(target=asyncio.run, args=[self._run(started)], daemon=True)
+        self._thread.start()
+        self.url = f"http://127.0.0.1:{started.result(timeout=30)}"
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._loop.call_soon_threadsafe(self._stopping.set)
+        self._thread.join()
+        if self._errors:
+            raise self._errors[0]
+
+    async def _run(self, started: Future[int]) -> None:
+        self._loop, self._stopping = asyncio.get_running_loop(), asyncio.Event()
+        listener = await asyncio.start_server(self._converse, "127.0.0.1", 0, backlog=4096)
+        started.set_result(listener.sockets[0].getsockname()[1])
+        await self._stopping.wait()
+        listener.close()
+
+    async def _converse(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self.connections += 1
+        try:
+            while await self._answer(reader, writer):
+                await writer.drain()
+        except (asyncio.IncompleteReadError, ConnectionError, asyncio.CancelledError):
+            pass  # The client left, or the server is stopping.
+        except Exception as error:
+            self._errors.append(error)
+        finally:
+            writer.close()
+
+    async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> bool:
+        """Serve one request, and say whether the connection stays open."""
+        path, headers, body = await _read_request(reader)
+        wire = next((module for mark, module in _FORMATS.items() if mark in path), None)
+        if wire is None:
+            return _send_json(writer, 404, {"error": {"message": f"No route for {path}."}})
+        try:
+            seen = wire.read(path, json.loads(body))
+            seen.headers = headers
+            check_history(seen)
+        except (BadRequest, KeyError, ValueError) as error:
+            return _send_json(writer, 400, wire.error(400, repr(error), None))
+        if path.endswith(_COUNTERS):
+            self.counted.append(seen)
+            return _send_json(writer, 200, wire.counted(input_tokens(seen)))
+
+        self.requests.append(seen)
+        said = await self._ask_script(seen)
+        if isinstance(said, Reject):
+            refusal = wire.error(said.status, said.message, said.code)
+            return _send_json(writer, said.status, refusal, said.retry_after)
+        outcome = settle(seen, said)
+        self.bill += outcome.price
+        if said.delay:
+            await asyncio.sleep(said.delay)
+        if seen.stream:
+            await _stream(writer, wire, outcome)
+        elif not (said.cut or said.hang):
+            _send_json(writer, 200, wire.write(outcome))
+        if said.hang:
+            try:
+                await reader.read()
+            finally:
+                self.abandoned.set()
+        return not (said.cut or said.hang)
+
+    async def _ask_script(self, seen: Seen) -> Say | Reject:
+        try:
+            said = self.respond(seen)
+            said = await said if inspect.isawaitable(said) else said
+        except Exception as error:
+            self._errors.append(error)
+            return Reject(400, message=f"The test's respond() raised {error!r}")
+        return Say(said) if isinstance(said, str) else said
+
+
+async def _read_request(reader: asyncio.StreamReader) -> tuple[str, dict[str, str], bytes]:
+    first, *lines = (await reader.readuntil(b"\r\n\r\n")).decode("latin-1").strip().split("\r\n")
+    headers = {name.lower(): value for name, _, value in (line.partition(": ") for line in lines)}
+    body = await reader.readexactly(int(headers.get("content-length", 0)))
+    return first.split()[1].partition("?")[0], headers, body
+
+
+def _send_json(
+    writer: asyncio.StreamWriter, status: int, data: dict, retry_after: float | None = None
+) -> bool:
+    body = json.dumps(data).encode()
+    head = f"HTTP/1.1 {status} -\r\ncontent-type: application/json\r\ncontent-length: {len(body)}"
+    if retry_after is not None:
+        head += f"\r\nretry-after: {retry_after:g}"
+    writer.write(f"{head}\r\n\r\n".encode() + body)
+    return True
+
+
+async def _stream(writer: asyncio.StreamWriter, wire: ModuleType, outcome: Outcome) -> None:
+    say, events = outcome.say, list(wire.stream(outcome))
+    if stop_after := say.cut or say.hang:
+        ends = [n + 1 for n, event in enumerate(events) if event.is_text][:stop_after]
+        events = events[: ends[-1] if ends else min(1, len(events) - 1)]
+    writer.write(_STREAM_HEAD)
+    for event in events:
+        if event.is_text and say.chunk_delay:
+            await asyncio.sleep(say.chunk_delay)
+        writer.write(_encode(event))
+        await writer.drain()
+    if not stop_after or say.end_cleanly:
+        writer.write(_STREAM_END)
+
+
+def _encode(event: Event) -> bytes:
+    data = event.data if isinstance(event.data, str) else json.dumps(event.data)
+    text = (f"event: {event.name}\n" if event.name else "") + f"data: {data}\n\n"
+    return f"{len(text):x}\r\n{text}\r\n".encode()
