@@ -90,7 +90,7 @@ def _read_docstring(text: str) -> tuple[str, dict[str, str | None]]:
     notes = {p.arg_name: p.description for p in parsed.params}
     if not notes:
         return text, {}
-    returns = parsed.returns and parsed.returns.description
+    returns = parsed.returns.description if parsed.returns else None
     paragraphs = (parsed.description or "").strip(), returns and f"Returns: {returns}"
     return "\n\n".join(filter(None, paragraphs)), notes
 
