@@ -161,7 +161,9 @@ async def test_stale_thinking_is_dropped_by_the_provider_not_by_a_second_request
 async def test_other_servers_get_the_cap_and_not_the_openai_key(
     server, monkeypatch, name, on_delta
 ):
-    monkeypatch.setenv("OPENAI_ORG_ID", "org-private")
+    monkeypatch.setenv("OPENAI_ORG_ID", "private-org")
+    monkeypatch.setenv("OPENAI_ADMIN_KEY", "private-admin-key")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Key: private\nauthorization: private")
     server.respond = lambda seen: "word " * 1000
     model = Model(name, base_url=f"{server.url}/v1", price=Price(input=1, output=2))
     answer = await model.send(ask(max_tokens=20), on_delta)
@@ -170,4 +172,4 @@ async def test_other_servers_get_the_cap_and_not_the_openai_key(
     assert seen.model == name.removeprefix("ollama:")
     assert (answer.reply.usage.output_tokens, total(answer)) == (20, server.bill)
     assert server.env["OPENAI_API_KEY"] not in str(seen.headers)
-    assert "org-private" not in str(seen.headers)
+    assert "private" not in str(seen.headers)

@@ -36,8 +36,8 @@ def _thinking(profile: Mapping[str, Any], options: Mapping[str, Any]) -> Mapping
     if not (wanted or profile.get("thinking_always_enabled")):
         return {}
     summarized = options.get("thinking_summary", options.get("thinking"))
-    display = options.get("anthropic_thinking_display", "summarized" if summarized else "omitted")
-    return {"type": "adaptive", "display": display}
+    display = options.get("anthropic_thinking_display", "summarized" if summarized else None)
+    return {"type": "adaptive", "display": display} if display else {"type": "adaptive"}
 
 
 def _ran_in_the_us(body: bytes) -> bool:
