@@ -1,1 +1,21 @@
 """Multi-agent LLM systems under a hard budget, saved call by call."""
+
+from importlib import import_module
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from tenuto.api import *  # noqa: F403
+
+    __version__: str
+else:
+
+    def __getattr__(name):
+        """Load each part on first use, so that the command line starts at once."""
+        if name == "__version__":
+            return import_module("importlib.metadata").version("tenuto")
+        if name.isidentifier() and name.islower() and find_spec(f"tenuto.{name}"):
+            return import_module(f"tenuto.{name}")
+        if name == "__all__" or name in import_module("tenuto.api").__all__:
+            return getattr(import_module("tenuto.api"), name)
+        raise AttributeError(f"module 'tenuto' has no attribute {name!r}")

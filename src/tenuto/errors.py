@@ -41,6 +41,10 @@ class LimitReached(TenutoError):
     """An agent used up one of its own limits without giving an answer."""
 
 
+class WaitTimedOut(TenutoError):
+    """A wait with no default answer reached its deadline."""
+
+
 class ModelError(TenutoError):
     """No model answered, after every retry and failover."""
 

@@ -80,6 +80,8 @@ class Prompt:
     """A user's message."""
 
     content: tuple[str | Attachment, ...]
+    is_from_loop: bool = False
+    """Added by the agent's loop, as a re-ask is, and not part of its input."""
     kind: Literal["prompt"] = "prompt"
 
     @property

@@ -1,5 +1,7 @@
 """Process-wide settings, from `TENUTO_*` variables or `configure()`."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from pydantic import Field, ValidationError
@@ -50,8 +52,14 @@ def configure(**values: Any) -> Settings:
     return _current
 
 
-def reset_settings() -> None:
-    """Forget `configure()`, and read the environment again on next use."""
+@contextmanager
+def overridden(**values: Any) -> Iterator[Settings]:
+    """`configure`, undone at the end of the block along with any further changes."""
     global _current
-    _current = None
-    _configured.clear()
+    before = dict(_configured)
+    try:
+        yield configure(**values)
+    finally:
+        _current = None
+        _configured.clear()
+        _configured.update(before)

@@ -6,7 +6,7 @@ from dataclasses import fields, is_dataclass
 from functools import cached_property
 from typing import Any, Generic, TypeVar
 
-from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
+from pydantic import BaseModel, ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 from pydantic_core import PydanticSerializationError, to_json
 
 T = TypeVar("T")
@@ -86,8 +86,15 @@ class Codec(Generic[T]):
     def _adapter(self) -> TypeAdapter[T]:
         try:
             return TypeAdapter(self.annotation, config=_ANY_VALUE)
-        except RuntimeError:  # Models, dataclasses and typed dicts bring their own config.
+        except PydanticUserError:  # Models, dataclasses and typed dicts bring their own config.
             return TypeAdapter(self.annotation)
+
+    @property
+    def is_usable(self) -> bool:
+        try:
+            return self._adapter.pydantic_complete
+        except PydanticUserError:
+            return False
 
     @cached_property
     def schema(self) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""Agents: the loop, tools, delegation, output and conversations."""

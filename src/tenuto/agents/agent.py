@@ -1,0 +1,181 @@
+"""An agent: instructions, models, tools and limits."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from typing_extensions import TypeForm, TypeVar
+
+from tenuto.agents.conversation import messages_of
+from tenuto.agents.delegation import MAX_DEPTH
+from tenuto.agents.loop import Loop
+from tenuto.agents.middleware import Middleware, around, through, withholds_text
+from tenuto.agents.model_calls import MESSAGES
+from tenuto.agents.output import Output
+from tenuto.agents.prompts import prompt_from
+from tenuto.agents.tool_calls import CallToTool
+from tenuto.agents.toolbox import Toolbox, Tools
+from tenuto.budget.limits import Budgets
+from tenuto.checks import Duration, check_count, check_seconds
+from tenuto.errors import ConfigError, InputError, LimitReached, TenutoError
+from tenuto.events import TextDelta
+from tenuto.journal import history
+from tenuto.journal.blobs import Blob
+from tenuto.messages import Message, Prompt, Request
+from tenuto.models.model import Model, as_model
+from tenuto.runtime.blocking import in_thread
+from tenuto.runtime.context import Context
+from tenuto.runtime.definition import Definition
+from tenuto.runtime.hooks import Hook
+from tenuto.runtime.interception import intercepted
+from tenuto.runtime.scope import Scope
+from tenuto.settings import settings
+from tenuto.values import as_text, clean_text
+
+T = TypeVar("T", default=str, covariant=True)
+
+
+class Agent(Definition[T]):
+    """A model that uses tools until it can answer.
+
+    Args:
+        description: Tells a parent agent when to delegate to this one, and what to pass.
+        model: One model, or several in failover order. The default is `TENUTO_MODEL`.
+        tools: Functions, agents and workflows, or a function that returns them.
+        input: The type of its input. By default that is text, attachments or any data.
+        output: The type of its answer.
+        max_steps: Model calls per invocation, re-asks included and retries aside.
+        max_tokens: Output tokens per call, reasoning included.
+        max_tool_calls: Tool calls per step.
+        max_reasks: How often an unusable answer is sent back.
+        timeout: Per request.
+        history_turns: How many earlier turns of a conversation it sees. The default is all.
+        budget: A cap on each invocation.
+        deps: Builds `ctx.deps` where none are passed, as on a worker.
+        hooks: Told of the lifecycle of runs that begin with this agent.
+    """
+
+    kind = "agent"
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        instructions: str | Callable[[Context[Any]], Any] = "",
+        description: str = "",
+        model: str | Model | Sequence[str | Model] | None = None,
+        tools: Tools = (),
+        input: Any = None,
+        output: TypeForm[T] = str,  # type: ignore[assignment]
+        max_steps: int = 10,
+        max_tokens: int = 4096,
+        max_tool_calls: int = 8,
+        max_reasks: int = 2,
+        timeout: Duration = 300,
+        history_turns: int | None = None,
+        budget: Budgets = None,
+        deps: Callable[[], Any] | None = None,
+        middleware: Sequence[Middleware] = (),
+        hooks: Sequence[Hook] = (),
+    ) -> None:
+        super().__init__(
+            name, description=description, input=input, budget=budget, deps=deps, hooks=hooks
+        )
+        if not (isinstance(instructions, str) or callable(instructions)):
+            raise ConfigError(f"The instructions of {name!r} must be text or a function.")
+        if not all(isinstance(layer, Middleware) for layer in middleware):
+            raise ConfigError(f"The middleware of {name!r} must be instances of Middleware.")
+        self.instructions = instructions
+        self.model = list(model) if isinstance(model, list | tuple) else [model] if model else []
+        self.output = Output(output, name)
+        self.output_codec = self.output.codec
+        self.max_steps = check_count(max_steps, "max_steps")
+        self.max_tokens = check_count(max_tokens, "max_tokens")
+        self.max_tool_calls = check_count(max_tool_calls, "max_tool_calls")
+        self.max_reasks = check_count(max_reasks, "max_reasks", least=0)
+        self.timeout = check_seconds(timeout, "timeout")
+        self.history_turns = history_turns and check_count(history_turns, "history_turns")
+        self.middleware = tuple(middleware)
+        self.toolbox = Toolbox(name, tools, around(middleware, "tool"))
+
+    def models(self, override: str | Model | None = None) -> Sequence[Model]:
+        """In failover order."""
+
+        def real() -> list[Model]:
+            named: list[Any] = [override] if override else self.model or [settings().model]
+            if named == [None]:
+                raise ConfigError(
+                    f"The agent {self.name!r} has no model. Give it "
+                    'model="anthropic:claude-haiku-4-5", or set TENUTO_MODEL.'
+                )
+            return [as_model(model) for model in named]
+
+        return intercepted(self.name, real)
+
+    def parts(self) -> Mapping[str, CallToTool]:
+        return self.toolbox.calls
+
+    async def prepare(self, model: str | Model | None) -> None:
+        for each in self.models(model):
+            if not each.ready:
+                await in_thread(each.prepare)
+
+    def accept(self, input: Any) -> Any:
+        if input is None and self.input_codec is None:
+            raise InputError(f"The agent {self.name!r} needs an input.")
+        return super().accept(input)
+
+    async def execute(self, scope: Scope, input: Any) -> Any:
+        scope.depth += 1
+        if scope.depth > MAX_DEPTH:
+            raise LimitReached(f"Agents may be nested {MAX_DEPTH} deep, and no more.")
+        is_heard = not scope.is_muted
+        scope.is_muted = scope.is_muted or self._withholds_text
+        has_proceeded = False
+
+        async def converse(prompt: Prompt) -> Any:
+            nonlocal has_proceeded
+            if has_proceeded:
+                raise TenutoError("Middleware may proceed with a run only once.")
+            has_proceeded = True
+            return await Loop(self, scope, self.parts()).run(await self._opening(scope, prompt))
+
+        prompt = prompt_from(scope.node.given)
+        answer = await through(scope, around(self.middleware, "run"), "run", prompt, converse)
+        if is_heard and scope.is_muted:
+            scope.ending.append(TextDelta(path=scope.path, agent=self.name, text=as_text(answer)))
+        return answer
+
+    @cached_property
+    def _withholds_text(self) -> bool:
+        return withholds_text(self.middleware)
+
+    async def _opening(self, scope: Scope, prompt: Prompt) -> Request:
+        instructions = self.instructions
+        if callable(instructions):
+            instructions = await scope.call(instructions, Context(scope))
+        in_conversation = bool(scope.walk.run.conversation) and not scope.path
+        earlier = await self._join_conversation(scope, prompt) if in_conversation else []
+        tools = tuple(call.tool.spec for call in self.parts().values())
+        return Request(
+            (*earlier, prompt),
+            clean_text(str(instructions or "")),
+            tools,
+            self.output.schema,
+            max_tokens=self.max_tokens,
+            timeout=self.timeout,
+            cache=in_conversation or (bool(tools) and self.max_steps > 1),
+        )
+
+    async def _join_conversation(self, scope: Scope, prompt: Prompt) -> list[Message]:
+        """Saves the prompt as middleware has left it, since later turns send it again."""
+        walk, said = scope.walk, Blob.of(MESSAGES.dump(prompt), "The prompt")
+        scope.node.refs = {"prompt": said.hash}
+        walk.keep(said)
+        walk.stage(scope.node)
+        turns = await walk.db.insist(
+            history.turns_of, walk.run.conversation or "", walk.run.turn, self.history_turns
+        )
+        return messages_of(turns)

@@ -1,0 +1,150 @@
+"""Asking a person before a tool call, or after a crash has left one in doubt."""
+
+import inspect
+from collections.abc import Callable, Collection
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, StrictBool, model_validator
+
+from tenuto.errors import ConfigError, ToolError
+from tenuto.runtime.context import Context
+from tenuto.runtime.runnable import Runnable
+from tenuto.runtime.scope import Scope
+from tenuto.runtime.signatures import context_parameter
+from tenuto.runtime.waiting import wait_for
+
+Approval = bool | Callable[..., Any]
+
+
+class Verdict(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    approved: StrictBool
+    reason: str = ""
+    arguments: dict[str, Any] | None = None
+
+
+class Outcome(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    rerun: StrictBool = False
+    result: Any = None
+
+    @model_validator(mode="after")
+    def _is_one_or_the_other(self) -> "Outcome":
+        if self.rerun == ("result" in self.model_fields_set):
+            raise ValueError('give either {"rerun": true} or {"result": ...}')
+        return self
+
+
+_RUN = Outcome(rerun=True)
+_OUTCOME_SCHEMA = {
+    "type": "object",
+    "properties": {"rerun": {"const": True}, "result": {}},
+    "additionalProperties": False,
+    "minProperties": 1,
+    "maxProperties": 1,
+}
+
+
+class Gate:
+    """Decides whether a call needs approval.
+
+    A predicate names the arguments that it wants, or takes them all as one dict.
+    """
+
+    def __init__(self, approval: Approval, tool: str, arguments: Collection[str] | None) -> None:
+        if not (isinstance(approval, bool) or callable(approval)):
+            raise ConfigError(f"approval= on {tool!r} must be True, False or a function.")
+        self.approval = approval
+        if not callable(approval):
+            return
+        parameters = inspect.signature(approval).parameters.values()
+        self._context = context_parameter(approval)
+        self._takes_rest = any(p.kind is p.VAR_KEYWORD for p in parameters)
+        self._names = [
+            p.name for p in parameters if p.name != self._context and p.kind is not p.VAR_KEYWORD
+        ]
+        unknown = [name for name in self._names if name not in (arguments or ())]
+        self._takes_dict = bool(unknown) and len(self._names) == 1 and not self._takes_rest
+        if unknown and not self._takes_dict and arguments is not None:
+            raise ConfigError(
+                f"The approval predicate of {tool!r} takes {unknown[0]!r}, and the tool does not."
+            )
+
+    async def applies(self, scope: Scope, values: dict[str, Any]) -> bool:
+        if not callable(self.approval):
+            return self.approval
+        if self._takes_dict:
+            given: dict[str, Any] = {self._names[0]: dict(values)}
+        else:
+            given = {k: v for k, v in values.items() if self._takes_rest or k in self._names}
+        if self._context:
+            given[self._context] = Context(scope)
+        return bool(await scope.call(self.approval, **given))
+
+
+def was_asked(scope: Scope) -> bool:
+    return scope.tree.child(scope.node, "approval") is not None
+
+
+async def approved_arguments(
+    scope: Scope, tool: Runnable, arguments: dict[str, Any], parameters: dict[str, Any]
+) -> dict[str, Any]:
+    """Exactly those that the approver saw or wrote. Raises `ToolError` on a denial."""
+    wait = await wait_for(
+        scope,
+        "approval",
+        tool,
+        "approval",
+        f"Approve a call to {tool.name}",
+        arguments=arguments,
+        schema=_verdict_schema(parameters),
+    )
+    verdict = Verdict.model_validate(wait.result["value"])
+    if not verdict.approved:
+        scope.causes.append(wait.path)
+        raise ToolError(f"The call to {tool.name} was denied. {verdict.reason}".strip())
+    seen: dict[str, Any] = wait.noted("arguments")
+    if verdict.arguments is None or verdict.arguments == seen:
+        return seen
+    scope.node.note(edited=verdict.arguments)
+    return verdict.arguments
+
+
+async def outcome_of_crash(scope: Scope, tool: Runnable, arguments: Any) -> Outcome:
+    """What a person says of the last attempt that a crash cut short. With none, it is to run."""
+    node = scope.node
+    if node.acting:  # The count takes over from the flag, in the same row.
+        node.acting = False
+        node.note(crashes=(node.noted("crashes") or 0) + 1)
+        scope.walk.stage(node)
+    if not (crashes := node.noted("crashes")):
+        return _RUN
+    reason = f"The process stopped inside {tool.name}, which may or may not have taken effect"
+    wait = await wait_for(
+        scope,
+        f"outcome:{crashes}",
+        tool,
+        "outcome",
+        reason,
+        arguments=arguments,
+        schema=_OUTCOME_SCHEMA,
+        typed=node.kind == "tool",  # Python code, unlike a model, relies on the result's type.
+    )
+    return Outcome.model_validate(wait.result["value"])
+
+
+def _verdict_schema(parameters: dict[str, Any]) -> dict[str, Any]:
+    arguments = {key: value for key, value in parameters.items() if key != "$defs"}
+    return {
+        "type": "object",
+        "properties": {
+            "approved": {"type": "boolean"},
+            "reason": {"type": "string"},
+            "arguments": arguments,
+        },
+        "required": ["approved"],
+        "additionalProperties": False,
+        "$defs": parameters.get("$defs", {}),
+    }

@@ -1,0 +1,43 @@
+"""A conversation's history, rebuilt from the runs that make it up."""
+
+from collections.abc import Iterator
+
+from tenuto.agents.model_calls import MESSAGES
+from tenuto.agents.prompts import presented
+from tenuto.agents.tool_calls import RESULTS
+from tenuto.journal.blobs import Blob
+from tenuto.journal.nodes import Node
+from tenuto.journal.tree import Tree
+from tenuto.messages import Message, Reply, Text, ToolCall, ToolResult
+from tenuto.runtime.report import REPLIES
+from tenuto.runtime.shape import is_turn
+from tenuto.values import as_text
+
+_UNFINISHED = "This call has no result: the turn ended first. It may or may not have run."
+
+
+def messages_of(turns: list[tuple[Blob, Tree]]) -> list[Message]:
+    """Every call has a result, however its turn ended, and rejected answers are left out."""
+    return [m for prompt, tree in turns for m in (MESSAGES.load(prompt.value), *_after(tree))]
+
+
+def _after(tree: Tree) -> Iterator[Message]:
+    last = None
+    for turn in tree.children(""):
+        if is_turn(turn) and turn.status == "completed":
+            last = REPLIES.load(turn.result)
+            if any(node.kind == "tool_call" for node in tree.children(turn.path)):
+                nodes = (tree.child(turn, f"tool:{i}") for i in range(len(last.tool_calls)))
+                yield last
+                yield from presented(list(map(_result, last.tool_calls, nodes)))
+    root = tree.attempts("")[-1]
+    if root.status == "completed":
+        answer = as_text(root.result)
+        is_verbatim = last and last.text == answer and not last.tool_calls
+        yield last if last and is_verbatim else Reply((Text(answer),))
+
+
+def _result(call: ToolCall, node: Node | None) -> tuple[ToolResult, Node | None]:
+    if node and node.status == "completed":
+        return RESULTS.load(node.result), node
+    return ToolResult(call.id, call.name, _UNFINISHED, True), None

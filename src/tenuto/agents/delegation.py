@@ -1,0 +1,82 @@
+"""An agent or workflow as another agent's tool."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field, create_model
+
+from tenuto.agents.approvals import Approval, Gate
+from tenuto.agents.base_tool import BaseTool
+from tenuto.checks import check_name
+from tenuto.errors import BudgetExceeded, InputError, LimitReached, ToolError
+from tenuto.messages import ToolSpec
+from tenuto.runtime.definition import Definition
+from tenuto.runtime.halts import NodeFailed
+from tenuto.runtime.runnable import Runnable
+from tenuto.runtime.scope import Scope
+from tenuto.values import Codec
+
+MAX_DEPTH = 8
+"""How many agents may be inside one another."""
+
+_OWN_LIMITS = (LimitReached.__name__, BudgetExceeded.__name__)
+
+
+class Task(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    task: str = Field(min_length=1)
+
+
+class Delegate(BaseTool):
+    """The child gets its task and nothing else. Use this to set a tool's options on it."""
+
+    idempotent = True  # Its own nodes say how far it got.
+
+    def __init__(
+        self,
+        child: Definition[Any],
+        *,
+        name: str | None = None,
+        description: str | None = None,
+        approval: Approval = False,
+        alone: bool = False,
+    ) -> None:
+        self.child = child
+        self.name = check_name(name or child.name, "A tool")
+        typed = child.input_codec
+        self._is_wrapped = typed is None or "properties" not in typed.schema
+        if typed and self._is_wrapped:
+            typed = Codec(create_model("Task", task=(typed.annotation, ...)))
+        self._arguments: Codec[Any] = typed or _TASK
+        description = (description or child.description) or (
+            f"Delegate to the {child.name} {child.kind}. It sees nothing of this conversation, "
+            "so give it a clear, self-contained task."
+        )
+        self.spec = ToolSpec(self.name, description, self._arguments.schema)
+        self.gate = Gate(approval, self.name, self.spec.parameters["properties"])
+        self.alone = alone
+
+    def parts(self) -> Mapping[str, Runnable]:
+        return {self.child.name: self.child}
+
+    def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        values: dict[str, Any] = self._arguments.dump(self._arguments.load(arguments))
+        return values
+
+    async def perform(self, scope: Scope, values: dict[str, Any]) -> Any:
+        child = self.child
+        if scope.depth >= MAX_DEPTH:
+            raise ToolError(f"Delegation stops at depth {MAX_DEPTH}. Answer without {child.name}.")
+        task = values["task"] if self._is_wrapped else values
+        try:
+            return await scope.enter(child.name, child, task, state=None)
+        except InputError as error:
+            raise ToolError(str(error)) from None
+        except NodeFailed as failed:
+            if failed.error["type"] in _OWN_LIMITS:
+                raise ToolError(f"{child.name} gave no answer. {failed}") from None
+            raise
+
+
+_TASK = Codec[Task](Task)

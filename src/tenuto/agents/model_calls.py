@@ -1,0 +1,144 @@
+"""An agent's calls to its models: what is stored of each request, and what is held for it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from tenuto.budget.bounds import Anchor, is_text
+from tenuto.events import ReasoningDelta, TextDelta
+from tenuto.journal import history
+from tenuto.journal.blobs import Blob
+from tenuto.journal.calls import Pace
+from tenuto.journal.nodes import Node
+from tenuto.messages import Attachment, Message, Prompt, Reply, Request
+from tenuto.models.backend import OnDelta
+from tenuto.models.model import Model
+from tenuto.runtime.metering import Purchase, buy
+from tenuto.runtime.report import REPLIES
+from tenuto.runtime.scope import Scope
+from tenuto.values import Codec, clean_text, jsonable
+
+MESSAGES = Codec[Message](Message)
+
+
+@dataclass(frozen=True)
+class _Stored:
+    """A request as blobs. Only `added` is new since the request before it."""
+
+    request: Request
+    link: Blob
+    added: list[Blob]
+    preamble: dict[str, Blob]
+
+    @property
+    def refs(self) -> dict[str, str]:
+        return {name: blob.hash for name, blob in self.preamble.items()}
+
+
+class ModelCalls:
+    """Those of one invocation. Each builds on the last, so the work per call does not grow."""
+
+    def __init__(self, agent: str, models: Sequence[Model]) -> None:
+        self._agent = agent
+        self._models = models
+        self._last: _Stored | None = None
+        self._anchors: dict[str | None, Anchor] = {}
+        self._known: dict[int, tuple[Message, Blob]] = {}
+
+    def know(self, message: Message, node: Node | None) -> None:
+        """This message is that node's output, and needs no second encoding."""
+        if node and node.output:
+            self._known[id(message)] = message, node.output
+
+    async def call(self, scope: Scope, path: str, request: Request) -> Reply:
+        stored = self._store(request)
+        scope.walk.keep(stored.link, *stored.added, *stored.preamble.values())
+        node = scope.tree.get(path)
+        if node is None or node.status != "completed" or node.reopened:
+            node = await self._buy(scope, path, stored)
+        reply = REPLIES.load(node.result)
+        self.know(reply, node)
+        # A replayed call may have been sent by other code, with another prompt.
+        if reply.usage and node.input == stored.link and node.refs == stored.refs:
+            sent = len(request.messages)
+            self._anchors[node.model] = Anchor(sent, reply.usage.input_tokens, request.allow_tools)
+        return reply
+
+    def _store(self, request: Request) -> _Stored:
+        last = self._last
+        sent = len(last.request.messages) if last else 0
+        extends = last is not None and request.messages[:sent] == last.request.messages
+        if last and _preamble_of(request) == _preamble_of(last.request):
+            preamble = last.preamble
+        else:
+            parts = _preamble_of(request).items()
+            preamble = {name: Blob.of(jsonable(part), f"The {name}") for name, part in parts}
+        if not (last and extends and preamble is last.preamble):
+            self._anchors.clear()
+        added = [self._blob(message) for message in request.messages[sent if extends else 0 :]]
+        link = history.link(last.link if last and extends else None, added)
+        self._last = _Stored(request, link, added, preamble)
+        return self._last
+
+    def _blob(self, message: Message) -> Blob:
+        if id(message) not in self._known:
+            self._known[id(message)] = message, Blob.of(MESSAGES.dump(message), "A message")
+        return self._known[id(message)][1]
+
+    async def _buy(self, scope: Scope, path: str, stored: _Stored) -> Node:
+        request = stored.request
+
+        def describe(call: Node) -> None:
+            call.input, call.refs = stored.link, stored.refs
+            call.detail = {name: getattr(request, name) for name in _SETTINGS}
+
+        def on_delta(kind: Literal["text", "reasoning"], text: str) -> None:
+            event = TextDelta if kind == "text" else ReasoningDelta
+            scope.emit(event(path=path, agent=self._agent, text=clean_text(text)))
+
+        listener = on_delta if scope.is_watched and not scope.is_muted else None
+        offers = [_Offer(m, request, self._anchors.get(m.name), listener) for m in self._models]
+        return await buy(scope, path, offers, describe)
+
+
+_SETTINGS = ("allow_tools", "max_tokens", "timeout", "cache")
+
+
+def _preamble_of(request: Request) -> dict[str, object]:
+    return {"instructions": request.instructions, "tools": request.tools, "output": request.output}
+
+
+@dataclass(eq=False)
+class _Offer:
+    model: Model
+    request: Request
+    anchor: Anchor | None
+    on_delta: OnDelta | None
+    name: str = field(init=False)
+    retries: int = field(init=False)
+    pace: Pace = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.name, self.retries = self.model.name, self.model.retries
+        self.pace = Pace(self.model.max_concurrent, self.model.per_minute)
+
+    async def worst_case(self, *, exact: bool) -> int:
+        request = self.request
+        tokens = self.model.bound(request, self.anchor)
+        if exact or any(
+            map(_has_document, request.messages[self.anchor.messages if self.anchor else 0 :])
+        ):
+            tokens = min(tokens, await self.model.count(request) or tokens)
+        return self.model.worst_case(tokens, request.max_tokens, cache=request.cache)
+
+    async def send(self) -> Purchase:
+        answer = await self.model.send(self.request, self.on_delta)
+        return Purchase(Blob.of(REPLIES.dump(answer.reply)), answer.reply.usage, answer.cost)
+
+
+def _has_document(message: Message) -> bool:
+    """A PDF's size says nothing about its tokens."""
+    return isinstance(message, Prompt) and any(
+        isinstance(item, Attachment) and not (is_text(item) or item.media_type.startswith("image/"))
+        for item in message.content
+    )

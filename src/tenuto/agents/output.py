@@ -1,0 +1,77 @@
+"""Reading an agent's answer out of a reply."""
+
+import json
+import re
+from functools import cached_property
+from typing import Any
+
+from pydantic import PydanticUserError, ValidationError, create_model
+
+from tenuto.errors import ConfigError
+from tenuto.messages import OUTPUT_TOOL, Message, Prompt, Reply, ToolResult
+from tenuto.values import Codec, explain, jsonable
+
+WRAPPER = "FinalAnswer"
+"""The title of the object around an output type that is not itself one."""
+
+_FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL)
+
+
+class BadReply(Exception):
+    """Its message tells the model what to put right."""
+
+
+class Output:
+    def __init__(self, annotation: Any, agent: str) -> None:
+        self.codec: Codec[Any] = Codec(annotation)
+        self.is_text = annotation is str
+        try:
+            schema = {} if self.is_text else self.codec.schema
+        except PydanticUserError:
+            raise ConfigError(
+                f"The output of {agent!r} must be a type that Pydantic can read from JSON, "
+                f"not {annotation!r}."
+            ) from None
+        # Providers take only an object with named fields.
+        self._is_wrapped = "properties" not in schema
+
+    @cached_property
+    def _sent(self) -> Codec[Any]:
+        if self._is_wrapped:
+            return Codec(create_model(WRAPPER, result=(self.codec.annotation, ...)))
+        return self.codec
+
+    @property
+    def schema(self) -> dict[str, Any] | None:
+        return None if self.is_text else self._sent.schema
+
+    def is_answer(self, call_name: str) -> bool:
+        return call_name == OUTPUT_TOOL and not self.is_text
+
+    def read(self, reply: Reply) -> Any:
+        answers = [call.arguments for call in reply.tool_calls if self.is_answer(call.name)]
+        usable_text = self.is_text and reply.text.strip() and not reply.tool_calls
+        if reply.finish == "length" and not usable_text:
+            raise BadReply("Your reply was cut off at the token limit. Be briefer.")
+        if reply.tool_calls and not answers:
+            raise BadReply("You have no steps left for tools. Give your answer.")
+        if not (answers or reply.text.strip()):
+            raise BadReply("Your reply was empty. Give your answer.")
+        return reply.text if self.is_text else self._parse(answers[0] if answers else reply.text)
+
+    def _parse(self, text: str) -> Any:
+        fenced = _FENCED.fullmatch(text.strip())
+        try:
+            value = self._sent.load(jsonable(json.loads(fenced[1] if fenced else text or "{}")))
+        except ValidationError as error:
+            raise BadReply(f"Your answer is not valid: {explain(error)}.") from None
+        except (ValueError, RecursionError):
+            raise BadReply("Your answer is not JSON that fits the schema.") from None
+        return value.result if self._is_wrapped else value
+
+
+def correction(reply: Reply, problem: BadReply) -> list[Message]:
+    """Every call needs a result, even one that was never run."""
+    if reply.tool_calls:
+        return [ToolResult(call.id, call.name, str(problem), True) for call in reply.tool_calls]
+    return [Prompt((str(problem),), is_from_loop=True)]

@@ -1,0 +1,57 @@
+"""Stored inputs and tool results as the messages that a model reads."""
+
+from dataclasses import replace
+from typing import Any
+
+from tenuto.journal.nodes import Node
+from tenuto.messages import Attachment, Message, Prompt, ToolResult
+from tenuto.values import Codec, as_text
+
+_ATTACHMENTS = Codec[Attachment](Attachment)
+_ATTACHMENT_FIELDS = Attachment.__dataclass_fields__.keys()
+
+
+def prompt_from(data: Any) -> Prompt:
+    """Text and attachments keep their order. Other data is shown as JSON."""
+    if isinstance(data, list) and any(map(_is_attachment, data)):
+        return Prompt(tuple(item for part in data for item in prompt_from(part).content))
+    files: list[Attachment] = []
+    text = as_text(_set_aside(data, files))
+    return Prompt(tuple(files) if _is_attachment(data) else (text, *files))
+
+
+def presented(results: list[tuple[ToolResult, Node | None]]) -> list[Message]:
+    """A step's tool results, followed by any files that they hold."""
+    files: list[Attachment] = []
+    messages: list[Message] = []
+    for result, node in results:
+        before = len(files)
+        content = _set_aside(result.content, files)
+        if node and (edited := node.noted("edited")) is not None:
+            # Or the model would report what it asked for, and not what was done.
+            content = {"approver_changed_arguments_to": edited, "result": content}
+        elif len(files) == before:
+            messages.append(result)
+            continue
+        messages.append(replace(result, content=content))
+    return [*messages, Prompt(tuple(files), is_from_loop=True)] if files else messages
+
+
+def _is_attachment(data: Any) -> bool:
+    return (
+        isinstance(data, dict)
+        and data.get("kind") == "attachment"
+        and data.keys() == _ATTACHMENT_FIELDS
+    )
+
+
+def _set_aside(data: Any, files: list[Attachment]) -> Any:
+    if _is_attachment(data):
+        try:
+            files.append(_ATTACHMENTS.load(data))
+        except ValueError:
+            return data
+        return f"[attachment {len(files)}]"
+    if isinstance(data, dict):
+        return {key: _set_aside(value, files) for key, value in data.items()}
+    return [_set_aside(item, files) for item in data] if isinstance(data, list) else data

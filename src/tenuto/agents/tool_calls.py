@@ -1,0 +1,138 @@
+"""Running the tool calls of one reply."""
+
+import json
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from tenuto.agents.base_tool import BaseTool
+from tenuto.agents.middleware import Middleware, ToolInput, through
+from tenuto.errors import InputError, TenutoError, ToolError
+from tenuto.events import ToolCalled, ToolReturned
+from tenuto.journal.blobs import Blob
+from tenuto.journal.nodes import Node
+from tenuto.journal.tree import join
+from tenuto.messages import MAX_MESSAGE_BYTES, ToolCall, ToolResult
+from tenuto.runtime import branches, failures
+from tenuto.runtime.runnable import Runnable
+from tenuto.runtime.scope import Scope
+from tenuto.values import Codec, jsonable
+
+RESULTS = Codec[ToolResult](ToolResult)
+_LONGEST_NAME = 64
+
+
+class CallToTool(Runnable):
+    """A model's call to one tool. Whatever the model can put right becomes the result."""
+
+    kind = "tool_call"
+    output_codec = RESULTS
+
+    def __init__(self, tool: BaseTool, middleware: Sequence[Middleware] = ()) -> None:
+        self.name = tool.name
+        self.tool = tool
+        self._middleware = middleware
+
+    def accept(self, input: ToolCall) -> Any:
+        return _arguments(input)
+
+    def parts(self) -> Mapping[str, Runnable]:
+        return self.tool.parts()
+
+    async def prepare(self, model: Any) -> None:
+        await self.tool.prepare(model)
+
+    def check_answer(self, wait: Node, value: Any) -> None:
+        self.tool.check_answer(wait, value)
+
+    async def execute(self, scope: Scope, input: ToolCall) -> ToolResult:
+        _announce(scope)
+        try:
+            return _result(scope, input, jsonable(await self._invoke(scope)))
+        except ToolError as error:
+            return _result(scope, input, failures.safe(str(error)), is_error=True)
+
+    async def _invoke(self, scope: Scope) -> Any:
+        node, arguments = scope.node, scope.node.given
+        if not (self._middleware and isinstance(arguments, dict)):
+            return await self.tool.invoke(scope, arguments)
+        has_proceeded = False
+
+        async def once(call: ToolInput) -> Any:
+            nonlocal has_proceeded
+            if has_proceeded or call.name != self.name:
+                raise TenutoError("Middleware may proceed with a tool call once, to the same tool.")
+            has_proceeded = True
+            # Saved at once, so that middleware which then waits or fails cannot cause a rerun.
+            if node.output is None:
+                result = jsonable(await self.tool.invoke(scope, jsonable(call.arguments)))
+                node.output, node.acting = Blob.of(_within_limit(result)), False
+                scope.walk.stage(node)
+                await scope.walk.save()
+            return node.result
+
+        return await through(scope, self._middleware, "tool", ToolInput(self.name, arguments), once)
+
+
+class RefusedCall(Runnable):
+    kind = "tool_call"
+    output_codec = RESULTS
+
+    def __init__(self, name: str, reason: str) -> None:
+        self.name = failures.safe(name[:_LONGEST_NAME])
+        self._reason = reason
+
+    def accept(self, input: ToolCall) -> Any:
+        return _arguments(input)
+
+    async def execute(self, scope: Scope, input: ToolCall) -> ToolResult:
+        _announce(scope)
+        return _result(scope, input, self._reason, is_error=True)
+
+
+async def run_calls(
+    scope: Scope, turn: str, calls: Sequence[tuple[ToolCall, Runnable]]
+) -> list[tuple[ToolResult, Node | None]]:
+    """Side by side, except that a tool marked `alone` runs after those before it, on its own."""
+    paths = [join(turn, f"tool:{position}") for position in range(len(calls))]
+    groups: list[list[branches.Branch]] = [[]]
+    for path, (call, handler) in zip(paths, calls, strict=True):
+        enter = partial(scope.enter_at, path, handler, call)
+        if isinstance(handler, CallToTool) and handler.tool.alone:
+            groups += [[enter], []]
+        else:
+            groups[-1].append(enter)
+    results = [result for group in groups for result in await branches.run_all(scope, group)]
+    return list(zip(results, map(scope.tree.get, paths), strict=True))
+
+
+def _arguments(call: ToolCall) -> Any:
+    """Blank means none. Text that is not JSON is kept as it is, and refused later."""
+    try:
+        return jsonable(json.loads(call.arguments.strip() or "{}"))
+    except (ValueError, RecursionError):
+        return call.arguments
+
+
+def _announce(scope: Scope) -> None:
+    if scope.is_new:
+        scope.emit(ToolCalled(path=scope.path, name=scope.node.name, arguments=scope.node.given))
+
+
+def _within_limit(content: Any) -> Any:
+    try:
+        Blob.of([content, " " * 1000])  # Leaves room for the rest of the message.
+    except InputError:
+        raise ToolError(
+            f"The tool ran, but its result is over the limit of {MAX_MESSAGE_BYTES:,} bytes."
+        ) from None
+    return content
+
+
+def _result(scope: Scope, call: ToolCall, content: Any, *, is_error: bool = False) -> ToolResult:
+    _within_limit(content)
+    name = scope.node.name
+    scope.ending.append(
+        ToolReturned(path=scope.path, name=name, content=content, is_error=is_error)
+    )
+    return ToolResult(call.id, call.name, content, is_error)

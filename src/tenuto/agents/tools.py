@@ -1,0 +1,136 @@
+"""Typed Python functions as tools."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Generic, ParamSpec, TypeVar, overload
+
+from tenuto.agents.approvals import Approval, Gate
+from tenuto.agents.base_tool import BaseTool
+from tenuto.checks import check_name
+from tenuto.errors import ToolError
+from tenuto.messages import ToolSpec
+from tenuto.models.schemas import describe_function
+from tenuto.runtime import failures, signatures
+from tenuto.runtime.blocking import block_on, call_either, is_async, running_loop
+from tenuto.runtime.context import Context
+from tenuto.runtime.halts import NodeFailed
+from tenuto.runtime.host import Host
+from tenuto.runtime.nesting import call_nested, nested_run
+from tenuto.runtime.scope import Scope, current_scope
+from tenuto.values import Codec, jsonable
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+@dataclass(frozen=True)
+class _DirectCall:
+    values: dict[str, Any]
+
+
+class Tool(BaseTool, Generic[P, R]):
+    """Called from a step or another tool, it is saved like a model's call. Elsewhere it is the
+    plain function."""
+
+    def __init__(
+        self,
+        function: Callable[P, R],
+        *,
+        name: str | None = None,
+        description: str | None = None,
+        approval: Approval = False,
+        idempotent: bool = False,
+        alone: bool = False,
+    ) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self.function = function
+        self.name = check_name(name or signatures.name_of(function), "A tool")
+        self._context = signatures.context_parameter(function)
+        self._schema = describe_function(function, skip=[self._context] if self._context else [])
+        parameters = self._schema.parameters
+        self.spec = ToolSpec(self.name, description or self._schema.description, parameters)
+        self.gate = Gate(approval, self.name, parameters.get("properties", {}))
+        self.idempotent = idempotent
+        self.alone = alone
+
+    def __repr__(self) -> str:
+        return f"Tool({self.name!r})"
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        if (scope := current_scope.get()) is None:
+            return self.function(*args, **kwargs)
+        call: Any = self.acall(*args, **kwargs)
+        if not is_async(self.function):
+            if running_loop() is None:
+                return block_on(call)  # type: ignore[no-any-return]
+            scope.nested.promised.append(call)
+        return call  # type: ignore[no-any-return]
+
+    async def acall(self, *args: Any, **kwargs: Any) -> Any:
+        """Call it from async code inside a run, whether or not the function is async."""
+        if (scope := current_scope.get()) is None:
+            return await call_either(self.function, *args, **kwargs)
+        try:
+            node = await call_nested(scope, self, _DirectCall(self._bind(args, kwargs)))
+        except NodeFailed as failed:
+            if failed.error["type"] == ToolError.__name__:
+                raise ToolError(failed.error["message"]) from failed
+            error = nested_run(scope, Host(self), failed.node.path).as_error()
+            raise error from failures.origin(failed)
+        return self.restore(scope.tree, node)
+
+    @functools.cached_property
+    def output_codec(self) -> Codec[Any]:  # type: ignore[override]
+        return signatures.return_codec(self.function) or Codec()
+
+    def accept(self, input: Any) -> Any:
+        return jsonable(input.values if isinstance(input, _DirectCall) else input)
+
+    def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        return self._schema.validate(arguments)
+
+    async def execute(self, scope: Scope, input: Any) -> Any:
+        if not isinstance(input, _DirectCall):
+            return await super().execute(scope, input)
+        arguments = scope.node.given
+        # The caller's own objects go through, since JSON would mask a secret among them.
+        return await self.invoke(scope, arguments, self._checked(arguments) | input.values)
+
+    async def perform(self, scope: Scope, values: dict[str, Any]) -> Any:
+        context = {self._context: Context(scope)} if self._context else {}
+        await scope.act()
+        return await scope.call(self.function, **values, **context)
+
+    def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """The call has a context of its own, so the caller's may be passed or left out."""
+        signature = inspect.signature(self.function)
+        others = [p for p in signature.parameters.values() if p.name != self._context]
+        bound = signature.replace(parameters=others).bind(
+            *(arg for arg in args if not isinstance(arg, Context)),
+            **{name: value for name, value in kwargs.items() if name != self._context},
+        )
+        return dict(bound.arguments)
+
+
+@overload
+def tool(function: Callable[P, R], /) -> Tool[P, R]: ...
+@overload
+def tool(
+    *,
+    name: str | None = None,
+    description: str | None = None,
+    approval: Approval = False,
+    idempotent: bool = False,
+    alone: bool = False,
+) -> Callable[[Callable[P, R]], Tool[P, R]]: ...
+def tool(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
+    """Give a function options as a tool, and have calls to it from plain Python saved.
+
+    Args:
+        approval: True, or a predicate over the arguments, to wait for a person first.
+        idempotent: Run it again after a crash inside it, without asking anyone.
+        alone: Never run it beside another call from the same reply.
+    """
+    return Tool(function, **options) if function else functools.partial(Tool, **options)

@@ -1,0 +1,49 @@
+"""One step's exchange with the model, and the middleware around it."""
+
+from collections.abc import Sequence
+from itertools import count
+from typing import Any
+
+from tenuto.agents.middleware import Middleware, through
+from tenuto.agents.model_calls import ModelCalls
+from tenuto.journal.tree import join
+from tenuto.messages import Reply, Request
+from tenuto.models.replies import tidy
+from tenuto.runtime.report import REPLIES
+from tenuto.runtime.runnable import Runnable
+from tenuto.runtime.scope import Scope
+
+
+async def take_turn(
+    scope: Scope, path: str, request: Request, calls: ModelCalls, middleware: Sequence[Middleware]
+) -> Reply:
+    saved = scope.tree.get(path)
+    # A turn that has begun keeps its form, even if a deploy has added or removed middleware.
+    keeps_form = saved and (saved.kind == "turn" or (saved.is_settled and saved.output))
+    is_wrapped = saved.kind == "turn" if saved and keeps_form else bool(middleware)
+    if not is_wrapped:
+        return await calls.call(scope, path, request)
+    reply: Reply = await scope.enter_at(path, _WrappedTurn(calls, middleware), request)
+    return reply
+
+
+class _WrappedTurn(Runnable):
+    """Saves the reply as the middleware left it, so that a replay need not run that again."""
+
+    kind = name = "turn"
+    output_codec = REPLIES
+
+    def __init__(self, calls: ModelCalls, middleware: Sequence[Middleware]) -> None:
+        self._calls = calls
+        self._middleware = middleware
+
+    def accept(self, input: Any) -> None:
+        return None  # Each call stores the request that it sent.
+
+    async def execute(self, scope: Scope, input: Request) -> Reply:
+        numbers = count(1)
+
+        async def call(request: Request) -> Reply:
+            return await self._calls.call(scope, join(scope.path, f"call:{next(numbers)}"), request)
+
+        return tidy(await through(scope, self._middleware, "model", input, call), input.messages)

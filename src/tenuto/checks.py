@@ -1,0 +1,45 @@
+"""Checks on the names, counts and durations that users give."""
+
+import math
+import re
+from datetime import timedelta
+
+from tenuto.errors import ConfigError, InputError
+
+_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
+_LONGEST_LABEL = 200
+_LONGEST_SECONDS = timedelta(days=36_500).total_seconds()
+
+Duration = timedelta | float
+
+
+def check_name(name: object, what: str) -> str:
+    """A name goes into paths and may become a tool's, so every provider must accept it."""
+    if not (isinstance(name, str) and _NAME.fullmatch(name)):
+        raise ConfigError(
+            f"{what} cannot be named {name!r}. Use up to 64 letters, digits, '_' and '-', "
+            "starting with a letter."
+        )
+    return name
+
+
+def check_label(label: object, what: str) -> str:
+    """An id, key or similar text that the application chooses."""
+    if not (isinstance(label, str) and label.isprintable() and 0 < len(label) <= _LONGEST_LABEL):
+        raise InputError(
+            f"{what} must be 1 to {_LONGEST_LABEL} printable characters, not {label!r:.80}."
+        )
+    return label
+
+
+def check_count(count: object, what: str, least: int = 1) -> int:
+    if type(count) is not int or not least <= count < 2**31:
+        raise ConfigError(f"{what} must be a whole number of at least {least}, not {count!r}.")
+    return count
+
+
+def check_seconds(duration: object, what: str) -> float:
+    seconds = duration.total_seconds() if isinstance(duration, timedelta) else duration
+    if not isinstance(seconds, int | float) or math.isnan(seconds) or seconds < 0:
+        raise ConfigError(f"{what} must be a timedelta or seconds, 0 or more, not {duration!r}.")
+    return min(seconds, _LONGEST_SECONDS)

@@ -1,0 +1,5 @@
+"""The `tenuto` command."""
+
+from tenuto.cli.app import main
+
+__all__ = ["main"]

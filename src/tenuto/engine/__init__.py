@@ -1,0 +1,1 @@
+"""Queueing and workers, on DBOS. It is handed what to run."""

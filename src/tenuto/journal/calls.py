@@ -1,0 +1,132 @@
+"""The two transactions around each request to a model, and the calls that never get a second."""
+
+import time
+from dataclasses import dataclass
+
+from sqlalchemy import Connection, bindparam, func, insert, select, update
+
+from tenuto.budget.money import to_usd
+from tenuto.events import CostBooked, Event, Retracted
+from tenuto.journal import feed, holds, nodes, owners, progress, runs
+from tenuto.journal.dialects import lock_name
+from tenuto.journal.holds import Crowded, Refused
+from tenuto.journal.nodes import Node, is_node
+from tenuto.journal.progress import Batch, Superseded
+from tenuto.journal.runs import RunRecord
+from tenuto.journal.tables import nodes as table
+from tenuto.journal.tables import runs as runs_table
+
+_IS_OPEN = table.c.open_hold.is_not(None)
+_this = (
+    table.c.run_id == bindparam("this_run"),
+    table.c.path == bindparam("this_path"),
+    table.c.attempt == bindparam("this_attempt"),
+)
+_STATUS = select(table.c.status).where(*_this)
+_CLOSE = update(table).where(*_this, _IS_OPEN)
+_OPEN = insert(table)
+_BILL = ["cost", "estimated", *nodes.USAGE_COLUMNS]
+_OUTCOME = ["status", "output", "error", "ended_at", "open_hold", *_BILL]
+
+
+@dataclass(frozen=True)
+class Pace:
+    """A model's limits across every process."""
+
+    max_concurrent: int | None = None
+    per_minute: float | None = None
+
+
+def open_call(conn: Connection, batch: Batch, call: Node, pace: Pace) -> Refused | Crowded | None:
+    """Hold the call's price and save its start. It may be sent only if this returns None."""
+    progress.check_owner(conn, batch.run, starting=True)
+    obstacle = None
+    if conn.execute(_STATUS, _identity(call)).first() is None:
+        obstacle = _throttle(conn, call, pace) or holds.take(conn, call.accounts or (), call.hold)
+        if obstacle is None:
+            conn.execute(_OPEN, call.row())
+    progress.apply(conn, batch)
+    return obstacle
+
+
+def close_call(conn: Connection, batch: Batch, call: Node) -> list[Event] | None:
+    """Save the outcome and settle its hold. Returns None if the run is no longer the caller's."""
+    row = call.row()
+    try:
+        progress.check_owner(conn, batch.run)
+    except Superseded:
+        _correct(conn, call, {name: row[name] for name in _BILL})
+        return None
+    outcome = {name: row[name] for name in _OUTCOME}
+    events: list[Event] = []
+    if conn.execute(_CLOSE, {**_identity(call), **outcome}).rowcount:
+        events += _settle(conn, call)
+    elif not _correct(conn, call, outcome) and call.output:
+        conn.execute(update(table).where(is_node(call)).values(outcome))
+    progress.apply(conn, batch, *events)
+    return events
+
+
+def book_open_holds(conn: Connection, run: RunRecord) -> None:
+    """Nobody knows what became of these calls, so each costs its whole hold."""
+    lost = nodes.load(conn, _IS_OPEN, table.c.part_id == run.id, content=False)
+    for call in lost:
+        call.cost, call.estimated = call.hold, True
+        outcome = {"status": "lost", "cost": call.hold, "estimated": True, "open_hold": None}
+        conn.execute(_CLOSE, {**_identity(call), **outcome, "ended_at": time.time()})
+        feed.record(conn, run, [Retracted(path=call.path), *_settle(conn, call)])
+
+
+def book_abandoned_holds(conn: Connection) -> None:
+    """Free the money that one dead process's run still holds."""
+    abandoned = select(runs_table.c.id, runs_table.c.root_id).where(
+        runs_table.c.id.in_(select(table.c.part_id).where(_IS_OPEN)),
+        ~owners.is_alive(runs_table.c.owner),
+    )
+    if found := conn.execute(abandoned.limit(1)).first():
+        run = runs.lock(conn, *found)
+        if not owners.holds_lease(conn, run.owner):
+            book_open_holds(conn, run)
+
+
+def _identity(call: Node) -> dict[str, object]:
+    return {"this_run": call.run_id, "this_path": call.path, "this_attempt": call.attempt}
+
+
+def _settle(conn: Connection, call: Node) -> list[Event]:
+    keys = call.accounts or ()
+    crossed = holds.settle(conn, keys, call.hold, call.cost, estimated=call.estimated)
+    if not call.usage.calls:
+        holds.uncount(conn, keys, call.started_at)
+    booked = CostBooked(
+        path=call.path,
+        model=call.model or "",
+        usd=to_usd(call.cost),
+        usage=call.usage,
+        estimated=call.estimated,
+    )
+    return [booked, *crossed]
+
+
+def _correct(conn: Connection, call: Node, outcome: dict[str, object]) -> bool:
+    """A process that stalled has learnt the real price of a call that was booked as lost."""
+    if call.estimated:
+        return False
+    guessed = update(table).where(is_node(call), table.c.status == "lost", table.c.estimated)
+    if not conn.execute(guessed.values(outcome)).rowcount:
+        return False
+    holds.correct(conn, call.accounts or (), call.hold, call.cost, call.started_at)
+    return True
+
+
+def _throttle(conn: Connection, call: Node, pace: Pace) -> Crowded | None:
+    if pace == Pace():
+        return None
+    lock_name(conn, f"model:{call.model}")
+    recent = table.c.started_at > time.time() - 60
+    for limit, counted in (pace.max_concurrent, _IS_OPEN), (pace.per_minute, recent):
+        if limit is not None:
+            count = select(func.count()).where(counted, table.c.model == call.model)
+            if conn.execute(count).scalar_one() >= max(int(limit), 1):
+                return Crowded()
+    return None

@@ -1,0 +1,149 @@
+"""New runs, and the keys, groups and conversations that decide when they may begin."""
+
+import json
+import time
+from dataclasses import asdict, replace
+
+from sqlalchemy import Connection, func, insert, select
+
+from tenuto.budget.limits import Caps
+from tenuto.errors import InputError
+from tenuto.events import RunStarted
+from tenuto.journal import accounts, blobs, feed, progress, runs, wakeups
+from tenuto.journal.blobs import Blob, digest
+from tenuto.journal.dialects import lock_name, upsert
+from tenuto.journal.progress import Batch
+from tenuto.journal.runs import UNFINISHED, RunRecord
+from tenuto.journal.tables import labels
+from tenuto.journal.tables import runs as table
+
+_IS_UNFINISHED = table.c.status.in_(UNFINISHED)
+
+
+def label_digest(value: object) -> str:
+    return digest(json.dumps(value, sort_keys=True))
+
+
+def create(conn: Connection, run: RunRecord, input: Blob, caps: Caps, any_input: bool) -> RunRecord:
+    """Save a new run, or return the one that already has its id or key.
+
+    Given an owner, a run that is free to begin is claimed at once.
+    """
+    lock_name(conn, f"run:{run.id}")
+    if existing := runs.find(conn, run.id):
+        return _same_run(conn, existing, run, None if any_input else input)
+    if active := _holder_of_key(conn, run):
+        check_definition(active, run.kind, run.name)
+        return active
+
+    run = _place_in_line(conn, run)
+    keys = accounts.declare(conn, accounts.run_key(run.id), run.id, caps)
+    run = replace(run, options={**run.options, "accounts": keys})
+    if run.blocked or run.owner is None:
+        run = replace(run, owner=None, ticket=None)
+    else:
+        run = replace(run, status="running", epoch=1)
+    conn.execute(insert(table), asdict(run))
+    for key, value in run.metadata.items():
+        conn.execute(insert(labels), {"run_id": run.id, "key": key, "digest": label_digest(value)})
+    blobs.store(conn, [input])
+    if run.owner:
+        feed.record(conn, run, [RunStarted()])
+    elif run.queue and not run.blocked:
+        run = wakeups.schedule(conn, run, time.time())
+    return run
+
+
+def create_part(conn: Connection, batch: Batch, part: RunRecord) -> None:
+    """Queue a branch as a run of its own, or queue it again after a retry."""
+    progress.start(conn, batch)
+    conn.execute(upsert(conn.dialect.name, table).on_conflict_do_nothing(), asdict(part))
+    stored = runs.get(conn, part.id)
+    if stored.status == "failed" or not (stored.wakeups or stored.wake_at or stored.epoch):
+        fresh = {"status": "queued", "error": None, "ended_at": None, "crashes": 0}
+        wakeups.schedule(conn, runs.change(conn, stored, **fresh), time.time())
+
+
+def release_followers(conn: Connection, ended: RunRecord) -> None:
+    """Let the runs begin that were waiting for this one to end."""
+    followers: list[RunRecord] = []
+    if ended.group_name and not group_is_busy(conn, ended.group_name, lock=True):
+        followers += runs.where(conn, table.c.after_group == ended.group_name, table.c.blocked)
+    if ended.conversation and (head := head_of(conn, ended.conversation, lock=True)):
+        followers.append(head)
+    for follower in followers:
+        follower = runs.lock(conn, follower.id)
+        if follower.blocked and not follower.is_finished:
+            wakeups.wake(conn, runs.change(conn, follower, blocked=False, status="waiting"))
+
+
+def head_of(conn: Connection, conversation: str, *, lock: bool = False) -> RunRecord | None:
+    """The message whose turn it is."""
+    if lock:
+        lock_name(conn, f"conversation:{conversation}")
+    line = runs.where(conn, table.c.conversation == conversation, _IS_UNFINISHED, limit=1)
+    return line[0] if line else None
+
+
+def check_definition(run: RunRecord, kind: str, name: str) -> None:
+    if (run.kind, run.name) != (kind, name) or run.parent_id:
+        raise InputError(
+            f"Run {run.id} belongs to the {run.kind} {run.name!r}, not the {kind} {name!r}."
+        )
+
+
+def check_can_restart(conn: Connection, run: RunRecord) -> None:
+    if active := _holder_of_key(conn, run):
+        raise InputError(f"Run {active.id} is now active under the key {run.key!r}.")
+    if run.conversation and _last_turn(conn, run.conversation) != run.turn:
+        raise InputError(
+            f"The conversation {run.conversation!r} has moved on since run {run.id}. "
+            "Send the message again instead."
+        )
+
+
+def _holder_of_key(conn: Connection, run: RunRecord) -> RunRecord | None:
+    if run.key is None:
+        return None
+    lock_name(conn, f"key:{run.key}")
+    return next(iter(runs.where(conn, table.c.key == run.key, _IS_UNFINISHED)), None)
+
+
+def group_is_busy(conn: Connection, group: str, *, lock: bool = False) -> bool:
+    if lock:
+        lock_name(conn, f"group:{group}")
+    busy = select(table.c.id).where(table.c.group_name == group, _IS_UNFINISHED)
+    return conn.execute(busy.limit(1)).first() is not None
+
+
+def _last_turn(conn: Connection, conversation: str) -> int:
+    lock_name(conn, f"conversation:{conversation}")
+    last = select(func.max(table.c.turn)).where(table.c.conversation == conversation)
+    return conn.scalar(last) or 0
+
+
+def _place_in_line(conn: Connection, run: RunRecord) -> RunRecord:
+    if run.conversation:
+        turn = _last_turn(conn, run.conversation) + 1
+        return replace(run, turn=turn, blocked=head_of(conn, run.conversation) is not None)
+    if run.after_group:
+        busy = group_is_busy(conn, run.after_group, lock=True)
+        if not runs.where(conn, table.c.group_name == run.after_group, limit=1):
+            raise InputError(f"The group {run.after_group!r} has no runs. Start its members first.")
+        return replace(run, blocked=busy)
+    return run
+
+
+def _same_run(
+    conn: Connection, existing: RunRecord, wanted: RunRecord, input: Blob | None
+) -> RunRecord:
+    check_definition(existing, wanted.kind, wanted.name)
+    if input and (
+        blobs.fetch(conn, [existing.input])[existing.input].value != input.value
+        or existing.conversation != wanted.conversation
+    ):
+        raise InputError(
+            f"Run {existing.id} was begun with other input. Use a new id, or leave the input out "
+            "to continue it."
+        )
+    return existing

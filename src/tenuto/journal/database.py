@@ -1,0 +1,182 @@
+"""Runs transactions off the event loop, and repeats those that an outage interrupts."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import queue
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from sqlalchemy import URL, Connection, Engine
+from sqlalchemy.exc import DBAPIError
+
+from tenuto.errors import DatabaseError
+from tenuto.journal import migrations
+from tenuto.journal.engines import POOL_SIZE, is_passing, open_engine, parse_url, printable
+from tenuto.redaction import redact
+from tenuto.settings import settings
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Query = Callable[Concatenate[Connection, P], T]
+_Job = tuple[Callable[[Connection], Any], Future[Any]]
+
+_PATIENCE_SECONDS = 5
+_LARGEST_GROUP = 64
+logger = logging.getLogger("tenuto")
+
+
+class DatabaseUnreachable(DatabaseError):
+    """The database may come back."""
+
+
+class Database:
+    def __init__(self, url: URL) -> None:
+        self.url = url
+        self.troubled_at = float("-inf")
+        """When this process last failed to reach it, on the monotonic clock."""
+        self._engine: Engine | None = None
+        self._opening = threading.Lock()
+        self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
+        self._readers = ThreadPoolExecutor(POOL_SIZE // 2, "tenuto-read")
+        # SQLite has one writer, which commits whatever has queued up with one sync to disk.
+        self._group_size = _LARGEST_GROUP if url.drivername == "sqlite" else 1
+        self._writers = [
+            threading.Thread(target=self._serve, name="tenuto-write", daemon=True)
+            for _ in range(1 if url.drivername == "sqlite" else POOL_SIZE)
+        ]
+        self.closed = False
+        self.can_enqueue = False
+        for writer in self._writers:
+            writer.start()
+
+    @property
+    def engine(self) -> Engine:
+        """Connects and migrates on first use, so it can block."""
+        with self._opening:
+            if self._engine is None:
+                engine = open_engine(self.url)
+                try:
+                    migrations.upgrade(engine)
+                except BaseException:
+                    engine.dispose()
+                    raise
+                self._engine = engine
+            return self._engine
+
+    async def read(self, query: Query[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Run `query` on one consistent view of the journal."""
+
+        def job() -> Future[T]:
+            return self._readers.submit(self._read, lambda conn: query(conn, *args, **kwargs))
+
+        return await self._repeat(job, _PATIENCE_SECONDS)
+
+    async def write(self, query: Query[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Commit `query`, or raise `DatabaseUnreachable` after a few seconds of trying."""
+        return await self._repeat(lambda: self.submit(query, *args, **kwargs), _PATIENCE_SECONDS)
+
+    async def insist(self, query: Query[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Commit `query`, however long the database is away. For what is already paid for."""
+        return await self._repeat(lambda: self.submit(query, *args, **kwargs), float("inf"))
+
+    def submit(self, query: Query[P, T], *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        """One try at a write, from any thread."""
+        if self.closed:
+            raise DatabaseError(f"The database {printable(self.url)} has been closed.")
+        future: Future[T] = Future()
+        future.set_running_or_notify_cancel()
+        self._jobs.put((lambda conn: query(conn, *args, **kwargs), future))
+        return future
+
+    def close(self) -> None:
+        self.closed = True
+        for _ in self._writers:
+            self._jobs.put(None)
+        for writer in self._writers:
+            writer.join()
+        self._readers.shutdown()
+        if self._engine is not None:
+            self._engine.dispose()
+
+    async def _repeat(self, start: Callable[[], Future[T]], patience: float) -> T:
+        give_up, pause = time.monotonic() + patience, 0.02
+        while True:
+            try:
+                return await asyncio.wrap_future(start())
+            except DatabaseUnreachable as error:
+                if self._engine is None or time.monotonic() > give_up:
+                    raise
+                if pause == 0.02:
+                    logger.warning("%s Trying again.", error)
+            await asyncio.sleep(pause)
+            pause = min(pause * 2, 1)
+
+    def _read(self, query: Callable[[Connection], T]) -> T:
+        view: dict[str, Any] = {"reading": True}
+        if self.url.drivername != "sqlite":
+            view["isolation_level"] = "REPEATABLE READ"
+        try:
+            with self.engine.connect() as conn:
+                return query(conn.execution_options(**view))
+        except Exception as error:
+            raise self._explained(error) from None
+
+    def _serve(self) -> None:
+        while job := self._jobs.get():
+            group = [job]
+            with contextlib.suppress(queue.Empty):
+                while len(group) < self._group_size and (job := self._jobs.get_nowait()):
+                    group.append(job)
+            self._commit(group)
+            if job is None:
+                return
+
+    def _commit(self, group: list[_Job]) -> None:
+        try:
+            with self.engine.begin() as conn:
+                results = [query(conn) for query, _ in group]
+        except Exception as error:
+            if len(group) > 1 and not is_passing(error):
+                for job in group:  # One job's error must not undo the others.
+                    self._commit([job])
+            else:
+                for _, future in group:
+                    future.set_exception(self._explained(error))
+        else:
+            for (_, future), result in zip(group, results, strict=True):
+                future.set_result(result)
+
+    def _explained(self, error: Exception) -> Exception:
+        if not (is_passing(error) or isinstance(error, DBAPIError | OSError)):
+            return error
+        cause = " ".join(redact(str(getattr(error, "orig", error))).split()).rstrip(".")
+        message = f"Cannot use the database {printable(self.url)}: {cause}."
+        if not is_passing(error):
+            return DatabaseError(message)
+        self.troubled_at = time.monotonic()
+        return DatabaseUnreachable(message)
+
+
+_open: dict[URL, Database] = {}
+_open_lock = threading.Lock()
+os.register_at_fork(after_in_child=_open.clear)  # A child has none of the threads.
+
+
+def database() -> Database:
+    """The database that the settings name."""
+    url = parse_url(settings().database_url)
+    with _open_lock:
+        if url not in _open or _open[url].closed:
+            _open[url] = Database(url)
+        return _open[url]
+
+
+def close_all() -> None:
+    with _open_lock:
+        while _open:
+            _open.popitem()[1].close()

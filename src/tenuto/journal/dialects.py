@@ -1,0 +1,61 @@
+"""The few places where SQLite and PostgreSQL need different SQL."""
+
+from typing import Any
+
+from sqlalchemy import Connection, Double, Table, func, select
+from sqlalchemy.ext.compiler import compiles
+from sqlalchemy.sql.expression import FunctionElement
+
+SCHEMA = "tenuto"
+"""On PostgreSQL, every table is in this schema."""
+
+
+class database_now(FunctionElement[float]):
+    """The database's clock. Leases use it, so that machines need not agree on the time."""
+
+    type = Double()
+    inherit_cache = True
+
+
+class database_age(FunctionElement[float]):
+    """Seconds since the database server started."""
+
+    type = Double()
+    inherit_cache = True
+
+
+@compiles(database_now, "sqlite")
+def _sqlite_now(*_: Any, **__: Any) -> str:
+    return "((julianday('now') - 2440587.5) * 86400)"
+
+
+@compiles(database_now, "postgresql")
+def _postgresql_now(*_: Any, **__: Any) -> str:
+    return "date_part('epoch', clock_timestamp())"
+
+
+@compiles(database_age, "sqlite")
+def _sqlite_age(*_: Any, **__: Any) -> str:
+    return "1e9"
+
+
+@compiles(database_age, "postgresql")
+def _postgresql_age(*_: Any, **__: Any) -> str:
+    return "date_part('epoch', clock_timestamp() - pg_postmaster_start_time())"
+
+
+def upsert(dialect: str, table: Table) -> Any:
+    """An INSERT that has the `on_conflict_*` methods."""
+    if dialect == "postgresql":
+        from sqlalchemy.dialects import postgresql
+
+        return postgresql.insert(table)
+    from sqlalchemy.dialects import sqlite
+
+    return sqlite.insert(table)
+
+
+def lock_name(conn: Connection, name: str) -> None:
+    """Queue behind other transactions that lock this name. SQLite has one writer anyway."""
+    if conn.dialect.name == "postgresql":
+        conn.execute(select(func.pg_advisory_xact_lock(func.hashtextextended(f"tenuto:{name}", 0))))

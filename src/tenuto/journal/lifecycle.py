@@ -1,0 +1,176 @@
+"""How a run passes from one status, and one owner, to the next."""
+
+import time
+from typing import Literal
+
+from sqlalchemy import Connection, func, select, update
+
+from tenuto.budget.limits import Caps
+from tenuto.errors import InputError
+from tenuto.events import RunEnded, RunResumed, RunStarted
+from tenuto.journal import (
+    accounts,
+    calls,
+    creation,
+    feed,
+    nodes,
+    owners,
+    progress,
+    runs,
+    waits,
+    wakeups,
+)
+from tenuto.journal.nodes import Failure
+from tenuto.journal.progress import Batch
+from tenuto.journal.runs import RunRecord
+from tenuto.journal.tables import nodes as nodes_table
+from tenuto.journal.tree import Tree
+
+MAX_CRASHES = 5
+"""How many workers in a row a run may take down without getting any further."""
+
+Outcome = Literal["completed", "failed", "waiting", "interrupted"]
+
+
+def claim(conn: Connection, run: RunRecord, owner: str, ticket: str) -> RunRecord:
+    """Take the run if it has work and no live owner. It is the caller's if it has `ticket`."""
+    run = runs.lock(conn, run.id, run.root_id)
+    if waits.expire(conn, run):
+        run = runs.get(conn, run.id)
+    if not is_claimable(conn, run):
+        return run
+
+    calls.book_open_holds(conn, run)
+    run = _count_crash(conn, run)
+    if run.parent_id is None:
+        feed.record(conn, run, [RunResumed() if run.epoch else RunStarted()])
+    run = runs.change(conn, run, epoch=run.epoch + 1, owner=None, ticket=None, wake_at=None)
+    if run.queue and run.crashes >= MAX_CRASHES:
+        message = f"{MAX_CRASHES} workers in a row died at the same point of this run."
+        return _end(conn, run, "failed", Failure(type="Crashed", message=message, path=run.path))
+    return runs.change(conn, run, status="running", owner=owner, ticket=ticket)
+
+
+def is_claimable(conn: Connection, run: RunRecord) -> bool:
+    return run.has_work and not owners.holds_lease(conn, run.owner)
+
+
+def release(conn: Connection, batch: Batch, outcome: Outcome, error: Failure | None) -> RunRecord:
+    """End a walk. If an answer came in meanwhile, the caller keeps the run and walks again."""
+    progress.check_owner(conn, batch.run)
+    run = runs.get(conn, batch.run.id)
+    if run.ticket != batch.run.ticket:
+        return run
+    calls.book_open_holds(conn, run)
+    progress.apply(conn, batch)
+    parking = outcome == "waiting" and not run.is_finished
+    if parking and (waits.expire(conn, run) or run.wakeups != batch.run.wakeups):
+        return runs.get(conn, run.id)
+
+    run = runs.change(conn, run, owner=None, ticket=None, crashes=0)
+    if run.is_finished:
+        return run
+    if outcome == "interrupted":
+        return wakeups.wake(conn, run) if run.queue else run
+    if outcome == "waiting":
+        return _park(conn, run)
+    return _end(conn, run, outcome, error)
+
+
+def decline(conn: Connection, batch: Batch, look_again_seconds: float) -> RunRecord:
+    """Hand back a run that this process's code does not match."""
+    progress.save(conn, batch)
+    run = runs.change(conn, runs.get(conn, batch.run.id), owner=None, ticket=None)
+    if run.is_finished:
+        return run
+    return runs.change(conn, run, status="queued", wake_at=time.time() + look_again_seconds)
+
+
+def leave_in_line(conn: Connection, run_id: str) -> None:
+    """A message behind one that waits for a person is waiting too."""
+    run = runs.lock(conn, run_id)
+    if run.blocked and not run.is_finished:
+        runs.change(conn, run, status="waiting")
+
+
+def cancel(conn: Connection, run_id: str) -> None:
+    run = runs.lock(conn, run_id)
+    if run.status == "completed":
+        raise InputError(f"Run {run_id} has already completed.")
+    if run.status != "cancelled":
+        _end(conn, run, "cancelled", None)
+
+
+def retry(conn: Connection, run_id: str, caps: Caps) -> None:
+    """Give a fresh attempt to the nodes that failed the run, and to no others."""
+    run = runs.lock(conn, run_id)
+    if run.status in ("completed", "cancelled"):
+        raise InputError(f"Run {run_id} is {run.status}. Only a failed run can be retried.")
+    if run.status == "failed":
+        creation.check_can_restart(conn, run)
+    keys = accounts.declare(conn, accounts.run_key(run_id), run_id, caps)
+    for member in (run, *runs.parts_of(conn, run)):
+        drawn_on = list(dict.fromkeys([*member.options["accounts"], *keys]))
+        runs.change(conn, member, options={**member.options, "accounts": drawn_on}, error=None)
+    if run.status == "failed":
+        _reopen(conn, Tree(nodes.load(conn, nodes_table.c.run_id == run_id, content=False)), "")
+        run = runs.change(conn, runs.get(conn, run_id), status="waiting", ended_at=None, crashes=0)
+        wakeups.wake(conn, run)
+
+
+def _reopen(conn: Connection, tree: Tree, path: str) -> None:
+    node = tree.get(path)
+    if node is None:
+        return
+    if node.status == "failed" or path:
+        conn.execute(update(nodes_table).where(nodes.is_node(node)).values(reopened=True))
+    for cause in node.error.get("causes", []) if node.error else []:
+        _reopen(conn, tree, cause)
+
+
+def _count_crash(conn: Connection, run: RunRecord) -> RunRecord:
+    if run.owner is None:
+        return run
+    mine = nodes_table.c.run_id == run.root_id, nodes_table.c.part_id == run.id
+    finished = select(func.count()).where(*mine, nodes_table.c.status == "completed")
+    done = conn.execute(finished).scalar_one()
+    crashes = run.crashes + 1 if done == run.done_at_crash else 1
+    return runs.change(conn, run, crashes=crashes, done_at_crash=done)
+
+
+def _park(conn: Connection, run: RunRecord) -> RunRecord:
+    parts = [part for part in runs.parts_of(conn, run) if part.parent_id == run.id]
+    if any(part.status in ("queued", "running") for part in parts):
+        run = runs.change(conn, run, parked=True)
+    else:
+        run = runs.change(conn, run, status="waiting")
+        _announce(conn, run)
+    deadline = waits.next_deadline(conn, run)
+    return run if deadline is None else wakeups.schedule(conn, run, deadline)
+
+
+def _end(
+    conn: Connection,
+    run: RunRecord,
+    status: Literal["completed", "failed", "cancelled"],
+    error: Failure | None,
+) -> RunRecord:
+    ended = {"ended_at": time.time(), "wake_at": None, "parked": False}
+    run = runs.change(conn, run, status=status, error=error, **ended)
+    if run.parent_id is None and status != "failed":
+        waits.withdraw_all(conn, run)
+        parts = [part for part in runs.parts_of(conn, run) if not part.is_finished]
+        for member in (run, *(runs.change(conn, p, status="cancelled", **ended) for p in parts)):
+            if member.owner and not owners.holds_lease(conn, member.owner):
+                calls.book_open_holds(conn, member)
+    _announce(conn, run)
+    creation.release_followers(conn, run)
+    return run
+
+
+def _announce(conn: Connection, run: RunRecord) -> None:
+    if run.parent_id:
+        wakeups.wake(conn, runs.get(conn, run.parent_id))
+    else:
+        error = run.error["message"] if run.error else None
+        feed.record(conn, run, [RunEnded(status=run.status, error=error)])

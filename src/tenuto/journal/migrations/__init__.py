@@ -1,0 +1,54 @@
+"""Brings a database's schema up to this version's."""
+
+from pathlib import Path
+
+from sqlalchemy import Connection, Engine, column, inspect, select, table
+from sqlalchemy.schema import CreateSchema
+
+from tenuto.errors import DatabaseError
+from tenuto.journal.dialects import SCHEMA, lock_name
+
+VERSION_TABLE = "tenuto_version"
+_FOLDER = Path(__file__).parent
+
+
+def known_versions() -> list[str]:
+    """Read from the file names, because importing Alembic would slow every command's start."""
+    return sorted(file.name.partition("_")[0] for file in _FOLDER.glob("versions/[0-9]*.py"))
+
+
+def schema_of(conn: Connection) -> str | None:
+    return SCHEMA if conn.dialect.name == "postgresql" else None
+
+
+def stored_version(conn: Connection) -> str | None:
+    if not inspect(conn).has_table(VERSION_TABLE, schema_of(conn)):
+        return None
+    version = table(VERSION_TABLE, column("version_num"), schema=schema_of(conn))
+    found: str | None = conn.scalar(select(version.c.version_num))
+    if found is not None and found not in known_versions():
+        raise DatabaseError(
+            f"The database has schema version {found}, from a newer Tenuto than this one "
+            f"(version {known_versions()[-1]}). Upgrade Tenuto."
+        )
+    return found
+
+
+def upgrade(engine: Engine) -> None:
+    with engine.connect() as conn:
+        if stored_version(conn.execution_options(reading=True)) == known_versions()[-1]:
+            return
+
+    from alembic import command
+    from alembic.config import Config
+
+    with engine.begin() as conn:
+        if schema := schema_of(conn):
+            conn.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = '60s'")
+            lock_name(conn, "migrations")
+            if not inspect(conn).has_schema(schema):
+                conn.execute(CreateSchema(schema))
+        stored_version(conn)  # A newer process may have got here first.
+        config = Config(attributes={"connection": conn})
+        config.set_main_option("script_location", str(_FOLDER).replace("%", "%%"))
+        command.upgrade(config, "head")

@@ -1,0 +1,63 @@
+"""The writes of a walk. Each checks, in its own transaction, that the walk still owns the run."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from sqlalchemy import Connection, bindparam, select
+
+from tenuto.events import Event
+from tenuto.journal import blobs, feed, nodes
+from tenuto.journal.blobs import Blob
+from tenuto.journal.runs import RunRecord
+from tenuto.journal.tables import runs
+
+
+class Superseded(Exception):
+    """Another process has taken the run over."""
+
+
+class Cancelled(Exception):
+    """The run was cancelled, so nothing new may start."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    """What a walk has done since its last write. `run` is as the walk claimed it."""
+
+    run: RunRecord
+    rows: Sequence[dict[str, Any]] = ()
+    blobs: Sequence[Blob] = ()
+    events: Sequence[Event] = ()
+
+
+_STANDING = select(runs.c.epoch, runs.c.status).where(runs.c.id == bindparam("id"))
+_LOCK = _STANDING.with_for_update()
+
+
+def check_owner(conn: Connection, run: RunRecord, *, starting: bool = False) -> None:
+    standing = conn.execute(_LOCK, {"id": run.root_id}).first()
+    if run.parent_id:
+        standing = conn.execute(_STANDING, {"id": run.id}).first()
+    if standing is None or standing.epoch != run.epoch:
+        raise Superseded
+    if starting and standing.status == "cancelled":
+        raise Cancelled
+
+
+def apply(conn: Connection, batch: Batch, *events: Event) -> None:
+    nodes.save(conn, batch.rows)
+    blobs.store(conn, batch.blobs)
+    feed.record(conn, batch.run, [*batch.events, *events])
+
+
+def save(conn: Connection, batch: Batch) -> None:
+    """Save results. A cancelled run still keeps what it has paid for."""
+    check_owner(conn, batch.run)
+    apply(conn, batch)
+
+
+def start(conn: Connection, batch: Batch) -> None:
+    """Save that something is about to happen."""
+    check_owner(conn, batch.run, starting=True)
+    apply(conn, batch)

@@ -1,0 +1,184 @@
+"""What agents and workflows share: the ways to begin a run and to get one back."""
+
+import contextlib
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import replace
+from typing import Any, Generic, TypeVar, Unpack
+
+from pydantic import ValidationError
+
+from tenuto.budget.limits import Budgets, Caps
+from tenuto.checks import check_name
+from tenuto.errors import ConfigError, InputError
+from tenuto.events import Event
+from tenuto.journal import creation, lifecycle, runs
+from tenuto.journal.blobs import Blob
+from tenuto.journal.database import Database, database
+from tenuto.journal.runs import RunRecord, Snapshot
+from tenuto.runtime import driver, failures, nesting, queueing
+from tenuto.runtime.blocking import twin
+from tenuto.runtime.halts import NodeFailed
+from tenuto.runtime.hooks import Courier, Hook
+from tenuto.runtime.host import Host, Listener
+from tenuto.runtime.launch import Launch, RunOptions
+from tenuto.runtime.lease import lease_of
+from tenuto.runtime.run import Run, read_current
+from tenuto.runtime.runnable import Runnable, prepare_all
+from tenuto.runtime.scope import Scope, current_scope
+from tenuto.runtime.streaming import stream_of
+from tenuto.values import Codec, explain, jsonable
+
+T = TypeVar("T", covariant=True)
+
+
+class Definition(Runnable, Generic[T]):
+    def __init__(
+        self,
+        name: str,
+        *,
+        description: str,
+        input: Any,
+        budget: Budgets,
+        deps: Callable[[], Any] | None,
+        hooks: Sequence[Hook],
+    ) -> None:
+        self.name = check_name(name, f"The {self.kind}")
+        if deps is not None and not callable(deps):
+            raise ConfigError(
+                f"deps= on {name!r} is a function that builds them. Pass the object to run()."
+            )
+        self.description = description
+        self.input_codec: Codec[Any] | None = None if input is None else Codec(input)
+        self.caps = Caps.of(budget)
+        self.make_deps = deps
+        self.hooks = tuple(hooks)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.name!r})"
+
+    def accept(self, input: Any) -> Any:
+        if self.input_codec is None:
+            return jsonable(input)
+        try:
+            return self.input_codec.dump(self.input_codec.load(self.input_codec.dump(input)))
+        except ValidationError as error:
+            raise InputError(f"The input does not fit {self.name!r}: {explain(error)}.") from None
+
+    async def run(self, input: Any = None, **options: Unpack[RunOptions]) -> Run[T]:
+        """Run here, until the run completes or waits. Raises `RunFailed` if it fails."""
+        return await self.run_on(self.host(options), input, options)
+
+    run_sync = twin(run)
+
+    def stream(
+        self, input: Any = None, **options: Unpack[RunOptions]
+    ) -> AbstractAsyncContextManager[AsyncIterator[Event]]:
+        """Like `run`, as events. Leaving the block early cancels the run."""
+        host = self.host(options)
+
+        async def execute(listener: Listener) -> Run[T]:
+            host.listeners = (listener,)
+            return await self.run_on(host, input, options)
+
+        async def cancel() -> None:
+            if host.run_id:
+                with contextlib.suppress(InputError):  # It got to its end first.
+                    await database().write(lifecycle.cancel, host.run_id)
+                await Courier(database(), host.run_id, self.hooks).finish()
+
+        return stream_of(execute, cancel)
+
+    async def start(
+        self,
+        input: Any = None,
+        *,
+        queue: str = queueing.DEFAULT_QUEUE,
+        after: str | None = None,
+        **options: Unpack[RunOptions],
+    ) -> Run[T]:
+        """Save the run for a worker. With `after`, it begins once that group has ended."""
+        launch, host, db = Launch(options, queue, after), self.host(options), database()
+        if host.deps is not None or not isinstance(host.model, str | None):
+            raise InputError(
+                "A worker cannot be handed objects. Give the definition a deps= function, "
+                "and name the model with a string."
+            )
+        if current_scope.get() and not options.get("detach"):
+            raise InputError(
+                "start() begins a separate run, outside this run's budget. Pass detach=True if "
+                "you mean that, or call run()."
+            )
+        record, given, caps = await self._first_row(db, launch, host, input)
+        await queueing.attach(db)
+        record = await db.write(creation.create, record, given, caps, input is None)
+        return Run(db, await read_current(db, record.id), host)
+
+    start_sync = twin(start)
+
+    async def load(self, id: str, *, deps: Any = None) -> Run[T]:
+        """A saved run. Nothing is run until you answer or retry it."""
+        db = database()
+        snapshot = await read_current(db, id)
+        creation.check_definition(snapshot.record, self.kind, self.name)
+        return Run(db, snapshot, Host(self, self.hooks, deps))
+
+    load_sync = twin(load)
+
+    def host(self, options: RunOptions) -> Host:
+        return Host(self, self.hooks, options.get("deps"), options.get("model"))
+
+    async def run_on(self, host: Host, input: Any, options: RunOptions) -> Run[T]:
+        """`run`, for a caller that steers the walk through its `Host`."""
+        launch, scope = Launch(options), current_scope.get()
+        if scope and not options.get("detach"):
+            return await self._run_nested(scope, launch, host, input)
+        db = database()
+        record, given, caps = await self._first_row(db, launch, host, input)
+        await prepare_all(self, host.model or record.options.get("model"))
+        snapshot = await driver.hosted(host, _begin(db, record, given, caps, host, input is None))
+        return Run[T](db, snapshot, host).checked()
+
+    async def _first_row(
+        self, db: Database, launch: Launch, host: Host, input: Any
+    ) -> tuple[RunRecord, Blob, Caps]:
+        caps, run_id = launch.caps(host), launch.options.get("id")
+        if input is None and run_id and (saved := await db.read(runs.find, run_id)):
+            creation.check_definition(saved, self.kind, self.name)
+            return saved, Blob.of(None), caps
+        given = Blob.of(self.accept(input), "The input")
+        scope = current_scope.get()
+        default_id = nesting.detached_id(scope, self, given) if scope and not run_id else None
+        return launch.record(host, given, default_id), given, caps
+
+    async def _run_nested(self, scope: Scope, launch: Launch, host: Host, input: Any) -> Run[T]:
+        launch.check_nested()
+        caps = self.caps.under(Caps.of(launch.options.get("budget")))
+        try:
+            node = await nesting.call_nested(
+                scope,
+                self,
+                input,
+                step=launch.options.get("step"),
+                caps=caps,
+                deps=scope.deps if host.deps is None else host.deps,
+                listeners=scope.listeners + host.listeners,
+            )
+        except NodeFailed as failed:
+            error = nesting.nested_run(scope, host, failed.node.path).as_error()
+            raise error from failures.origin(failed)
+        return nesting.nested_run(scope, host, node.path)
+
+
+async def _begin(
+    db: Database, record: RunRecord, given: Blob, caps: Caps, host: Host, any_input: bool
+) -> Snapshot:
+    async with lease_of(db).held() as owner:
+        mine = replace(record, owner=owner, ticket=host.ticket)
+        run = await db.insist(creation.create, mine, given, caps, any_input)
+        is_new = run.ticket == host.ticket
+        if run.created_at == record.created_at and not run.epoch and run.queue is None:
+            host.run_id = run.id  # It waits its turn in a conversation.
+        if run.queue is None and not run.is_finished and host.lacks_deps(run):
+            raise InputError(f"Run {run.id} was begun with deps, which are not stored. Pass deps=.")
+        return await driver.drive(db, run, host, given if is_new else None)

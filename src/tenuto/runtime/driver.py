@@ -1,0 +1,211 @@
+"""Takes a run as far as it can go: walks it when that is this process's job, else follows it."""
+
+import asyncio
+import contextvars
+from collections.abc import Coroutine, Iterator
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from tenuto.errors import DatabaseError, DefinitionChanged
+from tenuto.events import RunResumed, RunStarted
+from tenuto.journal import blobs, creation, lifecycle, runs, waits
+from tenuto.journal.blobs import Blob
+from tenuto.journal.database import Database
+from tenuto.journal.lifecycle import Outcome
+from tenuto.journal.nodes import Failure, Node
+from tenuto.journal.runs import RunRecord, Snapshot
+from tenuto.journal.tree import Tree
+from tenuto.runtime import failures, shape
+from tenuto.runtime.blocking import walk_loop
+from tenuto.runtime.halts import Changed, NodeFailed, OverBudget, Stopped, Waiting
+from tenuto.runtime.hooks import Courier
+from tenuto.runtime.host import Host
+from tenuto.runtime.lease import lease_of, may_judge_others
+from tenuto.runtime.runnable import prepare_all
+from tenuto.runtime.scope import Scope, current_scope
+from tenuto.runtime.walk import Walk
+
+T = TypeVar("T")
+
+LOOK_AGAIN_SECONDS = 5
+"""How long a run that one process's code does not match is left before a worker tries."""
+_WIND_DOWN_SECONDS = 5
+_winding_down: set[asyncio.Task[Any]] = set()
+
+
+async def hosted(host: Host, work: Coroutine[Any, Any, T]) -> T:
+    """Run `work` in a task that is never cancelled. Cancelling the caller aborts it in order."""
+    context = contextvars.copy_context()
+    context.run(current_scope.set, None)
+    context.run(walk_loop.set, asyncio.get_running_loop())
+    task = asyncio.create_task(work, context=context)
+    try:
+        return await asyncio.shield(task)
+    except asyncio.CancelledError:
+        host.abort()
+        _winding_down.add(task)
+        task.add_done_callback(_forget)
+        await asyncio.wait([task], timeout=_WIND_DOWN_SECONDS)
+        raise
+
+
+def _forget(task: asyncio.Task[Any]) -> None:
+    _winding_down.discard(task)
+    if not task.cancelled():
+        task.exception()
+
+
+def pauses() -> Iterator[float]:
+    pause = 0.02
+    while True:
+        yield pause
+        pause = min(pause * 1.5, 0.5)
+
+
+async def drive(db: Database, run: RunRecord, host: Host, input: Blob | None = None) -> Snapshot:
+    """Return once the run has ended or waits for an answer, or the host is stopping."""
+    async with lease_of(db).held():
+        for pause in pauses():
+            if run.queue is None and run.ticket != host.ticket:
+                run = await claim(db, run, host)
+            if run.ticket == host.ticket:
+                snapshot = await walk(db, run, host, input)
+                run, input = snapshot.record, None
+                if run.is_finished or run.status == "waiting" or host.is_stopping:
+                    return snapshot
+            elif host.is_stopping or await _has_come_to_rest(db, run, host):
+                break
+            await asyncio.sleep(pause)
+            run = await db.read(runs.get, run.id)
+    return await db.read(runs.snapshot, run.id)
+
+
+async def _has_come_to_rest(db: Database, run: RunRecord, host: Host) -> bool:
+    if run.blocked and run.conversation and not run.is_finished:
+        head = await db.read(creation.head_of, run.conversation)
+        # Nobody else may come back for a message whose process died.
+        if head and head.name == run.name and head.queue is None and not host.lacks_deps(head):
+            stand_in = host.again()
+            head = await hosted(stand_in, walk_if_free(db, head, stand_in))
+        if head and head.status == "waiting":
+            await db.write(lifecycle.leave_in_line, run.id)
+            return True
+        return False
+    if run.status == "waiting":
+        return run.queue is None or not await db.read(waits.only_sleeps, run.id)
+    return run.is_finished
+
+
+async def walk_if_free(db: Database, run: RunRecord, host: Host) -> RunRecord:
+    run = await claim(db, run, host)
+    return (await walk(db, run, host)).record if run.ticket == host.ticket else run
+
+
+def check_definition(host: Host, snapshot: Snapshot) -> None:
+    root = snapshot.tree.get("")
+    try:
+        if root and not snapshot.record.parent_id:
+            shape.verify(host.definition, snapshot.tree, root)
+    except Changed as change:
+        raise _changed(snapshot.record, change) from None
+
+
+async def claim(db: Database, run: RunRecord, host: Host) -> RunRecord:
+    """The run as it now stands, with the host's ticket if it could be taken."""
+    if run.status == "waiting":
+        await db.write(waits.touch, run.root_id)
+        run = await db.read(runs.get, run.id)
+    if (run.owner and not may_judge_others(db)) or not await db.read(lifecycle.is_claimable, run):
+        return run
+    if run.epoch:
+        check_definition(host, await db.read(runs.snapshot, run.id))
+    return await db.insist(lifecycle.claim, run, lease_of(db).owner, host.ticket)
+
+
+async def walk(db: Database, run: RunRecord, host: Host, input: Blob | None = None) -> Snapshot:
+    """Walk a claimed run until it is released. `input` marks one that has only just been saved."""
+    host.run_id = run.id
+    courier = Courier(db, run.root_id, host.hooks)
+    courier.nudge()
+    for listener in host.listeners:
+        listener(RunStarted() if run.epoch == 1 else RunResumed())
+    try:
+        snapshot = Snapshot(run, Tree()) if input else await db.insist(runs.snapshot, run.id)
+        while snapshot.record.ticket == host.ticket:
+            run = await _walk_once(Walk(db, snapshot, host, courier), input)
+            if run.status == "completed" and not snapshot.parts and not run.parent_id:
+                return replace(snapshot, record=run)
+            snapshot = await db.insist(runs.snapshot, run.id)
+        return snapshot
+    finally:
+        await courier.finish()
+
+
+async def _walk_once(walk: Walk, input: Blob | None) -> RunRecord:
+    outcome: Outcome = "interrupted"
+    error: Failure | None = None
+    try:
+        await (_enter_branch(walk) if walk.run.parent_id else _enter_root(walk, input))
+        outcome = "completed"
+    except Waiting:
+        outcome = "waiting"
+    except Stopped as stop:
+        if isinstance(stop.__cause__, DatabaseError):
+            await _release(walk, outcome, None)
+            raise stop.__cause__ from None
+    except Changed as change:
+        walk.end()
+        await walk.write(lifecycle.decline, LOOK_AGAIN_SECONDS)
+        raise _changed(walk.run, change) from None
+    except (NodeFailed, OverBudget) as failed:
+        outcome, error = "failed", failed.error
+        walk.host.failure = failures.origin(failed)
+    except Exception as failed:
+        outcome, error = "failed", failures.describe(failed, walk.run.path)
+    except BaseException:
+        await _release(walk, outcome, None)
+        raise
+    return await _release(walk, outcome, error)
+
+
+async def _release(walk: Walk, outcome: Outcome, error: Failure | None) -> RunRecord:
+    walk.end()
+    try:
+        return await walk.write(lifecycle.release, outcome, error)
+    except Stopped as stop:
+        if isinstance(stop.__cause__, DatabaseError):
+            raise stop.__cause__ from None
+        return walk.run
+
+
+def _scope(walk: Walk, node: Node) -> Scope:
+    options, host = walk.run.options, walk.host
+    accounts, depth = tuple(options["accounts"]), options.get("depth", 0)
+    return Scope(walk, node, accounts, depth, host.deps, listeners=host.listeners)
+
+
+async def _enter_root(walk: Walk, input: Blob | None) -> None:
+    run, definition = walk.run, walk.host.definition
+    await prepare_all(definition, walk.model)
+    if walk.tree.get("") is None:
+        input = input or (await walk.db.insist(blobs.fetch, [run.input]))[run.input]
+        walk.tree.add(Node(run.id, "", 1, run.id, 0, run.kind, run.name, input=input))
+    root = walk.tree.attempts("")[-1]
+    await _scope(walk, root).enter_at("", definition, root.given)
+
+
+async def _enter_branch(walk: Walk) -> None:
+    host, path = walk.host, walk.run.path
+    *_, workflow_node, step = walk.tree.ancestors(path)
+    *above, workflow, _ = shape.lineage(host.definition, walk.tree, path, host.catalog)
+    if workflow is None:
+        raise Changed(f"the workflow {workflow_node.name!r} is not among this worker's modules")
+    await prepare_all(workflow, walk.model)
+    scope = _scope(walk, workflow_node)
+    if factory := next((r.make_deps for r in (*above, workflow) if r and r.make_deps), None):
+        scope.deps = await scope.call(factory)
+    await workflow.execute_branch(scope, step, walk.tree.attempts(path)[-1])
+
+
+def _changed(run: RunRecord, change: Changed) -> DefinitionChanged:
+    return DefinitionChanged(f"Run {run.root_id} cannot go on with this code: {change}.")

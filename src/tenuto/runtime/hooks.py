@@ -1,0 +1,69 @@
+"""Delivers lifecycle notices from the journal's outbox, at least once each."""
+
+import asyncio
+import contextvars
+import logging
+from collections.abc import Callable, Sequence
+
+from tenuto.errors import DatabaseError
+from tenuto.journal import feed
+from tenuto.journal.database import Database
+from tenuto.journal.feed import Notice
+from tenuto.redaction import redact
+from tenuto.runtime.blocking import call_either
+
+Hook = Callable[[Notice], object]
+
+MAX_TRIES = 10
+_HOOK_SECONDS = 20
+logger = logging.getLogger("tenuto")
+
+
+class Courier:
+    """Delivers one run's notices in order, beside the walk rather than in its way."""
+
+    def __init__(self, db: Database, run_id: str, hooks: Sequence[Hook]) -> None:
+        self._db = db
+        self._run_id = run_id
+        self._hooks = hooks
+        self._task: asyncio.Task[None] | None = None
+        self._has_more = False
+
+    def nudge(self) -> None:
+        self._has_more = bool(self._hooks)
+        if self._has_more and (self._task is None or self._task.done()):
+            # An empty context, so that an agent which a hook calls is no part of this run.
+            self._task = asyncio.create_task(self._deliver(), context=contextvars.Context())
+
+    async def finish(self) -> None:
+        self.nudge()
+        if self._task:
+            await self._task
+
+    async def _deliver(self) -> None:
+        try:
+            while self._has_more:
+                self._has_more = False
+                for notice in await self._db.write(feed.take_notices, self._run_id):
+                    results = [await _tell(hook, notice) for hook in self._hooks]
+                    if all(results) or notice.tries >= MAX_TRIES:
+                        await self._db.write(feed.acknowledge, [notice.id])
+        except DatabaseError as error:
+            logger.warning("Hooks of run %s are left for later. %s", self._run_id, error)
+
+
+async def _tell(hook: Hook, notice: Notice) -> bool:
+    try:
+        async with asyncio.timeout(_HOOK_SECONDS):
+            await call_either(hook, notice)
+    except Exception as error:
+        logger.warning(
+            "A hook failed on %r of run %s (try %d of %d): %s",
+            notice.event.type,
+            notice.run_id,
+            notice.tries,
+            MAX_TRIES,
+            redact(repr(error)),
+        )
+        return False
+    return True

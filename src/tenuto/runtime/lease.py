@@ -1,0 +1,75 @@
+"""Keeps this process's lease alive, from a thread that a busy event loop cannot stall."""
+
+import asyncio
+import contextlib
+import os
+import threading
+import time
+import uuid
+from collections import Counter
+from collections.abc import AsyncIterator
+
+from tenuto.errors import DatabaseError
+from tenuto.journal import owners
+from tenuto.journal.database import Database
+from tenuto.settings import settings
+
+_BEATS_PER_LEASE = 5
+
+
+class Lease:
+    def __init__(self, db: Database) -> None:
+        self.owner = uuid.uuid4().hex
+        self.is_worker = False
+        self._db = db
+        self._users: Counter[asyncio.AbstractEventLoop] = Counter()
+        self._renewed_at = float("-inf")
+        self._lock = threading.Lock()
+        self._beating = False
+
+    @contextlib.asynccontextmanager
+    async def held(self) -> AsyncIterator[str]:
+        """Yields the owner's id, which stays alive until the block ends."""
+        loop = asyncio.get_running_loop()
+        with self._lock:
+            self._users[loop] += 1
+            if not self._beating:
+                self._beating = True
+                threading.Thread(target=self._beat, name="tenuto-lease", daemon=True).start()
+        try:
+            seconds, now = settings().lease_seconds, time.monotonic()
+            if now - self._renewed_at > 2 * seconds / _BEATS_PER_LEASE:
+                await self._db.write(owners.renew, self.owner, seconds, self.is_worker)
+                self._renewed_at = now
+            yield self.owner
+        finally:
+            with self._lock:
+                self._users -= Counter([loop])
+
+    def _beat(self) -> None:
+        while True:
+            seconds = settings().lease_seconds
+            time.sleep(seconds / _BEATS_PER_LEASE)
+            with self._lock:
+                self._beating = not self._db.closed and any(
+                    not loop.is_closed() for loop in self._users
+                )
+                if not self._beating:
+                    return
+            now = time.monotonic()
+            with contextlib.suppress(DatabaseError):
+                self._db.submit(owners.renew, self.owner, seconds, self.is_worker).result()
+                self._renewed_at = now
+
+
+_leases: dict[Database, Lease] = {}
+os.register_at_fork(after_in_child=_leases.clear)
+
+
+def lease_of(db: Database) -> Lease:
+    return _leases.get(db) or _leases.setdefault(db, Lease(db))
+
+
+def may_judge_others(db: Database) -> bool:
+    """After an outage every lease looks lapsed, so the others get one to show up in."""
+    return time.monotonic() - db.troubled_at > settings().lease_seconds

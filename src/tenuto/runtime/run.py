@@ -1,0 +1,301 @@
+"""A handle on a run: answer it, retry it, cancel it, follow it."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+import uuid
+import warnings
+from collections.abc import AsyncIterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import chain
+from typing import Any, TypeVar
+
+from tenuto.budget.limits import Budgets, Caps
+from tenuto.checks import check_label
+from tenuto.errors import AnswerRefused, InputError, RunFailed
+from tenuto.events import Event, RunEnded, WaitKind
+from tenuto.journal import creation, feed, history, lifecycle, runs, waits
+from tenuto.journal.blobs import Blob
+from tenuto.journal.database import Database
+from tenuto.journal.runs import RunRecord, Snapshot
+from tenuto.messages import Request
+from tenuto.runtime import answers, driver, queueing
+from tenuto.runtime.blocking import twin
+from tenuto.runtime.hooks import Courier
+from tenuto.runtime.host import Host
+from tenuto.runtime.previews import Previews
+from tenuto.runtime.report import Report
+from tenuto.runtime.runnable import prepare_all
+from tenuto.runtime.views import Wait
+from tenuto.values import Codec, jsonable
+
+T = TypeVar("T", covariant=True)
+
+_FOLLOW_SECONDS = 0.1
+_REQUESTS = Codec[Request](Request)
+
+
+class NotContinued(UserWarning):
+    """A change to a run was saved, but this process cannot take the run further."""
+
+
+async def read_current(db: Database, run_id: str) -> Snapshot:
+    """The run as it stands, with any deadline that has passed in force."""
+    snapshot = await db.read(runs.snapshot, check_label(run_id, "A run's id"))
+    deadlines = (n.deadline for n in snapshot.tree.below() if n.status == "waiting" and n.deadline)
+    if min(deadlines, default=float("inf")) <= time.time() and not snapshot.record.is_finished:
+        await db.write(waits.touch, snapshot.record.root_id)
+        return await db.read(runs.snapshot, run_id)
+    return snapshot
+
+
+class Run(Report[T]):
+    """A run as it stood when it was read. Each method returns a newer `Run`.
+
+    An answer continues a run begun with `run()` on the spot, unless `proceed` is false.
+    """
+
+    def __init__(self, db: Database, snapshot: Snapshot, host: Host | None, path: str = "") -> None:
+        super().__init__(snapshot, host.definition if host else None, path)
+        self._db = db
+        self._host = host
+
+    async def refresh(self) -> Run[T]:
+        return self._at(await self._read())
+
+    async def resume(
+        self,
+        answer: Any = None,
+        *,
+        wait: str | Wait | None = None,
+        by: str | None = None,
+        proceed: bool = True,
+    ) -> Run[T]:
+        """Answer a wait with a value that fits its schema."""
+        return await self._answer(wait, ("human", "approval", "outcome"), answer, by, proceed)
+
+    async def approve(
+        self,
+        wait: str | Wait | None = None,
+        *,
+        arguments: Mapping[str, Any] | None = None,
+        by: str | None = None,
+        proceed: bool = True,
+    ) -> Run[T]:
+        """Let one tool call go ahead. `arguments` replaces all of the model's."""
+        edited = {} if arguments is None else {"arguments": arguments}
+        return await self._answer(wait, ("approval",), {"approved": True, **edited}, by, proceed)
+
+    async def deny(
+        self,
+        wait: str | Wait | None = None,
+        *,
+        reason: str = "",
+        by: str | None = None,
+        proceed: bool = True,
+    ) -> Run[T]:
+        """Refuse one tool call. The model is told the reason."""
+        denial = {"approved": False, "reason": reason}
+        return await self._answer(wait, ("approval",), denial, by, proceed)
+
+    async def rerun(
+        self, wait: str | Wait | None = None, *, by: str | None = None, proceed: bool = True
+    ) -> Run[T]:
+        """Run a tool again whose outcome a crash left unknown."""
+        return await self._answer(wait, ("outcome",), {"rerun": True}, by, proceed)
+
+    async def supply(
+        self,
+        wait: str | Wait | None = None,
+        *,
+        result: Any,
+        by: str | None = None,
+        proceed: bool = True,
+    ) -> Run[T]:
+        """Give the result of a tool whose outcome a crash left unknown."""
+        return await self._answer(wait, ("outcome",), {"result": result}, by, proceed)
+
+    async def send(
+        self,
+        event: str,
+        payload: Any = None,
+        *,
+        event_id: str | None = None,
+        by: str | None = None,
+        proceed: bool = True,
+    ) -> Run[T]:
+        """Deliver an event to `await_event`, now or when the run gets there. An id counts once."""
+        event_id = uuid.uuid4().hex if event_id is None else check_label(event_id, "An event's id")
+        data = jsonable(payload)
+        is_checked = answers.check_event(self.definition, check_label(event, "An event"), data)
+        await self._read_to_change()
+        await self._db.write(
+            waits.send,
+            self.id,
+            event_id,
+            event,
+            Blob.of(data, "The event"),
+            _checked_name(by),
+            check=lambda wait: None if is_checked else answers.check_schema(wait, data),
+        )
+        record = await self._db.read(runs.get, self.id)
+        return await self._go_on(proceed and record.status == "queued")
+
+    async def retry(self, *, budget: Budgets = None, proceed: bool = True) -> Run[T]:
+        """Go on from a failure or a crash. `budget` is the run's new total."""
+        caps = Caps.of(budget)
+        await self._read_to_change()
+        await self._db.write(lifecycle.retry, self.id, caps)
+        return await self._go_on(proceed)
+
+    async def cancel(self) -> Run[T]:
+        """Start nothing more. Calls under way finish and are saved."""
+        await self._db.write(lifecycle.cancel, self._root_id())
+        return await self._go_on(False)
+
+    async def join(self, *, timeout: float | None = None, through_waits: bool = False) -> Run[T]:
+        """Return when the run ends or needs an answer. Raises `RunFailed` or `TimeoutError`."""
+        try:
+            async with asyncio.timeout(timeout):
+                for pause in driver.pauses():
+                    record = await self._db.read(runs.get, self._root_id())
+                    if record.is_finished or (not through_waits and await self._is_stuck(record)):
+                        break
+                    await asyncio.sleep(pause)
+        except TimeoutError:
+            raise TimeoutError(f"Run {self.id} was still going after {timeout} s.") from None
+        return (await self.refresh()).checked()
+
+    async def follow(self, *, after: int = 0) -> AsyncIterator[Event]:
+        """The events of a run begun with `start()`, from any process, until it ends or waits."""
+        previews, cursor, position = Previews(), 0, 0
+        while True:
+            record, stored, position = await self._db.read(feed.read, self._root_id(), position)
+            for event in chain.from_iterable(map(previews.expand, stored)):
+                if not isinstance(event, RunEnded) and (cursor := cursor + 1) > after:
+                    yield replace(event, cursor=cursor)
+            if record.is_finished or await self._is_stuck(record):
+                run = await self.refresh()
+                if run.snapshot.record.feed_length == position and run.status == record.status:
+                    yield RunEnded(status=run.status, error=run.error, run=run, cursor=cursor)
+                    return
+            await asyncio.sleep(_FOLLOW_SECONDS)
+
+    async def request(self, path: str, attempt: int | None = None) -> Request:
+        """Exactly what the model call at this path sent."""
+        calls = [c for c in self.snapshot.tree.attempts(path) if attempt in (None, c.attempt)]
+        if not calls or calls[-1].kind != "model" or not calls[-1].refs:
+            raise InputError(f"Run {self.id} has no model call at {path!r}.")
+        return _REQUESTS.load(await self._db.read(history.request_of, calls[-1]))
+
+    refresh_sync = twin(refresh)
+    resume_sync = twin(resume)
+    approve_sync = twin(approve)
+    deny_sync = twin(deny)
+    rerun_sync = twin(rerun)
+    supply_sync = twin(supply)
+    send_sync = twin(send)
+    retry_sync = twin(retry)
+    cancel_sync = twin(cancel)
+    join_sync = twin(join)
+    request_sync = twin(request)
+
+    def checked(self) -> Run[T]:
+        """Itself, unless it has failed."""
+        if self.status == "failed":
+            raise self.as_error() from (self._host.failure if self._host else None)
+        return self
+
+    def _at(self, snapshot: Snapshot, host: Host | None = None) -> Run[T]:
+        return Run(self._db, snapshot, host or self._host)
+
+    def _root_id(self) -> str:
+        if self.path:
+            raise InputError(f"{self.path!r} is a nested call. Load run {self.id} to act on it.")
+        return self.id
+
+    async def _read(self) -> Snapshot:
+        return await read_current(self._db, self._root_id())
+
+    async def _is_stuck(self, record: RunRecord) -> bool:
+        if record.status != "waiting":
+            return False
+        return record.queue is None or not await self._db.read(waits.only_sleeps, record.id)
+
+    async def _read_to_change(self) -> Snapshot:
+        """Refuse now, while the run is untouched, whatever would stop it from going on."""
+        snapshot = await self._read()
+        record = snapshot.record
+        if self._host and record.status not in ("completed", "cancelled"):
+            driver.check_definition(self._host, snapshot)
+            if record.queue is None:
+                model = self._host.model or record.options.get("model")
+                await prepare_all(self._host.definition, model)
+        if record.queue or snapshot.parts:
+            await queueing.attach(self._db)
+        return snapshot
+
+    async def _answer(
+        self,
+        wanted: str | Wait | None,
+        kinds: Sequence[WaitKind],
+        value: Any,
+        by: str | None,
+        proceed: bool,
+    ) -> Run[T]:
+        answer = waits.Answer(value=jsonable(value), by=_checked_name(by), ticket=uuid.uuid4().hex)
+        snapshot = await self._read_to_change()
+        # Left unnamed, it means a wait that the caller has seen, not one that opened since.
+        seen = self.snapshot if wanted is None and self.waits else snapshot
+        wait = answers.find_wait(seen, wanted, kinds)
+        if wait.status == "waiting":
+            answers.check_answer(snapshot, self.definition, wait, answer["value"])
+        if refusal := await self._db.write(waits.answer, wait, answer):
+            await self._apply_deadline(proceed)
+            raise AnswerRefused(refusal)
+        run = await self._go_on(proceed)
+        reopened = run.snapshot.tree.attempts(wait.path)[wait.attempt :]
+        if reopened and (problem := reopened[0].noted("refusal")):
+            raise answers.misfit(wait.name, problem)
+        return run
+
+    async def _apply_deadline(self, proceed: bool) -> None:
+        """An answer that comes late still sets the run going, as its timeout would have."""
+        run = await self.refresh()
+        if self._host and run.status == "queued" and any(wait.timed_out for wait in run.answers):
+            try:
+                await self._go_on(proceed)
+            except RunFailed as failed:
+                raise AnswerRefused(f"The answer came too late. {failed}") from None
+
+    async def _go_on(self, proceed: bool) -> Run[T]:
+        record = await self._db.read(runs.get, self.id)
+        host = self._host and self._host.again()
+        if proceed and record.queue is None and not record.is_finished:
+            if host and not host.lacks_deps(record):
+                snapshot = await driver.hosted(host, driver.drive(self._db, record, host))
+                await self._serve_next_message(snapshot.record, host)
+                return self._at(snapshot, host).checked()
+            if record.status == "queued":
+                missing = "its deps (pass deps= to load)" if host else "its definition"
+                message = (
+                    f"Saved, but run {self.id} cannot go on here without {missing}. "
+                    "A worker, or the next run(id=...), continues it."
+                )
+                warnings.warn(message, NotContinued, stacklevel=4)
+        await Courier(self._db, self.id, host.hooks if host else ()).finish()
+        return await self.refresh()
+
+    async def _serve_next_message(self, record: RunRecord, host: Host) -> None:
+        """Its sender has gone, having been told that it waits behind this one."""
+        while record.conversation and record.is_finished:
+            head = await self._db.read(creation.head_of, record.conversation)
+            if head is None or head.queue or head.name != record.name:
+                return
+            host = host.again()
+            record = await driver.hosted(host, driver.walk_if_free(self._db, head, host))
+
+
+def _checked_name(by: str | None) -> str | None:
+    return None if by is None else check_label(by, "by=")

@@ -1,0 +1,75 @@
+"""The one interface of everything that can be a node of a run."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from tenuto.budget.limits import Caps
+from tenuto.journal.nodes import Node
+from tenuto.journal.tree import Tree
+from tenuto.values import Codec, jsonable
+
+if TYPE_CHECKING:
+    from tenuto.models.model import Model
+    from tenuto.runtime.scope import Scope
+
+
+class Runnable(ABC):
+    kind: ClassVar[str]
+    name: str
+    caps: Caps = Caps()
+    """The budget of each invocation."""
+    make_deps: Callable[[], Any] | None = None
+    output_codec: Codec[Any] = Codec()
+
+    @abstractmethod
+    async def execute(self, scope: Scope, input: Any) -> Any:
+        """Do the work. It may be called again for the same node, and its children then replay."""
+
+    def accept(self, input: Any) -> Any:
+        """Check an input, and return the JSON data to store for it."""
+        return jsonable(input)
+
+    def restore(self, tree: Tree, node: Node) -> Any:
+        """The typed output of a completed node."""
+        return self.output_codec.load(node.result)
+
+    def parts(self) -> Mapping[str, Runnable]:
+        """What it may run as children, by the name of their nodes."""
+        return {}
+
+    async def prepare(self, model: str | Model | None) -> None:  # noqa: B027
+        """Raise `ConfigError` now for anything that would otherwise fail after money is spent."""
+
+    def check_shape(self, tree: Tree, node: Node) -> None:  # noqa: B027
+        """Raise `Changed` if what this unfinished node has done cannot be continued."""
+
+    def check_answer(self, wait: Node, value: Any) -> None:  # noqa: B027
+        """Raise `ValidationError` if this does not answer a wait that it opened."""
+
+    def awaits(self, event: str) -> Codec[Any] | None:
+        """The type of payload that it takes for this event."""
+        return None
+
+    async def execute_branch(self, scope: Scope, step: Node, branch: Node) -> Any:
+        """Run one queued branch of one of its steps, on a worker."""
+        raise NotImplementedError
+
+
+def reachable(*roots: Runnable) -> Iterator[Runnable]:
+    """These and all that they may run, once each."""
+    seen: dict[int, Runnable] = {}
+    stack = list(reversed(roots))
+    while stack:
+        runnable = stack.pop()
+        if id(runnable) not in seen:
+            seen[id(runnable)] = runnable
+            yield runnable
+            stack.extend(reversed(list(runnable.parts().values())))
+
+
+async def prepare_all(root: Runnable, model: str | Model | None) -> None:
+    for runnable in reachable(root):
+        await runnable.prepare(model)

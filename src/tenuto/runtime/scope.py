@@ -1,0 +1,262 @@
+"""To execute a node: return its saved result if it has one, else do the work and save that."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from pydantic import ValidationError
+
+from tenuto.budget.limits import Caps
+from tenuto.errors import InputError
+from tenuto.events import Event, StepFinished, StepStarted
+from tenuto.journal import accounts
+from tenuto.journal.blobs import Blob
+from tenuto.journal.nodes import Node
+from tenuto.journal.tree import Tree, is_under, join, parent_of
+from tenuto.runtime import failures, shape
+from tenuto.runtime.blocking import call_either, is_async
+from tenuto.runtime.halts import Aborted, Halt, NodeFailed, OverBudget, Stopped
+from tenuto.runtime.host import Listener
+from tenuto.runtime.nested import NestedCalls
+from tenuto.runtime.runnable import Runnable
+from tenuto.runtime.walk import Walk
+from tenuto.values import explain
+
+current_scope: ContextVar[Scope | None] = ContextVar("tenuto_scope", default=None)
+
+_UNANNOUNCED = ("decision", "tool_call", "turn")
+
+
+@dataclass(eq=False)
+class Scope:
+    """A node that is being executed, and what it inherits from those above it."""
+
+    walk: Walk
+    node: Node
+    accounts: tuple[str, ...]
+    """The budgets above it, outermost first."""
+    depth: int = 0
+    """How many agents it is inside."""
+    deps: Any = None
+    state: Any = None
+    """The state of the workflow that it is a step of."""
+    listeners: tuple[Listener, ...] = ()
+    is_muted: bool = False
+    """Model text is not streamed, because middleware above has yet to pass it."""
+    is_new: bool = False
+    """Whether this walk began the attempt."""
+    causes: list[str] = field(default_factory=list, init=False)
+    """Should it fail, the children that `retry` is to try afresh."""
+    ending: list[Event] = field(default_factory=list, init=False)
+    """Events that are saved together with its result."""
+    nested: NestedCalls = field(init=False)
+    is_acting: bool = field(default=False, init=False)
+    """Whether it was this walk, and not one that crashed, that set `node.acting`."""
+
+    def __post_init__(self) -> None:
+        self.nested = NestedCalls(self.tree, self.path)
+
+    @property
+    def path(self) -> str:
+        return self.node.path
+
+    @property
+    def tree(self) -> Tree:
+        return self.walk.tree
+
+    @property
+    def is_watched(self) -> bool:
+        return bool(self.listeners) or self.walk.is_followed
+
+    async def enter(
+        self, segment: str, runnable: Runnable, input: Any = None, **inherited: Any
+    ) -> Any:
+        """The child's output. Raises `NodeFailed` or a `Halt`."""
+        return await self.enter_at(join(self.path, segment), runnable, input, **inherited)
+
+    async def enter_at(
+        self,
+        path: str,
+        runnable: Runnable,
+        input: Any,
+        *,
+        name: str | None = None,
+        caps: Caps | None = None,
+        label: str | None = None,
+        **inherited: Any,
+    ) -> Any:
+        saved = self.tree.get(path)
+        if saved and saved.is_settled:
+            if saved.status == "failed":
+                raise NodeFailed(saved)
+            return shape.restore(runnable, self.tree, saved)
+        node = self.open(path, runnable, input, name or runnable.name)
+        if label:
+            node.note(label=label)
+        is_new = node is not saved or node.status == "queued"
+        child = replace(self, node=node, is_new=is_new, **inherited)
+        return await child._run(runnable, input, caps or runnable.caps)
+
+    def open(self, path: str, runnable: Runnable, input: Any, name: str) -> Node:
+        """The attempt to work on at this path: the unfinished one, or else a new one."""
+        saved = self.tree.get(path)
+        if saved and not saved.reopened:
+            shape.check_kind(runnable, saved)
+            return saved
+        if saved and self.tree.children(path):  # Its saved children belong to the saved input.
+            given = saved.input
+        else:
+            given = Blob.of(runnable.accept(input), f"The input of {name!r}")
+        node = self.new_node(path, runnable.kind, name)
+        node.input = given
+        if saved and saved.status == "failed":  # What it did, or may have done, stays done.
+            node.output, node.acting, node.detail = saved.output, saved.acting, saved.detail
+        self.tree.add(node)
+        return node
+
+    def new_node(self, path: str, kind: str, name: str) -> Node:
+        last, run = self.tree.get(path), self.walk.run
+        position = last.position if last else self.tree.next_position(parent_of(path))
+        return Node(
+            run.root_id, path, last.attempt + 1 if last else 1, run.id, position, kind, name
+        )
+
+    def emit(self, event: Event) -> None:
+        self.walk.record(event)
+        self.publish(event)
+
+    def publish(self, *events: Event) -> None:
+        for event in events:
+            for listener in self.listeners:
+                listener(event)
+
+    async def act(self) -> None:
+        """Save that a side effect is about to begin."""
+        self.node.acting = self.is_acting = True
+        self.walk.stage(self.node)
+        await self.walk.start()
+
+    async def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call the user's code. If it swallows a nested call's halt, that is raised here."""
+        try:
+            if is_async(function):
+                async with self.walk.host.abortable():
+                    result = await function(*args, **kwargs)
+            else:
+                result = await call_either(function, *args, **kwargs)
+        except (SystemExit, asyncio.CancelledError) as error:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            raise RuntimeError(f"The function raised {error!r}.") from error
+        if self.nested.halt:
+            raise self.nested.halt
+        return result
+
+    async def _run(self, runnable: Runnable, input: Any, caps: Caps) -> Any:
+        node, above = self.node, self.accounts
+        node.status = "running"
+        self.walk.stage(node)
+        token = current_scope.set(self)
+        try:
+            await self._begin(runnable, caps)
+            return await self._complete(runnable, await self._execute(runnable, input))
+        except Halt as halt:
+            if isinstance(halt, OverBudget) and halt.error["account"] not in above:
+                raise await self._fail(halt) from None  # The budget is this node's own.
+            await self._suspend(halt)
+            raise
+        except Exception as error:
+            raise await self._fail(error) from error
+        finally:
+            current_scope.reset(token)
+
+    async def _begin(self, runnable: Runnable, caps: Caps) -> None:
+        node, host = self.node, self.walk.host
+        if host.stop_before and host.stop_before(node):
+            host.drain()
+            raise Stopped
+        if self.is_new and node.kind not in _UNANNOUNCED and node.path:
+            self.emit(StepStarted(path=node.path, name=node.name, kind=node.kind))
+        if caps.has_own or caps.shared:
+            own = accounts.node_key(node.run_id, node.path)
+            keys = await self.walk.db.insist(accounts.declare, own, node.run_id, caps)
+            self.accounts = tuple(dict.fromkeys([*self.accounts, *keys]))
+        if self.deps is None and runnable.make_deps:
+            self.deps = await self.call(runnable.make_deps)
+
+    async def _execute(self, runnable: Runnable, input: Any) -> Any:
+        try:
+            value = await runnable.execute(self, input)
+        except BaseException as error:
+            await self._drain(error)
+            raise
+        await self._drain(None)
+        return value
+
+    async def _drain(self, error: BaseException | None) -> None:
+        """Nested calls run to their end, and their halt outranks whatever the code made of it."""
+        halt = await self.nested.close()
+        if halt and not isinstance(error, Aborted):
+            raise halt
+        if error is None:
+            self.nested.check_awaited()
+        else:
+            self.causes += self.nested.blamed_for(error)
+
+    async def _complete(self, runnable: Runnable, value: Any) -> Any:
+        node = self.node
+        earlier = node.output
+        node.output = Blob.of(runnable.output_codec.dump(value), f"The output of {node.name!r}")
+        try:
+            output = runnable.restore(self.tree, node)  # A first run sees what a replay will.
+        except ValidationError as error:
+            node.output = earlier
+            raise InputError(
+                f"The output of {node.name!r} is not of its declared type: {explain(error)}."
+            ) from None
+        node.status = "completed"
+        for wait in self.walk.waits:
+            if wait.status == "waiting" and is_under(wait.path, node.path):
+                wait.status = "withdrawn"
+                self.walk.stage(wait)
+        await self._end(None)
+        return output
+
+    async def _fail(self, error: BaseException) -> NodeFailed:
+        failure = failures.describe(error, self.path)
+        if isinstance(error, NodeFailed):
+            self.causes.append(error.node.path)
+        failure["causes"] = list(dict.fromkeys(self.causes))
+        self.node.status, self.node.error = "failed", failure
+        await self._end(failure["message"])
+        return NodeFailed(self.node)
+
+    async def _end(self, error: str | None) -> None:
+        node = self.node
+        node.ended_at = time.time()
+        node.acting = node.acting and not self.is_acting and error is not None
+        if node.kind not in _UNANNOUNCED and node.path:
+            self.ending.append(
+                StepFinished(path=node.path, name=node.name, kind=node.kind, error=error)
+            )
+        self.walk.stage(node)
+        for event in self.ending:
+            self.walk.record(event)
+        if node.path != self.walk.run.path:  # The top node is saved as the run is released.
+            await self.walk.save()
+        self.publish(*self.ending)
+
+    async def _suspend(self, halt: Halt) -> None:
+        node = self.node
+        if node.status != "running":
+            return
+        node.status = "suspended"
+        self.walk.stage(node)
+        if self.is_acting and not isinstance(halt, Aborted):
+            node.acting = False
+            await self.walk.save()

@@ -1,0 +1,87 @@
+"""Matching saved nodes to today's code, which may have been deployed since they ran."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import ValidationError
+
+from tenuto.journal.nodes import Node
+from tenuto.journal.tree import Tree
+from tenuto.runtime.halts import Changed
+from tenuto.runtime.runnable import Runnable
+from tenuto.values import explain
+
+NESTED = "@"
+"""Marks the path segment of a call made from plain Python."""
+
+Catalog = Mapping[tuple[str, str], Runnable]
+"""Definitions by kind and name."""
+
+
+def title(node: Node) -> str:
+    return repr(node.path or node.name)
+
+
+def is_turn(node: Node) -> bool:
+    """One step of an agent: a model call, or the middleware around some. Its output is a reply."""
+    return node.segment.startswith("turn:") and node.kind in ("model", "turn")
+
+
+def declared_children(tree: Tree, node: Node) -> list[Node]:
+    """Those that stand for one of the runnable's `parts()`."""
+    found = []
+    for child in tree.children(node.path):
+        if is_turn(child):
+            found += declared_children(tree, child)
+        elif child.kind not in ("model", "wait", "decision") and NESTED not in child.segment:
+            found.append(child)
+    return found
+
+
+def restore(runnable: Runnable, tree: Tree, node: Node) -> Any:
+    check_kind(runnable, node)
+    try:
+        return runnable.restore(tree, node)
+    except ValidationError as error:
+        raise Changed(
+            f"the saved output of {title(node)} no longer validates ({explain(error, 3)})"
+        ) from None
+
+
+def restore_part(parent: Runnable, tree: Tree, child: Node) -> Any:
+    return restore(part_for(parent, child), tree, child)
+
+
+def part_for(parent: Runnable, child: Node) -> Runnable:
+    if (part := parent.parts().get(child.name)) is None:
+        raise Changed(f"{title(child)} has already begun, and is now missing or renamed")
+    return part
+
+
+def check_kind(runnable: Runnable, node: Node) -> None:
+    if node.kind != runnable.kind:
+        raise Changed(f"{title(node)} ran as kind {node.kind!r}, and is now {runnable.kind!r}")
+
+
+def verify(runnable: Runnable, tree: Tree, node: Node) -> None:
+    """Raise `Changed` unless `runnable` can go on from this node."""
+    if node.status == "completed":
+        restore(runnable, tree, node)
+        return
+    check_kind(runnable, node)
+    runnable.check_shape(tree, node)
+    for child in declared_children(tree, node):
+        # A tool call that is over replays without its tool.
+        if not (child.kind == "tool_call" and child.status in ("completed", "failed")):
+            verify(part_for(runnable, child), tree, child)
+
+
+def lineage(root: Runnable, tree: Tree, path: str, catalog: Catalog) -> list[Runnable | None]:
+    """The runnable of each node above `path`. None where plain Python hides it."""
+    found: list[Runnable | None] = [root]
+    for node in tree.ancestors(path)[1:]:
+        if not is_turn(node):
+            parent = None if NESTED in node.segment else found[-1]
+            part = parent.parts().get(node.name) if parent else None
+            found.append(part or catalog.get((node.kind, node.name)))
+    return found

@@ -1,0 +1,61 @@
+"""Reading the parameters of users' functions."""
+
+import functools
+import inspect
+import re
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any, get_origin, get_type_hints
+
+from tenuto.runtime.context import Context
+from tenuto.values import Codec
+
+
+def name_of(function: Callable[..., Any]) -> str:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return getattr(function, "__name__", type(function).__name__)
+
+
+def resolve(function: Callable[..., Any], annotation: Any) -> Any:
+    """One annotation as a type. `Any` if there is none; its text if it names something unknown."""
+    if annotation is inspect.Parameter.empty:
+        return Any
+    target = inspect.unwrap(function)
+    while isinstance(target, functools.partial):
+        target = inspect.unwrap(target.func)
+    module = inspect.getmodule(target)
+    namespace = getattr(target, "__globals__", vars(module) if module else {})
+    try:
+        alone = SimpleNamespace(__annotations__={"it": annotation})
+        return get_type_hints(alone, namespace, include_extras=True)["it"]
+    except NameError:
+        return str(annotation)
+
+
+def codec_for(function: Callable[..., Any], annotation: Any) -> Codec[Any] | None:
+    """None if values of this type cannot be stored and read back."""
+    hint = resolve(function, annotation)
+    codec: Codec[Any] = Codec(hint)
+    return codec if not isinstance(hint, str) and codec.is_usable else None
+
+
+def return_codec(function: Callable[..., Any]) -> Codec[Any] | None:
+    return codec_for(function, inspect.signature(function).return_annotation)
+
+
+def parameter_for(function: Callable[..., Any], kind: type, usual_name: str) -> str | None:
+    """The parameter that is annotated as `kind`, or that has its usual name and no annotation."""
+    for name, parameter in inspect.signature(function).parameters.items():
+        hint = resolve(function, parameter.annotation)
+        if (
+            (get_origin(hint) or hint) is kind
+            or (isinstance(hint, str) and re.match(rf"(\w+\.)*{kind.__name__}\b", hint))
+            or (hint is Any and name == usual_name)
+        ):
+            return name
+    return None
+
+
+def context_parameter(function: Callable[..., Any]) -> str | None:
+    return parameter_for(function, Context, "ctx")

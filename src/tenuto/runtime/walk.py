@@ -1,0 +1,115 @@
+"""One pass over a run's tree: its nodes in memory, and the changes not yet written."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Concatenate, ParamSpec, TypeVar
+
+from sqlalchemy import Connection
+
+from tenuto.errors import DatabaseError
+from tenuto.events import Event, ReasoningDelta, TextDelta
+from tenuto.journal import feed, progress
+from tenuto.journal.blobs import Blob
+from tenuto.journal.database import Database
+from tenuto.journal.nodes import Node
+from tenuto.journal.progress import Batch, Cancelled, Superseded
+from tenuto.journal.runs import Snapshot
+from tenuto.runtime.halts import Halt, Stopped
+from tenuto.runtime.hooks import Courier
+from tenuto.runtime.host import Host
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_FEED_SECONDS = 0.1
+
+
+class Walk:
+    """Changes are staged, and ride along with the next write that has to happen anyway."""
+
+    def __init__(self, db: Database, snapshot: Snapshot, host: Host, courier: Courier) -> None:
+        self.db = db
+        self.host = host
+        self.run = snapshot.record
+        self.tree = snapshot.tree
+        self.parts = snapshot.parts
+        self.loop = asyncio.get_running_loop()
+        self.model = host.model or self.run.options.get("model")
+        self.is_followed = self.run.options.get("has_feed", False)
+        saved = list(self.tree.below())
+        self.waits = [node for node in saved if node.status == "waiting"]
+        self._stored = {blob.hash for node in saved for blob in (node.input, node.output) if blob}
+        self.courier = courier
+        self._nodes: dict[Node, None] = {}
+        self._blobs: list[Blob] = []
+        self._events: list[Event] = []
+        self._writing = asyncio.Lock()
+        self._flush: asyncio.Task[None] | None = None
+        self._is_over = False
+
+    def stage(self, node: Node) -> None:
+        self._nodes[node] = None
+        self.keep(node.input, node.output)
+
+    def keep(self, *blobs: Blob | None) -> None:
+        for blob in blobs:
+            if blob and blob.hash not in self._stored:
+                self._stored.add(blob.hash)
+                self._blobs.append(blob)
+
+    def record(self, event: Event) -> None:
+        """Stage an event for followers and hooks. It is written within a moment."""
+        if not (self.is_followed or (self.host.hooks and feed.is_for_hooks(event))):
+            return
+        last = self._events[-1] if self._events else None
+        if (
+            isinstance(event, TextDelta | ReasoningDelta)
+            and isinstance(last, type(event))
+            and last.path == event.path
+        ):
+            self._events[-1] = replace(event, text=last.text + event.text)
+        else:
+            self._events.append(event)
+        self._flush = self._flush or asyncio.create_task(self._flush_soon())
+
+    async def save(self) -> None:
+        await self.write(progress.save)
+
+    async def start(self) -> None:
+        """Save, and raise `Stopped` unless something new may begin."""
+        self.host.check()
+        await self.write(progress.start)
+
+    async def write(
+        self,
+        query: Callable[Concatenate[Connection, Batch, P], T],
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> T:
+        async with self._writing:
+            nodes, blobs, events = self._nodes, self._blobs, self._events
+            self._nodes, self._blobs, self._events = {}, [], []
+            batch = Batch(self.run, [node.row() for node in nodes], blobs, events)
+            try:
+                result = await self.db.insist(query, batch, *args, **kwargs)
+            except Exception as error:
+                self._nodes = nodes | self._nodes
+                self._blobs[:0], self._events[:0] = blobs, events
+                if isinstance(error, Superseded | Cancelled | DatabaseError):
+                    raise Stopped from error
+                raise
+        if any(map(feed.is_for_hooks, events)):
+            self.courier.nudge()
+        return result
+
+    def end(self) -> None:
+        self._is_over = True
+
+    async def _flush_soon(self) -> None:
+        await asyncio.sleep(_FEED_SECONDS)
+        self._flush = None
+        if self._events and not self._is_over:
+            with contextlib.suppress(Halt):  # The walk's own next write meets the same refusal.
+                await self.save()

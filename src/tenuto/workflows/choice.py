@@ -1,0 +1,107 @@
+"""`route` and `when`: take one of several branches, and record which."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from tenuto.errors import ConfigError, InputError
+from tenuto.journal.nodes import Node
+from tenuto.journal.tree import Tree
+from tenuto.runtime import shape
+from tenuto.runtime.decisions import decide, holds
+from tenuto.runtime.halts import Changed
+from tenuto.runtime.scope import Scope
+from tenuto.values import as_text
+from tenuto.workflows.state import State
+from tenuto.workflows.step import Control, Step, named_steps
+from tenuto.workflows.templates import Known
+
+DECISION = "decision:1"
+
+
+class Choice(Control):
+    alternatives: list[Step]
+
+    def check(self, known: Known) -> set[str]:
+        return set().union(*(step.check(known) for step in self.alternatives))
+
+    def restore(self, tree: Tree, node: Node) -> Any:
+        taken = shape.declared_children(tree, node)
+        return self.output_of(tree, taken[0]) if taken else None
+
+
+class Route(Choice):
+    kind = "route"
+
+    def __init__(
+        self,
+        name: str,
+        key: Callable[[State], Any],
+        branches: Mapping[Any, Step],
+        default: Step | None,
+    ) -> None:
+        if not callable(key) or not branches:
+            raise ConfigError(
+                f"The route {name!r} needs a function of the state and a dict of branches, "
+                'as in route(lambda s: s[classify].category, {"billing": billing}).'
+            )
+        self.name = name
+        self.key = key
+        self.branches = {as_text(value): step for value, step in branches.items()}
+        self.default = default
+        self.alternatives = [*branches.values(), *filter(None, [default])]
+        self.steps = _one_per_name(self.alternatives, f"the route {name!r}")
+
+    async def execute(self, scope: Scope, input: Any) -> Any:
+        async def choose(inner: Scope) -> str:
+            key = as_text(await inner.call(self.key, scope.state))
+            self._branch(key)
+            return key
+
+        branch = self._branch(await decide(scope, DECISION, choose))
+        _check_unchanged(scope, branch)
+        # The step before a route is usually its classifier, whose output is no use to a branch.
+        if branch.runnable.kind == "function":
+            return await branch.run(scope)
+        return await branch.run(scope, default=scope.state.input)
+
+    def _branch(self, key: str) -> Step:
+        if (branch := self.branches.get(key, self.default)) is None:
+            raise InputError(
+                f"The route {self.name!r} has no branch for {key!r:.80}. "
+                f"It has: {', '.join(self.branches)}. Add one, or a default=."
+            )
+        return branch
+
+
+class When(Choice):
+    kind = "when"
+
+    def __init__(
+        self, name: str, condition: Callable[[State], Any], then: Step, otherwise: Step | None
+    ) -> None:
+        if not callable(condition):
+            raise ConfigError(f"The condition of {name!r} must be a function of the state.")
+        self.name = name
+        self.condition = condition
+        self.then = then
+        self.otherwise = otherwise
+        self.alternatives = [then, *filter(None, [otherwise])]
+        self.steps = _one_per_name(self.alternatives, repr(name))
+
+    async def execute(self, scope: Scope, input: Any) -> Any:
+        is_true = await holds(scope, DECISION, self.condition, scope.state)
+        branch = self.then if is_true else self.otherwise
+        _check_unchanged(scope, branch)
+        return await branch.run(scope) if branch else None
+
+
+def _one_per_name(steps: list[Step], where: str) -> dict[str, Step]:
+    """Only one branch runs, so several may hold the same agent under its name."""
+    distinct = {(step.name, id(step.target)): step for step in steps}
+    return named_steps(distinct.values(), where)
+
+
+def _check_unchanged(scope: Scope, branch: Step | None) -> None:
+    for begun in shape.declared_children(scope.tree, scope.node):
+        if branch is None or begun.name != branch.name:
+            raise Changed(f"{shape.title(begun)} has begun, and its decision now leads elsewhere")

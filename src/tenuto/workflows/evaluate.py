@@ -1,0 +1,197 @@
+"""`evaluate`: draft, judge and revise until the draft is good enough."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from pydantic import BaseModel, Field
+
+from tenuto.checks import check_count
+from tenuto.errors import ConfigError, InputError
+from tenuto.journal.nodes import Node
+from tenuto.journal.tree import Tree
+from tenuto.runtime.decisions import decide, holds
+from tenuto.runtime.scope import Scope
+from tenuto.values import as_text, jsonable
+from tenuto.workflows.fields import field_of, has_field, with_text
+from tenuto.workflows.state import State
+from tenuto.workflows.step import Control, Source, Step, named_steps
+from tenuto.workflows.templates import Known, handed_on
+
+T = TypeVar("T")
+
+
+class Review(BaseModel):
+    """A ready-made output type for an evaluator."""
+
+    feedback: str = Field(description="What to change, specifically.")
+    score: int = Field(ge=1, le=10)
+    approved: bool
+
+
+@dataclass(frozen=True)
+class Attempt(Generic[T]):
+    draft: T
+    review: Any
+    score: float | None
+    satisfied: bool
+
+
+@dataclass(frozen=True)
+class Evaluation(Generic[T]):
+    """The draft that satisfied, or else the best-scoring one. In a prompt it reads as the draft."""
+
+    draft: T
+    review: Any
+    score: float | None
+    satisfied: bool
+    skipped: bool
+    attempts: tuple[Attempt[T], ...]
+
+    @property
+    def iterations(self) -> int:
+        return len(self.attempts)
+
+    def as_prompt(self) -> T:
+        return self.draft
+
+
+class Evaluate(Control):
+    kind = "evaluate"
+    local = ("task", "draft", "attempts")
+
+    def __init__(
+        self,
+        name: str,
+        generator: Step,
+        evaluator: Step | None,
+        *,
+        first: str | None,
+        until: Callable[[Any], Any] | None,
+        score: Callable[[Any], float] | None,
+        skip: Callable[[State], Any] | None,
+        max_iterations: int,
+    ) -> None:
+        self.name = name
+        self.task = generator.source
+        self.generator = generator.without_prompt()
+        self.evaluator = evaluator
+        self.first = first
+        self.until = until
+        self.score = score
+        self.skip = skip
+        self.max_iterations = check_count(max_iterations, "max_iterations")
+        self.sources: tuple[Source | None, ...] = (self.task,)
+        self.steps = named_steps(filter(None, [self.generator, evaluator]), repr(name))
+        if until is None and not has_field((evaluator or generator).runnable, "approved"):
+            raise ConfigError(
+                f"The step {name!r} cannot tell when a draft is good enough. Give it until=, "
+                "or an evaluator whose output has an `approved` field, such as Review."
+            )
+
+    def check(self, known: Known) -> set[str]:
+        if self.first is not None and self.first not in known.outputs:
+            raise ConfigError(f"first={self.first!r} of {self.name!r} is not an earlier step.")
+        return super().check(known)
+
+    async def execute(self, scope: Scope, input: Any) -> Evaluation[Any]:
+        state, attempts = scope.state, list[Attempt[Any]]()
+        if self.task:
+            task = await self.task.value(scope, state)
+        else:
+            task = state.input if self.first else handed_on(state.previous)
+        is_skipped = self.skip is not None and await holds(scope, "skip:1", self.skip, state)
+        for number in range(1, self.max_iterations + 1):
+            local = {"task": task, "attempts": tuple(attempts)}
+            if number == 1 and self.first:
+                draft = self._as_draft(jsonable(handed_on(state[self.first])))
+            else:
+                prompt = _revision_prompt(task, attempts)
+                last = attempts[-1].draft if attempts else None
+                draft = await self.generator.run(
+                    scope, f"draft:{number}", prompt, draft=last, **local
+                )
+            if is_skipped:
+                return Evaluation(draft, None, None, True, True, ())
+            attempts.append(await self._judge(scope, number, draft, local))
+            if attempts[-1].satisfied:
+                break
+        return _best(attempts)
+
+    def restore(self, tree: Tree, node: Node) -> Evaluation[Any]:
+        result = node.result
+
+        def draft(number: int) -> Any:
+            if saved := tree.child(node, f"draft:{number}"):
+                return self.output_of(tree, saved)
+            return self._as_draft((result["attempts"] or [result])[0]["draft"])
+
+        if result["skipped"]:
+            return Evaluation(draft(1), None, None, True, True, ())
+        attempts = []
+        for number, saved in enumerate(result["attempts"], 1):
+            reviewed = tree.child(node, f"review:{number}")
+            review = self.output_of(tree, reviewed) if reviewed else draft(number)
+            attempts.append(Attempt(draft(number), review, saved["score"], saved["satisfied"]))
+        return _best(attempts)
+
+    def _as_draft(self, data: Any) -> Any:
+        """An earlier step's output, as the type that the generator's drafts have."""
+        return self.generator.runnable.output_codec.load(data)
+
+    async def _judge(
+        self, scope: Scope, number: int, draft: Any, local: Mapping[str, Any]
+    ) -> Attempt[Any]:
+        review = draft
+        if self.evaluator:
+            prompt = with_text(
+                local["task"],
+                f"Review this response to the task above.\n\n{_tagged('response', draft)}",
+            )
+            given = draft if self.evaluator.runnable.kind == "function" else prompt
+            review = await self.evaluator.run(
+                scope, f"review:{number}", given, draft=draft, **local
+            )
+
+        async def rule(inner: Scope) -> dict[str, Any]:
+            score = (
+                await inner.call(self.score, review) if self.score else field_of(review, "score")
+            )
+            is_good = (
+                await inner.call(self.until, review) if self.until else field_of(review, "approved")
+            )
+            if is_good is None and self.until is None:
+                raise InputError(f"The review in {self.name!r} has no `approved`. Give until=.")
+            return {"score": None if score is None else float(score), "satisfied": bool(is_good)}
+
+        ruling = await decide(scope, f"ruling:{number}", rule)
+        score = None if ruling["score"] in (None, "NaN") else float(ruling["score"])
+        return Attempt(draft, review, score, ruling["satisfied"])
+
+
+def _tagged(tag: str, value: Any) -> str:
+    return f"<{tag}>\n{as_text(value)}\n</{tag}>"
+
+
+def _revision_prompt(task: Any, attempts: list[Attempt[Any]]) -> Any:
+    """With all earlier feedback, so that fixing the last point does not undo the first."""
+    if not attempts:
+        return task
+    feedback = "\n".join(
+        f"{number}. {as_text(field_of(attempt.review, 'feedback') or attempt.review)}"
+        for number, attempt in enumerate(attempts, 1)
+    )
+    return with_text(
+        task,
+        f"Your latest draft:\n{_tagged('draft', attempts[-1].draft)}\n\n"
+        f"Feedback on your drafts so far, oldest first:\n{feedback}\n\n"
+        "Write a new draft that meets all of the feedback.",
+    )
+
+
+def _best(attempts: list[Attempt[Any]]) -> Evaluation[Any]:
+    def merit(attempt: Attempt[Any]) -> tuple[bool, float]:
+        return attempt.satisfied, float("-inf") if attempt.score is None else float(attempt.score)
+
+    best = max(reversed(attempts), key=merit)  # Of equals, the latest.
+    return Evaluation(best.draft, best.review, best.score, best.satisfied, False, tuple(attempts))

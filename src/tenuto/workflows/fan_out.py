@@ -1,0 +1,138 @@
+"""`parallel` and `map`: branches that run side by side."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from typing import Any
+
+from tenuto.checks import check_count, check_label
+from tenuto.errors import ConfigError, InputError
+from tenuto.journal.nodes import Node
+from tenuto.journal.tree import Tree
+from tenuto.runtime import branches, shape
+from tenuto.runtime.decisions import decide
+from tenuto.runtime.halts import NodeFailed
+from tenuto.runtime.scope import Scope
+from tenuto.values import jsonable
+from tenuto.workflows.state import State
+from tenuto.workflows.step import Control, Step, named_steps
+
+
+@dataclass(frozen=True)
+class Failed:
+    """Stands for the output of a failed branch, where failures are collected."""
+
+    type: str
+    error: str
+
+    @classmethod
+    def of(cls, node: Node) -> "Failed":
+        assert node.error is not None
+        return cls(node.error["type"], node.error["message"])
+
+
+class FanOut(Control):
+    def __init__(
+        self, name: str, concurrency: int | None, collect_failures: bool, queue: str | None
+    ) -> None:
+        self.name = name
+        self.concurrency = None if concurrency is None else check_count(concurrency, "concurrency")
+        self.collect_failures = collect_failures
+        self.queue = None if queue is None else check_label(queue, "A queue")
+
+    @abstractmethod
+    async def branches(self, scope: Scope) -> dict[str, Callable[..., Any]]:
+        """How to run each branch, by its path segment."""
+
+    def output_of(self, tree: Tree, child: Node) -> Any:
+        return Failed.of(child) if child.status == "failed" else super().output_of(tree, child)
+
+    async def _run_branches(self, scope: Scope) -> list[Any]:
+        runs = [
+            # A branch that has been queued stays with the workers, even if `queue=` is removed.
+            partial(run, queue=part.queue if part else self.queue)
+            for segment, run in (await self.branches(scope)).items()
+            for part in [scope.walk.parts.get(f"{scope.path}/{segment}")]
+        ]
+        results = await branches.run_all(
+            scope, runs, limit=self.concurrency, collect=self.collect_failures
+        )
+        return [Failed.of(r.node) if isinstance(r, NodeFailed) else r for r in results]
+
+
+class Parallel(FanOut):
+    kind = "parallel"
+
+    def __init__(self, name: str, steps: Sequence[Step], **options: Any) -> None:
+        super().__init__(name, **options)
+        if not steps:
+            raise ConfigError(f"The parallel step {name!r} needs at least one branch.")
+        self.steps = named_steps(steps, repr(name))
+
+    async def branches(self, scope: Scope) -> dict[str, Callable[..., Any]]:
+        return {name: partial(step.run, scope) for name, step in self.steps.items()}
+
+    async def execute(self, scope: Scope, input: Any) -> dict[str, Any]:
+        return dict(zip(self.steps, await self._run_branches(scope), strict=True))
+
+    def restore(self, tree: Tree, node: Node) -> dict[str, Any]:
+        return {
+            name: self.output_of(tree, tree.attempts(f"{node.path}/{name}")[-1])
+            for name in node.result
+        }
+
+
+class Map(FanOut):
+    kind = "map"
+    local = ("item", "index")
+
+    def __init__(
+        self,
+        name: str,
+        body: Step,
+        over: Callable[[State], Iterable[Any]] | None,
+        max_items: int,
+        **options: Any,
+    ) -> None:
+        super().__init__(name, **options)
+        if not (over is None or callable(over)):
+            raise ConfigError(f"over= of {name!r} must be a function of the state.")
+        self.body = body
+        self.over = over
+        self.max_items = check_count(max_items, "max_items")
+        self.steps = {body.name: body}
+
+    async def branches(self, scope: Scope) -> dict[str, Callable[..., Any]]:
+        return {
+            f"item:{index}": partial(
+                self.body.run, scope, f"item:{index}", item, item=item, index=index
+            )
+            for index, item in enumerate(await self._items(scope))
+        }
+
+    async def execute(self, scope: Scope, input: Any) -> list[Any]:
+        return await self._run_branches(scope)
+
+    def restore(self, tree: Tree, node: Node) -> list[Any]:
+        items = shape.declared_children(tree, node)
+        items.sort(key=lambda item: int(item.segment.partition(":")[2]))
+        return [self.output_of(tree, item) for item in items]
+
+    async def _items(self, scope: Scope) -> list[Any]:
+        """The saved list decides. Today's supplies the types, as long as it is the same."""
+        listed = await scope.call(self.over, scope.state) if self.over else scope.state.previous
+        if isinstance(listed, str | bytes | Mapping) or not isinstance(listed, Iterable):
+            raise InputError(f"The map {self.name!r} needs a list, not {type(listed).__name__}.")
+        items = list(islice(listed, self.max_items + 1))
+
+        async def fix(_: Scope) -> list[Any]:
+            if len(items) > self.max_items:
+                raise InputError(
+                    f"The map {self.name!r} has more than max_items={self.max_items} items."
+                )
+            return items
+
+        saved: list[Any] = await decide(scope, "items:1", fix)
+        return items if jsonable(items) == saved else saved

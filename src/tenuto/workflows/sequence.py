@@ -1,0 +1,105 @@
+"""How a workflow runs: its steps in order, each seeing the outputs of those before it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from itertools import takewhile
+from typing import Any, TypeVar
+
+from tenuto.errors import ConfigError, InputError
+from tenuto.journal.nodes import Node
+from tenuto.journal.tree import Tree
+from tenuto.runtime import shape
+from tenuto.runtime.context import Context
+from tenuto.runtime.definition import Definition
+from tenuto.runtime.halts import Changed
+from tenuto.runtime.runnable import Runnable
+from tenuto.runtime.scope import Scope
+from tenuto.workflows.fan_out import FanOut, Parallel
+from tenuto.workflows.state import Outputs, State
+from tenuto.workflows.step import Step
+
+T = TypeVar("T", covariant=True)
+
+
+class StepSequence(Definition[T]):
+    kind = "workflow"
+    steps: Mapping[str, Step] = {}
+    needed: frozenset[str] = frozenset()
+    """The keys that its templates expect of an input that has no type."""
+
+    def parts(self) -> Mapping[str, Runnable]:
+        return {name: step.runnable for name, step in self.steps.items()}
+
+    async def prepare(self, model: Any) -> None:
+        if not self.steps:
+            raise ConfigError(
+                f"The workflow {self.name!r} has no steps. Each method returns a new workflow: "
+                "keep the result of the last one."
+            )
+
+    def accept(self, input: Any) -> Any:
+        data = super().accept(input)
+        if missing := sorted(self.needed - set(data if isinstance(data, dict) else ())):
+            raise InputError(
+                f"A template in {self.name!r} uses {missing[0]!r}, so the input must be a dict "
+                "with that key. The whole input is {{ input }}."
+            )
+        return data
+
+    async def execute(self, scope: Scope, input: Any) -> Any:
+        scope.node.note(steps=len(self.steps))
+        for step in self.steps.values():
+            scope.state = self._state(scope, before=step.name)
+            await step.run(scope)
+        return self.restore(scope.tree, scope.node)
+
+    async def execute_branch(self, scope: Scope, step: Node, branch: Node) -> Any:
+        fan_out = shape.part_for(self, step)
+        shape.check_kind(fan_out, step)
+        shape.part_for(fan_out, branch)
+        assert isinstance(fan_out, FanOut)
+        scope = replace(scope, node=step, state=self._state(scope, before=step.name))
+        return await (await fan_out.branches(scope))[branch.segment]()
+
+    def restore(self, tree: Tree, node: Node) -> Any:
+        return self._latest(tree, node, shape.declared_children(tree, node))
+
+    def check_shape(self, tree: Tree, node: Node) -> None:
+        names = list(self.steps)
+        for position, begun in enumerate(shape.declared_children(tree, node)):
+            if begun.name in names and names[position] != begun.name:
+                raise Changed(
+                    f"the step {names[position]!r} now comes before {shape.title(begun)}, "
+                    "which has already begun"
+                )
+            shape.part_for(self, begun)
+
+    def _input(self, node: Node) -> Any:
+        return self.input_codec.load(node.given) if self.input_codec else node.given
+
+    def _latest(self, tree: Tree, node: Node, done: list[Node]) -> Any:
+        """A `sleep`, or a `when` that took no branch, hands on what came before it."""
+        for step in reversed(done):
+            if step.kind != "sleep" and (
+                step.kind != "when" or shape.declared_children(tree, step)
+            ):
+                return shape.restore_part(self, tree, step)
+        return self._input(node)
+
+    def _state(self, scope: Scope, before: str) -> State:
+        tree, node = scope.tree, scope.node
+        begun = shape.declared_children(tree, node)
+        done = list(takewhile(lambda step: step.name != before, begun))
+        readers: dict[str, Callable[[], Any]] = {}
+        names: dict[int, str] = {}
+        for position, saved in enumerate(done, 1):
+            step = self.steps[saved.name]
+            readers[step.name] = partial(self._latest, tree, node, done[:position])
+            names[id(step.target)] = step.name
+            if isinstance(parallel := step.runnable, Parallel):
+                for branch in shape.declared_children(tree, saved):
+                    readers[branch.name] = partial(parallel.output_of, tree, branch)
+                names |= {id(branch.target): name for name, branch in parallel.steps.items()}
+        previous = partial(self._latest, tree, node, done)
+        return State(Outputs(readers), partial(self._input, node), previous, Context(scope), names)

@@ -1,0 +1,172 @@
+"""A step: something to run, the prompt to give it, and the name that its output goes under."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from tenuto.budget.limits import Budgets, Caps
+from tenuto.checks import check_name
+from tenuto.errors import ConfigError
+from tenuto.journal.nodes import Node
+from tenuto.journal.tree import Tree, join
+from tenuto.runtime import branches, shape
+from tenuto.runtime.runnable import Runnable
+from tenuto.runtime.scope import Scope
+from tenuto.runtime.signatures import name_of
+from tenuto.workflows.functions import Function, NoInput
+from tenuto.workflows.state import State
+from tenuto.workflows.templates import Known, Template, handed_on
+
+Target = Runnable | Callable[..., Any]
+PromptLike = str | Callable[[State], Any] | None
+
+
+class Source:
+    """Where a step's input comes from: a template, or a function of the state."""
+
+    def __init__(self, prompt: str | Callable[[State], Any]) -> None:
+        if not (isinstance(prompt, str) or callable(prompt)):
+            raise ConfigError(f"A prompt is a template or a function of the state, not {prompt!r}.")
+        self.template = Template(prompt) if isinstance(prompt, str) else None
+        self._prompt = prompt
+
+    @classmethod
+    def of(cls, prompt: PromptLike) -> Source | None:
+        return None if prompt is None else cls(prompt)
+
+    def check(self, known: Known) -> set[str]:
+        return self.template.check(known) if self.template else set()
+
+    async def value(self, scope: Scope, state: State) -> Any:
+        if self.template:
+            return self.template.render(state)
+        return await scope.call(self._prompt, state)  # type: ignore[arg-type]
+
+
+class Step:
+    """Runs an agent, a workflow, a tool or a function.
+
+    With no `prompt`, it gets the output of the step before it.
+    """
+
+    def __init__(
+        self,
+        target: Target,
+        prompt: PromptLike = None,
+        *,
+        name: str | None = None,
+        label: str | None = None,
+        budget: Budgets = None,
+    ) -> None:
+        if not (isinstance(target, Runnable) or callable(target)):
+            raise ConfigError(f"A step runs an agent, a workflow or a function, not {target!r}.")
+        own_name = target.name if isinstance(target, Runnable) else name_of(target)
+        if own_name == "<lambda>":
+            own_name = name or "function"
+        self.name = check_name(name or own_name, "A step")
+        self.target = target
+        self.runnable = target if isinstance(target, Runnable) else Function(target, self.name)
+        self.source = Source.of(prompt)
+        self.label = label
+        self.caps = self.runnable.caps.under(Caps.of(budget))
+
+    def check(self, known: Known) -> set[str]:
+        """Raises `ConfigError` for a bad reference. Returns what an untyped input must supply."""
+        needed = self.source.check(known) if self.source else set()
+        return needed | (
+            self.runnable.check(known) if isinstance(self.runnable, Control) else set()
+        )
+
+    def without_prompt(self) -> Step:
+        bare = copy.copy(self)
+        bare.source = None
+        return bare
+
+    async def run(
+        self,
+        scope: Scope,
+        segment: str | None = None,
+        default: Any = NoInput,
+        *,
+        queue: str | None = None,
+        **local: Any,
+    ) -> Any:
+        """`default` is the input if there is no prompt. `local` adds to the state."""
+        segment = segment or self.name
+        state = replace(scope.state, local={**scope.state.local, **local})
+        saved = scope.tree.child(scope.node, segment)
+        input = None if saved and saved.is_settled else await self._input(scope, state, default)
+        path, runnable = join(scope.path, segment), self.runnable
+        if queue:
+            return await branches.enter_on_worker(scope, path, runnable, input, queue, self.name)
+        return await scope.enter_at(
+            path, runnable, input, name=self.name, caps=self.caps, label=self.label, state=state
+        )
+
+    async def _input(self, scope: Scope, state: State, default: Any) -> Any:
+        if self.source:
+            return handed_on(await self.source.value(scope, state))
+        if isinstance(self.runnable, Control):
+            return None
+        if default is NoInput and not isinstance(self.runnable, Function):
+            return handed_on(state.previous)
+        return default
+
+
+StepLike = Step | Target
+
+
+def as_step(
+    step: StepLike,
+    prompt: PromptLike = None,
+    name: str | None = None,
+    label: str | None = None,
+    budget: Budgets = None,
+    *,
+    lambda_name: str | None = None,
+) -> Step:
+    """A `Step` keeps its own prompt and label. `lambda_name` names a function that has no name."""
+    if not isinstance(step, Step):
+        is_lambda = getattr(step, "__name__", "") == "<lambda>"
+        name = name or (lambda_name if is_lambda else None)
+        return Step(step, prompt, name=name, label=label, budget=budget)
+    renamed = Step(step.target, name=name or step.name, label=step.label or label)
+    renamed.source, renamed.caps = (
+        step.source or Source.of(prompt),
+        step.caps.under(Caps.of(budget)),
+    )
+    return renamed
+
+
+def named_steps(steps: Iterable[Step], where: str) -> dict[str, Step]:
+    named: dict[str, Step] = {}
+    for step in steps:
+        if step.name in named:
+            raise ConfigError(f"Two steps in {where} are named {step.name!r}. Give one a name=.")
+        named[step.name] = step
+    return named
+
+
+class Control(Runnable):
+    """A step that runs other steps, or waits."""
+
+    steps: Mapping[str, Step] = {}
+    sources: tuple[Source | None, ...] = ()
+    local: tuple[str, ...] = ()
+    """The names that it adds to its steps' state."""
+
+    def parts(self) -> Mapping[str, Runnable]:
+        return {name: step.runnable for name, step in self.steps.items()}
+
+    def check(self, known: Known) -> set[str]:
+        inner = replace(known, local=self.local)
+        return set().union(
+            *(source.check(known) for source in self.sources if source),
+            *(step.check(inner) for step in self.steps.values()),
+        )
+
+    def output_of(self, tree: Tree, child: Node) -> Any:
+        return shape.restore_part(self, tree, child)
