@@ -1,10 +1,41 @@
-"""Keeps users' and models' text from acting on a terminal."""
+"""Keeps users' and models' text from acting on a terminal, and keys from showing on it."""
 
+import json
 import re
+from typing import Any
+
+from tenuto.redaction import redact
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def plain(text: str) -> str:
     """Control characters show as escapes. Give the result to Rich as `Text`, never as markup."""
-    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], redact(text).replace("\r\n", "\n"))
+
+
+def plain_json(data: Any, indent: int | None = None) -> str:
+    """Safe in the same way, and still JSON."""
+    text = redact(json.dumps(data, ensure_ascii=False, indent=indent))
+    return _CONTROLS.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
+
+
+def readable(data: Any, indent: int | None = 2) -> str:
+    """Text as it is, and other JSON data as JSON."""
+    return plain(data) if isinstance(data, str) else plain_json(data, indent)
+
+
+def one_line(data: Any, most: int = 100) -> str:
+    line = " ".join(readable(data, None).split())
+    return line if len(line) <= most else f"{line[: most - 1]}…"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def duration(seconds: float) -> str:
+    for unit, length in ("d", 86_400), ("h", 3_600), ("min", 60):
+        if seconds >= 2 * length:
+            return f"{seconds / length:.0f} {unit}"
+    return f"{seconds:.1f} s"

@@ -1,0 +1,31 @@
+"""The arguments and options that several commands share."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+Target = Annotated[
+    str,
+    Argument(metavar="MODULE:NAME", help="An agent or workflow. MODULE may be a .py file."),
+]
+RunId = Annotated[str, Argument(metavar="ID", help="The run's id.")]
+App = Annotated[
+    list[str] | None,
+    Option(
+        "--app",
+        metavar="MODULE",
+        help="Where your agents and workflows are defined. May be repeated. "
+        "Default: TENUTO_APP, or app under [tool.tenuto] in pyproject.toml.",
+    ),
+]
+AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+ModelName = Annotated[
+    str | None, Option("--model", metavar="NAME", help="Use this model for every agent.")
+]
+Usd = Annotated[
+    str | None, Option("--budget", metavar="USD", help="The most that the run may cost in all.")
+]
+MaxCalls = Annotated[
+    int | None,
+    Option("--max-calls", metavar="N", min=0, help="The most model calls that the run may make."),
+]
