@@ -1,6 +1,6 @@
 """The names that `tenuto` exports."""
 
-from tenuto import events, runs
+from tenuto import budgets, conversations, events, runs
 from tenuto.agents.agent import Agent
 from tenuto.agents.delegation import Delegate
 from tenuto.agents.middleware import Middleware, ToolInput
@@ -71,7 +71,9 @@ __all__ = [
     "Usage",
     "Wait",
     "Workflow",
+    "budgets",
     "configure",
+    "conversations",
     "events",
     "runs",
     "tool",

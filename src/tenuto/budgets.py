@@ -1,0 +1,108 @@
+"""Shared budgets as an operator sees them, and where the money went."""
+
+import builtins
+from dataclasses import dataclass
+from datetime import date
+from decimal import Decimal
+from typing import get_args
+
+from tenuto.budget.money import Dollars, dollars, to_nanos, to_usd
+from tenuto.checks import check_label
+from tenuto.errors import InputError
+from tenuto.journal import shared_budgets, spending
+from tenuto.journal.accounts import Account
+from tenuto.journal.database import database
+from tenuto.journal.spending import Dimension
+from tenuto.runtime.blocking import twin
+
+__all__ = ["SharedBudget", "Spending", "costs", "freeze", "list", "set_cap", "unfreeze"]
+
+
+@dataclass(frozen=True)
+class SharedBudget:
+    """Its figures are for the current day or month, if it has one."""
+
+    name: str
+    per: str
+    cap: Decimal | None
+    is_overridden: bool
+    """The cap was set by `set_cap`, and wins over the figure in code."""
+    frozen: bool
+    spent: Decimal
+    estimated: Decimal
+    """The part of `spent` that stands for calls whose real price is unknown."""
+    held: Decimal
+    left: Decimal | None
+    calls: int
+    max_calls: int | None
+
+    @classmethod
+    def of(cls, account: Account) -> "SharedBudget":
+        cap, used = account.cap, account.spent + account.held
+        return cls(
+            name=account.name or "",
+            per=account.per,
+            cap=None if cap is None else to_usd(cap),
+            is_overridden=account.is_overridden,
+            frozen=account.frozen,
+            spent=to_usd(account.spent),
+            estimated=to_usd(account.estimated),
+            held=to_usd(account.held),
+            left=None if cap is None else to_usd(max(cap - used, 0)),
+            calls=account.calls,
+            max_calls=account.max_calls,
+        )
+
+
+@dataclass(frozen=True)
+class Spending:
+    label: str
+    cost: Decimal
+    estimated: Decimal
+    calls: int
+    input_tokens: int
+    output_tokens: int
+
+
+async def list() -> builtins.list[SharedBudget]:
+    return [SharedBudget.of(account) for account in await database().read(shared_budgets.every)]
+
+
+async def set_cap(name: str, usd: Dollars | None) -> SharedBudget:
+    """Store a cap that wins over the figure in code. None goes back to that figure."""
+    return await _change(name, stored_cap=None if usd is None else to_nanos(dollars(usd, "A cap")))
+
+
+async def freeze(name: str) -> SharedBudget:
+    """Refuse every further call against this budget, in all processes. Those under way finish."""
+    return await _change(name, frozen=True)
+
+
+async def unfreeze(name: str) -> SharedBudget:
+    return await _change(name, frozen=False)
+
+
+async def costs(
+    by: Dimension = "model", *, since: date | None = None, until: date | None = None
+) -> builtins.list[Spending]:
+    """Totals over UTC days, both ends included. "workflow" is what each run began with."""
+    if by not in get_args(Dimension):
+        raise InputError(f"Costs are grouped by {', '.join(get_args(Dimension))}, not {by!r}.")
+    return [
+        Spending(label, to_usd(cost), to_usd(estimated), *counts)
+        for label, cost, estimated, *counts in await database().read(
+            spending.totals, by, since, until
+        )
+    ]
+
+
+async def _change(name: str, **values: object) -> SharedBudget:
+    name = check_label(name, "A budget's name")
+    return SharedBudget.of(await database().write(shared_budgets.change, name, **values))
+
+
+list_sync = twin(list)
+set_cap_sync = twin(set_cap)
+freeze_sync = twin(freeze)
+unfreeze_sync = twin(unfreeze)
+costs_sync = twin(costs)

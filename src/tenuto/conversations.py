@@ -1,0 +1,62 @@
+"""The histories that `conversation=` keeps."""
+
+import builtins
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from decimal import Decimal
+
+from tenuto.agents.conversation import messages_of
+from tenuto.budget.money import to_usd
+from tenuto.checks import check_count, check_label
+from tenuto.errors import InputError
+from tenuto.journal import conversations, history, pruning
+from tenuto.journal.database import database
+from tenuto.messages import Message
+from tenuto.runtime.blocking import twin
+from tenuto.runtime.cleanup import drop_unused_content
+
+__all__ = ["Conversation", "delete", "list", "messages"]
+
+
+@dataclass(frozen=True)
+class Conversation:
+    id: str
+    turns: int
+    cost: Decimal
+    created_at: datetime
+    updated_at: datetime
+
+
+async def list(
+    *, prefix: str = "", limit: int = 100, offset: int = 0
+) -> builtins.list[Conversation]:
+    """Most recently used first. `prefix` picks out one user's, if their ids begin with theirs."""
+    page = check_count(limit, "limit"), check_count(offset, "offset", least=0)
+    rows = await database().read(
+        conversations.newest, prefix and check_label(prefix, "A prefix"), *page
+    )
+    return [
+        Conversation(name, turns, to_usd(cost), *(datetime.fromtimestamp(t, UTC) for t in times))
+        for name, turns, cost, *times in rows
+    ]
+
+
+async def messages(id: str, *, turns: int | None = None) -> builtins.list[Message]:
+    """The history that the next message would be sent with, or its last few turns."""
+    most = None if turns is None else check_count(turns, "turns")
+    name = check_label(id, "A conversation's id")
+    return messages_of(await database().read(history.turns_of, name, None, most))
+
+
+async def delete(id: str) -> None:
+    """Delete its runs and what was said in them. Shared budgets keep what it spent."""
+    db = database()
+    used = await db.write(pruning.delete_conversation, check_label(id, "A conversation's id"))
+    if used is None:
+        raise InputError(f"The conversation {id!r} has a run that is not over. Cancel that first.")
+    await drop_unused_content(db, used)
+
+
+list_sync = twin(list)
+messages_sync = twin(messages)
+delete_sync = twin(delete)

@@ -1,0 +1,107 @@
+"""Deleting finished runs, and then the content that only they used."""
+
+from collections.abc import Collection, Iterator
+
+from sqlalchemy import ColumnElement, Connection, bindparam, delete, exists, func, or_, select, true
+
+from tenuto.journal import blobs, tables
+from tenuto.journal.dialects import lock_name
+from tenuto.journal.runs import UNFINISHED
+from tenuto.journal.tables import nodes, runs
+
+_BATCH = 200
+
+
+def _is_prunable(cutoff: float) -> list[ColumnElement[bool]]:
+    turn, part = runs.alias("turn"), runs.alias("part")
+    # A conversation goes whole or not at all, because its history is its runs.
+    is_in_use = exists().where(
+        turn.c.conversation == runs.c.conversation,
+        or_(turn.c.ended_at.is_(None), turn.c.ended_at >= cutoff),
+    )
+    # A cancelled run may still have a call under way, with money held for it.
+    has_open_hold = exists().where(nodes.c.run_id == runs.c.id, nodes.c.open_hold.is_not(None))
+    has_live_branch = exists().where(
+        part.c.root_id == runs.c.id,
+        part.c.parent_id.is_not(None),
+        part.c.status.in_(("queued", "running")),
+    )
+    return [
+        runs.c.parent_id.is_(None),
+        runs.c.status.not_in(UNFINISHED),
+        runs.c.ended_at < cutoff,
+        ~is_in_use,
+        ~has_open_hold,
+        ~has_live_branch,
+    ]
+
+
+def count_old(conn: Connection, cutoff: float) -> int:
+    return conn.execute(
+        select(func.count()).select_from(runs).where(*_is_prunable(cutoff))
+    ).scalar_one()
+
+
+def delete_old(conn: Connection, cutoff: float) -> int:
+    """One batch, so that writers are not kept waiting. Returns how many runs it took."""
+    old = select(runs.c.id).where(*_is_prunable(cutoff)).order_by(runs.c.created_at).limit(_BATCH)
+    ids = conn.scalars(old.with_for_update(of=runs)).all()
+    _delete(conn, ids)
+    return len(ids)
+
+
+def delete_conversation(conn: Connection, conversation: str) -> set[str] | None:
+    """The content that its runs used, or None if one of them is still going."""
+    lock_name(conn, f"conversation:{conversation}")
+    mine = runs.c.conversation == conversation
+    turns = conn.execute(select(runs.c.id, runs.c.status).where(mine).with_for_update()).all()
+    ids = [turn.id for turn in turns]
+    holding = select(nodes.c.path).where(nodes.c.run_id.in_(ids), nodes.c.open_hold.is_not(None))
+    if any(turn.status in UNFINISHED for turn in turns) or conn.execute(holding).first():
+        return None
+    used = set(_references(conn, mine, nodes.c.run_id.in_(ids)))
+    _delete(conn, ids)
+    return used
+
+
+def unused_blobs(conn: Connection, among: Collection[str] | None = None) -> list[tuple[str, float]]:
+    """Each with the time of its last use, by which `delete_blobs` spots a newer one."""
+    table = tables.blobs
+    used = set(_references(conn, true(), true()))
+    stored = conn.execute(select(table.c.hash, table.c.used_at).order_by(table.c.hash))
+    return [(h, at) for h, at in stored if h not in used and (among is None or h in among)]
+
+
+def delete_blobs(conn: Connection, unused: Collection[tuple[str, float]]) -> None:
+    table = tables.blobs
+    untouched = table.c.hash == bindparam("unused"), table.c.used_at == bindparam("seen")
+    conn.execute(delete(table).where(*untouched), [{"unused": h, "seen": t} for h, t in unused])
+
+
+def _delete(conn: Connection, ids: Collection[str]) -> None:
+    for table in (nodes, tables.labels, tables.mail, tables.feed, tables.notices, tables.budgets):
+        conn.execute(delete(table).where(table.c.run_id.in_(ids)))
+    conn.execute(delete(runs).where(runs.c.root_id.in_(ids), runs.c.parent_id.is_not(None)))
+    conn.execute(delete(runs).where(runs.c.id.in_(ids)))
+
+
+def _references(
+    conn: Connection, of_runs: ColumnElement[bool], of_nodes: ColumnElement[bool]
+) -> Iterator[str]:
+    yield from conn.scalars(select(runs.c.input).where(of_runs))
+    links: set[str] = set()
+    columns = select(nodes.c.kind, nodes.c.input, nodes.c.output, nodes.c.refs)
+    for kind, given, output, refs in conn.execute(columns.where(of_nodes)):
+        yield from filter(None, (given, output, *(refs or {}).values()))
+        if kind == "model" and refs:
+            links.add(given)
+    unread = set(links)
+    while unread:
+        some = [unread.pop() for _ in range(min(len(unread), 5000))]
+        for blob in blobs.fetch(conn, some).values():
+            link = blob.value
+            yield from link["messages"]
+            if (before := link["before"]) and before not in links:
+                yield before
+                links.add(before)
+                unread.add(before)

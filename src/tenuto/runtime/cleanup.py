@@ -1,0 +1,31 @@
+"""Freeing the space of runs that are over."""
+
+import time
+from collections.abc import Collection
+
+from tenuto.checks import Duration, check_seconds
+from tenuto.journal import pruning
+from tenuto.journal.database import Database, database
+
+_BLOBS_AT_ONCE = 1000
+
+
+async def prune(older_than: Duration, *, dry_run: bool = False) -> int:
+    """Delete the runs that ended longer ago than this, and return how many there were.
+
+    Shared budgets and daily totals keep what those runs spent.
+    """
+    db, cutoff = database(), time.time() - check_seconds(older_than, "older_than")
+    if dry_run:
+        return await db.read(pruning.count_old, cutoff)
+    pruned = 0
+    while deleted := await db.write(pruning.delete_old, cutoff):
+        pruned += deleted
+    await drop_unused_content(db)
+    return pruned
+
+
+async def drop_unused_content(db: Database, among: Collection[str] | None = None) -> None:
+    unused = await db.read(pruning.unused_blobs, among)
+    for start in range(0, len(unused), _BLOBS_AT_ONCE):
+        await db.write(pruning.delete_blobs, unused[start : start + _BLOBS_AT_ONCE])

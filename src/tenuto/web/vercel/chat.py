@@ -1,0 +1,130 @@
+"""One call from a `useChat` request to its streaming response."""
+
+import contextlib
+import logging
+import secrets
+from collections.abc import AsyncGenerator, Mapping
+from typing import Any
+
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+
+from tenuto.agents.agent import Agent
+from tenuto.budget.limits import Budgets
+from tenuto.checks import check_label
+from tenuto.errors import AnswerRefused, InputError, RunFailed
+from tenuto.journal import creation, runs
+from tenuto.journal.blobs import digest
+from tenuto.journal.database import database
+from tenuto.journal.tree import parent_of
+from tenuto.redaction import redact
+from tenuto.runtime.launch import RunOptions
+from tenuto.values import as_text
+from tenuto.web.sse import EventStream, frame
+from tenuto.web.vercel.chunks import Chunks, call_id
+from tenuto.web.vercel.request import ChatRequest, ClientMessage, read_request
+
+logger = logging.getLogger("tenuto")
+
+
+async def vercel_chat(
+    request: Request,
+    agent: Agent[Any],
+    *,
+    conversation: str,
+    approver: str | None = None,
+    deps: Any = None,
+    budget: Budgets = None,
+    metadata: Mapping[str, Any] | None = None,
+    show_cost: bool = False,
+) -> Response:
+    """Answer the request's last message. The history comes from the journal, not the client.
+
+    Args:
+        conversation: The only conversation that this request may read, extend or answer in.
+        approver: Who the visitor is, if they may approve tool calls. Otherwise they may not.
+        budget: For each message.
+        show_cost: Put the run's cost in the message's metadata.
+    """
+    check_label(conversation, "conversation=")
+    chat = await read_request(request)
+    message = chat.message
+    options = RunOptions(deps=deps, budget=budget, metadata=metadata, conversation=conversation)
+    if message.role == "user":
+        input = message.as_input()
+        run_id, denied = await _run_for(chat, agent, conversation, deps), list[str]()
+    else:
+        input = None
+        run_id, denied = await _save_answers(message, agent, conversation, approver, deps)
+    chunks = Chunks(
+        run_id,
+        gated=[name for name, call in agent.parts().items() if call.tool.gate.approval],
+        offers_approvals=approver is not None,
+        shows_cost=show_cost,
+        announced=[part.tool_call_id for part in message.parts if part.tool_call_id],
+        denied=denied,
+    )
+    frames = _frames(agent, input, options | RunOptions(id=run_id), chunks)
+    return EventStream(frames, {"x-vercel-ai-ui-message-stream": "v1"})
+
+
+async def _frames(
+    agent: Agent[Any], input: Any, options: RunOptions, chunks: Chunks
+) -> AsyncGenerator[str, None]:
+    yield frame({"type": "start"})
+    try:
+        async with agent.stream(input, **options) as events:
+            async for event in events:
+                for chunk in chunks.of(event):
+                    yield frame(chunk)
+    except Exception as error:
+        logger.error("A chat message was not answered. %s", redact(str(error)))
+        if not isinstance(error, RunFailed):  # That has had its chunk.
+            yield frame({"type": "error", "errorText": "The assistant could not answer."})
+    yield "data: [DONE]\n\n"
+
+
+async def _run_for(chat: ChatRequest, agent: Agent[Any], conversation: str, deps: Any) -> str:
+    """The id of the run that answers a message. A request that is sent twice is answered once."""
+    db, message = database(), chat.message
+    said = as_text([conversation, message.id, chat.position, message.as_input()])
+    run_id = digest(said)[:20] if message.id else secrets.token_hex(10)
+    head = await db.read(creation.head_of, conversation)
+    if head and head.status == "waiting" and head.id != run_id:
+        raise HTTPException(409, "The previous message is still waiting for an answer.")
+    earlier = await db.read(runs.find, run_id) if chat.regenerates else None
+    if earlier is None or not earlier.is_finished:
+        return run_id
+    if earlier.status == "failed":
+        with contextlib.suppress(InputError):  # The conversation has moved on.
+            await (await agent.load(run_id, deps=deps)).retry(proceed=False)
+            return run_id
+    return secrets.token_hex(10)
+
+
+async def _save_answers(
+    message: ClientMessage, agent: Agent[Any], conversation: str, approver: str | None, deps: Any
+) -> tuple[str, list[str]]:
+    """The run to continue, and the calls that were denied. Only a yes or no is the client's."""
+    answers = {answer.id: answer for answer in message.answers if answer.approved is not None}
+    if not answers:
+        raise HTTPException(400, "The last message is neither the user's nor an approval.")
+    if approver is None:
+        raise HTTPException(403, "You may not approve tool calls.")
+    head = await database().read(creation.head_of, conversation)
+    run = await agent.load(head.id, deps=deps) if head and head.name == agent.name else None
+    waits = [w for w in run.waits if w.kind == "approval" and w.id in answers] if run else []
+    if not (run and waits):
+        raise HTTPException(409, "That approval is not open in this conversation.")
+    try:
+        for wait in waits:
+            answer = answers[wait.id]
+            if answer.approved:
+                await run.approve(wait, by=approver, proceed=False)
+            else:
+                await run.deny(wait, reason=answer.reason or "", by=approver, proceed=False)
+    except AnswerRefused as refusal:
+        raise HTTPException(409, str(refusal)) from None
+    denied = [wait for wait in waits if not answers[wait.id].approved]
+    return run.id, [call_id(run.id, parent_of(wait.path)) for wait in denied]

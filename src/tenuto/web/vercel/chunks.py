@@ -1,0 +1,170 @@
+"""A run's events as the chunks of one assistant message."""
+
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from tenuto.events import (
+    Event,
+    ReasoningDelta,
+    Retracted,
+    RunEnded,
+    TextDelta,
+    ToolCalled,
+    ToolReturned,
+)
+from tenuto.journal.blobs import digest
+from tenuto.journal.tree import parent_of
+from tenuto.runtime.run import Run
+from tenuto.values import as_text, jsonable
+
+Chunk = dict[str, Any]
+
+
+def call_id(run_id: str, path: str) -> str:
+    return digest(f"{run_id}\n{path}")[:16]
+
+
+class Chunks:
+    """Shows the agent's own text and calls. Sub-agents appear as preliminary output."""
+
+    def __init__(
+        self,
+        run_id: str,
+        *,
+        gated: Collection[str],
+        offers_approvals: bool,
+        shows_cost: bool,
+        announced: Collection[str],
+        denied: Collection[str],
+    ) -> None:
+        self._run_id = run_id
+        self._gated = gated
+        self._offers_approvals = offers_approvals
+        self._shows_cost = shows_cost
+        self._announced = set(announced)
+        self._settled: set[str] = set()
+        self._denied = denied
+        self._held_back: dict[str, ToolCalled] = {}
+        self._step: str | None = None
+        self._block: tuple[str, str] | None = None
+        self._blocks = 0
+        self._has_text = False
+
+    def of(self, event: Event) -> Iterator[Chunk]:
+        is_own = "/tool:" not in parent_of(event.path) and "@" not in event.path
+        if isinstance(event, TextDelta | ReasoningDelta) and is_own:
+            yield from self._delta(event)
+        elif isinstance(event, Retracted) and is_own:
+            # The protocol cannot take text back, so the part is marked for the page to hide.
+            self._has_text = False
+            yield from self._end_block(providerMetadata={"tenuto": {"retracted": True}})
+        elif isinstance(event, ToolCalled) and is_own:
+            if event.name in self._gated:
+                self._held_back[event.path] = event
+            else:
+                yield from self._announce(event.path, event.name, event.arguments)
+        elif isinstance(event, ToolReturned):
+            if called := self._held_back.pop(event.path, None):
+                yield from self._announce(called.path, called.name, called.arguments)
+            yield from self._result(event.path, event.content, event.is_error, event.preliminary)
+        elif isinstance(event, RunEnded):
+            yield from self._finish(event.run)
+
+    def _enter_step(self, step: str | None) -> Iterator[Chunk]:
+        if step != self._step:
+            yield from self._end_block()
+            if self._step is not None:
+                yield {"type": "finish-step"}
+            if step is not None:
+                yield {"type": "start-step"}
+            self._step = step
+
+    def _delta(self, event: TextDelta | ReasoningDelta) -> Iterator[Chunk]:
+        yield from self._enter_step(event.path.partition("/")[0])
+        if self._block is None or self._block[0] != event.type:
+            yield from self._end_block()
+            self._blocks += 1
+            self._block = event.type, str(self._blocks)
+            yield {"type": f"{event.type}-start", "id": self._block[1]}
+        self._has_text = self._has_text or event.type == "text"
+        yield {"type": f"{event.type}-delta", "id": self._block[1], "delta": event.text}
+
+    def _end_block(self, **extra: Any) -> Iterator[Chunk]:
+        if self._block:
+            yield {"type": f"{self._block[0]}-end", "id": self._block[1], **extra}
+            self._block = None
+
+    def _announce(
+        self, path: str, name: str, arguments: Any, step: str | None = None
+    ) -> Iterator[Chunk]:
+        call = call_id(self._run_id, path)
+        yield from self._enter_step(step or path.partition("/")[0])
+        yield from self._end_block()
+        self._announced.add(call)
+        self._has_text = False
+        yield {
+            "type": "tool-input-available",
+            "toolCallId": call,
+            "toolName": name,
+            "input": arguments,
+        }
+
+    def _result(
+        self, path: str, content: Any, is_error: bool, preliminary: bool = False
+    ) -> Iterator[Chunk]:
+        call = call_id(self._run_id, path)
+        if call not in self._announced or call in self._settled:
+            return
+        if not preliminary:
+            self._settled.add(call)
+        if call in self._denied:
+            yield {"type": "tool-output-denied", "toolCallId": call}
+        elif is_error:
+            yield {"type": "tool-output-error", "toolCallId": call, "errorText": as_text(content)}
+        else:
+            draft = {"preliminary": True} if preliminary else {}
+            yield {"type": "tool-output-available", "toolCallId": call, "output": content, **draft}
+
+    def _finish(self, run: Run[Any]) -> Iterator[Chunk]:
+        for call in run.tool_results:  # Those that plain Python made, or another process saw.
+            yield from self._result(call.path, call.result, call.is_error)
+        if run.status == "completed":
+            yield from self._answer(run)
+        elif run.status == "waiting":
+            yield from self._waits(run)
+        yield from self._enter_step(None)
+        if run.status == "failed":
+            # The reason is for the operator, who finds it under the run's id.
+            yield {"type": "error", "errorText": f"The assistant could not answer (run {run.id})."}
+        metadata = {"runId": run.id, "status": run.status}
+        if self._shows_cost:
+            metadata["cost"] = str(run.cost)
+        reason = {"completed": "stop", "waiting": "tool-calls", "failed": "error"}.get(run.status)
+        yield {"type": "finish", "finishReason": reason or "other", "messageMetadata": metadata}
+
+    def _answer(self, run: Run[Any]) -> Iterator[Chunk]:
+        output = run.output
+        if not isinstance(output, str):
+            yield {"type": "data-output", "data": jsonable(output)}
+        elif not self._has_text:
+            yield from self._delta(TextDelta(agent=run.name, text=output))
+        yield from self._end_block()
+        for number, citation in enumerate(run.citations):
+            source = {"sourceId": str(number), "title": citation.title or citation.source or ""}
+            if (citation.source or "").startswith(("https://", "http://")):
+                yield {"type": "source-url", "url": citation.source, **source}
+            else:
+                yield {"type": "source-document", "mediaType": "text/plain", **source}
+
+    def _waits(self, run: Run[Any]) -> Iterator[Chunk]:
+        asked = [w for w in run.waits if w.kind == "approval" and self._offers_approvals]
+        for wait in asked:
+            path = parent_of(wait.path)
+            call = call_id(self._run_id, path)
+            if call not in self._announced:
+                # A step of their own: the client sends answers only when the last step has no
+                # unfinished call, and the calls above a sub-agent's approval are unfinished.
+                yield from self._announce(path, wait.name, wait.arguments, step="approvals")
+            yield {"type": "tool-approval-request", "approvalId": wait.id, "toolCallId": call}
+        if not asked or len(asked) < len(run.waits):
+            yield {"type": "data-waiting", "data": [w.name for w in run.waits if w not in asked]}

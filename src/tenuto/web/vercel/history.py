@@ -1,0 +1,72 @@
+"""A stored conversation as the messages that a page starts with."""
+
+from typing import Any
+
+from tenuto import runs
+from tenuto.agents.prompts import prompt_from
+from tenuto.checks import check_count
+from tenuto.journal.tree import parent_of
+from tenuto.runtime.run import Run
+from tenuto.runtime.views import ToolUse
+from tenuto.values import as_text
+from tenuto.web.vercel.chunks import call_id
+
+
+async def vercel_messages(
+    conversation: str, *, approvals: bool = False, turns: int = 50
+) -> list[dict[str, Any]]:
+    """The last turns, for `useChat({messages})`. `approvals` includes those that are open."""
+    messages: list[dict[str, Any]] = []
+    for summary in reversed(
+        await runs.list(conversation=conversation, limit=check_count(turns, "turns"))
+    ):
+        run = await runs.load(summary.id)
+        if run.tree is None:
+            continue
+        said = [{"type": "text", "text": prompt_from(run.tree.input).text}]
+        messages.append({"id": f"{run.id}-user", "role": "user", "parts": said})
+        if parts := _parts(run, approvals):
+            metadata = {"runId": run.id, "status": run.status}
+            messages.append(
+                {"id": run.id, "role": "assistant", "parts": parts, "metadata": metadata}
+            )
+    return messages
+
+
+def _parts(run: Run[Any], approvals: bool) -> list[dict[str, Any]]:
+    asked = {parent_of(wait.path): wait for wait in run.waits if wait.kind == "approval"}
+    own = [call for call in run.tool_calls if call.path.count("/") == 1 and call.path not in asked]
+    finished = {call.path for call in run.tool_results}
+    parts = [_call(run, call) | _state(call, call.path in finished) for call in own]
+    if approvals and asked:
+        parts.append({"type": "step-start"})
+        parts += [
+            _call(run, call)
+            | {"state": "approval-requested", "approval": {"id": wait.id}, "input": wait.arguments}
+            for call in run.tool_calls
+            if (wait := asked.get(call.path))
+        ]
+    if run.status == "completed":
+        is_text = isinstance(run.output, str)
+        parts.append(
+            {"type": "text", "text": run.output}
+            if is_text
+            else {"type": "data-output", "data": run.output}
+        )
+    return parts
+
+
+def _call(run: Run[Any], call: ToolUse) -> dict[str, Any]:
+    return {
+        "type": f"tool-{call.name}",
+        "toolCallId": call_id(run.id, call.path),
+        "input": call.arguments,
+    }
+
+
+def _state(call: ToolUse, is_finished: bool) -> dict[str, Any]:
+    if not is_finished:
+        return {"state": "input-available"}
+    if call.is_error:
+        return {"state": "output-error", "errorText": as_text(call.result)}
+    return {"state": "output-available", "output": call.result}
