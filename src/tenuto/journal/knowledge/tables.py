@@ -1,0 +1,52 @@
+"""The tables that all knowledge bases share. `base` is a knowledge base's name."""
+
+from sqlalchemy import JSON, BigInteger, Boolean, Column, Double, Index, Integer, Table, Text
+
+from tenuto.journal.tables import metadata
+
+spaces = Table(
+    "tenuto_vector_spaces",
+    metadata,
+    Column("base", Text, primary_key=True),
+    Column("key", Text, nullable=False),
+    Column("model", Text, nullable=False),
+    Column("dimensions", Integer, nullable=False),
+    Column("added", BigInteger, nullable=False),
+    Column("removed", BigInteger, nullable=False),
+    Column("indexed", Boolean, nullable=False),
+)
+
+documents = Table(
+    "tenuto_documents",
+    metadata,
+    Column("base", Text, primary_key=True),
+    Column("id", Text, primary_key=True),
+    Column("digest", Text, nullable=False),
+    Column("title", Text),
+    Column("metadata", JSON, nullable=False),
+    Column("text", Text, nullable=False),
+)
+
+labels = Table(
+    "tenuto_document_labels",
+    metadata,
+    Column("base", Text, primary_key=True),
+    Column("document", Text, primary_key=True),
+    Column("key", Text, primary_key=True),
+    Column("digest", Text, primary_key=True),
+    Column("number", Double),
+    Index("tenuto_document_labels_by_value", "base", "key", "digest", "document"),
+    Index("tenuto_document_labels_by_number", "base", "key", "number"),
+    sqlite_with_rowid=False,
+)
+
+chunks = Table(
+    "tenuto_chunks",
+    metadata,
+    Column("base", Text, primary_key=True),
+    Column("document", Text, primary_key=True),
+    Column("position", Integer, primary_key=True, autoincrement=False),
+    Column("vector", BigInteger, nullable=False),
+    Column("text", Text, nullable=False),
+    Index("tenuto_chunks_by_vector", "base", "vector", "document"),
+)
