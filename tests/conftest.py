@@ -1,6 +1,78 @@
+import os
+from pathlib import Path
+
 import pytest
 
 from tests.support.models import serving
+
+_ON_BOTH = {"budget", "engine", "journal", "runtime", "workflows"}
+_PURE = {"test_bounds.py", "test_prices.py"}
+
+
+def pytest_configure(config):
+    for marker in (
+        "both_databases: run on SQLite and on PostgreSQL",
+        "sqlite_only: do not repeat on PostgreSQL",
+        "postgres_only: run on PostgreSQL alone",
+    ):
+        config.addinivalue_line("markers", marker)
+
+
+def pytest_generate_tests(metafunc):
+    test = metafunc.definition
+    folder = test.path.relative_to(Path(__file__).parent).parts[0]
+    by_place = folder in _ON_BOTH and test.path.name not in _PURE
+    if test.get_closest_marker("sqlite_only"):
+        return
+    if test.get_closest_marker("postgres_only"):
+        metafunc.parametrize("tenuto_database_url", ["postgres"], indirect=True)
+    elif by_place or test.get_closest_marker("both_databases"):
+        metafunc.parametrize("tenuto_database_url", ["sqlite", "postgres"], indirect=True)
+
+
+@pytest.fixture(scope="session")
+def postgres_binaries():
+    from tests.support.postgres import MISSING, find_binaries
+
+    if found := find_binaries():
+        return found
+    if os.environ.get("TENUTO_REQUIRE_POSTGRES") == "1":
+        pytest.fail(MISSING, pytrace=False)
+    pytest.skip(MISSING)
+
+
+@pytest.fixture(scope="session")
+def postgres(postgres_binaries):
+    """This process's server. A test that stops it must start it again."""
+    from tests.support.postgres import Postgres
+
+    with Postgres(postgres_binaries) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def postgres_template(postgres):
+    """A migrated database. Copying it is several times quicker than migrating."""
+    from tenuto.engine.client import connect
+    from tenuto.journal.database import Database
+    from tenuto.journal.engines import parse_url
+
+    name = postgres.create_database()
+    db = Database(parse_url(postgres.url(name)))
+    connect(db)
+    db.close()
+    return name
+
+
+@pytest.fixture
+def tenuto_database_url(request, tenuto_database_url):
+    if getattr(request, "param", "sqlite") == "sqlite":
+        yield tenuto_database_url
+        return
+    postgres = request.getfixturevalue("postgres")
+    name = postgres.create_database(request.getfixturevalue("postgres_template"))
+    yield postgres.url(name)
+    postgres.drop_database(name)
 
 
 @pytest.fixture

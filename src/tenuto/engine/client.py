@@ -1,36 +1,70 @@
 """Puts a run on a queue, in the same transaction that makes it ready."""
 
+from datetime import UTC, datetime
+
 from dbos import DBOS, DBOSClient, DBOSPortableJSONSerializer, EnqueueOptions
 from sqlalchemy import Connection
 
+from tenuto.engine import logs
 from tenuto.journal.database import Database
 from tenuto.journal.runs import RunRecord
 from tenuto.journal.wakeups import Enqueue
 
+APPLICATION = "tenuto"
 SCHEMA = "tenuto_engine"
 SEGMENT = "tenuto.segment"
+"""The one DBOS workflow. It takes a run's id, and walks that run until it ends or waits."""
 VERSION = "1"
 """Fixed, because by default each deploy would strand what the last one queued."""
 
+_DROPPED_AT_ONCE = 500
 
-def connect(db: Database) -> Enqueue:
-    engine = db.engine
-    DBOS.migrate(db.url.render_as_string(hide_password=False), schema=SCHEMA)
-    client = DBOSClient(
-        system_database_engine=engine,
-        dbos_system_schema=SCHEMA,
-        serializer=DBOSPortableJSONSerializer(),
-    )
 
-    def enqueue(conn: Connection, run: RunRecord, delay: float) -> None:
+def connect(db: Database) -> DBOSClient:
+    """Brings the engine's tables up to date, so it blocks."""
+    logs.keep_clean()
+    with db.explaining():
+        engine = db.engine
+        DBOS.migrate(engine.url.render_as_string(hide_password=False), schema=SCHEMA)
+        return DBOSClient(
+            system_database_engine=engine,
+            dbos_system_schema=SCHEMA,
+            serializer=DBOSPortableJSONSerializer(),
+            application_name=APPLICATION,
+            retry_connection_errors=False,
+        )
+
+
+def enqueuer(client: DBOSClient) -> Enqueue:
+    def enqueue(conn: Connection, run: RunRecord, queue: str, delay: float) -> None:
         options = EnqueueOptions(
             workflow_name=SEGMENT,
-            queue_name=run.queue or "default",
+            queue_name=queue_name(queue),
             workflow_id=f"{run.id}/{run.created_at}/{run.wakeups}",
             app_version=VERSION,
         )
         if delay:
             options["delay_seconds"] = delay
-        client.enqueue_in_transaction(conn, options, run.id)
+        client.enqueue_in_transaction(conn, options, run.id, queue)
 
     return enqueue
+
+
+def queue_name(queue: str) -> str:
+    return f"tenuto:{queue}"  # DBOS reserves some names.
+
+
+def drop_finished_segments(db: Database, before: float) -> int:
+    """Delete the queue entries that ended before this time, and say how many. Blocks."""
+    client, dropped = connect(db), 0
+    with db.explaining():
+        while ended := client.list_workflows(
+            status=["SUCCESS", "ERROR"],
+            completed_before=datetime.fromtimestamp(before, UTC).isoformat(),
+            limit=_DROPPED_AT_ONCE,
+            load_input=False,
+            load_output=False,
+        ):
+            client.delete_workflows([segment.workflow_id for segment in ended])
+            dropped += len(ended)
+    return dropped

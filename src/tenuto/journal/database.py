@@ -7,7 +7,7 @@ import os
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -16,7 +16,14 @@ from sqlalchemy.exc import DBAPIError
 
 from tenuto.errors import DatabaseError
 from tenuto.journal import migrations
-from tenuto.journal.engines import POOL_SIZE, is_passing, open_engine, parse_url, printable
+from tenuto.journal.engines import (
+    POOL_SIZE,
+    is_conflict,
+    is_passing,
+    open_engine,
+    parse_url,
+    printable,
+)
 from tenuto.redaction import redact
 from tenuto.settings import settings
 
@@ -93,6 +100,14 @@ class Database:
         self._jobs.put((lambda conn: query(conn, *args, **kwargs), future))
         return future
 
+    @contextlib.contextmanager
+    def explaining(self) -> Iterator[None]:
+        """Turns the driver's errors into a `DatabaseError` that holds no password."""
+        try:
+            yield
+        except Exception as error:
+            raise self._explained(error) from None
+
     def close(self) -> None:
         self.closed = True
         for _ in self._writers:
@@ -120,11 +135,8 @@ class Database:
         view: dict[str, Any] = {"reading": True}
         if self.url.drivername != "sqlite":
             view["isolation_level"] = "REPEATABLE READ"
-        try:
-            with self.engine.connect() as conn:
-                return query(conn.execution_options(**view))
-        except Exception as error:
-            raise self._explained(error) from None
+        with self.explaining(), self.engine.connect() as conn:
+            return query(conn.execution_options(**view))
 
     def _serve(self) -> None:
         while job := self._jobs.get():
@@ -158,7 +170,8 @@ class Database:
         message = f"Cannot use the database {printable(self.url)}: {cause}."
         if not is_passing(error):
             return DatabaseError(message)
-        self.troubled_at = time.monotonic()
+        if not is_conflict(error):
+            self.troubled_at = time.monotonic()
         return DatabaseUnreachable(message)
 
 

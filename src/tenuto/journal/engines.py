@@ -38,8 +38,12 @@ def parse_url(text: str | None) -> URL:
     if backend in ("postgres", "postgresql"):
         if "@" in (url.host or ""):  # The rest of the password would show up as the host.
             raise ConfigError(f"{_URL_HELP}. Write an '@' in the password as %40.")
+        if "password" in url.query:  # Libraries hide a password only in its usual place.
+            password = url.normalized_query["password"][-1]
+            url = url.difference_update_query(["password"]).set(
+                username=url.username or "", password=password
+            )
         keep_secret(url.password)
-        keep_secret(str(url.query.get("password", "")))
         return url.set(drivername="postgresql+psycopg")
     if backend != "sqlite" or url.database in (None, "", ":memory:"):
         raise ConfigError(f"{_URL_HELP}. Runs are kept in a file or on a server, not in memory.")
@@ -64,6 +68,11 @@ def is_passing(error: BaseException) -> bool:
     return error.connection_invalidated or (
         isinstance(error, OperationalError) and not past_a_limit
     )
+
+
+def is_conflict(error: BaseException) -> bool:
+    """Whether a transaction lost to another one, on a database that is well."""
+    return (getattr(getattr(error, "orig", None), "sqlstate", None) or "").startswith("40")
 
 
 def _sqlite(url: URL) -> Engine:
@@ -101,6 +110,7 @@ def _configure_sqlite(connection: sqlite3.Connection, _: Any) -> None:
                 raise
             time.sleep(0.01)
     connection.execute("PRAGMA synchronous = FULL")
+    connection.execute("PRAGMA foreign_keys = ON")
 
 
 def _begin_sqlite(conn: Connection) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import Connection, bindparam, delete, insert, select, update
+from sqlalchemy import ColumnElement, Connection, bindparam, delete, insert, select, update
 
 from tenuto.events import (
     EVENTS,
@@ -18,10 +18,13 @@ from tenuto.events import (
     ThresholdCrossed,
     WaitOpened,
 )
-from tenuto.journal.runs import RunRecord, get
+from tenuto.journal import owners
+from tenuto.journal.dialects import lock_name
+from tenuto.journal.runs import RunRecord, get, is_one_of, where
 from tenuto.journal.tables import feed, notices, runs
 
-_DELIVERY_SECONDS = 30
+_HEAD_START_SECONDS = 2
+"""How long workers leave a notice to the process that recorded it."""
 _RESERVE = (
     update(runs)
     .where(runs.c.id == bindparam("run_id"))
@@ -63,7 +66,8 @@ def record(conn: Connection, run: RunRecord, events: Sequence[Event]) -> None:
         conn.execute(insert(feed), {"run_id": run.root_id, "position": end, "events": batch})
     for position, event in enumerate(hooked, end - count + 1):
         row = {"run_id": run.root_id, "position": position, "event": EVENTS.dump(event)}
-        conn.execute(insert(notices), {"id": uuid.uuid4().hex, "tries": 0, "due_at": 0, **row})
+        fresh = {"id": uuid.uuid4().hex, "tries": 0, "due_at": time.time()}
+        conn.execute(insert(notices), {**fresh, **row})
 
 
 def read(conn: Connection, run_id: str, after: int) -> tuple[RunRecord, list[Event], int]:
@@ -74,33 +78,43 @@ def read(conn: Connection, run_id: str, after: int) -> tuple[RunRecord, list[Eve
     return run, [EVENTS.load(event) for batch in batches for event in batch], run.feed_length
 
 
-def take_notices(conn: Connection, run_id: str) -> list[Notice]:
-    """Those that are due. Unless they are acknowledged, they fall due again."""
-    now = time.time()
-    rows = conn.execute(
-        update(notices)
-        .where(notices.c.run_id == run_id, notices.c.due_at <= now)
-        .values(due_at=now + _DELIVERY_SECONDS, tries=notices.c.tries + 1)
-        .returning(notices)
-    ).all()
-    if not rows:
-        return []
+def take_notice(conn: Connection, run_id: str, carrier: str, seconds: float) -> Notice | None:
+    """The run's oldest that is due, unless another of them is on its way.
+
+    It falls due again after `seconds`, or as soon as the carrier's lease lapses.
+    """
+    lock_name(conn, f"notices:{run_id}")
+    now, mine = time.time(), notices.c.run_id == run_id
+    on_its_way = (notices.c.due_at > now) & owners.is_alive(notices.c.carrier)
+    if conn.execute(select(notices.c.id).where(mine, on_its_way)).first():
+        return None
+    # A new one is due whatever the clock of the machine that recorded it said.
+    due = select(notices).where(mine, (notices.c.tries == 0) | _is_due(now))
+    if (row := conn.execute(due.order_by(notices.c.position).limit(1)).first()) is None:
+        return None
+    taken = {"carrier": carrier, "due_at": now + seconds, "tries": row.tries + 1}
+    conn.execute(update(notices).where(notices.c.id == row.id).values(taken))
     run = get(conn, run_id)
-    return [
-        Notice(row.id, run_id, run.name, run.metadata, EVENTS.load(row.event), row.tries)
-        for row in sorted(rows, key=lambda row: row.position)
-    ]
+    return Notice(row.id, run_id, run.name, run.metadata, EVENTS.load(row.event), row.tries + 1)
 
 
-def acknowledge(conn: Connection, notice_ids: Collection[str]) -> None:
-    conn.execute(delete(notices).where(notices.c.id.in_(notice_ids)))
+def acknowledge(conn: Connection, notice_id: str) -> None:
+    conn.execute(delete(notices).where(notices.c.id == notice_id))
 
 
-def runs_with_due_notices(conn: Connection, names: Collection[str]) -> list[tuple[str, str]]:
-    """The id and name of each."""
-    query = (
-        select(runs.c.id, runs.c.name)
-        .join(notices, notices.c.run_id == runs.c.id)
-        .where(notices.c.due_at <= time.time(), runs.c.name.in_(names))
-    )
-    return list(conn.execute(query.distinct().limit(100)).tuples())
+def put_off(conn: Connection, notice_id: str, seconds: float) -> None:
+    """Later notices go ahead of it meanwhile."""
+    later = {"carrier": None, "due_at": time.time() + seconds}
+    conn.execute(update(notices).where(notices.c.id == notice_id).values(later))
+
+
+def runs_with_due_notices(
+    conn: Connection, definitions: Collection[tuple[str, str]]
+) -> list[RunRecord]:
+    overdue = select(notices.c.run_id).where(_is_due(time.time() - _HEAD_START_SECONDS))
+    return where(conn, runs.c.id.in_(overdue), is_one_of(definitions), limit=100)
+
+
+def _is_due(now: float) -> ColumnElement[bool]:
+    dropped = notices.c.carrier.is_not(None) & ~owners.is_alive(notices.c.carrier)
+    return (notices.c.due_at <= now) | dropped

@@ -41,18 +41,24 @@ def claim(conn: Connection, run: RunRecord, owner: str, ticket: str) -> RunRecor
         return run
 
     calls.book_open_holds(conn, run)
-    run = _count_crash(conn, run)
-    if run.parent_id is None:
+    if run.owner:
+        run = runs.change(conn, run, crashes=crashes_of(conn, run), done_at_crash=_done(conn, run))
+    if run.parent_id is None and not run.parked:
         feed.record(conn, run, [RunResumed() if run.epoch else RunStarted()])
     run = runs.change(conn, run, epoch=run.epoch + 1, owner=None, ticket=None, wake_at=None)
     if run.queue and run.crashes >= MAX_CRASHES:
         message = f"{MAX_CRASHES} workers in a row died at the same point of this run."
         return _end(conn, run, "failed", Failure(type="Crashed", message=message, path=run.path))
-    return runs.change(conn, run, status="running", owner=owner, ticket=ticket)
+    return runs.change(conn, run, status="running", parked=False, owner=owner, ticket=ticket)
 
 
 def is_claimable(conn: Connection, run: RunRecord) -> bool:
     return run.has_work and not owners.holds_lease(conn, run.owner)
+
+
+def is_overdue(conn: Connection, run: RunRecord) -> bool:
+    deadline = waits.next_deadline(conn, run)
+    return deadline is not None and deadline <= time.time()
 
 
 def release(conn: Connection, batch: Batch, outcome: Outcome, error: Failure | None) -> RunRecord:
@@ -63,6 +69,8 @@ def release(conn: Connection, batch: Batch, outcome: Outcome, error: Failure | N
         return run
     calls.book_open_holds(conn, run)
     progress.apply(conn, batch)
+    if outcome == "failed" and runs.has_busy_branch(conn, run):
+        outcome = "waiting"  # It fails on the walk after its last branch has ended.
     parking = outcome == "waiting" and not run.is_finished
     if parking and (waits.expire(conn, run) or run.wakeups != batch.run.wakeups):
         return runs.get(conn, run.id)
@@ -84,6 +92,17 @@ def decline(conn: Connection, batch: Batch, look_again_seconds: float) -> RunRec
     if run.is_finished:
         return run
     return runs.change(conn, run, status="queued", wake_at=time.time() + look_again_seconds)
+
+
+def pass_on(conn: Connection, run: RunRecord, ticket: str | None, seconds: float) -> None:
+    """Leave a run to the workers' sweeps: after these seconds, or else at its next deadline."""
+    run = runs.lock(conn, run.id, run.root_id)
+    if ticket and run.ticket == ticket:
+        calls.book_open_holds(conn, run)
+        run = runs.change(conn, run, owner=None, ticket=None)
+    if not run.is_finished:
+        at = time.time() + seconds if run.has_work else waits.next_deadline(conn, run)
+        runs.change(conn, run, wake_at=at)
 
 
 def leave_in_line(conn: Connection, run_id: str) -> None:
@@ -128,19 +147,19 @@ def _reopen(conn: Connection, tree: Tree, path: str) -> None:
         _reopen(conn, tree, cause)
 
 
-def _count_crash(conn: Connection, run: RunRecord) -> RunRecord:
-    if run.owner is None:
-        return run
+def crashes_of(conn: Connection, run: RunRecord) -> int:
+    """How many owners in a row it has lost without getting further, if this one is dead."""
+    return run.crashes + 1 if _done(conn, run) == run.done_at_crash else 1
+
+
+def _done(conn: Connection, run: RunRecord) -> int:
     mine = nodes_table.c.run_id == run.root_id, nodes_table.c.part_id == run.id
     finished = select(func.count()).where(*mine, nodes_table.c.status == "completed")
-    done = conn.execute(finished).scalar_one()
-    crashes = run.crashes + 1 if done == run.done_at_crash else 1
-    return runs.change(conn, run, crashes=crashes, done_at_crash=done)
+    return conn.execute(finished).scalar_one()
 
 
 def _park(conn: Connection, run: RunRecord) -> RunRecord:
-    parts = [part for part in runs.parts_of(conn, run) if part.parent_id == run.id]
-    if any(part.status in ("queued", "running") for part in parts):
+    if runs.has_busy_branch(conn, run):
         run = runs.change(conn, run, parked=True)
     else:
         run = runs.change(conn, run, status="waiting")

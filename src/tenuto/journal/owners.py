@@ -1,5 +1,6 @@
 """Leases. A process holds all its runs with one row, which it keeps renewing."""
 
+from collections.abc import Collection
 from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, delete, exists, or_, select
@@ -11,8 +12,8 @@ from tenuto.settings import settings
 _FORGET_SECONDS = 86_400
 
 
-def renew(conn: Connection, owner: str, seconds: float, is_worker: bool) -> None:
-    values = {"alive_until": database_now() + seconds, "is_worker": is_worker}
+def renew(conn: Connection, owner: str, seconds: float) -> None:
+    values = {"alive_until": database_now() + seconds}
     insert = upsert(conn.dialect.name, owners).values(id=owner, **values)
     conn.execute(insert.on_conflict_do_update(index_elements=["id"], set_=values))
 
@@ -29,13 +30,14 @@ def holds_lease(conn: Connection, owner: str | None) -> bool:
     return owner is not None and bool(conn.scalar(select(is_alive(owner))))
 
 
-def dead_workers(conn: Connection) -> list[str]:
-    dead = owners.alias("dead")
-    return list(conn.scalars(select(dead.c.id).where(dead.c.is_worker, ~is_alive(dead.c.id))))
+def dead_among(conn: Connection, candidates: Collection[str]) -> list[str]:
+    return [owner for owner in candidates if not holds_lease(conn, owner)]
 
 
-def forget(conn: Connection, owner: str) -> None:
-    """Drop this owner if its lease has lapsed, along with any that are long gone."""
-    lapsed = (owners.c.id == owner) & (owners.c.alive_until <= database_now())
-    long_gone = ~owners.c.is_worker & (owners.c.alive_until < database_now() - _FORGET_SECONDS)
-    conn.execute(delete(owners).where(lapsed | long_gone))
+def retire(conn: Connection, owner: str) -> None:
+    """End a lease now."""
+    conn.execute(delete(owners).where(owners.c.id == owner))
+
+
+def forget_long_gone(conn: Connection) -> None:
+    conn.execute(delete(owners).where(owners.c.alive_until < database_now() - _FORGET_SECONDS))

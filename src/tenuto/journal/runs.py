@@ -1,10 +1,11 @@
 """The row that says where a run stands and who owns it."""
 
 import time
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Any, TypedDict
 
-from sqlalchemy import ColumnElement, Connection, Row, bindparam, or_, select, update
+from sqlalchemy import ColumnElement, Connection, Row, bindparam, or_, select, tuple_, update
 
 from tenuto.errors import RunNotFound
 from tenuto.events import RunStatus
@@ -52,7 +53,7 @@ class RunRecord:
     blocked: bool = False
     """Behind a group, or an earlier message of its conversation."""
     parked: bool = False
-    """Running only in its queued branches."""
+    """Running only in its queued branches. It stays set until the run is next claimed."""
     owner: str | None = None
     ticket: str | None = None
     """Lets a claim that is repeated after a lost connection recognise itself."""
@@ -73,7 +74,8 @@ class RunRecord:
     @property
     def has_work(self) -> bool:
         """Whether a walk would get somewhere."""
-        return self.status in ("queued", "running") and not (self.blocked or self.parked)
+        is_ready = self.status == "queued" or (self.status == "running" and not self.parked)
+        return is_ready and not self.blocked
 
 
 @dataclass(frozen=True)
@@ -126,6 +128,21 @@ def parts_of(conn: Connection, record: RunRecord) -> list[RunRecord]:
     return where(conn, runs.c.root_id == record.root_id, runs.c.parent_id.is_not(None))
 
 
+def branches_of(conn: Connection, record: RunRecord) -> list[RunRecord]:
+    """Only the parts directly below it."""
+    return where(conn, runs.c.root_id == record.root_id, runs.c.parent_id == record.id)
+
+
+def has_busy_branch(conn: Connection, record: RunRecord) -> bool:
+    mine = runs.c.root_id == record.root_id, runs.c.parent_id == record.id
+    return bool(where(conn, *mine, runs.c.status.in_(("queued", "running")), limit=1))
+
+
+def is_one_of(definitions: Collection[tuple[str, str]]) -> ColumnElement[bool]:
+    """By kind and name."""
+    return tuple_(runs.c.kind, runs.c.name).in_(definitions)
+
+
 def snapshot(conn: Connection, run_id: str, *, content: bool = True) -> Snapshot:
     record = get(conn, run_id)
     conditions = [nodes_table.c.run_id == record.root_id]
@@ -134,4 +151,5 @@ def snapshot(conn: Connection, run_id: str, *, content: bool = True) -> Snapshot
         wanted = ~nodes.is_within(step), nodes_table.c.path == step, nodes.is_within(record.path)
         conditions.append(or_(*wanted))
     tree = Tree(nodes.load(conn, *conditions, content=content))
-    return Snapshot(record, tree, {part.path: part for part in parts_of(conn, record)})
+    parts = (branches_of if record.parent_id else parts_of)(conn, record)
+    return Snapshot(record, tree, {part.path: part for part in parts})

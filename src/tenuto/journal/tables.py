@@ -156,7 +156,6 @@ owners = Table(
     metadata,
     Column("id", Text, primary_key=True),
     _required("alive_until", Double),
-    _required("is_worker", Boolean),
 )
 
 mail = Table(
@@ -188,5 +187,6 @@ notices = Table(
     _required("event", Json),
     _required("tries", Integer),
     _required("due_at", Double),
+    Column("carrier", Text),
     Index("tenuto_notices_by_run", "run_id"),
 )

@@ -1,19 +1,30 @@
 """Getting a run walked again: by whoever is at hand, or through a worker's queue."""
 
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 
-from sqlalchemy import Connection, Engine, or_, select
+from sqlalchemy import Connection, Engine, or_
 
-from tenuto.journal import owners, runs
+from tenuto.events import RunResumed
+from tenuto.journal import feed, runs
 from tenuto.journal.runs import RunRecord
 from tenuto.journal.tables import runs as table
 
-Enqueue = Callable[[Connection, RunRecord, float], None]
-"""Queues a run in the caller's transaction, to be walked after a delay in seconds."""
+Enqueue = Callable[[Connection, RunRecord, str, float], None]
+"""Puts a run on a queue in the caller's transaction, to be walked after a delay in seconds."""
 
 _HEAD_START_SECONDS = 3
 """How long workers leave a run begun with `run()` to the process that answered it."""
+
+
+@dataclass(frozen=True)
+class Abilities:
+    """What a worker can walk. Definitions are given by kind and name."""
+
+    definitions: Collection[tuple[str, str]]
+    with_deps: Collection[tuple[str, str]]
+    queues: Sequence[str]
 
 
 def use_queue(engine: Engine, enqueue: Enqueue) -> None:
@@ -23,11 +34,11 @@ def use_queue(engine: Engine, enqueue: Enqueue) -> None:
 def schedule(conn: Connection, run: RunRecord, at: float) -> RunRecord:
     """Have a worker look at the run at this time. Where it is not queued here, one sweeps it up."""
     enqueue: Enqueue | None = conn.engine.get_execution_options().get("tenuto_enqueue")
-    if run.queue is None or enqueue is None:
+    if (queue := run.queue) is None or enqueue is None:
         return runs.change(conn, run, wake_at=at)
     # Each entry needs a count of its own: the queue drops one that it has seen before.
     run = runs.change(conn, run, wake_at=None, wakeups=run.wakeups + 1)
-    enqueue(conn, run, max(at - time.time(), 0))
+    enqueue(conn, run, queue, max(at - time.time(), 0))
     return run
 
 
@@ -38,35 +49,32 @@ def wake(conn: Connection, run: RunRecord) -> RunRecord:
     run = runs.change(conn, run, wakeups=run.wakeups + 1)
     if run.owner or run.blocked or run.status == "queued":
         return run
-    run = runs.change(conn, run, status="queued", parked=False)
+    run = runs.change(conn, run, status="queued")
     parent = runs.get(conn, run.parent_id) if run.parent_id else None
     while parent and parent.status == "waiting":
         runs.change(conn, parent, status="running", parked=True)
+        if parent.parent_id is None:
+            feed.record(conn, parent, [RunResumed()])
         parent = runs.get(conn, parent.parent_id) if parent.parent_id else None
     return schedule(conn, run, time.time() + (0 if run.queue else _HEAD_START_SECONDS))
 
 
-def postpone(conn: Connection, run_id: str, seconds: float) -> None:
-    """Leave a run that this worker cannot walk to one that can."""
-    run = runs.lock(conn, run_id, runs.get(conn, run_id).root_id)
-    if not run.is_finished:
-        runs.change(conn, run, wake_at=time.time() + seconds)
+def due(conn: Connection, worker: Abilities) -> list[RunRecord]:
+    """Some of the runs that no queue entry stands for, and that this worker could walk."""
+    needs_deps = table.c.options["needs_deps"].as_boolean().is_(True)
+    begun_with_run = table.c.queue.is_(None) & (~needs_deps | runs.is_one_of(worker.with_deps))
+    return runs.where(
+        conn,
+        table.c.wake_at <= time.time(),
+        runs.is_one_of(worker.definitions),
+        or_(table.c.queue.in_(worker.queues), begun_with_run),
+        limit=100,
+    )
 
 
-def due(conn: Connection, names: Collection[str], queues: Collection[str | None]) -> list[str]:
-    """Runs that no queue entry stands for: left to workers, or held by a dead one."""
-    in_queues = or_(*(table.c.queue == queue for queue in queues))
-    mine = select(table.c.id).where(table.c.name.in_(names), in_queues).limit(200)
-    orphaned = table.c.owner.is_not(None), table.c.queue.is_not(None), table.c.status == "running"
-    return [
-        *conn.scalars(mine.where(table.c.wake_at <= time.time())),
-        *conn.scalars(mine.where(*orphaned, ~owners.is_alive(table.c.owner))),
-    ]
-
-
-def requeue(conn: Connection, run_id: str) -> None:
-    """Queue a run that `due` found."""
-    run = runs.lock(conn, run_id, runs.get(conn, run_id).root_id)
-    run = runs.change(conn, run, wake_at=None, wakeups=run.wakeups + 1)
-    if not run.is_finished:
-        conn.engine.get_execution_options()["tenuto_enqueue"](conn, run, 0)
+def requeue(conn: Connection, run: RunRecord, queue: str) -> None:
+    """Queue a run that `due` found, unless another worker has."""
+    run = runs.lock(conn, run.id, run.root_id)
+    if run.wake_at is not None and run.wake_at <= time.time():
+        run = runs.change(conn, run, wake_at=None, wakeups=run.wakeups + 1)
+        conn.engine.get_execution_options()["tenuto_enqueue"](conn, run, queue, 0)

@@ -110,16 +110,16 @@ def check_definition(host: Host, snapshot: Snapshot) -> None:
         raise _changed(snapshot.record, change) from None
 
 
-async def claim(db: Database, run: RunRecord, host: Host) -> RunRecord:
+async def claim(db: Database, run: RunRecord, host: Host, owner: str | None = None) -> RunRecord:
     """The run as it now stands, with the host's ticket if it could be taken."""
-    if run.status == "waiting":
+    if run.status == "waiting" or (run.parked and await db.read(lifecycle.is_overdue, run)):
         await db.write(waits.touch, run.root_id)
         run = await db.read(runs.get, run.id)
     if (run.owner and not may_judge_others(db)) or not await db.read(lifecycle.is_claimable, run):
         return run
     if run.epoch:
         check_definition(host, await db.read(runs.snapshot, run.id))
-    return await db.insist(lifecycle.claim, run, lease_of(db).owner, host.ticket)
+    return await db.insist(lifecycle.claim, run, owner or lease_of(db).owner, host.ticket)
 
 
 async def walk(db: Database, run: RunRecord, host: Host, input: Blob | None = None) -> Snapshot:

@@ -11,11 +11,13 @@ from tenuto.journal.database import Database
 from tenuto.journal.feed import Notice
 from tenuto.redaction import redact
 from tenuto.runtime.blocking import call_either
+from tenuto.runtime.lease import lease_of
 
 Hook = Callable[[Notice], object]
 
 MAX_TRIES = 10
 _HOOK_SECONDS = 20
+_FIRST_PAUSE_SECONDS = 5
 logger = logging.getLogger("tenuto")
 
 
@@ -42,14 +44,27 @@ class Courier:
 
     async def _deliver(self) -> None:
         try:
-            while self._has_more:
-                self._has_more = False
-                for notice in await self._db.write(feed.take_notices, self._run_id):
-                    results = [await _tell(hook, notice) for hook in self._hooks]
-                    if all(results) or notice.tries >= MAX_TRIES:
-                        await self._db.write(feed.acknowledge, [notice.id])
+            async with lease_of(self._db).held() as carrier:
+                while self._has_more:
+                    self._has_more = False
+                    while await self._deliver_next(carrier):
+                        pass
         except DatabaseError as error:
             logger.warning("Hooks of run %s are left for later. %s", self._run_id, error)
+
+    async def _deliver_next(self, carrier: str) -> bool:
+        longest = _HOOK_SECONDS * (len(self._hooks) + 1)
+        notice = await self._db.write(feed.take_notice, self._run_id, carrier, longest)
+        if notice is None:
+            return False
+        results = [await _tell(hook, notice) for hook in self._hooks]
+        if all(results) or notice.tries >= MAX_TRIES:
+            await self._db.write(feed.acknowledge, notice.id)
+        else:
+            await self._db.write(
+                feed.put_off, notice.id, _FIRST_PAUSE_SECONDS * 2 ** (notice.tries - 1)
+            )
+        return True
 
 
 async def _tell(hook: Hook, notice: Notice) -> bool:

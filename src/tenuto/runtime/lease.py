@@ -20,8 +20,7 @@ _BEATS_PER_LEASE = 5
 class Lease:
     def __init__(self, db: Database) -> None:
         self.owner = uuid.uuid4().hex
-        self.is_worker = False
-        self._db = db
+        self.db = db
         self._users: Counter[asyncio.AbstractEventLoop] = Counter()
         self._renewed_at = float("-inf")
         self._lock = threading.Lock()
@@ -39,7 +38,7 @@ class Lease:
         try:
             seconds, now = settings().lease_seconds, time.monotonic()
             if now - self._renewed_at > 2 * seconds / _BEATS_PER_LEASE:
-                await self._db.write(owners.renew, self.owner, seconds, self.is_worker)
+                await self.db.write(owners.renew, self.owner, seconds)
                 self._renewed_at = now
             yield self.owner
         finally:
@@ -51,14 +50,14 @@ class Lease:
             seconds = settings().lease_seconds
             time.sleep(seconds / _BEATS_PER_LEASE)
             with self._lock:
-                self._beating = not self._db.closed and any(
+                self._beating = not self.db.closed and any(
                     not loop.is_closed() for loop in self._users
                 )
                 if not self._beating:
                     return
             now = time.monotonic()
             with contextlib.suppress(DatabaseError):
-                self._db.submit(owners.renew, self.owner, seconds, self.is_worker).result()
+                self.db.submit(owners.renew, self.owner, seconds).result()
                 self._renewed_at = now
 
 

@@ -1,10 +1,14 @@
 """Connects a database to the workers' queues, only once a run needs them."""
 
+import threading
+
 from tenuto.journal import wakeups
 from tenuto.journal.database import Database
 from tenuto.runtime.blocking import in_thread
 
 DEFAULT_QUEUE = "default"
+
+_attaching = threading.Lock()
 
 
 async def attach(db: Database) -> None:
@@ -13,7 +17,10 @@ async def attach(db: Database) -> None:
 
 
 def _attach(db: Database) -> None:
-    from tenuto.engine.client import connect  # Importing the engine takes half a second.
+    from tenuto.engine.client import connect, enqueuer  # Importing it takes half a second.
 
-    wakeups.use_queue(db.engine, connect(db))
-    db.can_enqueue = True
+    with _attaching:
+        if not db.can_enqueue:
+            enqueue = enqueuer(connect(db))
+            wakeups.use_queue(db.engine, enqueue)
+            db.can_enqueue = True

@@ -133,7 +133,6 @@ def upgrade() -> None:
         "tenuto_owners",
         sa.Column("id", sa.Text, primary_key=True),
         sa.Column("alive_until", sa.Double, nullable=False),
-        sa.Column("is_worker", sa.Boolean, nullable=False),
     )
     op.create_table(
         "tenuto_mail",
@@ -159,5 +158,6 @@ def upgrade() -> None:
         sa.Column("event", sa.JSON, nullable=False),
         sa.Column("tries", sa.Integer, nullable=False),
         sa.Column("due_at", sa.Double, nullable=False),
+        sa.Column("carrier", sa.Text),
     )
     op.create_index("tenuto_notices_by_run", "tenuto_notices", ["run_id"])

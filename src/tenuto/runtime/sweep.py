@@ -1,0 +1,84 @@
+"""A worker's round, once a second, for all that no queue entry stands for."""
+
+import asyncio
+import contextlib
+import logging
+import traceback
+from collections.abc import AsyncIterator, Sequence
+from typing import TYPE_CHECKING
+
+from tenuto.errors import DatabaseError
+from tenuto.journal import feed, owners, wakeups
+from tenuto.journal.database import Database
+from tenuto.redaction import redact
+from tenuto.runtime.blocking import in_thread
+from tenuto.runtime.catalog import Definitions
+from tenuto.runtime.hooks import Courier
+from tenuto.runtime.lease import may_judge_others
+
+if TYPE_CHECKING:
+    from tenuto.engine.consumer import Consumer
+
+_ROUND_SECONDS = 1
+logger = logging.getLogger("tenuto")
+
+
+class Sweep:
+    def __init__(
+        self, db: Database, consumer: "Consumer", catalog: Definitions, queues: Sequence[str]
+    ) -> None:
+        self._db = db
+        self._consumer = consumer
+        self._catalog = catalog
+        self._abilities = wakeups.Abilities(
+            definitions=list(catalog),
+            with_deps=[key for key, each in catalog.items() if each.make_deps],
+            queues=queues,
+        )
+        self._deliveries: dict[str, asyncio.Task[None]] = {}
+
+    @contextlib.asynccontextmanager
+    async def going(self) -> AsyncIterator[None]:
+        rounds = asyncio.create_task(self._go_round())
+        try:
+            yield
+        finally:
+            tasks = [rounds, *self._deliveries.values()]
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+
+    async def _go_round(self) -> None:
+        while True:
+            try:
+                await self._recover_dead_workers()
+                await self._queue_due_runs()
+                await self._deliver_notices()
+            except DatabaseError as error:
+                logger.warning("%s", error)
+            except Exception:
+                logger.error("The worker's sweep failed. %s", redact(traceback.format_exc()))
+            await asyncio.sleep(_ROUND_SECONDS)
+
+    async def _recover_dead_workers(self) -> None:
+        busy = await in_thread(self._consumer.busy_workers)
+        dead = await self._db.read(owners.dead_among, busy) if busy else []
+        if dead and may_judge_others(self._db):
+            logger.warning("Taking over the runs of %d worker(s) whose lease lapsed.", len(dead))
+            await in_thread(self._consumer.recover, dead)
+
+    async def _queue_due_runs(self) -> None:
+        while due := await self._db.read(wakeups.due, self._abilities):
+            for run in due:
+                queue = run.queue or self._abilities.queues[0]
+                await self._db.write(wakeups.requeue, run, queue)
+                # First in line for it, as another worker may lack its definition.
+                self._consumer.poll_now(queue)
+
+    async def _deliver_notices(self) -> None:
+        self._deliveries = {id: task for id, task in self._deliveries.items() if not task.done()}
+        hooked = [key for key, each in self._catalog.items() if each.hooks]
+        for run in await self._db.read(feed.runs_with_due_notices, hooked) if hooked else ():
+            if run.id not in self._deliveries:
+                courier = Courier(self._db, run.id, self._catalog[run.kind, run.name].hooks)
+                self._deliveries[run.id] = asyncio.create_task(courier.finish())

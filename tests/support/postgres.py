@@ -1,0 +1,109 @@
+"""A throwaway PostgreSQL on a free loopback port."""
+
+import os
+import pwd
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from itertools import count
+from pathlib import Path
+
+import psycopg
+
+USER = "tenuto"
+PASSWORD = "not-for-any-log"
+MISSING = "PostgreSQL's initdb is not in TENUTO_TEST_POSTGRES_BIN, on PATH or in Debian's folder"
+
+
+def find_binaries() -> Path | None:
+    if folder := os.environ.get("TENUTO_TEST_POSTGRES_BIN"):
+        return Path(folder) if Path(folder, "initdb").exists() else None
+    if on_path := shutil.which("initdb"):
+        return Path(on_path).resolve().parent
+    debian = Path("/usr/lib/postgresql").glob("*/bin/initdb")
+    newest = max(debian, key=lambda file: float(file.parts[-3]), default=None)
+    return newest and newest.parent
+
+
+class Postgres:
+    """A context manager. Without `durable` it never syncs, which only a power cut would show."""
+
+    def __init__(self, binaries: Path, *, durable: bool = False) -> None:
+        self._binaries = binaries
+        self._durable = durable
+        self._numbers = count(1)
+        self._account = {}
+        if os.geteuid() == 0:  # The server refuses to run as root.
+            nobody = pwd.getpwnam("nobody")
+            self._account = {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
+
+    def __enter__(self):
+        self._folder = Path(tempfile.mkdtemp(prefix="tenuto-postgres-"))
+        (self._folder / "password").write_text(PASSWORD)
+        if self._account:
+            for path in self._folder, self._folder / "password":
+                os.chown(path, self._account["user"], self._account["group"])
+        options = ["-U", USER, "--pwfile=password", "-A", "scram-sha-256", "-E", "UTF8"]
+        if self._spawn("initdb", "-D", "data", "--no-sync", "--no-locale", *options).wait():
+            raise RuntimeError(self._log())
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            self.port = free.getsockname()[1]
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self.crash()
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def start(self) -> None:
+        options = ["-h", "127.0.0.1", "-p", str(self.port), "-k", "", "-c", "max_connections=300"]
+        if not self._durable:
+            options += ["-c", "fsync=off", "-c", "full_page_writes=off"]
+        self._server = self._spawn("postgres", "-D", "data", *options)
+        give_up = time.monotonic() + 120
+        while True:
+            try:
+                self.execute("SELECT 1")
+                return
+            except psycopg.OperationalError:
+                if self._server.poll() is not None or time.monotonic() > give_up:
+                    raise RuntimeError(self._log()) from None
+                time.sleep(0.05)
+
+    def crash(self) -> None:
+        """Stop at once, so that the next start has to recover from the write-ahead log."""
+        self._server.send_signal(signal.SIGQUIT)
+        self._server.wait()
+
+    def url(self, name: str) -> str:
+        return f"postgres://{USER}:{PASSWORD}@127.0.0.1:{self.port}/{name}"
+
+    def create_database(self, template: str = "template1") -> str:
+        name = f"test_{next(self._numbers)}"
+        self.execute(f"CREATE DATABASE {name} TEMPLATE {template}")
+        return name
+
+    def drop_database(self, name: str) -> None:
+        self.execute(f"DROP DATABASE {name} WITH (FORCE)")
+
+    def execute(self, statement: str, database: str = "postgres") -> list[tuple]:
+        with psycopg.connect(self.url(database), autocommit=True) as conn:
+            cursor = conn.execute(statement)
+            return cursor.fetchall() if cursor.description else []
+
+    def _spawn(self, program: str, *arguments: str) -> subprocess.Popen:
+        with (self._folder / "log").open("ab") as log:
+            return subprocess.Popen(
+                [self._binaries / program, *arguments],
+                cwd=self._folder,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                **self._account,
+            )
+
+    def _log(self) -> str:
+        return (self._folder / "log").read_text(errors="replace")[-4000:]
