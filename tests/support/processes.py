@@ -1,0 +1,87 @@
+"""Real processes for tests to kill, and ways to wait for what they do."""
+
+import asyncio
+import inspect
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+PATIENCE_SECONDS = 120
+
+_MAIN = """
+import asyncio, importlib, inspect, json, signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits SIG_IGN.
+result = getattr(importlib.import_module(sys.argv[1]), sys.argv[2])(*json.loads(sys.argv[3]))
+print(json.dumps(asyncio.run(result) if inspect.iscoroutine(result) else result, default=str))
+"""
+
+
+async def until(condition):
+    """The first true value of `condition()`, which may be async."""
+    give_up = time.monotonic() + PATIENCE_SECONDS
+    while time.monotonic() < give_up:
+        value = condition()
+        if value := await value if inspect.isawaitable(value) else value:
+            return value
+        await asyncio.sleep(0.02)
+    raise TimeoutError(f"{condition} never came true.")
+
+
+class Process:
+    def __init__(self, popen, output):
+        self.popen = popen
+        self._output = output
+
+    @property
+    def output(self) -> str:
+        """Both streams, so far."""
+        return self._output.read_text()
+
+    async def reaches(self, condition):
+        """Like `until`, but fails at once, with its output, if the process ends first."""
+
+        def check():
+            assert self.popen.poll() is None, self.output
+            return condition()
+
+        return await until(check)
+
+    async def ended(self) -> int:
+        await until(lambda: self.popen.poll() is not None)
+        return self.popen.returncode
+
+    async def result(self):
+        """What its function returned."""
+        assert await self.ended() == 0, self.output
+        return json.loads(self.output.splitlines()[-1])
+
+    def kill(self):
+        """`kill -9`."""
+        self.popen.kill()
+        self.popen.wait()
+
+
+@contextmanager
+def spawned(function, *args, lease_seconds=None):
+    """Call a test module's top-level function, async or not, in a process of its own.
+
+    It shares the test's database and provider server. `args` and its result travel as JSON.
+    """
+    module = ".".join(Path(inspect.getfile(function)).relative_to(ROOT).with_suffix("").parts)
+    command = [sys.executable, "-c", _MAIN, module, function.__name__, json.dumps(args)]
+    lease = {"TENUTO_LEASE_SECONDS": str(lease_seconds)} if lease_seconds else {}
+    with tempfile.NamedTemporaryFile() as output:
+        popen = subprocess.Popen(
+            command, cwd=ROOT, env=os.environ | lease, stdout=output, stderr=subprocess.STDOUT
+        )
+        process = Process(popen, Path(output.name))
+        try:
+            yield process
+        finally:
+            process.kill()
