@@ -1,7 +1,9 @@
 """Finds agents and workflows among the attributes of the user's modules."""
 
+import re
 import sys
 import tomllib
+import traceback
 from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
@@ -9,15 +11,17 @@ from types import ModuleType
 from typing import Any
 
 from tenuto.errors import ConfigError, TenutoError
+from tenuto.runtime.catalog import catalog_of
 from tenuto.runtime.definition import Definition
-from tenuto.runtime.runnable import reachable
 from tenuto.settings import settings
 
 
 def app_modules(given: Sequence[str] = ()) -> list[str]:
     """From `--app`, else `TENUTO_APP`, else `app` under `[tool.tenuto]` in pyproject.toml."""
     names = list(given) or [settings().app or ",".join(_from_pyproject())]
-    return [name.strip() for each in names for name in each.split(",") if name.strip()]
+    modules = (name.strip() for each in names for name in each.split(","))
+    # MODULE:NAME is what other commands take, so people give it here too.
+    return list(dict.fromkeys(re.sub(r":[\w-]+$", "", name) for name in modules if name))
 
 
 def find(target: str) -> Definition[Any]:
@@ -36,35 +40,31 @@ def find(target: str) -> Definition[Any]:
 def catalog(modules: Sequence[str]) -> dict[tuple[str, str], Definition[Any]]:
     """The modules' definitions and all that those may run, by kind and name."""
     named = [each for module in modules for each in _definitions(load_module(module)).values()]
-    found: dict[tuple[str, str], Definition[Any]] = {}
-    for definition in named:
-        other = found.setdefault((definition.kind, definition.name), definition)
-        if other is not definition:
-            raise ConfigError(
-                f"Two different {definition.kind}s are named {definition.name!r}, so a saved run "
-                "could belong to either. Rename one, or start its variable with '_'."
-            )
-    for part in reachable(*named):
-        if isinstance(part, Definition):
-            found.setdefault((part.kind, part.name), part)
-    return found
+    return catalog_of(named)
 
 
 def load_module(name: str) -> ModuleType:
     """A dotted name, looked for in the working directory first, or the path of a .py file."""
-    folder = Path.cwd()
-    if name.endswith(".py"):
-        if not Path(name).is_file():
-            raise ConfigError(f"There is no file {name}.")
-        folder, name = Path(name).resolve().parent, Path(name).stem
-    if str(folder) not in sys.path:
-        sys.path.insert(0, str(folder))
+    if not name.endswith(".py"):
+        return _import(name, Path.cwd())
+    file = Path(name).resolve()
+    if not file.is_file():
+        raise ConfigError(f"There is no file {name}.")
+    module = _import(file.stem, file.parent, Path.cwd())
+    if Path(getattr(module, "__file__", None) or "").resolve() != file:
+        raise ConfigError(f"Another module is already named {file.stem!r}. Rename {name}.")
+    return module
+
+
+def _import(name: str, *folders: Path) -> ModuleType:
+    sys.path[:0] = [folder for folder in dict.fromkeys(map(str, folders)) if folder not in sys.path]
     try:
         return import_module(name)
-    except TenutoError:
-        raise
     except Exception as error:
-        raise ConfigError(f"Cannot import {name}: {type(error).__name__}: {error}") from error
+        kind = "" if isinstance(error, TenutoError) else f"{type(error).__name__}: "
+        frames = [f for f in traceback.extract_tb(error.__traceback__) if f.name == "<module>"]
+        where = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
+        raise ConfigError(f"Cannot import {name}{where}: {kind}{error}") from error
 
 
 def _definitions(module: ModuleType) -> dict[str, Definition[Any]]:
@@ -82,4 +82,7 @@ def _from_pyproject() -> list[str]:
     except ValueError as error:
         raise ConfigError(f"Cannot read pyproject.toml: {error}") from None
     app = project.get("tool", {}).get("tenuto", {}).get("app", [])
-    return [app] if isinstance(app, str) else list(app)
+    modules = app if isinstance(app, list) else [app]
+    if not all(isinstance(module, str) for module in modules):
+        raise ConfigError("app under [tool.tenuto] must be a module's name, or a list of them.")
+    return modules

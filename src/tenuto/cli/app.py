@@ -1,6 +1,8 @@
-"""Assembles the commands, and turns expected errors into one line."""
+"""Assembles the commands, and ends each without a traceback where none would help."""
 
+import io
 import pkgutil
+import signal
 import sys
 from importlib import import_module
 from typing import Annotated
@@ -12,6 +14,8 @@ from tenuto.cli import commands
 from tenuto.cli.text import plain
 from tenuto.errors import TenutoError
 
+_INTERRUPTED = 130
+
 
 def build() -> typer.Typer:
     app = typer.Typer(
@@ -19,6 +23,7 @@ def build() -> typer.Typer:
         add_completion=False,
         rich_markup_mode=None,
         pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
     )
     app.callback()(_options)
     for module in pkgutil.iter_modules(commands.__path__):
@@ -27,22 +32,35 @@ def build() -> typer.Typer:
 
 
 def main() -> None:
+    """Typer itself ends quietly on Ctrl-C and on a closed pipe."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A model may say anything, in any locale.
+        sys.stdout.reconfigure(encoding="utf-8", errors="replace")
     try:
         build()(prog_name="tenuto")
-    except TenutoError as error:
+    except (TenutoError, OSError) as error:
         sys.exit(f"Error: {plain(str(error))}")
+    except SystemExit as exit:
+        if exit.code == _INTERRUPTED:
+            # Python now waits for any tool's thread. A second Ctrl-C skips that.
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+        raise
 
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        print(f"tenuto {tenuto.__version__}")
+        typer.echo(f"tenuto {tenuto.__version__}")
         raise typer.Exit
 
 
 def _options(
+    ctx: typer.Context,
     version: Annotated[
         bool,
         typer.Option("--version", help="Show the version.", callback=_print_version, is_eager=True),
     ] = False,
 ) -> None:
-    """Multi-agent LLM systems under a hard budget, saved call by call."""
+    """Multi-agent LLM systems under a hard budget, saved call by call.
+
+    New here? Try: tenuto demo
+    """
+    ctx.call_on_close(sys.stdout.flush)  # So that a closed pipe is met while Typer still watches.

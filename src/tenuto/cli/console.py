@@ -1,5 +1,6 @@
 """Results go to standard output, and everything else to standard error."""
 
+import re
 import sys
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
@@ -56,11 +57,16 @@ def note(text: str, style: str = "dim") -> None:
 
 def show(*renderables: RenderableType) -> None:
     out = console()
-    with out.capture() as captured:
-        for renderable in renderables:
+    for renderable in renderables:
+        if out.is_terminal:
             out.print(renderable)
-    for line in captured.get().removesuffix("\n").split("\n"):
-        print(line.rstrip(" "))
+        elif isinstance(renderable, Text):
+            print(renderable.plain)
+        else:
+            with out.capture() as captured:
+                out.print(renderable)
+            print(re.sub(r" +$", "", captured.get(), flags=re.MULTILINE), end="")
+    sys.stdout.flush()
 
 
 def print_json(value: Any) -> None:
@@ -69,14 +75,20 @@ def print_json(value: Any) -> None:
 
 
 def table(
-    headers: Sequence[str], rows: Iterable[Sequence[str | Text]], *, right: Collection[str] = ()
+    headers: Sequence[str],
+    rows: Iterable[Sequence[RenderableType]],
+    *,
+    right: Collection[str] = (),
+    whole: Collection[str] = (),
 ) -> Table:
-    """A cell that is a `str` is made safe. `right` names the columns of figures."""
+    """A cell that is a `str` is made safe. `right` names columns of figures, `whole` of ids."""
     grid = Table(box=None, pad_edge=False, header_style="bold")
     for header in headers:
-        is_figure = header in right
         grid.add_column(
-            header, justify="right" if is_figure else "left", overflow="fold", no_wrap=is_figure
+            header,
+            justify="right" if header in right else "left",
+            overflow="fold",
+            no_wrap=header in right or header in whole,
         )
     for row in rows:
         grid.add_row(*(styled(cell) if isinstance(cell, str) else cell for cell in row))

@@ -6,7 +6,7 @@ from contextlib import redirect_stdout
 from typing import Any
 
 from tenuto import discovery, runs
-from tenuto.errors import ConfigError
+from tenuto.errors import ConfigError, RunNotFound
 from tenuto.runtime.definition import Definition
 from tenuto.runtime.run import Run
 
@@ -15,6 +15,14 @@ def find_definition(target: str) -> Definition[Any]:
     """`MODULE:NAME`. What the module prints on import stays out of the command's result."""
     with redirect_stdout(sys.stderr):
         return discovery.find(target)
+
+
+def saved_model(run_id: str) -> str | None:
+    """The model with which this run was begun in place of its agents' own, if it exists."""
+    try:
+        return runs.load_sync(run_id).snapshot.record.options.get("model")
+    except RunNotFound:
+        return None
 
 
 def load_run(run_id: str, app: Sequence[str] | None) -> Run[Any]:

@@ -29,3 +29,9 @@ MaxCalls = Annotated[
     int | None,
     Option("--max-calls", metavar="N", min=0, help="The most model calls that the run may make."),
 ]
+By = Annotated[
+    str | None,
+    Option(
+        "--by", metavar="NAME", envvar=["USER", "USERNAME"], help="Who answers, for the record."
+    ),
+]

@@ -37,5 +37,5 @@ def counted(count: int, noun: str) -> str:
 def duration(seconds: float) -> str:
     for unit, length in ("d", 86_400), ("h", 3_600), ("min", 60):
         if seconds >= 2 * length:
-            return f"{seconds / length:.0f} {unit}"
+            return f"{seconds / length:.1f} {unit}"
     return f"{seconds:.1f} s"

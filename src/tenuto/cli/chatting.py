@@ -1,0 +1,92 @@
+"""A conversation at the terminal. Each message is a run."""
+
+import secrets
+import shlex
+import sys
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+import typer
+
+from tenuto import runs
+from tenuto.budget.limits import Budget
+from tenuto.cli.asking import ASKABLE, ask, read_line
+from tenuto.cli.console import note
+from tenuto.cli.inputs import input_for
+from tenuto.cli.outcome import address_of, conclude
+from tenuto.cli.progress import Display
+from tenuto.cli.watching import prepare_models, watch
+from tenuto.errors import InputError, RunError, RunNotFound
+from tenuto.journal.runs import UNFINISHED
+from tenuto.runtime.definition import Definition
+from tenuto.runtime.launch import RunOptions
+from tenuto.runtime.run import Run
+
+
+@dataclass
+class Chat:
+    agent: Definition[Any]
+    target: str
+    conversation: str
+    budget: Budget | None
+    model: str | None
+    by: str | None
+    _has_failed: bool = False
+
+    def talk(self) -> None:
+        if self.agent.kind != "agent":
+            raise InputError(f"{self.agent.name!r} is a workflow. Start it with: tenuto run")
+        earlier = runs.list_sync(conversation=self.conversation, limit=None)
+        prepare_models(self.agent, self.model)
+        if sys.stdin.isatty():
+            with suppress(ImportError):
+                import_module("readline")  # Gives input() editing and history.
+            note(f"Talking to {self.agent.name}. Ctrl-C stops a reply, and Ctrl-D leaves.")
+        try:
+            with suppress(EOFError):
+                self._converse([each.id for each in earlier[::-1] if each.status in UNFINISHED])
+        finally:
+            again = shlex.join([self.target, "--conversation", self.conversation])
+            note(f"\nTo come back to it: tenuto chat {again}")
+        if self._has_failed:
+            raise typer.Exit(1)
+
+    def _converse(self, unfinished: list[str]) -> None:
+        is_free = all(self._take_turn(run_id, None) for run_id in unfinished)
+        while is_free and (line := read_line("\nyou> ")) not in ("/exit", "/quit"):
+            if line:
+                is_free = self._take_turn(secrets.token_hex(8), line)
+
+    def _take_turn(self, run_id: str, text: str | None) -> bool:
+        """False if the conversation now waits for something that cannot be given here."""
+        try:
+            run = self._stream(run_id, text and input_for(self.agent, text))
+            while run.status == "waiting" and (open := [w for w in run.waits if w.kind in ASKABLE]):
+                for wait in open:
+                    run = ask(run, wait, self.by)
+                run = self._stream(run_id, None)
+            conclude(run, address_of(run_id, [self.target.rpartition(":")[0]]))
+        except KeyboardInterrupt:
+            # Left unfinished, it would go on ahead of the next message.
+            with suppress(InputError, RunNotFound):
+                self.agent.load_sync(run_id).cancel_sync()
+            note("\nCancelled.", "yellow")
+            if not sys.stdin.isatty():
+                raise
+        except (InputError, RunError) as error:
+            note(f"Error: {error}", "red")
+            self._has_failed = True
+            return text is not None or isinstance(error, RunError)
+        else:
+            return run.status != "waiting"
+        return True
+
+    def _stream(self, run_id: str, input: Any) -> Run[Any]:
+        options = RunOptions(
+            id=run_id, conversation=self.conversation, budget=self.budget, model=self.model
+        )
+        display = Display(self.agent.name)
+        with display.showing():
+            return watch(self.agent, input, options, display.add)

@@ -1,0 +1,149 @@
+"""The commands that answer a waiting run, and `tenuto cancel`."""
+
+from typing import Annotated
+
+from typer import Argument, Option, Typer
+
+from tenuto.cli.options import App, AsJson, By, RunId
+
+WhichWait = Annotated[
+    str | None,
+    Option("--wait", metavar="WAIT", help="Its id, name or path. Needed if several are open."),
+]
+
+
+def register(app: Typer) -> None:
+    for command in approve, deny, resume, send, rerun, supply, cancel:
+        app.command()(command)
+
+
+def approve(
+    id: RunId,
+    wait: WhichWait = None,
+    arguments: Annotated[
+        str | None, Option(metavar="JSON", help="Call the tool with these in place of the model's.")
+    ] = None,
+    by: By = None,
+    app: App = None,
+    as_json: AsJson = False,
+) -> None:
+    """Let a tool call go ahead."""
+    from tenuto.cli.asking import edited
+    from tenuto.cli.outcome import change
+
+    given = None if arguments is None else edited(arguments)
+    change(
+        id,
+        app,
+        lambda run, now: run.approve_sync(wait, arguments=given, by=by, proceed=now),
+        as_json=as_json,
+    )
+
+
+def deny(
+    id: RunId,
+    wait: WhichWait = None,
+    reason: Annotated[str, Option(metavar="TEXT", help="The model is told this.")] = "",
+    by: By = None,
+    app: App = None,
+    as_json: AsJson = False,
+) -> None:
+    """Refuse a tool call."""
+    from tenuto.cli.outcome import change
+
+    change(
+        id,
+        app,
+        lambda run, now: run.deny_sync(wait, reason=reason, by=by, proceed=now),
+        as_json=as_json,
+    )
+
+
+def resume(
+    id: RunId,
+    answer: Annotated[str | None, Argument(metavar="[ANSWER]", help="JSON, or text.")] = None,
+    wait: WhichWait = None,
+    by: By = None,
+    app: App = None,
+    as_json: AsJson = False,
+) -> None:
+    """Answer a workflow's question."""
+    from typing import Any
+
+    from tenuto.cli.asking import answer_for
+    from tenuto.cli.outcome import change
+    from tenuto.runtime.run import Run
+
+    def act(run: Run[Any], now: bool) -> Run[Any]:
+        named = (each for each in run.waits if wait in (None, each.id, each.name, each.path))
+        value = None if answer is None else answer_for(next(named, None), answer)
+        return run.resume_sync(value, wait=wait, by=by, proceed=now)
+
+    change(id, app, act, as_json=as_json)
+
+
+def send(
+    id: RunId,
+    event: Annotated[str, Argument(metavar="EVENT", help="Its name.")],
+    payload: Annotated[str | None, Argument(metavar="[PAYLOAD]", help="JSON, or text.")] = None,
+    event_id: Annotated[
+        str | None, Option(metavar="ID", help="An event sent twice with one id counts once.")
+    ] = None,
+    by: By = None,
+    app: App = None,
+    as_json: AsJson = False,
+) -> None:
+    """Deliver an event, now or for when the run awaits it."""
+    from tenuto.cli.arguments import value_of
+    from tenuto.cli.outcome import change
+
+    value = None if payload is None else value_of(payload, "The payload")
+    change(
+        id,
+        app,
+        lambda run, now: run.send_sync(event, value, event_id=event_id, by=by, proceed=now),
+        as_json=as_json,
+    )
+
+
+def rerun(
+    id: RunId, wait: WhichWait = None, by: By = None, app: App = None, as_json: AsJson = False
+) -> None:
+    """Run a tool again that a crash cut short."""
+    from tenuto.cli.outcome import change
+
+    change(id, app, lambda run, now: run.rerun_sync(wait, by=by, proceed=now), as_json=as_json)
+
+
+def supply(
+    id: RunId,
+    result: Annotated[str, Argument(metavar="RESULT", help="JSON, or text.")],
+    wait: WhichWait = None,
+    by: By = None,
+    app: App = None,
+    as_json: AsJson = False,
+) -> None:
+    """Give the result of a tool that a crash cut short."""
+    from tenuto.cli.arguments import value_of
+    from tenuto.cli.outcome import change
+
+    value = value_of(result, "The result")
+    change(
+        id,
+        app,
+        lambda run, now: run.supply_sync(wait, result=value, by=by, proceed=now),
+        as_json=as_json,
+    )
+
+
+def cancel(id: RunId, app: App = None, as_json: AsJson = False) -> None:
+    """End a run for good."""
+    from tenuto.cli.console import note, print_json
+    from tenuto.cli.lookup import load_run
+    from tenuto.cli.outcome import summary
+    from tenuto.cli.records import run_record
+
+    run = load_run(id, app).cancel_sync()
+    if as_json:
+        print_json(run_record(run))
+    note(summary(run), "")

@@ -1,0 +1,34 @@
+"""`tenuto chat`."""
+
+from typing import Annotated
+
+from typer import Option, Typer
+
+from tenuto.cli.options import By, ModelName, Target
+
+
+def register(app: Typer) -> None:
+    app.command()(chat)
+
+
+def chat(
+    target: Target,
+    conversation: Annotated[
+        str | None, Option(metavar="ID", help="Continue this conversation. Default: a new one.")
+    ] = None,
+    budget: Annotated[
+        str | None, Option(metavar="USD", help="The most that the whole conversation may cost.")
+    ] = None,
+    model: ModelName = None,
+    by: By = None,
+) -> None:
+    """Talk to an agent, and approve its tool calls as they come."""
+    import secrets
+
+    from tenuto.cli.arguments import budget_of
+    from tenuto.cli.chatting import Chat
+    from tenuto.cli.lookup import find_definition
+
+    conversation = conversation or f"chat-{secrets.token_hex(4)}"
+    shared = budget_of(budget, name=f"conversation:{conversation}")
+    Chat(find_definition(target), target, conversation, budget=shared, model=model, by=by).talk()

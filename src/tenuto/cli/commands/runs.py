@@ -1,0 +1,127 @@
+"""`tenuto runs` and `tenuto waits`."""
+
+from typing import Annotated
+
+from typer import Argument, Option, Typer
+
+from tenuto.cli.options import AsJson
+
+Limit = Annotated[int, Option("--limit", "-n", metavar="N", min=1, help="The most to list.")]
+
+
+def register(app: Typer) -> None:
+    app.command("runs")(list_runs)
+    app.command("waits")(list_waits)
+
+
+def list_runs(
+    name: Annotated[
+        str | None, Option("--name", metavar="NAME", help="Of this agent or workflow.")
+    ] = None,
+    status: Annotated[
+        str | None,
+        Option(
+            "--status",
+            metavar="STATUS",
+            help="queued, running, waiting, completed, failed or cancelled.",
+        ),
+    ] = None,
+    meta: Annotated[
+        list[str] | None, Option(metavar="KEY=VALUE", help="With this metadata. May be repeated.")
+    ] = None,
+    since: Annotated[
+        str | None, Option(metavar="TIME", help="Begun since then: 2h, 7d or 2026-01-31.")
+    ] = None,
+    until: Annotated[str | None, Option(metavar="TIME", help="Begun before then.")] = None,
+    group: Annotated[str | None, Option(metavar="NAME", help="In this group.")] = None,
+    conversation: Annotated[str | None, Option(metavar="ID", help="In this conversation.")] = None,
+    before: Annotated[str | None, Option(metavar="ID", help="The page after this run.")] = None,
+    limit: Limit = 20,
+    as_json: AsJson = False,
+) -> None:
+    """List runs, newest first."""
+    from itertools import product
+
+    from tenuto import runs
+    from tenuto.budget.money import format_usd
+    from tenuto.cli.arguments import moment_of, pairs_of, readings_of
+    from tenuto.cli.console import STATUS_STYLES, note, print_json, show, styled, table
+    from tenuto.cli.waiting import local_time
+
+    labels = pairs_of(meta, "--meta")
+    found = [
+        run
+        for values in product(*map(readings_of, labels.values()))
+        for run in runs.list_sync(
+            name=name,
+            status=status and status.lower(),  # type: ignore[arg-type]
+            metadata=dict(zip(labels, values, strict=True)),
+            since=moment_of(since, "--since") if since else None,
+            until=moment_of(until, "--until") if until else None,
+            group=group,
+            conversation=conversation,
+            before=before,
+            limit=limit + 1,
+        )
+    ]
+    page = sorted(found, key=lambda run: run.created_at, reverse=True)[:limit]
+    if as_json:
+        print_json([{**vars(run), "cost": f"{run.cost:f}"} for run in page])
+    elif page:
+        rows = (
+            (
+                run.id,
+                run.name,
+                styled(run.status, STATUS_STYLES[run.status]),
+                f"{run.calls:,}",
+                format_usd(run.cost),
+                styled(local_time(run.created_at), "dim"),
+            )
+            for run in page
+        )
+        headers = ("Run", "Name", "Status", "Calls", "Cost", "Began")
+        show(table(headers, rows, right=("Calls", "Cost")))
+    else:
+        note("No runs found.")
+    if len(found) > limit:
+        note(f"There are more. For the next page, add: --before {page[-1].id}")
+
+
+def list_waits(
+    id: Annotated[
+        str | None, Argument(metavar="[ID]", help="Only this run's, in full, with how to answer.")
+    ] = None,
+    limit: Limit = 100,
+    as_json: AsJson = False,
+) -> None:
+    """List what waits for an answer, oldest first."""
+    from tenuto import runs
+    from tenuto.cli.console import note, print_json, show, styled, table
+    from tenuto.cli.text import one_line
+    from tenuto.cli.waiting import in_full, local_time
+
+    found = runs.load_sync(id).waits if id else runs.waits_sync(limit=limit + 1)
+    page = found[:limit]
+    if as_json:
+        print_json(page)
+    elif not page:
+        note("Nothing is waiting.")
+    elif id:
+        show(*(line for wait in page for line in in_full(wait)))
+    else:
+        rows = (
+            (
+                wait.run_id,
+                wait.id,
+                styled(wait.kind, "yellow"),
+                one_line(wait.reason)
+                if wait.arguments is None
+                else f"{wait.name} {one_line(wait.arguments)}",
+                styled(local_time(wait.opened_at), "dim"),
+            )
+            for wait in page
+        )
+        show(table(("Run", "Wait", "Kind", "For", "Since"), rows, whole=("Run", "Wait")))
+        note("To see one in full, and how to answer it: tenuto waits RUN")
+    if len(found) > limit:
+        note("There are more. Raise --limit to see them.")

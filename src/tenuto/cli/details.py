@@ -1,0 +1,91 @@
+"""What `tenuto show` prints: a whole run in brief, or one node in full."""
+
+import shlex
+from collections.abc import Iterator
+from typing import Any
+
+from rich.console import RenderableType
+from rich.text import Text
+
+from tenuto.cli.console import STATUS_STYLES, styled
+from tenuto.cli.outcome import summary
+from tenuto.cli.text import one_line, plain_json, readable
+from tenuto.cli.tree import every_node, tree_table
+from tenuto.cli.waiting import in_full, local_time
+from tenuto.journal.runs import UNFINISHED
+from tenuto.messages import Attachment, Message, Prompt, Reasoning, Request, ToolCall, ToolResult
+from tenuto.runtime.report import REPLIES
+from tenuto.runtime.run import Run
+from tenuto.runtime.views import TreeNode
+
+
+def overview(run: Run[Any]) -> Iterator[RenderableType]:
+    yield styled(summary(run), f"bold {STATUS_STYLES[run.status]}")
+    facts = [f"{run.name}, begun {local_time(run.created_at)}"]
+    if run.progress and run.status != "completed":
+        facts.append(f"step {run.progress.position} of {run.progress.total}: {run.progress.label}")
+    facts += [f"{key}={one_line(value)}" for key, value in run.metadata.items()]
+    yield styled(" · ".join(facts), "dim")
+    if run.tree is None:
+        return
+    yield from ("", tree_table(run.tree))
+    for wait in run.waits if run.status in UNFINISHED else ():
+        yield ""
+        yield from in_full(wait)
+    yield from _section("Error", run.error)
+    yield from _section("Output", run.tree.output)
+    if calls := [node.path for node in every_node(run.tree) if node.model]:
+        example = shlex.join([run.id, calls[-1]])
+        yield styled(f"\nOne call in full: tenuto show {example}", "dim")
+
+
+def details(node: TreeNode, request: Request | None) -> Iterator[Text]:
+    if request:
+        yield from _request(request)
+        if node.output is not None:
+            yield from _section("Reply", _said(REPLIES.load(node.output)))
+    else:
+        yield from _section("Input", node.input)
+        yield from _section("Output", node.output)
+    if failure := node.node.error:
+        yield from _section("Error", failure["message"])
+        yield from _section("Traceback", failure.get("traceback"))
+
+
+def _request(request: Request) -> Iterator[Text]:
+    tools = "" if request.allow_tools else ", tools forbidden"
+    yield from _section("Settings", f"max_tokens {request.max_tokens}{tools}")
+    yield from _section("Instructions", request.instructions or None)
+    for tool in request.tools:
+        yield from _section(
+            f"Tool {tool.name}", f"{tool.description}\n{plain_json(tool.parameters)}"
+        )
+    yield from _section("Output schema", plain_json(request.output) if request.output else None)
+    for message in request.messages:
+        title = "User" if isinstance(message, Prompt) else "Assistant"
+        if isinstance(message, ToolResult):
+            title = f"{'Error from' if message.is_error else 'Result of'} {message.name}"
+        yield from _section(title, _said(message))
+
+
+def _said(message: Message) -> str:
+    if isinstance(message, ToolResult):
+        return readable(message.content)
+    lines = []
+    for part in message.content if isinstance(message, Prompt) else message.parts:
+        match part:
+            case Attachment():
+                lines.append(f"({part.media_type}, {len(part.data):,} bytes)")
+            case ToolCall():
+                lines.append(f"→ {part.name} {part.arguments}")
+            case Reasoning():
+                lines.append(f"(reasoning) {part.text}")
+            case _:
+                lines.append(part if isinstance(part, str) else part.text)
+    return "\n".join(lines)
+
+
+def _section(title: str, body: Any) -> Iterator[Text]:
+    if body is not None:
+        yield styled(f"\n{title}", "bold cyan")
+        yield Text(readable(body))

@@ -1,0 +1,152 @@
+"""What a run is doing: a live display on a terminal, and a plain line per event in a pipe."""
+
+import string
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, redirect_stdout
+from dataclasses import dataclass, field
+from decimal import Decimal
+
+from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
+from rich.live import Live
+from rich.spinner import Spinner
+from rich.text import Text
+
+from tenuto import events
+from tenuto.budget.money import format_usd
+from tenuto.cli.console import console, styled
+from tenuto.cli.text import counted, duration, one_line
+from tenuto.journal.tree import parent_of
+
+_MOST_SHOWN = 8
+_TAIL_LINES = 3
+_KEY_CHARACTERS = f"{string.ascii_letters}{string.digits}-_."
+
+
+@dataclass
+class _Activity:
+    name: str
+    depth: int
+    began: float = field(default_factory=time.monotonic)
+    text: str = ""
+    is_reasoning: bool = False
+
+
+class Display:
+    """Finished steps scroll by. Below them is what is under way, with its text as it streams."""
+
+    def __init__(self, name: str, *, quiet: bool = False, below: RenderableType = "") -> None:
+        self._console = console(stderr=True)
+        self._is_quiet = quiet
+        self._below = below
+        self._active = {"": _Activity(name, 0)}
+        self._has_begun = False
+        self._cost, self._calls = Decimal(0), 0
+        self._spinner = Spinner("dots", style="cyan")
+        self._changing = threading.Lock()
+
+    @contextmanager
+    def showing(self) -> Iterator[None]:
+        """Meanwhile, what the user's code prints goes with the progress, not the result."""
+        live = Live(self, console=self._console, transient=True, refresh_per_second=10)
+        with redirect_stdout(sys.stderr), live if self._console.is_terminal else nullcontext():
+            yield
+
+    def add(self, event: events.Event) -> None:
+        with self._changing:
+            lines = list(self._apply(event))
+        for line in () if self._is_quiet else lines:
+            self._console.print(line, soft_wrap=True)
+
+    def _apply(self, event: events.Event) -> Iterator[Text]:
+        self._has_begun = True
+        match event:
+            case events.StepStarted() if event.kind != "wait":
+                self._begin(event.path, event.name)
+            case events.StepFinished() if event.kind != "wait":
+                # A sub-agent is reported once, as the tool call that it answers.
+                is_delegated = parent_of(event.path).rpartition("/")[2].startswith("tool:")
+                line = self._end(event.path, event.name, event.error)
+                yield from () if is_delegated else (line,)
+            case events.ToolCalled():
+                caller = self._owner(event.path)
+                if caller is self._active[""] and caller.text.strip() and not caller.is_reasoning:
+                    yield styled(caller.text.strip(), "dim")
+                caller.text = ""
+                self._begin(event.path, event.name)
+                call = styled(f"{event.name} {one_line(event.arguments)}", "dim")
+                yield Text.assemble(("→ ", "cyan"), call)
+            case events.ToolReturned(preliminary=False):
+                error = one_line(event.content) if event.is_error else None
+                yield self._end(event.path, event.name, error)
+            case events.TextDelta() | events.ReasoningDelta():
+                speaker, is_reasoning = self._owner(event.path), event.type == "reasoning"
+                if speaker.is_reasoning != is_reasoning:
+                    speaker.text, speaker.is_reasoning = "", is_reasoning
+                speaker.text += event.text
+            case events.Retracted():
+                self._owner(event.path).text = ""
+                yield styled(f"The call at {event.path} broke off.", "yellow")
+            case events.CostBooked():
+                self._cost += event.usd
+                self._calls += 1
+            case events.WaitOpened():
+                self._begin(event.path, f"{event.name} (waiting)")
+            case events.ThresholdCrossed():
+                whose = f"The budget {event.budget!r}" if event.budget else "The run's budget"
+                figures = f"{format_usd(event.spent)} of {format_usd(event.cap)}"
+                yield styled(f"{whose} is {event.percent}% spent: {figures}.", "yellow")
+            case events.StepFinished():
+                self._active.pop(event.path, None)
+
+    def _owner(self, path: str) -> _Activity:
+        while path not in self._active:
+            path = parent_of(path)
+        return self._active[path]
+
+    def _begin(self, path: str, name: str) -> None:
+        self._active.pop(path, None)
+        self._active[path] = _Activity(name, self._owner(path).depth + 1)
+
+    def _end(self, path: str, name: str, error: str | None) -> Text:
+        activity = self._active.pop(path, None)
+        took = f"  {duration(time.monotonic() - activity.began)}" if activity else ""
+        mark = ("✗ ", "red") if error else ("✓ ", "green")
+        problem = styled(f"  {one_line(error)}" if error else "", "red")
+        return Text.assemble(mark, styled(name), (took, "dim"), problem)
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        with self._changing:
+            ordered = sorted(self._active.items(), key=lambda item: item[0].split("/"))
+        now, spinner = time.monotonic(), self._spinner.render(time.monotonic())
+        shown = [activity for _, activity in ordered[:_MOST_SHOWN]]
+        speakers = sum(bool(activity.text) for activity in shown)
+        room = max(console.height - _MOST_SHOWN - 4, _TAIL_LINES) // max(speakers, 1)
+        for activity in shown:
+            indent, took = "  " * activity.depth, duration(now - activity.began)
+            if not activity.depth and self._has_begun:
+                took += f" · {counted(self._calls, 'call')} · {format_usd(self._cost)}"
+            elif not activity.depth and now - activity.began > 2:
+                took += " · waiting for its turn, or for another process to let go"
+            yield Text.assemble(
+                indent, str(spinner), " ", styled(activity.name, "bold"), (f"  {took}", "dim")
+            )
+            most = min(room, _TAIL_LINES) if activity.depth and speakers > 1 else room
+            for line in _tail(activity, console, options.max_width - len(indent) - 2, most):
+                yield Text.assemble(indent, "  ", line)
+        if hidden := len(ordered) - len(shown):
+            yield Text(f"  and {hidden} more", "dim")
+        if self._below:
+            yield self._below
+
+
+def _tail(activity: _Activity, console: Console, width: int, most: int) -> list[Text]:
+    """The last word is held back: it may be the start of a key."""
+    text = activity.text[-20_000:]
+    whole_words = text.rstrip(_KEY_CHARACTERS).strip()
+    if not (whole_words and most):
+        return []
+    style = "dim italic" if activity.is_reasoning else "dim" if activity.depth else ""
+    return list(styled(whole_words, style).wrap(console, max(width, 10)))[-most:]

@@ -1,0 +1,125 @@
+"""A run as a tree, with the model, tokens, dollars and time of each node."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from difflib import get_close_matches
+from typing import Any
+
+from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
+from rich.measure import Measurement
+from rich.table import Table
+from rich.text import Text
+
+from tenuto.budget.money import format_usd, to_usd
+from tenuto.cli.console import STATUS_STYLES, styled, table
+from tenuto.cli.text import counted, duration, one_line
+from tenuto.errors import InputError
+from tenuto.runtime.run import Run
+from tenuto.runtime.views import TreeNode, Wait
+
+_FIGURES = ("Tokens in", "Out", "Cost", "Time")
+
+
+def tree_table(top: TreeNode) -> Table:
+    return table(("Step", *_FIGURES), _rows(top, "", ""), right=_FIGURES)
+
+
+def find_node(run: Run[Any], path: str, attempt: int | None) -> TreeNode:
+    nodes = list(every_node(run.tree)) if run.tree else []
+    attempts = [node for node in nodes if node.path == path]
+    if not attempts:
+        like = get_close_matches(path, {node.path for node in nodes}, cutoff=0.3)
+        hint = f" The nearest: {', '.join(like)}." if like else ""
+        raise InputError(f"Run {run.id} has nothing at {path!r}.{hint}")
+    if attempt and attempt > len(attempts):
+        raise InputError(f"{path!r} has had {counted(len(attempts), 'attempt')}.")
+    return attempts[attempt - 1 if attempt else -1]
+
+
+def every_node(node: TreeNode) -> Iterator[TreeNode]:
+    yield node
+    for child in node.children:
+        yield from every_node(child)
+
+
+@dataclass
+class _Branch:
+    """A line of the tree. Where it wraps, the trunk goes on beside it."""
+
+    branch: str
+    trunk: str
+    text: Text
+
+    def __rich_measure__(self, console: Console, options: ConsoleOptions) -> Measurement:
+        return Measurement(len(self.branch) + 10, len(self.branch) + self.text.cell_len)
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        first, *rest = self.text.wrap(console, max(options.max_width - len(self.trunk), 10))
+        yield Text.assemble((self.branch, "dim"), first)
+        yield from (Text.assemble((self.trunk, "dim"), line) for line in rest)
+
+
+def _rows(node: TreeNode, branch: str, trunk: str) -> Iterator[tuple[RenderableType, ...]]:
+    style = "" if node.model or not node.path else "dim"
+    figures = ("", "", "")
+    if node.usage.calls:
+        cost = ("~" if node.estimated else "") + format_usd(node.cost)
+        figures = (f"{node.usage.input_tokens:,}", f"{node.usage.output_tokens:,}", cost)
+    took = "" if node.kind == "decision" else duration(node.seconds)
+    text = Text(" ").join([*_label(node), *_remarks(node)])
+    yield _Branch(branch, trunk, text), *(Text(figure, style) for figure in (*figures, took))
+    for child in node.children:
+        fork, below = ("└ ", "  ") if child is node.children[-1] else ("├ ", "│ ")
+        yield from _rows(child, trunk + fork, trunk + below)
+
+
+def _label(node: TreeNode) -> Iterator[Text]:
+    """Starts with the last part of the node's path."""
+    segment = node.node.segment or node.name
+    is_named = node.kind not in ("model", "turn", "decision", "wait")
+    if is_named and node.name not in segment:
+        yield from (styled(segment), styled(node.name, "bold"))
+    else:
+        yield styled(segment, "bold" if is_named else "")
+    if node.model:
+        yield styled(node.model.split(":", 1)[-1].rstrip("/").rpartition("/")[2], "cyan")
+
+
+def _remarks(node: TreeNode) -> Iterator[Text]:
+    if node.attempt > 1:
+        yield Text(f"(attempt {node.attempt})", "dim")
+    if node.kind == "decision" and node.status == "completed":
+        yield styled(f"→ {_decision(node.output)}", "magenta")
+    if node.status not in ("completed", "suspended"):
+        yield Text(node.status, STATUS_STYLES[node.status])
+    if node.error and not any(child.error == node.error for child in node.children):
+        yield styled(one_line(node.error, 200), "red")
+    if node.kind == "tool_call" and node.output and node.output["is_error"]:
+        yield styled(one_line(node.output["content"]), "red")
+    if node.kind == "wait" and node.status == "completed":
+        yield styled(f"→ {_answer(Wait.of(node.node))}", "magenta")
+    if limit := node.node.noted("limit"):
+        yield styled(f"hit {limit}", "yellow")
+    if node.model and node.estimated:
+        yield Text("estimated", "yellow")
+    if node.model and node.over_hold:
+        yield Text(f"over its hold of {format_usd(to_usd(node.node.hold))}", "bold red")
+
+
+def _decision(value: object) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, dict) and value.keys() == {"score", "satisfied"}:
+        score = f", score {value['score']:g}" if isinstance(value["score"], float) else ""
+        return ("good enough" if value["satisfied"] else "not yet") + score
+    return one_line(value, 60)
+
+
+def _answer(wait: Wait) -> str:
+    if wait.timed_out:
+        return "slept" if wait.kind == "sleep" else "timed out"
+    said = one_line(wait.answer, 60)
+    if wait.kind == "approval":
+        said = "approved" if wait.answer["approved"] else "denied"
+        said += " with edits" if wait.answer.get("arguments") else ""
+    return f"{said} by {wait.by}" if wait.by else said

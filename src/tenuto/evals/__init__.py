@@ -1,0 +1,1 @@
+"""Scoring agents and workflows on files of cases."""

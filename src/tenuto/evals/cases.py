@@ -1,0 +1,144 @@
+"""Reads a file of cases, CSV or JSON Lines, as people and spreadsheets save it."""
+
+import csv
+import io
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from tenuto.errors import InputError
+
+MAX_FILE_BYTES = 50_000_000
+_HEADER_WITHIN = 20
+_DELIMITERS = ",;\t|"
+_NO_DELIMITER = "\x1f"
+
+
+@dataclass(frozen=True)
+class Case:
+    """One row. A column is found whatever its letter case."""
+
+    line: int
+    """Where it starts in the file."""
+    values: Mapping[str, Any]
+    """By column, in lower case. Text is trimmed. From CSV, all is text."""
+
+    def __getitem__(self, column: str) -> Any:
+        return self.values[_key(column)]
+
+
+def read_cases(path: str | Path, columns: Sequence[str]) -> list[Case]:
+    """Every row that is not blank. Each has `columns`, and whatever others the file holds."""
+    text, wanted = _text_of(Path(path)), [_key(column) for column in columns]
+    is_json = Path(path).suffix.lower() in (".jsonl", ".ndjson", ".json")
+    read = _json_lines if is_json or text.lstrip().startswith("{") else _table
+    try:
+        cases = list(read(text, wanted)) if text.strip() else []
+    except InputError as error:
+        raise InputError(f"Cannot read {path}: {error}") from None
+    if not cases:
+        raise InputError(f"{path} has no cases.")
+    return cases
+
+
+def _key(column: str) -> str:
+    return "_".join(column.casefold().split())
+
+
+def _text_of(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+        if len(data) > MAX_FILE_BYTES:
+            raise InputError(f"{path} is over the limit of {MAX_FILE_BYTES:,} bytes. Split it.")
+        return io.StringIO(data.decode("utf-8-sig"), newline=None).read()
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise InputError(f'{path} is not UTF-8 text. Save it as "CSV UTF-8".') from None
+
+
+def _json_lines(text: str, wanted: Sequence[str]) -> Iterator[Case]:
+    for line, source in enumerate(text.split("\n"), 1):
+        if not source.strip():
+            continue
+        try:
+            row = json.loads(source)
+        except (ValueError, RecursionError):
+            row = None
+        if not isinstance(row, dict):
+            raise InputError(
+                f"line {line} is not a JSON object. Put one on each line, with no [ ] or commas around."
+            )
+        _check_columns([*map(_key, row)], wanted, line)
+        yield Case(line, {_key(k): v.strip() if isinstance(v, str) else v for k, v in row.items()})
+
+
+def _table(text: str, wanted: Sequence[str]) -> Iterator[Case]:
+    header_line, header, delimiter = _find_header(text, wanted)
+    _check_columns(header, wanted, header_line)
+    needed = max((header.index(column) + 1 for column in wanted), default=0)
+    # With one column, a comma is part of the text.
+    for line, cells in _rows(text, delimiter if len(header) > 1 else _NO_DELIMITER, header_line):
+        if [*map(_key, cells)] == header:
+            continue  # The header, or its repeat where files were joined.
+        if any(cells[len(header) :]) or len(cells) < needed:
+            raise InputError(
+                f"line {line} has {len(cells)} cell{'s' * (len(cells) > 1)}, "
+                f"and the header has {len(header)}. "
+                f"Put quotes around a cell that holds {delimiter!r} or a line break."
+            )
+        padded = cells + [""] * len(header)
+        yield Case(line, {name: cell for name, cell in zip(header, padded, strict=False) if name})
+
+
+def _find_header(text: str, wanted: Sequence[str]) -> tuple[int, list[str], str]:
+    """Of the first lines, the earliest that names the most wanted columns. A title names none."""
+    lines = ((n, line) for n, line in enumerate(io.StringIO(text), 1) if line.strip())
+    candidates = [
+        (number, [*map(_key, next(csv.reader([line[:100_000]], _dialect(delimiter))))], delimiter)
+        for number, line in islice(lines, _HEADER_WITHIN)
+        for delimiter in _DELIMITERS
+    ]
+
+    def merit(candidate: tuple[int, list[str], str]) -> tuple[int, int, int]:
+        number, names, _ = candidate
+        return len(set(wanted) & set(names)), -number, len(names)
+
+    return max(candidates, key=merit)
+
+
+def _check_columns(names: Sequence[str], wanted: Sequence[str], line: int) -> None:
+    for column in wanted:
+        if column not in names:
+            found = ", ".join(filter(None, names))
+            raise InputError(f"there is no column {column!r}. Line {line} has: {found:.200}.")
+        if names.count(column) > 1:
+            raise InputError(f"line {line} has two columns named {column!r}.")
+
+
+def _rows(text: str, delimiter: str, first: int) -> Iterator[tuple[int, list[str]]]:
+    """From line `first` on, each with the line where it starts."""
+    lines = (line.rstrip(" \n") + "\n" for line in islice(io.StringIO(text), first - 1, None))
+    reader = csv.reader(lines, _dialect(delimiter), strict=True)
+    line = first
+    try:
+        for row in reader:
+            if any(cells := [cell.strip() for cell in row]):
+                yield line, cells
+            line = first + reader.line_num
+    except csv.Error as error:
+        raise InputError(
+            f"the row at line {line} is not valid CSV ({error}). Check its quotes."
+        ) from None
+
+
+def _dialect(separator: str) -> type[csv.Dialect]:
+    class Typed(csv.excel):
+        delimiter = separator
+        skipinitialspace = True
+
+    return Typed

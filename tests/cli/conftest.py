@@ -1,0 +1,8 @@
+import pytest
+
+from tests.support import cli
+
+
+@pytest.fixture
+def tenuto():
+    return cli.tenuto
