@@ -77,6 +77,11 @@ async def list(
     """Newest first. For the next page, pass the last run's id as `before`."""
     if status not in (None, *get_args(RunStatus)):
         raise InputError(f"A status is one of {', '.join(get_args(RunStatus))}, not {status!r}.")
+    if not isinstance(metadata, Mapping | None):
+        raise InputError(f"metadata= must be a dict, not {type(metadata).__name__}.")
+    for time in (since, until):
+        if not isinstance(time, datetime | None):
+            raise InputError(f"since= and until= take a datetime, not {time!r:.80}.")
     for text in (name, group, conversation, before, *(metadata or ())):
         if text is not None:
             check_label(text, "A filter")

@@ -1,16 +1,17 @@
 """Finding runs and waits."""
 
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, exists, select, tuple_
+from sqlalchemy import ColumnElement, Connection, exists, or_, select, tuple_
 
 from tenuto.journal import nodes
 from tenuto.journal.creation import label_digest
 from tenuto.journal.nodes import IS_OPEN_WAIT, Node
-from tenuto.journal.runs import UNFINISHED, RunRecord
+from tenuto.journal.runs import UNFINISHED, RunRecord, get
 from tenuto.journal.tables import budgets, labels, runs
 from tenuto.journal.tables import nodes as nodes_table
 
@@ -52,6 +53,8 @@ class Filter:
 
 def newest(conn: Connection, wanted: Filter, limit: int | None) -> list[tuple[RunRecord, int, int]]:
     """Each run with its cost and its number of model calls."""
+    if wanted.before:
+        get(conn, wanted.before)  # An unknown id must not read as the end of the list.
     query = (
         select(runs, budgets.c.spent, budgets.c.calls)
         .join(budgets, budgets.c.key == "run:" + runs.c.id)
@@ -67,7 +70,10 @@ def newest(conn: Connection, wanted: Filter, limit: int | None) -> list[tuple[Ru
 
 
 def open_waits(conn: Connection, limit: int, offset: int) -> list[Node]:
-    """Oldest first. A failed run's waits take no answers, so they are left out."""
-    is_live = exists().where(runs.c.id == nodes_table.c.run_id, runs.c.status.in_(UNFINISHED))
-    page = nodes.SELECT.where(IS_OPEN_WAIT, is_live).order_by(nodes_table.c.started_at)
-    return nodes.read(conn, page.limit(limit).offset(offset), content=False)
+    """Oldest first. Those that are overdue, or in a failed run, take no answer and are left out."""
+    wait = nodes_table.c
+    is_live = exists().where(runs.c.id == wait.run_id, runs.c.status.in_(UNFINISHED))
+    is_in_time = or_(wait.deadline.is_(None), wait.deadline > time.time())
+    query = nodes.SELECT.where(IS_OPEN_WAIT, is_live, is_in_time)
+    page = query.order_by(wait.started_at, wait.run_id, wait.path).limit(limit).offset(offset)
+    return nodes.read(conn, page, content=False)

@@ -9,11 +9,11 @@ from tenuto.errors import AnswerRefused
 from tenuto.events import WaitKind
 from tenuto.journal import waits
 from tenuto.journal.nodes import Node
-from tenuto.journal.runs import Snapshot
+from tenuto.journal.runs import RunRecord, Snapshot
 from tenuto.runtime import shape
 from tenuto.runtime.runnable import Runnable, reachable
 from tenuto.runtime.views import Wait
-from tenuto.runtime.waiting import wait_id
+from tenuto.runtime.waiting import objection, wait_id
 from tenuto.values import explain
 
 _HOW_TO_ANSWER = {
@@ -25,28 +25,41 @@ _HOW_TO_ANSWER = {
 }
 
 
-def find_wait(snapshot: Snapshot, wanted: str | Wait | None, kinds: Sequence[WaitKind]) -> Node:
-    """`wanted` is a wait, its id, its path or its name. It may be left out if there is only one."""
+def find_wait(
+    seen: Snapshot, snapshot: Snapshot, wanted: str | Wait | None, kinds: Sequence[WaitKind]
+) -> Node:
+    """`wanted` is a wait, its id, its path or its name. It may be left out if there is only one.
+
+    It means a wait that the caller has `seen` open, if there is one, and not a later namesake.
+    """
     run = snapshot.record
     key = wanted.id if isinstance(wanted, Wait) else wanted
-    every = [node for node in snapshot.tree.below() if node.kind == "wait"]
-    if key is None:
-        named = [wait for wait in every if wait.noted("kind") in kinds]
-    else:
-        named = [wait for wait in every if key in (wait_id(wait), wait.path, wait.name)]
+
+    def is_meant(wait: Node) -> bool:
+        if key is None:
+            return wait.noted("kind") in kinds
+        return key in (wait_id(wait), wait.path, wait.name)
+
+    every = _waits_in(snapshot)
+    shown = [wait for wait in _waits_in(seen) if wait.status == "waiting"]
+    ids = {wait_id(wait) for wait in shown if is_meant(wait)}
+    if key is None and shown and not ids:
+        _check_kind(shown[0], kinds)
+    if len(ids) > 1:
+        raise _ambiguous(run, shown)
+    named = [wait for wait in every if (wait_id(wait) in ids if ids else is_meant(wait))]
     matches = [wait for wait in named if wait.status == "waiting"]
-    open_waits = ", ".join(f"{wait_id(w)} ({w.name})" for w in every if w.status == "waiting")
+    still_open = [wait for wait in every if wait.status == "waiting"]
 
     if len(matches) > 1:
-        raise AnswerRefused(f"Run {run.id} has several open waits. Name one of: {open_waits}.")
+        raise _ambiguous(run, still_open)
     if not matches and named:
         return max(named, key=lambda wait: wait.started_at)  # The journal says why it is closed.
     if not matches:
         missing = "no such wait" if key is None else f"no wait {key!r}"
-        status = f"Open: {open_waits}." if open_waits else f"It is {run.status}."
+        status = f"Open: {_listed(still_open)}." if still_open else f"It is {run.status}."
         raise AnswerRefused(f"Run {run.id} has {missing}. {status}")
-    if (kind := matches[0].noted("kind")) not in kinds:
-        raise AnswerRefused(f"The wait {matches[0].name!r} is {_HOW_TO_ANSWER[kind]}.")
+    _check_kind(matches[0], kinds)
     if run.is_finished:
         raise AnswerRefused(waits.why_closed(run, matches[0]))
     return matches[0]
@@ -54,17 +67,16 @@ def find_wait(snapshot: Snapshot, wanted: str | Wait | None, kinds: Sequence[Wai
 
 def check_answer(snapshot: Snapshot, definition: Runnable | None, wait: Node, value: Any) -> None:
     """By the wait's own type where the definition is at hand, else by its stored JSON Schema."""
-    asker = definition and shape.lineage(definition, snapshot.tree, wait.path, {})[-1]
+    asker = None
+    if definition and snapshot.tree.get(wait.path):
+        asker = shape.lineage(definition, snapshot.tree, wait.path, {})[-1]
     if asker is None:
-        check_schema(wait, value)
-        return
-    try:
-        asker.check_answer(wait, value)
-    except ValidationError as error:
-        raise misfit(wait.name, explain(error)) from None
+        _check_schema(wait, value)
+    elif problem := objection(asker, wait, value):
+        raise misfit(wait.name, problem)
 
 
-def check_schema(wait: Node, value: Any) -> None:
+def _check_schema(wait: Node, value: Any) -> None:
     from jsonschema import Draft202012Validator
     from jsonschema.exceptions import best_match
     from referencing import Registry
@@ -76,8 +88,8 @@ def check_schema(wait: Node, value: Any) -> None:
         raise misfit(wait.name, problem.removeprefix(": "))
 
 
-def check_event(definition: Runnable | None, event: str, payload: Any) -> bool:
-    """Check an event against the steps that await it. False if none is in sight."""
+def check_event(definition: Runnable | None, event: str, payload: Any) -> None:
+    """Refuse a payload that fits none of the steps in sight that await this event."""
     codecs = [c for r in (reachable(definition) if definition else ()) if (c := r.awaits(event))]
     problems = []
     for codec in codecs:
@@ -87,8 +99,26 @@ def check_event(definition: Runnable | None, event: str, payload: Any) -> bool:
             problems.append(explain(error))
     if codecs and len(problems) == len(codecs):
         raise misfit(event, problems[0])
-    return bool(codecs)
 
 
 def misfit(name: str, problem: str) -> AnswerRefused:
     return AnswerRefused(f"That does not fit {name!r}: {problem}.")
+
+
+def _waits_in(snapshot: Snapshot) -> list[Node]:
+    return [node for node in snapshot.tree.below() if node.kind == "wait"]
+
+
+def _listed(open_waits: list[Node]) -> str:
+    return ", ".join(f"{wait_id(wait)} ({wait.name})" for wait in open_waits)
+
+
+def _ambiguous(run: RunRecord, open_waits: list[Node]) -> AnswerRefused:
+    return AnswerRefused(
+        f"Run {run.id} has several open waits. Name one of: {_listed(open_waits)}."
+    )
+
+
+def _check_kind(wait: Node, kinds: Sequence[WaitKind]) -> None:
+    if (kind := wait.noted("kind")) not in kinds:
+        raise AnswerRefused(f"The wait {wait.name!r} is {_HOW_TO_ANSWER[kind]}.")

@@ -10,6 +10,7 @@ from tenuto.errors import BudgetExceeded, DefinitionChanged, RunError, RunFailed
 from tenuto.events import RunStatus
 from tenuto.journal.nodes import Failure, Node
 from tenuto.journal.runs import Snapshot
+from tenuto.journal.tree import parent_of
 from tenuto.messages import Citation, Reply
 from tenuto.runtime import shape
 from tenuto.runtime.halts import Changed
@@ -75,18 +76,29 @@ class Report(Generic[T]):
     @property
     def outputs(self) -> dict[str, Any]:
         """The output of each finished step of a workflow, and of each parallel branch."""
-        found = {}
         tree, top = self.snapshot.tree, self._top
-        for step in shape.declared_children(tree, top) if top and top.kind == "workflow" else ():
+        if top is None or top.kind != "workflow":
+            return {}
+        found, previous = {}, top.given
+        for step in shape.declared_children(tree, top):
             part = self.definition.parts().get(step.name) if self.definition else None
-            for branch in tree.children(step.path) if step.kind == "parallel" else ():
-                if branch.status == "completed":
-                    found[branch.name] = self._restore(
-                        branch, part and part.parts().get(branch.name)
-                    )
             if step.status == "completed":
-                found[step.name] = self._restore(step, part)
+                if not shape.hands_on_previous(tree, step):
+                    previous = self._restore(step, part)
+                found |= {**(previous if step.kind == "parallel" else {}), step.name: previous}
+            elif step.kind == "parallel":
+                parts = part.parts() if part else {}
+                for branch in tree.children(step.path):
+                    if branch.status == "completed":
+                        found[branch.name] = self._restore(branch, parts.get(branch.name))
         return found
+
+    @property
+    def decisions(self) -> dict[str, Any]:
+        """By path: the key that each `route` went by, and whether each `when` held."""
+        choices = {node.path for node in self._latest("route", "when")}
+        made = (node for node in self._latest("decision") if node.status == "completed")
+        return {parent_of(n.path): n.result for n in made if parent_of(n.path) in choices}
 
     @property
     def cost(self) -> Decimal:
@@ -131,9 +143,11 @@ class Report(Generic[T]):
 
     @property
     def answers(self) -> list[Wait]:
-        """The waits that are over: who answered what, and when."""
-        waits = (node for node in self._nodes if node.kind == "wait")
-        return [Wait.of(node) for node in waits if node.status == "completed"]
+        """Who answered what and when, and which waits timed out, oldest first."""
+        waits = [n for n in self._nodes if n.kind == "wait" and n.noted("kind") != "sleep"]
+        refused = {(n.path, n.attempt - 1) for n in waits if n.noted("refusal")}
+        over = (n for n in waits if n.status == "completed" and (n.path, n.attempt) not in refused)
+        return [Wait.of(node) for node in sorted(over, key=lambda node: node.ended_at or 0)]
 
     @property
     def limits_reached(self) -> dict[str, str]:

@@ -3,51 +3,39 @@
 from __future__ import annotations
 
 import asyncio
-import time
 import uuid
 import warnings
 from collections.abc import AsyncIterator, Mapping, Sequence
-from dataclasses import replace
-from itertools import chain
 from typing import Any, TypeVar
 
 from tenuto.budget.limits import Budgets, Caps
 from tenuto.checks import check_label
 from tenuto.errors import AnswerRefused, InputError, RunFailed
-from tenuto.events import Event, RunEnded, WaitKind
-from tenuto.journal import creation, feed, history, lifecycle, runs, waits
+from tenuto.events import Event, WaitKind
+from tenuto.journal import creation, history, lifecycle, runs, waits
 from tenuto.journal.blobs import Blob
 from tenuto.journal.database import Database
 from tenuto.journal.runs import RunRecord, Snapshot
 from tenuto.messages import Request
-from tenuto.runtime import answers, driver, queueing
+from tenuto.runtime import answers, driver, following, queueing
 from tenuto.runtime.blocking import twin
+from tenuto.runtime.following import read_current
 from tenuto.runtime.hooks import Courier
 from tenuto.runtime.host import Host
-from tenuto.runtime.previews import Previews
 from tenuto.runtime.report import Report
 from tenuto.runtime.runnable import prepare_all
 from tenuto.runtime.views import Wait
 from tenuto.values import Codec, jsonable
 
+__all__ = ["NotContinued", "Run", "read_current"]
+
 T = TypeVar("T", covariant=True)
 
-_FOLLOW_SECONDS = 0.1
 _REQUESTS = Codec[Request](Request)
 
 
 class NotContinued(UserWarning):
     """A change to a run was saved, but this process cannot take the run further."""
-
-
-async def read_current(db: Database, run_id: str) -> Snapshot:
-    """The run as it stands, with any deadline that has passed in force."""
-    snapshot = await db.read(runs.snapshot, check_label(run_id, "A run's id"))
-    deadlines = (n.deadline for n in snapshot.tree.below() if n.status == "waiting" and n.deadline)
-    if min(deadlines, default=float("inf")) <= time.time() and not snapshot.record.is_finished:
-        await db.write(waits.touch, snapshot.record.root_id)
-        return await db.read(runs.snapshot, run_id)
-    return snapshot
 
 
 class Run(Report[T]):
@@ -128,8 +116,8 @@ class Run(Report[T]):
         """Deliver an event to `await_event`, now or when the run gets there. An id counts once."""
         event_id = uuid.uuid4().hex if event_id is None else check_label(event_id, "An event's id")
         data = jsonable(payload)
-        is_checked = answers.check_event(self.definition, check_label(event, "An event"), data)
-        await self._read_to_change()
+        answers.check_event(self.definition, check_label(event, "An event"), data)
+        snapshot = await self._read_to_change()
         await self._db.write(
             waits.send,
             self.id,
@@ -137,7 +125,7 @@ class Run(Report[T]):
             event,
             Blob.of(data, "The event"),
             _checked_name(by),
-            check=lambda wait: None if is_checked else answers.check_schema(wait, data),
+            check=lambda wait: answers.check_answer(snapshot, self.definition, wait, data),
         )
         record = await self._db.read(runs.get, self.id)
         return await self._go_on(proceed and record.status == "queued")
@@ -156,31 +144,17 @@ class Run(Report[T]):
 
     async def join(self, *, timeout: float | None = None, through_waits: bool = False) -> Run[T]:
         """Return when the run ends or needs an answer. Raises `RunFailed` or `TimeoutError`."""
+        run_id = self._root_id()
         try:
             async with asyncio.timeout(timeout):
-                for pause in driver.pauses():
-                    record = await self._db.read(runs.get, self._root_id())
-                    if record.is_finished or (not through_waits and await self._is_stuck(record)):
-                        break
-                    await asyncio.sleep(pause)
+                await following.until_at_rest(self._db, run_id, through_waits=through_waits)
         except TimeoutError:
             raise TimeoutError(f"Run {self.id} was still going after {timeout} s.") from None
         return (await self.refresh()).checked()
 
-    async def follow(self, *, after: int = 0) -> AsyncIterator[Event]:
+    def follow(self, *, after: int = 0) -> AsyncIterator[Event]:
         """The events of a run begun with `start()`, from any process, until it ends or waits."""
-        previews, cursor, position = Previews(), 0, 0
-        while True:
-            record, stored, position = await self._db.read(feed.read, self._root_id(), position)
-            for event in chain.from_iterable(map(previews.expand, stored)):
-                if not isinstance(event, RunEnded) and (cursor := cursor + 1) > after:
-                    yield replace(event, cursor=cursor)
-            if record.is_finished or await self._is_stuck(record):
-                run = await self.refresh()
-                if run.snapshot.record.feed_length == position and run.status == record.status:
-                    yield RunEnded(status=run.status, error=run.error, run=run, cursor=cursor)
-                    return
-            await asyncio.sleep(_FOLLOW_SECONDS)
+        return following.events_of(self._db, self._root_id(), after, self._at)
 
     async def request(self, path: str, attempt: int | None = None) -> Request:
         """Exactly what the model call at this path sent."""
@@ -218,11 +192,6 @@ class Run(Report[T]):
     async def _read(self) -> Snapshot:
         return await read_current(self._db, self._root_id())
 
-    async def _is_stuck(self, record: RunRecord) -> bool:
-        if record.status != "waiting":
-            return False
-        return record.queue is None or not await self._db.read(waits.only_sleeps, record.id)
-
     async def _read_to_change(self) -> Snapshot:
         """Refuse now, while the run is untouched, whatever would stop it from going on."""
         snapshot = await self._read()
@@ -246,15 +215,13 @@ class Run(Report[T]):
     ) -> Run[T]:
         answer = waits.Answer(value=jsonable(value), by=_checked_name(by), ticket=uuid.uuid4().hex)
         snapshot = await self._read_to_change()
-        # Left unnamed, it means a wait that the caller has seen, not one that opened since.
-        seen = self.snapshot if wanted is None and self.waits else snapshot
-        wait = answers.find_wait(seen, wanted, kinds)
+        wait = answers.find_wait(self.snapshot, snapshot, wanted, kinds)
         if wait.status == "waiting":
             answers.check_answer(snapshot, self.definition, wait, answer["value"])
         if refusal := await self._db.write(waits.answer, wait, answer):
             await self._apply_deadline(proceed)
             raise AnswerRefused(refusal)
-        run = await self._go_on(proceed)
+        run = await self._go_on(proceed, stacklevel=4)
         reopened = run.snapshot.tree.attempts(wait.path)[wait.attempt :]
         if reopened and (problem := reopened[0].noted("refusal")):
             raise answers.misfit(wait.name, problem)
@@ -269,7 +236,7 @@ class Run(Report[T]):
             except RunFailed as failed:
                 raise AnswerRefused(f"The answer came too late. {failed}") from None
 
-    async def _go_on(self, proceed: bool) -> Run[T]:
+    async def _go_on(self, proceed: bool, stacklevel: int = 3) -> Run[T]:
         record = await self._db.read(runs.get, self.id)
         host = self._host and self._host.again()
         if proceed and record.queue is None and not record.is_finished:
@@ -283,7 +250,7 @@ class Run(Report[T]):
                     f"Saved, but run {self.id} cannot go on here without {missing}. "
                     "A worker, or the next run(id=...), continues it."
                 )
-                warnings.warn(message, NotContinued, stacklevel=4)
+                warnings.warn(message, NotContinued, stacklevel=stacklevel)
         await Courier(self._db, self.id, host.hooks if host else ()).finish()
         return await self.refresh()
 

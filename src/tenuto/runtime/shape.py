@@ -1,6 +1,6 @@
 """Matching saved nodes to today's code, which may have been deployed since they ran."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from pydantic import ValidationError
@@ -38,6 +38,11 @@ def declared_children(tree: Tree, node: Node) -> list[Node]:
     return found
 
 
+def hands_on_previous(tree: Tree, step: Node) -> bool:
+    """A `sleep`, or a `when` that took no branch, has the output of the step before it."""
+    return step.kind == "sleep" or (step.kind == "when" and not declared_children(tree, step))
+
+
 def restore(runnable: Runnable, tree: Tree, node: Node) -> Any:
     check_kind(runnable, node)
     try:
@@ -63,17 +68,33 @@ def check_kind(runnable: Runnable, node: Node) -> None:
         raise Changed(f"{title(node)} ran as kind {node.kind!r}, and is now {runnable.kind!r}")
 
 
+def check_order(parent: Runnable, tree: Tree, node: Node, segments: Iterable[str]) -> None:
+    """The children that have begun must be the first of those that today's code would run."""
+    for begun, expected in zip(declared_children(tree, node), segments, strict=False):
+        part_for(parent, begun)
+        if begun.segment != expected:
+            raise Changed(
+                f"the step {expected!r} now comes before {title(begun)}, which has already begun"
+            )
+
+
+def check_nothing_added(tree: Tree, node: Node, segments: Iterable[str]) -> None:
+    """Later steps would look in vain for the output of a child added to a finished node."""
+    for segment in segments if node.status == "completed" else ():
+        if tree.child(node, segment) is None:
+            raise Changed(f"{title(node)} has already finished, without the step {segment!r}")
+
+
 def verify(runnable: Runnable, tree: Tree, node: Node) -> None:
     """Raise `Changed` unless `runnable` can go on from this node."""
-    if node.status == "completed":
-        restore(runnable, tree, node)
-        return
     check_kind(runnable, node)
     runnable.check_shape(tree, node)
     for child in declared_children(tree, node):
         # A tool call that is over replays without its tool.
         if not (child.kind == "tool_call" and child.status in ("completed", "failed")):
             verify(part_for(runnable, child), tree, child)
+    if node.status == "completed":
+        restore(runnable, tree, node)
 
 
 def lineage(root: Runnable, tree: Tree, path: str, catalog: Catalog) -> list[Runnable | None]:

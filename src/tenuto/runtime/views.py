@@ -77,7 +77,8 @@ class ToolUse:
 
     @classmethod
     def of(cls, node: Node) -> ToolUse:
-        arguments = node.noted("edited") or node.given
+        edited = node.noted("edited")
+        arguments = node.given if edited is None else edited
         if node.status != "completed":
             return cls(node.path, node.name, arguments)
         if node.kind == "tool":

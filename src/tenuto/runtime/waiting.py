@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from tenuto.errors import ToolError
 from tenuto.events import WaitKind, WaitOpened
 from tenuto.journal import waits
 from tenuto.journal.blobs import digest
@@ -21,7 +22,8 @@ _RECHECK_SECONDS = 1.0
 
 
 def wait_id(wait: Node) -> str:
-    return digest(f"{wait.run_id}\n{wait.path}\n{wait.attempt}")[:12]
+    """A wait that is reopened after a bad answer keeps its id. One that waits afresh does not."""
+    return str(wait.noted("id") or digest(f"{wait.run_id}\n{wait.path}\n{wait.attempt}")[:12])
 
 
 def moment(seconds: float | None) -> datetime | None:
@@ -51,9 +53,12 @@ async def wait_for(
         if wait.status != "completed":
             raise Waiting
         # A process without the definition could check the answer only against its JSON Schema.
-        if (refusal := _refusal(asker, wait)) is None:
+        answer = wait.result
+        if answer.get("timed_out") or not (refusal := objection(asker, wait, answer["value"])):
             return wait
-        wait = await _open(scope, path, asker.name, wait.deadline, detail | {"refusal": refusal})
+        again = {**(wait.detail or {}), "refusal": refusal, "id": wait_id(wait)}
+        again["schema"] = detail.get("schema")
+        wait = await _open(scope, path, asker.name, wait.deadline, again)
 
 
 async def _open(
@@ -89,10 +94,12 @@ async def _sit_through(scope: Scope, wait: Node) -> None:
         wait.status, wait.output, wait.ended_at = now.status, now.output, now.ended_at
 
 
-def _refusal(asker: Runnable, wait: Node) -> str | None:
+def objection(asker: Runnable, wait: Node, value: Any) -> str | None:
+    """Why this does not answer the wait."""
     try:
-        if not wait.result.get("timed_out"):
-            asker.check_answer(wait, wait.result["value"])
+        asker.check_answer(wait, value)
     except ValidationError as error:
         return explain(error)
+    except ToolError as error:
+        return str(error).rstrip(".")
     return None

@@ -1,5 +1,6 @@
 """`route` and `when`: take one of several branches, and record which."""
 
+from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -23,6 +24,19 @@ class Choice(Control):
 
     def check(self, known: Known) -> set[str]:
         return set().union(*(step.check(known) for step in self.alternatives))
+
+    @abstractmethod
+    def branch_for(self, decision: Any) -> Step | None: ...
+
+    def check_shape(self, tree: Tree, node: Node) -> None:
+        decision = tree.child(node, DECISION)
+        for begun in shape.declared_children(tree, node):
+            shape.part_for(self, begun)
+            branch = decision and self.branch_for(decision.result)
+            if branch is None or branch.name != begun.name:
+                raise Changed(
+                    f"{shape.title(begun)} has begun, and its decision now leads elsewhere"
+                )
 
     def restore(self, tree: Tree, node: Node) -> Any:
         taken = shape.declared_children(tree, node)
@@ -58,14 +72,16 @@ class Route(Choice):
             return key
 
         branch = self._branch(await decide(scope, DECISION, choose))
-        _check_unchanged(scope, branch)
         # The step before a route is usually its classifier, whose output is no use to a branch.
         if branch.runnable.kind == "function":
             return await branch.run(scope)
         return await branch.run(scope, default=scope.state.input)
 
+    def branch_for(self, decision: str) -> Step | None:
+        return self.branches.get(decision, self.default)
+
     def _branch(self, key: str) -> Step:
-        if (branch := self.branches.get(key, self.default)) is None:
+        if (branch := self.branch_for(key)) is None:
             raise InputError(
                 f"The route {self.name!r} has no branch for {key!r:.80}. "
                 f"It has: {', '.join(self.branches)}. Add one, or a default=."
@@ -89,19 +105,14 @@ class When(Choice):
         self.steps = _one_per_name(self.alternatives, repr(name))
 
     async def execute(self, scope: Scope, input: Any) -> Any:
-        is_true = await holds(scope, DECISION, self.condition, scope.state)
-        branch = self.then if is_true else self.otherwise
-        _check_unchanged(scope, branch)
+        branch = self.branch_for(await holds(scope, DECISION, self.condition, scope.state))
         return await branch.run(scope) if branch else None
+
+    def branch_for(self, decision: bool) -> Step | None:
+        return self.then if decision else self.otherwise
 
 
 def _one_per_name(steps: list[Step], where: str) -> dict[str, Step]:
     """Only one branch runs, so several may hold the same agent under its name."""
     distinct = {(step.name, id(step.target)): step for step in steps}
     return named_steps(distinct.values(), where)
-
-
-def _check_unchanged(scope: Scope, branch: Step | None) -> None:
-    for begun in shape.declared_children(scope.tree, scope.node):
-        if branch is None or begun.name != branch.name:
-            raise Changed(f"{shape.title(begun)} has begun, and its decision now leads elsewhere")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import count
 from typing import Any, Generic, TypeVar
 
 from pydantic import BaseModel, Field
@@ -14,7 +15,7 @@ from tenuto.runtime import shape
 from tenuto.runtime.decisions import holds
 from tenuto.runtime.scope import Scope
 from tenuto.values import as_text
-from tenuto.workflows.fields import field_of, has_field, with_text
+from tenuto.workflows.fields import check_functions, field_of, has_field, with_text
 from tenuto.workflows.step import Control, Source, Step, named_steps
 from tenuto.workflows.templates import handed_on
 
@@ -41,6 +42,8 @@ class Transcript(tuple[Speech, ...]):
     def as_prompt(self) -> str:
         return "\n\n".join(f"[{s.speaker}, round {s.round}]\n{as_text(s.content)}" for s in self)
 
+    __str__ = as_prompt
+
 
 @dataclass(frozen=True)
 class DebateResult(Generic[T]):
@@ -54,6 +57,9 @@ class DebateResult(Generic[T]):
 
     def as_prompt(self) -> T:
         return self.verdict
+
+    def __str__(self) -> str:
+        return as_text(self.verdict)
 
 
 class Debate(Control):
@@ -73,6 +79,7 @@ class Debate(Control):
     ) -> None:
         if len(speakers) < 2:
             raise ConfigError(f"The debate {name!r} needs at least two speakers.")
+        check_functions(name, until=until)
         if until is None and not has_field(judge.runnable, "converged"):
             raise ConfigError(
                 f"The debate {name!r} cannot tell when it is settled. Give it until=, or a judge "
@@ -108,7 +115,7 @@ class Debate(Control):
                 speaker=step.name,
             )
 
-        for round in range(1, self.max_rounds + 1):
+        for round in count(1):
             for speaker in self.speakers:
                 heard = said[-self.window :] if self.window else said
                 request = f"You are {speaker.name}. Make your case for round {round}."
@@ -118,9 +125,16 @@ class Debate(Control):
             verdict = await speak(
                 self.judge, round, said, f"Rule on the debate after round {round}."
             )
-            if converged := await holds(scope, f"is.settled:{round}", self.until, verdict):
+            converged = await holds(scope, f"is.settled:{round}", self.until, verdict)
+            # A cap that a deploy has lowered does not undo a round that has begun.
+            went_on = scope.tree.child(scope.node, f"{self.speakers[0].name}:{round + 1}")
+            if converged or (round >= self.max_rounds and not went_on):
                 break
         return DebateResult(Transcript(said), verdict, converged, round)
+
+    def check_shape(self, tree: Tree, node: Node) -> None:
+        turns = (f"{name}:{round}" for round in count(1) for name in self.steps)
+        shape.check_order(self, tree, node, turns)
 
     def restore(self, tree: Tree, node: Node) -> DebateResult[Any]:
         *turns, ruling = shape.declared_children(tree, node)

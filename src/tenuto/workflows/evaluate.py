@@ -1,24 +1,28 @@
 """`evaluate`: draft, judge and revise until the draft is good enough."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from itertools import count
 from typing import Any, Generic, TypeVar
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, ValidationError
 
 from tenuto.checks import check_count
 from tenuto.errors import ConfigError, InputError
 from tenuto.journal.nodes import Node
 from tenuto.journal.tree import Tree
+from tenuto.runtime import shape
 from tenuto.runtime.decisions import decide, holds
 from tenuto.runtime.scope import Scope
-from tenuto.values import as_text, jsonable
-from tenuto.workflows.fields import field_of, has_field, with_text
+from tenuto.values import as_text, explain, jsonable
+from tenuto.workflows.fields import check_functions, field_of, has_field, with_text
 from tenuto.workflows.state import State
 from tenuto.workflows.step import Control, Source, Step, named_steps
 from tenuto.workflows.templates import Known, handed_on
 
 T = TypeVar("T")
+
+_SKIP = "skip:1"
 
 
 class Review(BaseModel):
@@ -55,6 +59,9 @@ class Evaluation(Generic[T]):
     def as_prompt(self) -> T:
         return self.draft
 
+    def __str__(self) -> str:
+        return as_text(self.draft)
+
 
 class Evaluate(Control):
     kind = "evaluate"
@@ -71,10 +78,13 @@ class Evaluate(Control):
         score: Callable[[Any], float] | None,
         skip: Callable[[State], Any] | None,
         max_iterations: int,
+        revise: Source | None,
     ) -> None:
+        check_functions(name, until=until, score=score, skip=skip)
         self.name = name
         self.task = generator.source
-        self.generator = generator.without_prompt()
+        self.generator = generator.with_source(None)
+        self.reviser = generator.with_source(revise)
         self.evaluator = evaluator
         self.first = first
         self.until = until
@@ -92,7 +102,7 @@ class Evaluate(Control):
     def check(self, known: Known) -> set[str]:
         if self.first is not None and self.first not in known.outputs:
             raise ConfigError(f"first={self.first!r} of {self.name!r} is not an earlier step.")
-        return super().check(known)
+        return super().check(known) | self.reviser.check(replace(known, local=self.local))
 
     async def execute(self, scope: Scope, input: Any) -> Evaluation[Any]:
         state, attempts = scope.state, list[Attempt[Any]]()
@@ -100,23 +110,34 @@ class Evaluate(Control):
             task = await self.task.value(scope, state)
         else:
             task = state.input if self.first else handed_on(state.previous)
-        is_skipped = self.skip is not None and await holds(scope, "skip:1", self.skip, state)
-        for number in range(1, self.max_iterations + 1):
+        is_skipped = await self._is_skipped(scope)
+        for number in count(1):
             local = {"task": task, "attempts": tuple(attempts)}
             if number == 1 and self.first:
-                draft = self._as_draft(jsonable(handed_on(state[self.first])))
+                draft = self._first_draft(state[self.first])
             else:
                 prompt = _revision_prompt(task, attempts)
                 last = attempts[-1].draft if attempts else None
-                draft = await self.generator.run(
-                    scope, f"draft:{number}", prompt, draft=last, **local
-                )
+                writer = self.reviser if attempts else self.generator
+                draft = await writer.run(scope, f"draft:{number}", prompt, draft=last, **local)
             if is_skipped:
                 return Evaluation(draft, None, None, True, True, ())
             attempts.append(await self._judge(scope, number, draft, local))
-            if attempts[-1].satisfied:
+            # A cap that a deploy has lowered does not undo a draft that has begun.
+            went_on = scope.tree.child(scope.node, f"draft:{number + 1}")
+            if attempts[-1].satisfied or (number >= self.max_iterations and not went_on):
                 break
         return _best(attempts)
+
+    def check_shape(self, tree: Tree, node: Node) -> None:
+        def segments() -> Iterator[str]:
+            for number in count(1):
+                if number > 1 or not self.first:
+                    yield f"draft:{number}"
+                if self.evaluator:
+                    yield f"review:{number}"
+
+        shape.check_order(self, tree, node, segments())
 
     def restore(self, tree: Tree, node: Node) -> Evaluation[Any]:
         result = node.result
@@ -134,6 +155,24 @@ class Evaluate(Control):
             review = self.output_of(tree, reviewed) if reviewed else draft(number)
             attempts.append(Attempt(draft(number), review, saved["score"], saved["satisfied"]))
         return _best(attempts)
+
+    async def _is_skipped(self, scope: Scope) -> bool:
+        """Decided before all else, so a `skip` that a deploy adds or removes changes nothing."""
+        begun = scope.tree.children(scope.path)
+        if begun and begun[0].status == "completed" and begun[0].segment == _SKIP:
+            return bool(begun[0].result)
+        if self.skip is None or (begun and begun[0].segment != _SKIP):
+            return False
+        return await holds(scope, _SKIP, self.skip, scope.state)
+
+    def _first_draft(self, output: Any) -> Any:
+        try:
+            return self._as_draft(jsonable(handed_on(output)))
+        except ValidationError as error:
+            raise InputError(
+                f"The output of {self.first!r} is not of the type that {self.generator.name!r} "
+                f"writes, so it cannot be the first draft: {explain(error)}."
+            ) from None
 
     def _as_draft(self, data: Any) -> Any:
         """An earlier step's output, as the type that the generator's drafts have."""

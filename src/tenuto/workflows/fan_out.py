@@ -4,8 +4,10 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import chain, islice, repeat
 from typing import Any
+
+from pydantic import BaseModel
 
 from tenuto.checks import check_count, check_label
 from tenuto.errors import ConfigError, InputError
@@ -15,9 +17,13 @@ from tenuto.runtime import branches, shape
 from tenuto.runtime.decisions import decide
 from tenuto.runtime.halts import NodeFailed
 from tenuto.runtime.scope import Scope
-from tenuto.values import jsonable
+from tenuto.workflows.fields import as_saved, check_functions
 from tenuto.workflows.state import State
 from tenuto.workflows.step import Control, Step, named_steps
+from tenuto.workflows.templates import handed_on
+
+_ITEMS = "items:1"
+_NOT_LISTS = (str, bytes, Mapping, BaseModel)
 
 
 @dataclass(frozen=True)
@@ -77,6 +83,9 @@ class Parallel(FanOut):
     async def execute(self, scope: Scope, input: Any) -> dict[str, Any]:
         return dict(zip(self.steps, await self._run_branches(scope), strict=True))
 
+    def check_shape(self, tree: Tree, node: Node) -> None:
+        shape.check_nothing_added(tree, node, self.steps)
+
     def restore(self, tree: Tree, node: Node) -> dict[str, Any]:
         return {
             name: self.output_of(tree, tree.attempts(f"{node.path}/{name}")[-1])
@@ -97,8 +106,7 @@ class Map(FanOut):
         **options: Any,
     ) -> None:
         super().__init__(name, **options)
-        if not (over is None or callable(over)):
-            raise ConfigError(f"over= of {name!r} must be a function of the state.")
+        check_functions(name, over=over)
         self.body = body
         self.over = over
         self.max_items = check_count(max_items, "max_items")
@@ -121,18 +129,33 @@ class Map(FanOut):
         return [self.output_of(tree, item) for item in items]
 
     async def _items(self, scope: Scope) -> list[Any]:
-        """The saved list decides. Today's supplies the types, as long as it is the same."""
-        listed = await scope.call(self.over, scope.state) if self.over else scope.state.previous
-        if isinstance(listed, str | bytes | Mapping) or not isinstance(listed, Iterable):
-            raise InputError(f"The map {self.name!r} needs a list, not {type(listed).__name__}.")
-        items = list(islice(listed, self.max_items + 1))
+        """The saved list decides. Today's only supplies the types."""
+        known = scope.tree.child(scope.node, _ITEMS)
+        try:
+            fresh = await self._list(scope)
+        except Exception:
+            if not (known and known.status == "completed"):
+                raise
+            fresh = []  # What the list was read from may be gone by now.
 
         async def fix(_: Scope) -> list[Any]:
-            if len(items) > self.max_items:
+            if len(fresh) > self.max_items:
                 raise InputError(
                     f"The map {self.name!r} has more than max_items={self.max_items} items."
                 )
-            return items
+            return fresh
 
-        saved: list[Any] = await decide(scope, "items:1", fix)
-        return items if jsonable(items) == saved else saved
+        saved: list[Any] = await decide(scope, _ITEMS, fix)
+        samples = chain(fresh, repeat(fresh[-1])) if fresh else repeat(None)
+        return list(map(as_saved, saved, samples))
+
+    async def _list(self, scope: Scope) -> list[Any]:
+        listed = await scope.call(self.over, scope.state) if self.over else scope.state.previous
+        if not isinstance(listed, Iterable):
+            listed = handed_on(listed)
+        if isinstance(listed, _NOT_LISTS) or not isinstance(listed, Iterable):
+            raise InputError(
+                f"The map {self.name!r} needs a list, not {type(listed).__name__}. "
+                "Pick one with over=, as in over=lambda state: state.previous.tasks."
+            )
+        return list(islice(listed, self.max_items + 1))

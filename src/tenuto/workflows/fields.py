@@ -1,11 +1,32 @@
-"""Helpers for steps that read verdicts and build prompts of their own."""
+"""Helpers for steps that read values, and build prompts, of their own."""
 
 from collections.abc import Mapping
 from typing import Any
 
+from pydantic import ValidationError
+
+from tenuto.errors import ConfigError
 from tenuto.messages import Attachment
 from tenuto.runtime.runnable import Runnable
-from tenuto.values import as_text
+from tenuto.values import Codec, as_text, jsonable
+
+
+def check_functions(step: str, **options: Any) -> None:
+    for name, value in options.items():
+        if not (value is None or callable(value)):
+            raise ConfigError(f"{name}= of {step!r} must be a function, not {value!r:.80}.")
+
+
+def as_saved(saved: Any, fresh: Any) -> Any:
+    """The value that the journal holds, with the type of the one that was just computed."""
+    if jsonable(fresh) == saved:
+        return fresh
+    codec: Codec[Any] = Codec(type(fresh))
+    try:
+        typed = codec.load(saved) if codec.is_usable else saved
+    except ValidationError:
+        return saved
+    return typed if jsonable(typed) == saved else saved
 
 
 def field_of(value: Any, name: str) -> Any:

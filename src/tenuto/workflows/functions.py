@@ -2,8 +2,8 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import replace
-from typing import Any
+from dataclasses import is_dataclass, replace
+from typing import Any, get_origin
 
 from pydantic import ValidationError
 
@@ -13,7 +13,9 @@ from tenuto.runtime.context import Context
 from tenuto.runtime.runnable import Runnable
 from tenuto.runtime.scope import Scope
 from tenuto.values import explain
+from tenuto.workflows.fields import as_saved
 from tenuto.workflows.state import State
+from tenuto.workflows.templates import handed_on
 
 
 class NoInput:
@@ -52,6 +54,8 @@ class Function(Runnable):
 
     async def execute(self, scope: Scope, input: Any) -> Any:
         await scope.walk.start()
+        if scope.tree.children(scope.path):  # Its saved calls belong to the input that it had then.
+            input = _input_of(scope.node.given, input)
         context: Context = Context(scope)
         state = replace(scope.state, context=context)
         named = {name: v for name, v in ((self._state, state), (self._context, context)) if name}
@@ -59,21 +63,34 @@ class Function(Runnable):
             input is NoInput and self._value.default is not inspect.Parameter.empty
         ):
             return await scope.call(self.function, **named)
-        value = self._argument(state, input)
+        value = self._argument(self._value, state, input)
         if self._value.kind is inspect.Parameter.POSITIONAL_ONLY:
             return await scope.call(self.function, value, **named)
         return await scope.call(self.function, **{self._value.name: value}, **named)
 
-    def _argument(self, state: State, input: Any) -> Any:
+    def _argument(self, parameter: inspect.Parameter, state: State, input: Any) -> Any:
         """With no prompt, a typed parameter gets the previous output, and an untyped the state."""
+        if input is NoInput and parameter.annotation is parameter.empty and self._state is None:
+            return state
+        value = state.previous if input is NoInput else input
         codec = self._value_codec
         if codec is None or codec.annotation is Any:
-            return state if input is NoInput and self._state is None else _or_previous(input, state)
+            return value
+        if is_dataclass(value) and (get_origin(codec.annotation) or codec.annotation) is type(
+            value
+        ):
+            return value  # An `Evaluation` would lose the types of its drafts on the way.
         try:
-            return codec.load(codec.dump(_or_previous(input, state)))
+            return codec.load(codec.dump(value))
+        except ValidationError:
+            pass  # It may be the draft that is wanted, and not the whole evaluation.
+        try:
+            return codec.load(codec.dump(handed_on(value)))
         except ValidationError as error:
             raise InputError(f"The input does not fit {self.name!r}: {explain(error)}.") from None
 
 
-def _or_previous(input: Any, state: State) -> Any:
-    return state.previous if input is NoInput else input
+def _input_of(saved: Any, fresh: Any) -> Any:
+    if saved is None:
+        return None if fresh is None else NoInput
+    return saved if fresh is NoInput else as_saved(saved, fresh)

@@ -12,7 +12,6 @@ from tenuto.journal.tree import Tree
 from tenuto.runtime import shape
 from tenuto.runtime.context import Context
 from tenuto.runtime.definition import Definition
-from tenuto.runtime.halts import Changed
 from tenuto.runtime.runnable import Runnable
 from tenuto.runtime.scope import Scope
 from tenuto.workflows.fan_out import FanOut, Parallel
@@ -66,24 +65,15 @@ class StepSequence(Definition[T]):
         return self._latest(tree, node, shape.declared_children(tree, node))
 
     def check_shape(self, tree: Tree, node: Node) -> None:
-        names = list(self.steps)
-        for position, begun in enumerate(shape.declared_children(tree, node)):
-            if begun.name in names and names[position] != begun.name:
-                raise Changed(
-                    f"the step {names[position]!r} now comes before {shape.title(begun)}, "
-                    "which has already begun"
-                )
-            shape.part_for(self, begun)
+        shape.check_order(self, tree, node, self.steps)
+        shape.check_nothing_added(tree, node, self.steps)
 
     def _input(self, node: Node) -> Any:
         return self.input_codec.load(node.given) if self.input_codec else node.given
 
     def _latest(self, tree: Tree, node: Node, done: list[Node]) -> Any:
-        """A `sleep`, or a `when` that took no branch, hands on what came before it."""
         for step in reversed(done):
-            if step.kind != "sleep" and (
-                step.kind != "when" or shape.declared_children(tree, step)
-            ):
+            if not shape.hands_on_previous(tree, step):
                 return shape.restore_part(self, tree, step)
         return self._input(node)
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from tenuto.budget.limits import Budgets, Caps
 from tenuto.checks import check_name
-from tenuto.errors import ConfigError
+from tenuto.errors import ConfigError, InputError
 from tenuto.journal.nodes import Node
 from tenuto.journal.tree import Tree, join
 from tenuto.runtime import branches, shape
@@ -43,7 +44,19 @@ class Source:
     async def value(self, scope: Scope, state: State) -> Any:
         if self.template:
             return self.template.render(state)
-        return await scope.call(self._prompt, state)  # type: ignore[arg-type]
+        value = await scope.call(self._prompt, state)  # type: ignore[arg-type]
+        return list(value) if isinstance(value, Iterator) else value
+
+
+class _Unstartable(Runnable):
+    """Fails in the place of a step that has no usable input, so that the failure is that step's."""
+
+    def __init__(self, step: Runnable, error: Exception) -> None:
+        self.kind = step.kind  # type: ignore[misc]
+        self._error = error
+
+    async def execute(self, scope: Scope, input: Any) -> Any:
+        raise self._error
 
 
 class Step:
@@ -80,10 +93,10 @@ class Step:
             self.runnable.check(known) if isinstance(self.runnable, Control) else set()
         )
 
-    def without_prompt(self) -> Step:
-        bare = copy.copy(self)
-        bare.source = None
-        return bare
+    def with_source(self, source: Source | None) -> Step:
+        other = copy.copy(self)
+        other.source = source
+        return other
 
     async def run(
         self,
@@ -95,16 +108,30 @@ class Step:
         **local: Any,
     ) -> Any:
         """`default` is the input if there is no prompt. `local` adds to the state."""
-        segment = segment or self.name
+        path = join(scope.path, segment or self.name)
         state = replace(scope.state, local={**scope.state.local, **local})
-        saved = scope.tree.child(scope.node, segment)
-        input = None if saved and saved.is_settled else await self._input(scope, state, default)
-        path, runnable = join(scope.path, segment), self.runnable
-        if queue:
-            return await branches.enter_on_worker(scope, path, runnable, input, queue, self.name)
-        return await scope.enter_at(
-            path, runnable, input, name=self.name, caps=self.caps, label=self.label, state=state
-        )
+        saved = scope.tree.get(path)
+        enter = partial(scope.enter_at, path, name=self.name, label=self.label, state=state)
+        try:
+            input = await self._input(scope, state, default) if self._needs_input(saved) else None
+        except Exception as error:
+            return await enter(_Unstartable(self.runnable, error), None)
+        try:
+            if queue:
+                return await branches.enter_on_worker(
+                    scope, path, self.runnable, input, queue, self.name
+                )
+            return await enter(self.runnable, input, caps=self.caps)
+        except InputError as error:
+            if scope.tree.get(path) is not saved:
+                raise
+            return await enter(_Unstartable(self.runnable, error), None)
+
+    def _needs_input(self, saved: Node | None) -> bool:
+        """A step that has begun reads its saved input. A function also needs the types."""
+        if saved is None or saved.reopened:
+            return True
+        return isinstance(self.runnable, Function) and not saved.is_settled
 
     async def _input(self, scope: Scope, state: State, default: Any) -> Any:
         if self.source:

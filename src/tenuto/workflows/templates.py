@@ -1,19 +1,23 @@
 """Prompt templates. Only what a developer wrote is ever compiled; run data is only inserted."""
 
+import inspect
 import json
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, is_dataclass
 from typing import Any
 
 from jinja2 import StrictUndefined, TemplateError, Undefined, meta, nodes
+from jinja2.defaults import DEFAULT_NAMESPACE
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from pydantic import BaseModel
+from typing_extensions import is_typeddict
 
 from tenuto.errors import ConfigError, InputError
 from tenuto.values import as_text, jsonable
 from tenuto.workflows.state import State
 
 _ALWAYS = ("input", "outputs", "previous")
+_GUARDS = ("default", "d", "defined", "undefined")
 
 
 class _Environment(ImmutableSandboxedEnvironment):
@@ -25,12 +29,18 @@ class _Environment(ImmutableSandboxedEnvironment):
 
 
 def _shown(value: Any) -> Any:
+    if inspect.isroutine(value):  # As `{{ previous.title }}` is, where that output is text.
+        raise TemplateError(f"{value.__name__!r} is a method there, not a field")
     return value if isinstance(value, Undefined) else as_text(handed_on(value))
 
 
 def handed_on(value: Any) -> Any:
     """What a step's output stands for in a prompt: for an evaluation, its draft."""
-    return value.as_prompt() if hasattr(type(value), "as_prompt") else value
+    if type(value) is list:
+        return [handed_on(item) for item in value]
+    if type(value) is dict:
+        return {key: handed_on(item) for key, item in value.items()}
+    return handed_on(value.as_prompt()) if hasattr(type(value), "as_prompt") else value
 
 
 def _to_json(value: Any, indent: int | None = None) -> str:
@@ -40,6 +50,7 @@ def _to_json(value: Any, indent: int | None = None) -> str:
 
 _jinja = _Environment(undefined=StrictUndefined, finalize=_shown, keep_trailing_newline=True)
 _jinja.filters["tojson"] = _to_json  # Jinja's own escapes for HTML, and knows no models.
+_jinja.globals.clear()  # Or an input's `range` or `namespace` would mean Jinja's function.
 
 
 @dataclass(frozen=True)
@@ -51,6 +62,8 @@ class Known:
     outputs: Mapping[str, Any] = field(default_factory=dict)
     """The type of each."""
     local: Collection[str] = ()
+    previous: Any = None
+    """The type of the last output, or else of the input."""
 
 
 class Template:
@@ -58,8 +71,10 @@ class Template:
         self.source = source
         try:
             self.syntax = _jinja.parse(source)
-            self.variables = meta.find_undeclared_variables(self.syntax)
-            self._compiled = _jinja.from_string(source)
+            called = _names(call.node for call in self.syntax.find_all(nodes.Call))
+            functions = {name: DEFAULT_NAMESPACE[name] for name in called & set(DEFAULT_NAMESPACE)}
+            self.variables = meta.find_undeclared_variables(self.syntax) - set(functions)
+            self._compiled = _jinja.from_string(source, functions)
         except TemplateError as error:
             raise ConfigError(f"The template {source!r:.80} is not valid: {error}.") from None
 
@@ -70,11 +85,13 @@ class Template:
                 if path[0] not in known.outputs:
                     raise self._unknown(f"outputs.{path[0]}", "an earlier step", known.outputs)
                 self._check_field(f"outputs.{path[0]}", known.outputs[path[0]], path[1:])
-            elif root == "input":
-                self._check_field(root, known.input, path)
+            elif root in ("input", "previous"):
+                self._check_field(root, getattr(known, root), path)
+            elif root not in known.local:
+                self._check_field(root, (_fields(known.input) or {}).get(root), path)
         others = self.variables - {*_ALWAYS, *known.local}
         if (fields := _fields(known.input)) is None:
-            return others
+            return others - self._optional()
         if missing := others - set(fields):
             raise self._unknown(min(missing), "a known name", [*fields, *_ALWAYS, *known.local])
         return set()
@@ -97,6 +114,10 @@ class Template:
         except TemplateError as error:
             raise InputError(f"The template {self.source!r:.80} failed: {error}.") from None
 
+    def _optional(self) -> set[str]:
+        guards = self.syntax.find_all((nodes.Filter, nodes.Test))
+        return _names(guard.node for guard in guards if guard.name in _GUARDS)
+
     def _values(self, state: State) -> dict[str, Any]:
         values = {}
         given = state.input if self.variables - {"outputs", "previous", *state.local} else None
@@ -108,10 +129,14 @@ class Template:
         return values
 
     def _check_field(self, label: str, annotation: Any, path: list[str]) -> None:
-        is_model = isinstance(annotation, type) and issubclass(annotation, BaseModel)
-        fields = _fields(annotation) if is_model else None
-        if fields and path and path[0] not in fields and not hasattr(annotation, path[0]):
-            raise self._unknown(f"{label}.{path[0]}", "a field", fields)
+        fields = _fields(annotation)
+        if fields is None or not path or path[0].isdigit():
+            return
+        name, *rest = path
+        if name in fields:
+            self._check_field(f"{label}.{name}", fields[name], rest)
+        elif not hasattr(annotation, name):
+            raise self._unknown(f"{label}.{name}", "a field", fields)
 
     def _unknown(self, name: str, what: str, choices: Collection[str]) -> ConfigError:
         return ConfigError(
@@ -120,14 +145,24 @@ class Template:
         )
 
 
-def _fields(annotation: Any) -> list[str] | None:
-    """None where the type does not say."""
-    if annotation in (str, int, float):
-        return []
-    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
-        is_open = annotation.model_config.get("extra") == "allow"
-        return None if is_open else [*annotation.model_fields, *annotation.model_computed_fields]
-    return list(getattr(annotation, "__dataclass_fields__", ())) or None
+def _fields(annotation: Any) -> dict[str, Any] | None:
+    """The type of each field. None where the type does not say which there are."""
+    if annotation in (str, int, float, bool):
+        return {}
+    if not isinstance(annotation, type):
+        return None
+    if issubclass(annotation, BaseModel):
+        if annotation.model_config.get("extra") == "allow":
+            return None
+        declared = {name: info.annotation for name, info in annotation.model_fields.items()}
+        return declared | dict.fromkeys(annotation.model_computed_fields)
+    if is_dataclass(annotation):
+        return {name: each.type for name, each in annotation.__dataclass_fields__.items()}
+    return dict(annotation.__annotations__) if is_typeddict(annotation) else None
+
+
+def _names(found: Iterable[nodes.Node | None]) -> set[str]:
+    return {node.name for node in found if isinstance(node, nodes.Name)}
 
 
 def _path(node: nodes.Node) -> list[str] | None:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any, Optional
 
 from pydantic import PydanticUserError, ValidationError
@@ -98,10 +98,17 @@ class Sleep(Control):
         self.duration = duration if callable(duration) else check_seconds(duration, "A sleep")
 
     async def execute(self, scope: Scope, input: Any) -> None:
-        duration = self.duration
-        if callable(duration):
-            duration = await scope.call(duration, scope.state)
-        if isinstance(duration, datetime):
-            duration = max(duration.timestamp() - time.time(), 0)
-        seconds = check_seconds(duration, "A sleep")
+        seconds = 0 if scope.tree.child(scope.node, "wait") else await self._seconds(scope)
         await wait_for(scope, "wait", self, "sleep", f"Sleeping for {seconds:g} s", timeout=seconds)
+
+    async def _seconds(self, scope: Scope) -> float:
+        """A time that has already passed is no wait at all."""
+        if not callable(self.duration):
+            return self.duration
+        duration = await scope.call(self.duration, scope.state)
+        if isinstance(duration, datetime):
+            duration = duration.timestamp() - time.time()
+        elif isinstance(duration, timedelta):
+            duration = duration.total_seconds()
+        is_past = isinstance(duration, int | float) and duration < 0
+        return 0 if is_past else check_seconds(duration, "A sleep")

@@ -28,6 +28,8 @@ from tenuto.workflows.waits import NO_DEFAULT, AwaitEvent, AwaitHuman, Sleep
 T = TypeVar("T", default=Any, covariant=True)
 U = TypeVar("U", default=Any)
 
+_RESULTS = {Evaluate.kind: Evaluation, Debate.kind: DebateResult}
+
 
 class Workflow(StepSequence[T]):
     """Steps that run in order. Its output is its last step's.
@@ -48,7 +50,7 @@ class Workflow(StepSequence[T]):
         super().__init__(
             name, description=description, input=input, budget=budget, deps=deps, hooks=hooks
         )
-        self._known = Known(input)
+        self._known = Known(input, previous=input)
 
     @overload
     def step(
@@ -94,6 +96,8 @@ class Workflow(StepSequence[T]):
         label: str | None = None,
     ) -> Workflow[Any]:
         """Run the branch that `key` picks. With no prompt, it gets the workflow's input."""
+        if not isinstance(branches, Mapping):
+            raise ConfigError('The branches of a route are a dict, as in {"billing": billing}.')
         steps = {
             value: as_step(branch, prompt, lambda_name=f"branch_{number}")
             for number, (value, branch) in enumerate(branches.items(), 1)
@@ -176,6 +180,7 @@ class Workflow(StepSequence[T]):
         until: Callable[[Any], Any] | None = None,
         max_iterations: int = 3,
         score: Callable[[Any], float] | None = None,
+        revise: PromptLike = None,
         first: str | None = None,
         skip: Callable[[State], Any] | None = None,
         name: str | None = None,
@@ -187,6 +192,7 @@ class Workflow(StepSequence[T]):
         Args:
             until: Whether a review is good enough. The default reads its `approved`.
             score: Ranks the drafts if none is. The default reads the review's `score`.
+            revise: The prompt for each draft after the first. The default has all the feedback.
             first: The name of an earlier step whose output is the first draft.
             skip: If this holds of the state, the first draft stands without review.
         """
@@ -199,6 +205,7 @@ class Workflow(StepSequence[T]):
             score=score,
             skip=skip,
             max_iterations=max_iterations,
+            revise=Source.of(revise),
         )
         return self._then(Step(evaluate, label=label, budget=budget))
 
@@ -223,8 +230,10 @@ class Workflow(StepSequence[T]):
         """
         if isinstance(speakers, Mapping):
             steps = [as_step(speaker, name=key) for key, speaker in speakers.items()]
-        else:
+        elif isinstance(speakers, Sequence):
             steps = [as_step(speaker) for speaker in speakers]
+        else:
+            raise ConfigError("The speakers of a debate are a list, or a dict by name.")
         debate = Debate(
             name or self._free_name("debate"),
             steps,
@@ -261,7 +270,7 @@ class Workflow(StepSequence[T]):
         label: str | None = None,
     ) -> Workflow[U]:
         """Wait for `run.send`. The step for "payment.confirmed" is named `payment_confirmed`."""
-        name = name or self._free_name(re.sub(r"[^A-Za-z0-9_]", "_", event))
+        name = name or self._free_name(re.sub(r"[^A-Za-z0-9_]", "_", str(event)))
         wait = AwaitEvent(name, event, schema=schema, timeout=timeout, default=default)
         return self._then(Step(wait, label=label))
 
@@ -284,14 +293,25 @@ class Workflow(StepSequence[T]):
         outputs = dict(self._known.outputs)
         branches = step.runnable.steps.values() if isinstance(step.runnable, Parallel) else ()
         may_fail = isinstance(step.runnable, Parallel) and step.runnable.collect_failures
-        for each in (step, *branches):
-            if each.name in outputs:
+        previous = self._known.previous if isinstance(step.runnable, Sleep) else _type_of(step)
+        types = [
+            (step.name, previous),
+            *((b.name, Any if may_fail else _type_of(b)) for b in branches),
+        ]
+        for name, annotation in types:
+            if name in outputs:
                 raise ConfigError(
-                    f"Two steps in {self.name!r} are named {each.name!r}. Give one a name=."
+                    f"Two steps in {self.name!r} are named {name!r}. Give one a name=."
                 )
-            outputs[each.name] = Any if may_fail else each.runnable.output_codec.annotation
+            outputs[name] = annotation
         longer = copy.copy(self)
         longer.steps = {**self.steps, step.name: step}
         longer.needed = self.needed | needed
-        longer._known = Known(self._known.input, outputs)
+        longer._known = Known(self._known.input, outputs, previous=previous)
         return longer
+
+
+def _type_of(step: Step) -> Any:
+    if isinstance(step.runnable, Workflow):
+        return step.runnable._known.previous
+    return _RESULTS.get(step.runnable.kind, step.runnable.output_codec.annotation)
