@@ -8,16 +8,19 @@ from typing import Any, Generic, TypeVar, Unpack
 
 from pydantic import ValidationError
 
-from tenuto.budget.limits import Budgets, Caps
-from tenuto.checks import check_name
+from tenuto.budget.limits import DEFAULT_CAPS, Budgets, Caps
+from tenuto.checks import check_count, check_name
 from tenuto.errors import ConfigError, InputError
 from tenuto.events import Event
 from tenuto.journal import creation, lifecycle, runs
 from tenuto.journal.blobs import Blob
 from tenuto.journal.database import Database, database
 from tenuto.journal.runs import RunRecord, Snapshot
+from tenuto.models.model import Model
 from tenuto.runtime import driver, failures, nesting, queueing
 from tenuto.runtime.blocking import twin
+from tenuto.runtime.estimates import Estimate, estimate_of
+from tenuto.runtime.forecasting import Outlook
 from tenuto.runtime.halts import NodeFailed
 from tenuto.runtime.hooks import Courier, Hook
 from tenuto.runtime.host import Host, Listener
@@ -124,6 +127,29 @@ class Definition(Runnable, Generic[T]):
         return Run(db, snapshot, Host(self, self.hooks, deps))
 
     load_sync = twin(load)
+
+    def estimate(
+        self,
+        input_tokens: int = 2000,
+        *,
+        result_tokens: int = 2000,
+        retries: bool = False,
+        model: str | Model | None = None,
+        budget: Budgets = None,
+    ) -> Estimate:
+        """The most that one run can cost. Sends nothing, and needs no key or database.
+
+        Args:
+            input_tokens: The size of the input, with any files and earlier turns.
+            result_tokens: The most that a tool, function or person returns.
+            retries: Count every retry and failover as made and billed.
+            model: As for `run`: replaces the model of every agent.
+            budget: As for `run`. It bounds what cannot be seen, and clips nothing else.
+        """
+        check_count(input_tokens, "input_tokens", least=0)
+        outlook = Outlook(check_count(result_tokens, "result_tokens", least=0), retries, model)
+        caps = Caps.of(budget).filled_from(self.caps).filled_from(DEFAULT_CAPS)
+        return estimate_of(self, input_tokens, outlook, caps)
 
     def host(self, options: RunOptions) -> Host:
         return Host(self, self.hooks, options.get("deps"), options.get("model"))

@@ -1,0 +1,107 @@
+"""The worst case of agents and their tools."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import reduce
+from math import ceil
+from operator import or_
+from typing import Any
+
+from tenuto.agents.agent import Agent
+from tenuto.agents.delegation import MAX_DEPTH, Delegate
+from tenuto.agents.middleware import around
+from tenuto.agents.tools import Tool
+from tenuto.budget.bounds import (
+    MESSAGE_FRAMING,
+    TOOL_CHOICE,
+    TOOL_FRAMING,
+    Anchor,
+    preamble_tokens,
+    with_margin,
+)
+from tenuto.messages import Request
+from tenuto.models.model import Model
+from tenuto.runtime.forecasting import Cost, Forecast, Outlook, dearest, forecast
+from tenuto.runtime.sightings import cost_of_code
+
+_COMPLAINT_TOKENS = 500
+"""For what the loop tells a model about a bad answer or refused calls."""
+_BYTES_PER_TOKEN = 4
+"""A hold counts new text by the byte, so it is about this much larger than the bill for it."""
+_MOST_PRICINGS = 100
+
+
+@forecast.register(Agent)
+def _agent(agent: Agent[Any], tokens: int, outlook: Outlook) -> Forecast:
+    if outlook.depth >= MAX_DEPTH:
+        return Forecast(Cost(), _COMPLAINT_TOKENS, note="past the depth limit")
+    outlook.assume(
+        "Every agent takes all its steps, writes max_tokens each time and calls its dearest tool "
+        "as often as it may. Nothing is read from a cache."
+    )
+    inside = replace(outlook, depth=outlook.depth + 1, state=None)
+    written = with_margin(agent.max_tokens)  # Another model may count the same text differently.
+    tools = [call.tool for call in agent.parts().values()]
+    steps = agent.max_steps if tools else min(agent.max_steps, 1 + agent.max_reasks)
+    uses = (steps - 1) * agent.max_tool_calls  # The last step may call no tool.
+    parts = tuple(inside.of(tool, written).repeated(uses) for tool in tools if uses)
+
+    specs = tuple(tool.spec for tool in tools)
+    is_fixed = isinstance(agent.instructions, str)
+    request = Request((), str(agent.instructions) if is_fixed else "", specs, agent.output.schema)
+    fixed = preamble_tokens(request) + 2 * MESSAGE_FRAMING + (TOOL_CHOICE if tools else 0)
+    prompt = tokens + (0 if is_fixed else outlook.result_tokens)
+    result = max((part.output + 2 * TOOL_FRAMING for part in parts), default=0)
+    growth = written + _COMPLAINT_TOKENS + agent.max_tool_calls * result
+
+    models = agent.real_models(outlook.model)
+    own, stride = Cost(), ceil(steps / _MOST_PRICINGS)
+    for done in range(0, steps, stride):  # A group of steps is priced as its last.
+        count = min(stride, steps - done)
+        earlier = done + count - 1
+        size = fixed + prompt + earlier * growth
+        held = size + (_BYTES_PER_TOKEN - 1) * (growth if earlier else prompt)
+        own += _call(models, size, held, agent.max_tokens, outlook) * count
+    cost = own + dearest(parts) + _callbacks(agent, outlook)
+    return Forecast(cost, written, parts, "its dearest tool counts" if len(parts) > 1 else "")
+
+
+def _call(models: Sequence[Model], size: int, held: int, max_tokens: int, outlook: Outlook) -> Cost:
+    def price(model: Model, tokens: int) -> int:
+        within_window = model.bound(Request(()), Anchor(0, tokens))
+        return model.worst_case(within_window, max_tokens)
+
+    tries = [Cost(1, price(model, size), price(model, held)) for model in models]
+    if not outlook.retries:
+        return reduce(or_, tries)
+    # An attempt whose outcome is unknown is booked at its whole hold.
+    lost = [replace(each, nanos=each.largest_hold) for each in tries]
+    return sum((each * (1 + m.retries) for each, m in zip(lost, models, strict=True)), Cost())
+
+
+def _callbacks(agent: Agent[Any], outlook: Outlook) -> Cost:
+    if around(agent.middleware, "model"):
+        return Cost.unseen(f"Middleware of {agent.name!r} may change or repeat its model calls.")
+    hooks = [
+        *(layer.run for layer in around(agent.middleware, "run")),
+        *(layer.tool for layer in around(agent.middleware, "tool")),
+    ]
+    if hooks:
+        outlook.assume("Middleware makes no prompt, result or answer longer.")
+    owner = f"A callback of {agent.name!r}"
+    return cost_of_code(owner, outlook, agent.instructions, agent.make_deps, *hooks)
+
+
+@forecast.register(Tool)
+def _tool(tool: Tool[Any, Any], tokens: int, outlook: Outlook) -> Forecast:
+    cost = cost_of_code(f"The tool {tool.name!r}", outlook, tool.function, tool.gate.approval)
+    return Forecast(cost, max(outlook.result_tokens, _COMPLAINT_TOKENS))
+
+
+@forecast.register(Delegate)
+def _delegate(delegate: Delegate, tokens: int, outlook: Outlook) -> Forecast:
+    if outlook.depth >= MAX_DEPTH:
+        return Forecast(Cost(), _COMPLAINT_TOKENS, note="past the depth limit")
+    child = replace(outlook, state=None).of(delegate.child, tokens)
+    asking = cost_of_code(f"The approval of {delegate.name!r}", outlook, delegate.gate.approval)
+    return replace(child, cost=child.cost + asking, output=max(child.output, _COMPLAINT_TOKENS))
