@@ -1,0 +1,140 @@
+"""Designs that waste money or confuse a model."""
+
+import re
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from tenuto.agents.agent import Agent
+from tenuto.agents.delegation import MAX_DEPTH, Delegate
+from tenuto.budget.bounds import tool_tokens
+from tenuto.errors import ConfigError
+from tenuto.runtime.definition import Definition
+from tenuto.runtime.runnable import Runnable, reachable
+
+MOST_TOOLS = 15
+_FEWEST_LETTERS = 10
+_FILLER = frozenset(["a", "an", "the", "this", "is", "agent", "sub", "subagent", "workflow"])
+
+
+@dataclass(frozen=True)
+class Finding:
+    code: str
+    agent: str
+    message: str
+
+    def __str__(self) -> str:
+        return f"{self.agent}: {self.message} [{self.code}]"
+
+
+def check(*definitions: Definition[Any], model: str | None = None) -> list[Finding]:
+    """Examines these and all that they may run. `model` replaces every agent's, as in `run`."""
+    agents = [each for each in reachable(*definitions) if isinstance(each, Agent)]
+    findings: list[Finding] = []
+    for agent in agents:
+        findings += [*_crowding(agent), *_unpriced(agent, model)]
+        for call in agent.parts().values():
+            if isinstance(call.tool, Delegate):
+                findings += [*_undescribed(agent, call.tool), *_twin(agent, call.tool.child)]
+    return list(dict.fromkeys([*findings, *_cycles(agents)]))
+
+
+def _crowding(agent: Agent[Any]) -> Iterator[Finding]:
+    specs = [call.tool.spec for call in agent.parts().values()]
+    if len(specs) > MOST_TOOLS:
+        yield Finding(
+            "too-many-tools",
+            agent.name,
+            f"It has {len(specs)} tools, whose definitions take up to "
+            f"{sum(map(tool_tokens, specs)):,} tokens and are sent again at every step. "
+            f"Keep to {MOST_TOOLS}, and move the rest to a sub-agent.",
+        )
+
+
+def _unpriced(agent: Agent[Any], override: str | None) -> Iterator[Finding]:
+    try:
+        models = agent.real_models(override)
+    except ConfigError as error:
+        yield Finding("no-model", agent.name, str(error))
+        return
+    for model in models:
+        try:
+            model.worst_case(1, 1)
+        except ConfigError as error:
+            yield Finding("unpriced-model", agent.name, str(error))
+
+
+def _undescribed(parent: Agent[Any], delegate: Delegate) -> Iterator[Finding]:
+    child, description = delegate.child, delegate.spec.description
+    is_stock = not child.description and description == Delegate(child).spec.description
+    telling = _words(description) - _words(f"{child.name} {delegate.name}") - _FILLER
+    if is_stock or sum(len(word.encode()) for word in telling) < _FEWEST_LETTERS:
+        yield Finding(
+            "no-description",
+            parent.name,
+            f"Its model cannot tell when to use the {child.kind} {child.name!r}. Give that a "
+            "description= that says what it does and what to pass.",
+        )
+
+
+def _words(text: str) -> set[str]:
+    return set(re.findall(r"[^\W_]+", text.lower()))
+
+
+def _twin(parent: Agent[Any], child: Definition[Any]) -> Iterator[Finding]:
+    if not isinstance(child, Agent) or child is parent:
+        return
+
+    def makeup(agent: Agent[Any]) -> tuple[object, ...]:
+        try:
+            models = [(m.name, m.base_url, m.options) for m in agent.real_models()]
+        except ConfigError:
+            models = []
+        instructions = agent.instructions
+        tools = {
+            name: call.tool.spec
+            for name, call in agent.parts().items()
+            if not (isinstance(call.tool, Delegate) and call.tool.child in (parent, child))
+        }
+        return (
+            models,
+            tools,
+            instructions.split() if isinstance(instructions, str) else instructions,
+        )
+
+    if makeup(parent) == makeup(child):
+        yield Finding(
+            "same-as-parent",
+            parent.name,
+            f"Its sub-agent {child.name!r} has the same model, tools and instructions, so "
+            "delegating adds calls and no skill. Specialise it, or remove it.",
+        )
+
+
+def _cycles(agents: list[Agent[Any]]) -> Iterator[Finding]:
+    """Enough cycles to name every agent that is on one."""
+    named: set[Runnable] = set()
+    for agent in agents:
+        if agent not in named and (cycle := _shortest_cycle(agent)):
+            named.update(cycle)
+            route = " -> ".join(each.name for each in cycle if isinstance(each, Definition))
+            yield Finding(
+                "cycle",
+                agent.name,
+                f"Delegation can go in a circle: {route}. Only the budget and the depth limit "
+                f"of {MAX_DEPTH} stop it.",
+            )
+
+
+def _shortest_cycle(start: Runnable) -> list[Runnable] | None:
+    routes, seen = deque([[start]]), set[Runnable]()
+    while routes:
+        route = routes.popleft()
+        for part in route[-1].parts().values():
+            if part is start:
+                return [*route, start]
+            if part not in seen:
+                seen.add(part)
+                routes.append([*route, part])
+    return None
