@@ -1,34 +1,50 @@
 PYTHON ?= python3
 VENV ?= .venv
+BENCH := .venv-bench
 BIN := $(VENV)/bin
+AI_CLIENT := tests/web/ai_client
 UV := $(shell command -v uv)
-INSTALL := $(if $(UV),$(UV) pip install --python $(BIN)/python,$(BIN)/python -m pip install) --quiet -c constraints.txt
 
-.PHONY: demo test lint constraints
+install = $(if $(UV),$(UV) pip install --compile-bytecode --python $(1)/bin/python,$(1)/bin/python -m pip install) --quiet
+
+.PHONY: demo test lint bench constraints
 
 demo: $(VENV)/.demo
 	$(BIN)/tenuto demo $(ARGS)
 
-test: $(VENV)/.dev
-	$(BIN)/pytest -n 2 $(ARGS)
+test: $(VENV)/.dev $(if $(shell command -v npm),$(AI_CLIENT)/node_modules)
+	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	$(BIN)/lint-imports --no-logo
+
+bench: $(BENCH)/.peers
+	$(BENCH)/bin/python -m benchmarks.peers $(ARGS)
+	$(BENCH)/bin/python -m benchmarks.own_costs
 
 constraints:
 	uv pip compile pyproject.toml --all-extras --universal --python-version 3.11 \
 		--no-header --no-annotate --quiet --output-file constraints.txt
 
-$(BIN)/python:
-	$(if $(UV),$(UV) venv --quiet --python $(PYTHON),$(PYTHON) -m venv) $(VENV)
+$(VENV)/bin/python $(BENCH)/bin/python:
+	$(if $(UV),$(UV) venv --quiet --python $(PYTHON),$(PYTHON) -m venv) $(patsubst %/bin/python,%,$@)
 
-$(VENV)/.demo: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) -e '.[local]'
+$(VENV)/.demo: pyproject.toml constraints.txt | $(VENV)/bin/python
+	@echo "Installing Tenuto into $(VENV) ..."
+	@$(call install,$(VENV)) -c constraints.txt -e '.[local]'
 	@touch $@
 
-$(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) -e '.[dev]'
+$(VENV)/.dev: pyproject.toml constraints.txt | $(VENV)/bin/python
+	$(call install,$(VENV)) -c constraints.txt -e '.[dev]'
+	@touch $@
+
+$(BENCH)/.peers: pyproject.toml benchmarks/peers/requirements.txt | $(BENCH)/bin/python
+	$(call install,$(BENCH)) -e . -r benchmarks/peers/requirements.txt
+	@touch $@
+
+$(AI_CLIENT)/node_modules: $(AI_CLIENT)/package.json
+	cd $(AI_CLIENT) && npm install --silent --no-package-lock --no-audit --no-fund
 	@touch $@
