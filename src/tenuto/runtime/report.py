@@ -79,7 +79,8 @@ class Report(Generic[T]):
         tree, top = self.snapshot.tree, self._top
         if top is None or top.kind != "workflow":
             return {}
-        found, previous = {}, top.given
+        found: dict[str, Any] = {}
+        previous = top.given
         for step in shape.declared_children(tree, top):
             part = self.definition.parts().get(step.name) if self.definition else None
             if step.status == "completed":

@@ -12,7 +12,7 @@ from tenuto.journal import waits
 from tenuto.journal.blobs import digest
 from tenuto.journal.nodes import Node
 from tenuto.journal.tree import join
-from tenuto.runtime.halts import Waiting
+from tenuto.runtime.halts import Stopped, Waiting
 from tenuto.runtime.runnable import Runnable
 from tenuto.runtime.scope import Scope
 from tenuto.settings import settings
@@ -64,9 +64,16 @@ async def wait_for(
 async def _open(
     scope: Scope, path: str, name: str, deadline: float | None, detail: dict[str, Any]
 ) -> Node:
-    scope.walk.host.check()
+    host = scope.walk.host
+    host.check()
     wait = scope.new_node(path, "wait", name)
     wait.status, wait.deadline, wait.detail = "waiting", deadline, detail
+    if host.stop_before and host.stop_before(wait):
+        wait.status = "withdrawn"  # On record, but never open to an answer.
+        scope.tree.add(wait)
+        scope.walk.stage(wait)
+        host.drain()
+        raise Stopped
     opened = WaitOpened(
         path=path,
         wait_id=wait_id(wait),

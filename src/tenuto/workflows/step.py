@@ -117,7 +117,7 @@ class Step:
         except Exception as error:
             return await enter(_Unstartable(self.runnable, error), None)
         try:
-            if queue:
+            if queue and not scope.walk.host.stop_before:  # A worker would not stop there.
                 return await branches.enter_on_worker(
                     scope, path, self.runnable, input, queue, self.name
                 )
