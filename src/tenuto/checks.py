@@ -3,6 +3,7 @@
 import math
 import re
 from datetime import timedelta
+from types import UnionType
 
 from tenuto.errors import ConfigError, InputError
 
@@ -30,6 +31,12 @@ def check_label(label: object, what: str) -> str:
             f"{what} must be 1 to {_LONGEST_LABEL} printable characters, not {label!r:.80}."
         )
     return label
+
+
+def check_type(value: object, expected: type | UnionType, what: str, described: str) -> None:
+    """The error leaves the value out, since it may be a key."""
+    if not isinstance(value, expected):
+        raise ConfigError(f"{what} must be {described}, not {type(value).__name__}.")
 
 
 def check_count(count: object, what: str, least: int = 1) -> int:

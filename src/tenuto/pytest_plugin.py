@@ -1,8 +1,12 @@
-"""Gives every test a throwaway database, and fails it on a real model request."""
+"""Gives every test a throwaway database, and fails it on a real model request.
 
-import shutil
+It loads in every project that installs Tenuto, so the runtime is imported only once it is used.
+"""
+
+import contextlib
+import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import TYPE_CHECKING
 
 import pytest
@@ -10,36 +14,66 @@ import pytest
 if TYPE_CHECKING:
     from tenuto.testing import Fakes
 
+_FAKES = pytest.StashKey["Fakes"]()
+
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "allow_model_requests: let agents call their real models")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, object, object]:
+    """A forbidden request fails the test once, even if the code under test caught it."""
+    __tracebackhide__ = True
+    try:
+        result = yield
+    finally:
+        problem = item.stash[_FAKES].take_problem() if _FAKES in item.stash else None
+    if problem:
+        raise problem
+    return result
+
+
 @pytest.fixture
 def tenuto_database_url() -> Iterator[str]:
     """Override this to test against another database."""
-    folder = tempfile.mkdtemp(prefix="tenuto-")
-    yield f"sqlite:///{folder}/tenuto.db"
-    shutil.rmtree(folder, ignore_errors=True)
+    with tempfile.TemporaryDirectory(prefix="tenuto-", ignore_cleanup_errors=True) as folder:
+        yield f"sqlite:///{folder}/tenuto.db"
 
 
 @pytest.fixture(autouse=True)
-def _tenuto_sandbox(tenuto_database_url: str, fake: "Fakes") -> Iterator[None]:
-    from tenuto.journal.database import close_all
+def _tenuto_sandbox(request: pytest.FixtureRequest, tenuto_database_url: str) -> Iterator[None]:
+    from tenuto.runtime.interception import intercepting
     from tenuto.settings import overridden
 
-    with pytest.MonkeyPatch.context() as patch:
+    item = request.node
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        overridden(database_url=tenuto_database_url, retry_seconds=0.001),
+        intercepting(lambda caller, real: _fakes_of(item).intercept(caller, real)),
+    ):
         patch.setenv("TENUTO_DATABASE_URL", tenuto_database_url)  # For subprocesses.
-        with overridden(database_url=tenuto_database_url, retry_seconds=0.001):
-            yield
-            close_all()
+        yield
+        if journal := sys.modules.get("tenuto.journal.database"):
+            journal.close_all()
+    with contextlib.suppress(KeyError):
+        del item.stash[_FAKES]
 
 
 @pytest.fixture
-def fake(request: pytest.FixtureRequest) -> "Iterator[Fakes]":
+def tenuto_fake(request: pytest.FixtureRequest) -> "Fakes":
+    """`fake`, for projects that have a fixture of their own by that name."""
+    return _fakes_of(request.node)
+
+
+@pytest.fixture
+def fake(tenuto_fake: "Fakes") -> "Fakes":
     """`fake(agent, *replies)` scripts an agent, and returns its `FakeModel`."""
+    return tenuto_fake
+
+
+def _fakes_of(item: pytest.Item) -> "Fakes":
     from tenuto.testing import Fakes
 
-    allowed = request.node.get_closest_marker("allow_model_requests") is not None
-    with Fakes(allow_requests=allowed) as fakes:
-        yield fakes
+    allowed = item.get_closest_marker("allow_model_requests") is not None
+    return item.stash.setdefault(_FAKES, Fakes(allow_requests=allowed))

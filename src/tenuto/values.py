@@ -2,15 +2,17 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import fields, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from functools import cached_property
 from typing import Any, Generic, TypeVar
 
 from pydantic import BaseModel, ConfigDict, PydanticUserError, TypeAdapter, ValidationError
-from pydantic_core import PydanticSerializationError, to_json
+from pydantic_core import PydanticSerializationError, from_json, to_json
 
 T = TypeVar("T")
 
+_DEEPEST = 100
+_WIDEST_INT = 14_000  # Python reads no more than 4,300 digits.
 _ANY_VALUE = ConfigDict(
     ser_json_bytes="base64", val_json_bytes="base64", ser_json_inf_nan="strings"
 )
@@ -29,11 +31,13 @@ def jsonable(value: Any) -> Any:
         return clean_text(str.__str__(value))
     if isinstance(value, Iterator):
         value = list(value)
+    if isinstance(value, set | frozenset):  # Its own order differs from one process to the next.
+        return sorted(map(jsonable, value), key=json.dumps)
     try:
-        return json.loads(
+        return from_json(
             to_json(value, bytes_mode="base64", inf_nan_mode="strings", fallback=_unknown)
         )
-    except (PydanticSerializationError, UnicodeError):
+    except ValueError:
         return _piecewise(value, ())
 
 
@@ -41,13 +45,22 @@ def _unknown(value: Any) -> Any:
     if isinstance(value, Mapping):
         return dict(value)
     # An array's str() leaves most of it out.
-    return value.tolist() if hasattr(value, "tolist") else str(value)
+    return value.tolist() if hasattr(value, "tolist") else _shown(value)
+
+
+def _shown(value: Any) -> str:
+    try:
+        return str(value)
+    except Exception:  # Failing here would lose the result of a tool that has already acted.
+        return f"<{type(value).__name__}>"
 
 
 def _piecewise(value: Any, within: tuple[int, ...]) -> Any:
-    """Rescue a value that holds a lone surrogate, raw bytes in a model, or itself."""
+    """Rescue a value that holds a lone surrogate, raw bytes in a model, itself, or too much."""
     if id(value) in within:
         return "[circular]"
+    if len(within) > _DEEPEST:
+        return "[nested too deeply]"
     within = (*within, id(value))
     if isinstance(value, BaseModel):
         value = value.model_dump(by_alias=True)
@@ -57,8 +70,9 @@ def _piecewise(value: Any, within: tuple[int, ...]) -> Any:
         return {clean_text(str(key)): _piecewise(item, within) for key, item in value.items()}
     if isinstance(value, list | tuple | set | frozenset):
         return [_piecewise(item, within) for item in value]
-    plain = value is None or isinstance(value, int | float | bytes)
-    return jsonable(value if plain else str(value))
+    fits = isinstance(value, int) and value.bit_length() < _WIDEST_INT
+    plain = fits or value is None or isinstance(value, float | bytes)
+    return jsonable(value if plain else _shown(value))
 
 
 def as_text(value: Any) -> str:
@@ -74,6 +88,13 @@ def explain(error: ValidationError, most: int = 10) -> str:
         for problem in error.errors(include_url=False)[:most]
     )
     return "; ".join(problems)
+
+
+@dataclass(frozen=True)
+class Dumped:
+    """JSON data that a codec is to store as it is."""
+
+    data: Any
 
 
 class Codec(Generic[T]):
@@ -101,10 +122,12 @@ class Codec(Generic[T]):
         return self._adapter.json_schema()
 
     def load(self, data: Any) -> T:
-        return self._adapter.validate_json(json.dumps(data))
+        return self._adapter.validate_json(json.dumps(data), by_name=True)
 
     def dump(self, value: Any) -> Any:
         """The JSON data that `load` reads back. `value` need not be valid."""
+        if isinstance(value, Dumped):
+            return value.data
         if self.annotation is Any or isinstance(value, str):
             return jsonable(value)
         try:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from typing_extensions import TypeForm, TypeVar
@@ -13,7 +13,7 @@ from tenuto.agents.delegation import MAX_DEPTH
 from tenuto.agents.loop import Loop
 from tenuto.agents.middleware import Middleware, around, through, withholds_text
 from tenuto.agents.model_calls import MESSAGES
-from tenuto.agents.output import Output
+from tenuto.agents.output import FinalAnswer, Output
 from tenuto.agents.prompts import prompt_from
 from tenuto.agents.tool_calls import CallToTool
 from tenuto.agents.toolbox import Toolbox, Tools
@@ -96,23 +96,25 @@ class Agent(Definition[T]):
         self.max_tool_calls = check_count(max_tool_calls, "max_tool_calls")
         self.max_reasks = check_count(max_reasks, "max_reasks", least=0)
         self.timeout = check_seconds(timeout, "timeout")
+        if not self.timeout:
+            raise ConfigError(f"The timeout of {name!r} must be above 0.")
         self.history_turns = history_turns and check_count(history_turns, "history_turns")
         self.middleware = tuple(middleware)
         self.toolbox = Toolbox(name, tools, around(middleware, "tool"))
 
     def models(self, override: str | Model | None = None) -> Sequence[Model]:
         """In failover order."""
+        return intercepted(self.name, partial(self.real_models, override))
 
-        def real() -> list[Model]:
-            named: list[Any] = [override] if override else self.model or [settings().model]
-            if named == [None]:
-                raise ConfigError(
-                    f"The agent {self.name!r} has no model. Give it "
-                    'model="anthropic:claude-haiku-4-5", or set TENUTO_MODEL.'
-                )
-            return [as_model(model) for model in named]
-
-        return intercepted(self.name, real)
+    def real_models(self, override: str | Model | None = None) -> list[Model]:
+        """Its own, even where a test has put a fake in their place."""
+        named: list[Any] = [override] if override else self.model or [settings().model]
+        if named == [None]:
+            raise ConfigError(
+                f"The agent {self.name!r} has no model. Give it "
+                'model="anthropic:claude-haiku-4-5", or set TENUTO_MODEL.'
+            )
+        return [as_model(model) for model in named]
 
     def parts(self) -> Mapping[str, CallToTool]:
         return self.toolbox.calls
@@ -134,19 +136,21 @@ class Agent(Definition[T]):
         is_heard = not scope.is_muted
         scope.is_muted = scope.is_muted or self._withholds_text
         has_proceeded = False
+        said: FinalAnswer | None = None
 
         async def converse(prompt: Prompt) -> Any:
-            nonlocal has_proceeded
+            nonlocal has_proceeded, said
             if has_proceeded:
                 raise TenutoError("Middleware may proceed with a run only once.")
             has_proceeded = True
-            return await Loop(self, scope, self.parts()).run(await self._opening(scope, prompt))
+            said = await Loop(self, scope, self.parts()).run(await self._opening(scope, prompt))
+            return said.value
 
         prompt = prompt_from(scope.node.given)
         answer = await through(scope, around(self.middleware, "run"), "run", prompt, converse)
         if is_heard and scope.is_muted:
             scope.ending.append(TextDelta(path=scope.path, agent=self.name, text=as_text(answer)))
-        return answer
+        return self.output.to_store(said) if said and answer is said.value else answer
 
     @cached_property
     def _withholds_text(self) -> bool:

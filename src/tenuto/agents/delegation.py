@@ -70,13 +70,15 @@ class Delegate(BaseTool):
             raise ToolError(f"Delegation stops at depth {MAX_DEPTH}. Answer without {child.name}.")
         task = values["task"] if self._is_wrapped else values
         try:
-            return await scope.enter(child.name, child, task, state=None)
+            answer = await scope.enter(child.name, child, task, state=None)
         except InputError as error:
             raise ToolError(str(error)) from None
         except NodeFailed as failed:
             if failed.error["type"] in _OWN_LIMITS:
                 raise ToolError(f"{child.name} gave no answer. {failed}") from None
             raise
+        # Some results, such as an evaluation's, hold far more than a model needs to read.
+        return answer.as_prompt() if hasattr(type(answer), "as_prompt") else answer
 
 
 _TASK = Codec[Task](Task)

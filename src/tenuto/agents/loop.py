@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from tenuto.agents.middleware import around
 from tenuto.agents.model_calls import ModelCalls
-from tenuto.agents.output import BadReply, correction
+from tenuto.agents.output import BadReply, FinalAnswer, correction
 from tenuto.agents.prompts import presented
 from tenuto.agents.tool_calls import CallToTool, RefusedCall, run_calls
 from tenuto.agents.turns import take_turn
@@ -29,7 +29,7 @@ class Loop:
         self._tools = tools
         self._calls = ModelCalls(agent.name, agent.models(scope.walk.model))
 
-    async def run(self, request: Request) -> Any:
+    async def run(self, request: Request) -> FinalAnswer:
         agent, scope = self._agent, self._scope
         middleware = around(agent.middleware, "model")
         step = reasks = 0
@@ -46,7 +46,7 @@ class Loop:
             if reply.finish == "filtered":
                 self._give_up(turn, ModelError("The provider's content filter withheld the reply."))
 
-            if self._wants_tools(reply) and not is_last:
+            if self._wants_tools(reply, step) and not is_last:
                 added = await self._use_tools(turn, reply.tool_calls)
             else:
                 try:
@@ -58,12 +58,14 @@ class Loop:
                     added = correction(reply, problem)
             request = replace(request, messages=(*request.messages, reply, *added))
 
-    def _wants_tools(self, reply: Reply) -> bool:
+    def _wants_tools(self, reply: Reply, step: int) -> bool:
         """Calls in a reply that was cut off may be incomplete, and are never run."""
+        if not (self._tools or self._has_begun(f"turn:{step}/tool:0")):
+            return False  # An invented call is an unusable answer, and counts as a re-ask.
         names = (call.name for call in reply.tool_calls)
         return reply.finish == "stop" and not all(map(self._agent.output.is_answer, names))
 
-    def _read(self, reply: Reply) -> Any:
+    def _read(self, reply: Reply) -> FinalAnswer:
         answer = self._agent.output.read(reply)
         if reply.finish == "length":
             self._scope.node.note(limit="max_tokens")
@@ -89,8 +91,10 @@ class Loop:
 
     def _went_past(self, step: int) -> bool:
         """A limit that a deploy has lowered does not undo steps that were taken."""
-        tree, node = self._scope.tree, self._scope.node
-        return any(tree.child(node, path) for path in (f"turn:{step}/tool:0", f"turn:{step + 1}"))
+        return self._has_begun(f"turn:{step}/tool:0") or self._has_begun(f"turn:{step + 1}")
+
+    def _has_begun(self, path: str) -> bool:
+        return self._scope.tree.child(self._scope.node, path) is not None
 
     def _out_of_tries(self, is_last: bool, problem: BadReply) -> LimitReached:
         agent = self._agent

@@ -23,11 +23,10 @@ MESSAGES = Codec[Message](Message)
 
 @dataclass(frozen=True)
 class _Stored:
-    """A request as blobs. Only `added` is new since the request before it."""
+    """A request as blobs."""
 
     request: Request
     link: Blob
-    added: list[Blob]
     preamble: dict[str, Blob]
 
     @property
@@ -44,6 +43,7 @@ class ModelCalls:
         self._last: _Stored | None = None
         self._anchors: dict[str | None, Anchor] = {}
         self._known: dict[int, tuple[Message, Blob]] = {}
+        self._unsaved: set[Blob] = set()
 
     def know(self, message: Message, node: Node | None) -> None:
         """This message is that node's output, and needs no second encoding."""
@@ -52,16 +52,18 @@ class ModelCalls:
 
     async def call(self, scope: Scope, path: str, request: Request) -> Reply:
         stored = self._store(request)
-        scope.walk.keep(stored.link, *stored.added, *stored.preamble.values())
+        unsaved = list(self._unsaved)
         node = scope.tree.get(path)
         if node is None or node.status != "completed" or node.reopened:
-            node = await self._buy(scope, path, stored)
+            node = await self._buy(scope, path, stored, unsaved)
         reply = REPLIES.load(node.result)
         self.know(reply, node)
         # A replayed call may have been sent by other code, with another prompt.
-        if reply.usage and node.input == stored.link and node.refs == stored.refs:
-            sent = len(request.messages)
-            self._anchors[node.model] = Anchor(sent, reply.usage.input_tokens, request.allow_tools)
+        if node.input == stored.link and node.refs == stored.refs:
+            self._unsaved.difference_update(unsaved)
+            if reply.usage:
+                sent, tokens = len(request.messages), reply.usage.input_tokens
+                self._anchors[node.model] = Anchor(sent, tokens, request.allow_tools)
         return reply
 
     def _store(self, request: Request) -> _Stored:
@@ -73,19 +75,23 @@ class ModelCalls:
         else:
             parts = _preamble_of(request).items()
             preamble = {name: Blob.of(jsonable(part), f"The {name}") for name, part in parts}
+            self._unsaved.update(preamble.values())
         if not (last and extends and preamble is last.preamble):
             self._anchors.clear()
         added = [self._blob(message) for message in request.messages[sent if extends else 0 :]]
         link = history.link(last.link if last and extends else None, added)
-        self._last = _Stored(request, link, added, preamble)
+        self._unsaved.add(link)
+        self._last = _Stored(request, link, preamble)
         return self._last
 
     def _blob(self, message: Message) -> Blob:
         if id(message) not in self._known:
-            self._known[id(message)] = message, Blob.of(MESSAGES.dump(message), "A message")
+            blob = Blob.of(MESSAGES.dump(message), "A message")
+            self._known[id(message)] = message, blob
+            self._unsaved.add(blob)
         return self._known[id(message)][1]
 
-    async def _buy(self, scope: Scope, path: str, stored: _Stored) -> Node:
+    async def _buy(self, scope: Scope, path: str, stored: _Stored, unsaved: list[Blob]) -> Node:
         request = stored.request
 
         def describe(call: Node) -> None:
@@ -98,7 +104,7 @@ class ModelCalls:
 
         listener = on_delta if scope.is_watched and not scope.is_muted else None
         offers = [_Offer(m, request, self._anchors.get(m.name), listener) for m in self._models]
-        return await buy(scope, path, offers, describe)
+        return await buy(scope, path, offers, describe, caller=self._agent, content=unsaved)
 
 
 _SETTINGS = ("allow_tools", "max_tokens", "timeout", "cache")

@@ -1,7 +1,9 @@
 """Reading an agent's answer out of a reply."""
 
+import contextlib
 import json
 import re
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -9,7 +11,7 @@ from pydantic import PydanticUserError, ValidationError, create_model
 
 from tenuto.errors import ConfigError
 from tenuto.messages import OUTPUT_TOOL, Message, Prompt, Reply, ToolResult
-from tenuto.values import Codec, explain, jsonable
+from tenuto.values import Codec, Dumped, explain, jsonable
 
 WRAPPER = "FinalAnswer"
 """The title of the object around an output type that is not itself one."""
@@ -19,6 +21,13 @@ _FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL)
 
 class BadReply(Exception):
     """Its message tells the model what to put right."""
+
+
+@dataclass(frozen=True)
+class FinalAnswer:
+    value: Any
+    data: Any
+    """The JSON that the model wrote for it."""
 
 
 class Output:
@@ -48,26 +57,42 @@ class Output:
     def is_answer(self, call_name: str) -> bool:
         return call_name == OUTPUT_TOOL and not self.is_text
 
-    def read(self, reply: Reply) -> Any:
+    def read(self, reply: Reply) -> FinalAnswer:
         answers = [call.arguments for call in reply.tool_calls if self.is_answer(call.name)]
         usable_text = self.is_text and reply.text.strip() and not reply.tool_calls
         if reply.finish == "length" and not usable_text:
             raise BadReply("Your reply was cut off at the token limit. Be briefer.")
         if reply.tool_calls and not answers:
-            raise BadReply("You have no steps left for tools. Give your answer.")
+            raise BadReply("You cannot call tools now. Give your answer.")
         if not (answers or reply.text.strip()):
             raise BadReply("Your reply was empty. Give your answer.")
-        return reply.text if self.is_text else self._parse(answers[0] if answers else reply.text)
+        if self.is_text:
+            return FinalAnswer(reply.text, reply.text)
+        return self._parse(answers[0] if answers else reply.text)
 
-    def _parse(self, text: str) -> Any:
+    def to_store(self, answer: FinalAnswer) -> Dumped:
+        """The value's own JSON, which fixes its defaults, if that reads back as the same value.
+
+        With a converting validator, an excluded field or a one-way alias, only the model's does.
+        """
+        data = self.codec.dump(answer.value)
+        with contextlib.suppress(Exception):  # A user's validator may raise anything at it.
+            if self.codec.load(data) == answer.value:
+                return Dumped(data)
+        return Dumped(answer.data)
+
+    def _parse(self, text: str) -> FinalAnswer:
         fenced = _FENCED.fullmatch(text.strip())
         try:
-            value = self._sent.load(jsonable(json.loads(fenced[1] if fenced else text or "{}")))
+            data = jsonable(json.loads(fenced[1] if fenced else text or "{}"))
+            value = self._sent.load(data)
         except ValidationError as error:
             raise BadReply(f"Your answer is not valid: {explain(error)}.") from None
         except (ValueError, RecursionError):
             raise BadReply("Your answer is not JSON that fits the schema.") from None
-        return value.result if self._is_wrapped else value
+        if self._is_wrapped:
+            return FinalAnswer(value.result, data["result"])
+        return FinalAnswer(value, data)
 
 
 def correction(reply: Reply, problem: BadReply) -> list[Message]:

@@ -1,5 +1,6 @@
 """What an agent's `tools=` may hold, as tools."""
 
+import inspect
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import Any
@@ -17,13 +18,19 @@ ToolLike = BaseTool | Definition[Any] | Callable[..., Any]
 Tools = Iterable[ToolLike] | Callable[[], Iterable[ToolLike]]
 
 
+def _is_lazy(tools: object) -> bool:
+    """A function that lists tools, as against a tool that was not put in a list."""
+    if not callable(tools) or isinstance(tools, BaseTool):
+        return False
+    return not inspect.signature(tools).parameters
+
+
 class Toolbox:
     def __init__(self, agent: str, tools: Tools, middleware: Sequence[Middleware]) -> None:
         self._agent = agent
         self._tools = tools
         self._middleware = middleware
-        is_lazy = callable(tools) and not isinstance(tools, BaseTool)
-        if not is_lazy:  # Mistakes show where the agent is defined.
+        if not _is_lazy(tools):  # Mistakes show where the agent is defined.
             _ = self.calls
 
     @cached_property
@@ -41,9 +48,7 @@ class Toolbox:
 
     def _listed(self) -> Iterable[ToolLike]:
         tools: Any = self._tools
-        if getattr(tools, "__code__", None) and tools.__code__.co_argcount:
-            tools = None  # A tool function itself, not one that lists them.
-        elif callable(tools) and not isinstance(tools, BaseTool):
+        if _is_lazy(tools):
             tools = tools()
         if isinstance(tools, str) or not isinstance(tools, Iterable):
             raise ConfigError(f"The tools of {self._agent!r} must be a list, as in tools=[search].")

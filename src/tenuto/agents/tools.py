@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
@@ -86,7 +86,9 @@ class Tool(BaseTool, Generic[P, R]):
         return signatures.return_codec(self.function) or Codec()
 
     def accept(self, input: Any) -> Any:
-        return jsonable(input.values if isinstance(input, _DirectCall) else input)
+        if isinstance(input, _DirectCall):
+            return {name: jsonable(value) for name, value in input.values.items()}
+        return jsonable(input)
 
     def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
         return self._schema.validate(arguments)
@@ -101,7 +103,11 @@ class Tool(BaseTool, Generic[P, R]):
     async def perform(self, scope: Scope, values: dict[str, Any]) -> Any:
         context = {self._context: Context(scope)} if self._context else {}
         await scope.act()
-        return await scope.call(self.function, **values, **context)
+        result = await scope.call(self.function, **values, **context)
+        # A generator has yet to do its work.
+        if isinstance(result, AsyncIterator):
+            return await scope.call(_collect, result)
+        return await scope.call(list, result) if isinstance(result, Iterator) else result
 
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """The call has a context of its own, so the caller's may be passed or left out."""
@@ -112,6 +118,10 @@ class Tool(BaseTool, Generic[P, R]):
             **{name: value for name, value in kwargs.items() if name != self._context},
         )
         return dict(bound.arguments)
+
+
+async def _collect(items: AsyncIterator[Any]) -> list[Any]:
+    return [item async for item in items]
 
 
 @overload

@@ -76,12 +76,9 @@ def declare(conn: Connection, own_key: str, run_id: str, caps: Caps) -> list[str
 
 
 def _declare(conn: Connection, key: str, run_id: str | None, budget: Budget) -> None:
-    figures = {
-        "cap": None if budget.usd is None else to_nanos(budget.usd),
-        "max_calls": budget.calls,
-    }
-    if run_id:  # A run's own figure stays unless a new one is given.
-        figures = {name: figure for name, figure in figures.items() if figure is not None}
+    given = {"cap": None if budget.usd is None else to_nanos(budget.usd), "max_calls": budget.calls}
+    # A figure that is left out stays, so that one caller cannot lift a cap that others rely on.
+    figures = {name: figure for name, figure in given.items() if figure is not None}
     start, end = period_around(time.time(), budget.per)
     insert = upsert(conn.dialect.name, budgets).values(
         key=key,

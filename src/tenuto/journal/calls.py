@@ -1,13 +1,15 @@
 """The two transactions around each request to a model, and the calls that never get a second."""
 
 import time
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 
 from sqlalchemy import Connection, bindparam, func, insert, select, update
 
 from tenuto.budget.money import to_usd
 from tenuto.events import CostBooked, Event, Retracted
-from tenuto.journal import feed, holds, nodes, owners, progress, runs
+from tenuto.journal import feed, holds, nodes, owners, progress, runs, spending
+from tenuto.journal.blobs import Blob
 from tenuto.journal.dialects import lock_name
 from tenuto.journal.holds import Crowded, Refused
 from tenuto.journal.nodes import Node, is_node
@@ -34,17 +36,23 @@ class Pace:
     """A model's limits across every process."""
 
     max_concurrent: int | None = None
-    per_minute: float | None = None
+    per_minute: int | None = None
 
 
-def open_call(conn: Connection, batch: Batch, call: Node, pace: Pace) -> Refused | Crowded | None:
-    """Hold the call's price and save its start. It may be sent only if this returns None."""
+def open_call(
+    conn: Connection, batch: Batch, call: Node, pace: Pace, content: Collection[Blob] = ()
+) -> Refused | Crowded | None:
+    """Hold the call's price and save its start. It may be sent only if this returns None.
+
+    `content` is saved only with the call, since pruning takes blobs that no row refers to.
+    """
     progress.check_owner(conn, batch.run, starting=True)
     obstacle = None
     if conn.execute(_STATUS, _identity(call)).first() is None:
         obstacle = _throttle(conn, call, pace) or holds.take(conn, call.accounts or (), call.hold)
         if obstacle is None:
             conn.execute(_OPEN, call.row())
+            batch = replace(batch, blobs=list({*batch.blobs, *content}))
     progress.apply(conn, batch)
     return obstacle
 
@@ -55,13 +63,13 @@ def close_call(conn: Connection, batch: Batch, call: Node) -> list[Event] | None
     try:
         progress.check_owner(conn, batch.run)
     except Superseded:
-        _correct(conn, call, {name: row[name] for name in _BILL})
+        _correct(conn, batch.run, call, {name: row[name] for name in _BILL})
         return None
     outcome = {name: row[name] for name in _OUTCOME}
     events: list[Event] = []
     if conn.execute(_CLOSE, {**_identity(call), **outcome}).rowcount:
-        events += _settle(conn, call)
-    elif not _correct(conn, call, outcome) and call.output:
+        events += _settle(conn, batch.run, call)
+    elif not _correct(conn, batch.run, call, outcome) and call.output:
         conn.execute(update(table).where(is_node(call)).values(outcome))
     progress.apply(conn, batch, *events)
     return events
@@ -74,7 +82,7 @@ def book_open_holds(conn: Connection, run: RunRecord) -> None:
         call.cost, call.estimated = call.hold, True
         outcome = {"status": "lost", "cost": call.hold, "estimated": True, "open_hold": None}
         conn.execute(_CLOSE, {**_identity(call), **outcome, "ended_at": time.time()})
-        feed.record(conn, run, [Retracted(path=call.path), *_settle(conn, call)])
+        feed.record(conn, run, [Retracted(path=call.path), *_settle(conn, run, call)])
 
 
 def book_abandoned_holds(conn: Connection) -> None:
@@ -93,11 +101,12 @@ def _identity(call: Node) -> dict[str, object]:
     return {"this_run": call.run_id, "this_path": call.path, "this_attempt": call.attempt}
 
 
-def _settle(conn: Connection, call: Node) -> list[Event]:
+def _settle(conn: Connection, run: RunRecord, call: Node) -> list[Event]:
     keys = call.accounts or ()
     crossed = holds.settle(conn, keys, call.hold, call.cost, estimated=call.estimated)
     if not call.usage.calls:
         holds.uncount(conn, keys, call.started_at)
+    spending.add(conn, run, call)
     booked = CostBooked(
         path=call.path,
         model=call.model or "",
@@ -108,7 +117,7 @@ def _settle(conn: Connection, call: Node) -> list[Event]:
     return [booked, *crossed]
 
 
-def _correct(conn: Connection, call: Node, outcome: dict[str, object]) -> bool:
+def _correct(conn: Connection, run: RunRecord, call: Node, outcome: dict[str, object]) -> bool:
     """A process that stalled has learnt the real price of a call that was booked as lost."""
     if call.estimated:
         return False
@@ -116,6 +125,7 @@ def _correct(conn: Connection, call: Node, outcome: dict[str, object]) -> bool:
     if not conn.execute(guessed.values(outcome)).rowcount:
         return False
     holds.correct(conn, call.accounts or (), call.hold, call.cost, call.started_at)
+    spending.add(conn, run, call, replaces_estimate=True)
     return True
 
 
@@ -127,6 +137,6 @@ def _throttle(conn: Connection, call: Node, pace: Pace) -> Crowded | None:
     for limit, counted in (pace.max_concurrent, _IS_OPEN), (pace.per_minute, recent):
         if limit is not None:
             count = select(func.count()).where(counted, table.c.model == call.model)
-            if conn.execute(count).scalar_one() >= max(int(limit), 1):
+            if conn.execute(count).scalar_one() >= limit:
                 return Crowded()
     return None

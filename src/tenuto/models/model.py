@@ -1,13 +1,13 @@
 """A model: its name, its price and the way to reach it."""
 
 import asyncio
-import math
 import threading
 from collections.abc import Mapping
 from typing import Any
 
 from tenuto.budget.bounds import Anchor, input_bound, tool_tokens, with_margin
 from tenuto.budget.prices import FREE, Price, Tariff
+from tenuto.checks import check_count, check_type
 from tenuto.errors import ConfigError
 from tenuto.messages import Reply, Request
 from tenuto.models import catalog
@@ -42,20 +42,21 @@ class Model:
         options: Mapping[str, Any] | None = None,
         retries: int = 2,
         max_concurrent: int | None = None,
-        per_minute: float | None = None,
+        per_minute: int | None = None,
     ) -> None:
         if not isinstance(name, str) or not split_name(name)[1].strip():
             raise ConfigError(f'A model needs a name like "openai:gpt-5.5", not {name!r}.')
-        _check_type("api_key", api_key, str, "a string")
-        _check_type("price", price, Price, "Price(input=..., output=...)")
-        _check_type("options", options, Mapping, "a dict")
-        _check_count("retries", retries, least=0)
-        for what, limit in ("context_window", context_window), ("max_concurrent", max_concurrent):
+        check_type(api_key, str | None, "Model(api_key=)", "a string")
+        check_type(price, Price | None, "Model(price=)", "Price(input=..., output=...)")
+        check_type(options, Mapping | None, "Model(options=)", "a dict")
+        check_count(retries, "Model(retries=)", least=0)
+        for what, limit in (
+            ("context_window", context_window),
+            ("max_concurrent", max_concurrent),
+            ("per_minute", per_minute),
+        ):
             if limit is not None:
-                _check_count(what, limit, least=1)
-        _check_type("per_minute", per_minute, int | float, "a number")
-        if per_minute is not None and not 0 < per_minute < math.inf:
-            raise ConfigError(f"Model(per_minute=) must be above 0, not {per_minute!r}.")
+                check_count(limit, f"Model({what}=)")
         keep_secret(api_key)
 
         self.name = name
@@ -193,13 +194,3 @@ def as_model(value: str | Model) -> Model:
         if model is None or model._environment != model._provider.environment():
             model = _shared[value] = Model(value)
         return model
-
-
-def _check_type(what: str, value: object, expected: Any, described: str) -> None:
-    if value is not None and not isinstance(value, expected):
-        raise ConfigError(f"Model({what}=) must be {described}, not {type(value).__name__}.")
-
-
-def _check_count(what: str, value: object, *, least: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, int) or value < least:
-        raise ConfigError(f"Model({what}=) must be a whole number from {least} up, not {value!r}.")

@@ -2,7 +2,7 @@
 
 import random
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -10,7 +10,7 @@ from tenuto.budget.money import format_usd, to_usd
 from tenuto.errors import ModelError
 from tenuto.events import Retracted, ThresholdCrossed
 from tenuto.journal import calls
-from tenuto.journal.accounts import Account
+from tenuto.journal.accounts import Account, node_key
 from tenuto.journal.blobs import Blob
 from tenuto.journal.calls import Pace
 from tenuto.journal.holds import Refused
@@ -53,9 +53,18 @@ class Offer(Protocol):
 
 
 async def buy(
-    scope: Scope, path: str, offers: Sequence[Offer], describe: Callable[[Node], None]
+    scope: Scope,
+    path: str,
+    offers: Sequence[Offer],
+    describe: Callable[[Node], None],
+    *,
+    caller: str,
+    content: Collection[Blob] = (),
 ) -> Node:
-    """The completed call. Every model gets a try before any is tried again."""
+    """The completed call. Every model gets a try before any is tried again.
+
+    `content` is the blobs that the call refers to and that are not stored yet.
+    """
     ready_at = dict.fromkeys(offers, 0.0)
     tries = dict.fromkeys(offers, 0)
     problems: dict[str, str] = {}
@@ -63,10 +72,11 @@ async def buy(
         offer = min(ready_at, key=ready_at.__getitem__)
         if (delay := ready_at[offer] - time.monotonic()) > 0:
             await scope.walk.host.pause(delay)
-        call = scope.new_node(path, "model", offer.name)
+        call = scope.new_node(path, "model", caller)
         describe(call)
         try:
-            return await _attempt(scope, call, offer)
+            await _hold(scope, call, offer, content)
+            return await _send(scope, call, offer)
         except CallFailed as failure:
             tries[offer] += 1
             problems[offer.name] = f"{offer.name} (try {tries[offer]}): {failure}"
@@ -86,8 +96,7 @@ def _backoff(tries: int) -> float:
     return min(doubled, _LONGEST_BACKOFF) * random.uniform(0.75, 1.25)
 
 
-async def _attempt(scope: Scope, call: Node, offer: Offer) -> Node:
-    await _hold(scope, call, offer)
+async def _send(scope: Scope, call: Node, offer: Offer) -> Node:
     try:
         async with scope.walk.host.abortable():
             purchase = await offer.send()
@@ -108,7 +117,7 @@ async def _attempt(scope: Scope, call: Node, offer: Offer) -> Node:
     return call
 
 
-async def _hold(scope: Scope, call: Node, offer: Offer) -> None:
+async def _hold(scope: Scope, call: Node, offer: Offer, content: Collection[Blob]) -> None:
     walk = scope.walk
     call.model, call.accounts, call.usage = offer.name, list(scope.accounts), Usage(calls=1)
     call.hold = await offer.worst_case(exact=False)
@@ -116,7 +125,7 @@ async def _hold(scope: Scope, call: Node, offer: Offer) -> None:
     while True:
         walk.host.check()
         call.open_hold, call.started_at = call.hold, time.time()
-        obstacle = await walk.write(calls.open_call, call, offer.pace)
+        obstacle = await walk.write(calls.open_call, call, offer.pace, content)
         if obstacle is None:
             scope.tree.add(call)
             return
@@ -151,6 +160,8 @@ def _refusal(account: Account, call: Node) -> str:
         holder, fix = f"The shared budget {account.name!r}", "Raise it with `tenuto budgets`"
     elif account.key.startswith("run:"):
         holder, fix = "The run's budget", "Retry with a larger budget"
+        if node_key(call.run_id, "") in (call.accounts or ()):
+            fix += " (the budget= in its definition applies as well)"
     else:
         path = account.key.partition("\n")[2]
         holder = f"The budget of {path!r}" if path else "The budget in the definition"

@@ -10,6 +10,7 @@ from tenuto.journal.blobs import Blob, digest
 from tenuto.journal.nodes import Node
 from tenuto.journal.runs import Snapshot
 from tenuto.runtime import shape
+from tenuto.runtime.halts import Changed
 from tenuto.runtime.host import Host
 from tenuto.runtime.run import Run
 from tenuto.runtime.runnable import Runnable, prepare_all
@@ -40,6 +41,8 @@ async def call_nested(
     async def enter(path: str) -> Node:
         saved = scope.tree.get(path)
         if saved:
+            if saved.name != runnable.name:
+                raise Changed(f"{path!r} was a call to {saved.name!r}, not {runnable.name!r}")
             shape.verify(runnable, scope.tree, saved)
         if not (saved and saved.is_settled):
             await prepare_all(runnable, scope.walk.model)

@@ -108,7 +108,9 @@ class Scope:
         if saved and not saved.reopened:
             shape.check_kind(runnable, saved)
             return saved
-        if saved and self.tree.children(path):  # Its saved children belong to the saved input.
+        # What its children have done belongs to the saved input. An unanswered call did nothing.
+        children = self.tree.children(path)
+        if saved and any(c.kind != "model" or c.status == "completed" for c in children):
             given = saved.input
         else:
             given = Blob.of(runnable.accept(input), f"The input of {name!r}")

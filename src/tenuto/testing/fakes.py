@@ -8,7 +8,9 @@ from tenuto.agents.agent import Agent
 from tenuto.budget.prices import Price
 from tenuto.errors import ConfigError
 from tenuto.messages import Request
+from tenuto.models.embeddings.embedder import EMBEDDINGS
 from tenuto.runtime.interception import interceptors
+from tenuto.testing.embedder import FakeEmbedder
 from tenuto.testing.script import FakeModel
 
 
@@ -23,6 +25,7 @@ class Fakes:
     def __init__(self, *, allow_requests: bool = False) -> None:
         self.allow_requests = allow_requests
         self._scripts: dict[str, FakeModel] = {}
+        self._embedder: FakeEmbedder | None = None
         self.problems: list[AssertionError] = []
 
     def __call__(
@@ -34,18 +37,31 @@ class Fakes:
         fake.problems = self.problems
         return fake
 
+    def embeddings(self, *, price: Price | None = None) -> FakeEmbedder:
+        """Put a `FakeEmbedder` in the place of every knowledge base's embedder."""
+        self._embedder = FakeEmbedder(price=price)
+        return self._embedder
+
     def __enter__(self) -> Self:
-        interceptors.append(self._intercept)
+        interceptors.append(self.intercept)
         return self
 
     def __exit__(
         self, kind: type[BaseException] | None, error: object, trace: TracebackType | None
     ) -> None:
-        interceptors.remove(self._intercept)
-        if self.problems and kind is None:
-            raise self.problems[0]
+        interceptors.remove(self.intercept)
+        if kind is None and (problem := self.take_problem()):
+            raise problem
 
-    def _intercept(self, caller: str, real: Callable[[], Sequence[Any]]) -> Sequence[Any]:
+    def take_problem(self) -> AssertionError | None:
+        """The first so far. They are then forgotten."""
+        first = next(iter(self.problems), None)
+        self.problems.clear()
+        return first
+
+    def intercept(self, caller: str, real: Callable[[], Sequence[Any]]) -> Sequence[Any]:
+        if caller == EMBEDDINGS:
+            return [self._embedder_for(real()[0])]
         if caller in self._scripts:
             return [self._scripts[caller]]
         if self.allow_requests:
@@ -57,11 +73,22 @@ class Fakes:
             pass  # An agent that the test never reaches needs no model.
 
         def refuse(_: Request) -> ModelRequestForbidden:
-            problem = ModelRequestForbidden(
-                f"{caller!r} would call a real model. Script it with fake({caller!r}, ...), "
-                "or mark the test with @pytest.mark.allow_model_requests."
+            return self._forbid(
+                f"{caller!r} would call a real model. Script it with fake({caller!r}, ...)"
             )
-            self.problems.append(problem)
-            return problem
 
         return [FakeModel(refuse, name="forbidden")]
+
+    def _embedder_for(self, real: Any) -> Any:
+        if self._embedder or self.allow_requests or isinstance(real, FakeEmbedder):
+            return self._embedder or real
+        raise self._forbid(
+            f"A knowledge base would use the real embedder {real.name}. Call fake.embeddings()"
+        )
+
+    def _forbid(self, advice: str) -> ModelRequestForbidden:
+        problem = ModelRequestForbidden(
+            f"{advice}, or mark the test with @pytest.mark.allow_model_requests."
+        )
+        self.problems.append(problem)
+        return problem

@@ -68,7 +68,8 @@ class FakeModel(Model):
     @property
     def prompts(self) -> list[str]:
         """The input of each invocation."""
-        last = (request.messages[-1] for request in self.requests)
+        # A retry sends the same message again.
+        last = {id(r.messages[-1]): r.messages[-1] for r in self.requests}.values()
         return [m.text for m in last if isinstance(m, Prompt) and not m.is_from_loop]
 
     @property
