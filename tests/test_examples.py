@@ -17,6 +17,7 @@ pytestmark = pytest.mark.sqlite_only
 EXAMPLES = Path(__file__).parents[1] / "examples"
 EXPECTED = {
     "chaining": (3, "plausible answer"),
+    "classify_tickets": (1, "card_arrival"),
     "contract_sign_off": (3, "Signed and filed."),
     "debate": (3, "Verdict: example"),
     "evaluator_loop": (2, "Draft 1 scored 1"),
