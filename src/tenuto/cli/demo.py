@@ -25,6 +25,7 @@ from tenuto.demo import TINY_MODEL, support_pipeline
 from tenuto.errors import BudgetExceeded, InputError, RunError, RunNotFound, TenutoError
 from tenuto.evals.cases import read_cases
 from tenuto.runtime.definition import Definition
+from tenuto.runtime.launch import RunOptions
 from tenuto.runtime.run import Run
 from tenuto.values import as_text
 
@@ -36,7 +37,7 @@ def answer_one(ticket: str, model: str, usd: str) -> None:
     show(Text("Ticket", "bold cyan"), styled(ticket))
     display = Display(pipeline.name, quiet=console(stderr=True).is_terminal)
     with display.showing():
-        run = watch(pipeline, given, {"budget": budget, "model": model}, display.add)
+        run = watch(pipeline, given, {"budget": budget, "model": _override(model)}, display.add)
     show(*_result(run))
     run.checked()
     note(f"\nEvery call is saved. To read one: tenuto show {run.id} classify/turn:1")
@@ -89,8 +90,14 @@ def _answer(
         if saved.status == "completed":
             return saved
         saved.retry_sync(budget=budget, proceed=False)
+    options = RunOptions(id=run_id, budget=budget, model=_override(model))
     with display.showing():
-        return watch(pipeline, given, {"id": run_id, "budget": budget, "model": model}, display.add)
+        return watch(pipeline, given, options, display.add)
+
+
+def _override(model: str) -> str | None:
+    """Stored with the run, so that `retry --app tenuto.demo` does not switch to the tiny model."""
+    return None if model == TINY_MODEL else model
 
 
 def _name_for(*parts: object) -> str:
@@ -104,7 +111,7 @@ def _introduce(pipeline: Definition[Any], model: str, budget: Budget | None) -> 
         note("This tiny model only shows the machinery. --model selects a capable one.\n", "yellow")
     elif budget and budget.usd is not None:
         note(f"Model: {model}, under a budget of {format_usd(budget.usd)}\n")
-    prepare_models(pipeline, model)
+    prepare_models(pipeline, _override(model))
 
 
 def _result(run: Run[Any]) -> Iterator[Any]:

@@ -5,8 +5,10 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
+from rich.text import Text
+
 from tenuto.budget.money import format_usd
-from tenuto.cli.console import STATUS_STYLES, console, note, print_json
+from tenuto.cli.console import STATUS_STYLES, console, note, print_json, show
 from tenuto.cli.lookup import load_run
 from tenuto.cli.progress import Display
 from tenuto.cli.records import run_record
@@ -80,7 +82,7 @@ def conclude(run: Run[Any], address: str, *, as_json: bool = False) -> None:
     if as_json:
         print_json(run_record(run))
     elif run.status == "completed":
-        print(answer_of(run), flush=True)
+        show(Text(answer_of(run)))
     for wait in run.waits if run.status == "waiting" else ():
         console(stderr=True).print(*in_full(wait, address), sep="\n", soft_wrap=True)
     for path, limit in run.limits_reached.items():

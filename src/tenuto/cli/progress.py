@@ -48,10 +48,11 @@ class Display:
         self._changing = threading.Lock()
 
     @contextmanager
-    def showing(self) -> Iterator[None]:
+    def showing(self, *, live: bool = True) -> Iterator[None]:
         """Meanwhile, what the user's code prints goes with the progress, not the result."""
-        live = Live(self, console=self._console, transient=True, refresh_per_second=10)
-        with redirect_stdout(sys.stderr), live if self._console.is_terminal else nullcontext():
+        area = Live(self, console=self._console, transient=True, refresh_per_second=8)
+        is_live = live and self._console.is_terminal
+        with redirect_stdout(sys.stderr), area if is_live else nullcontext():
             yield
 
     def add(self, event: events.Event) -> None:
@@ -60,16 +61,18 @@ class Display:
         for line in () if self._is_quiet else lines:
             self._console.print(line, soft_wrap=True)
 
+    def say(self, text: str) -> None:
+        """A line above the display."""
+        self._console.print(styled(text, "dim"), soft_wrap=True)
+
     def _apply(self, event: events.Event) -> Iterator[Text]:
         self._has_begun = True
         match event:
             case events.StepStarted() if event.kind != "wait":
-                self._begin(event.path, event.name)
-            case events.StepFinished() if event.kind != "wait":
-                # A sub-agent is reported once, as the tool call that it answers.
-                is_delegated = parent_of(event.path).rpartition("/")[2].startswith("tool:")
-                line = self._end(event.path, event.name, event.error)
-                yield from () if is_delegated else (line,)
+                if not _is_delegate(event.path):
+                    self._begin(event.path, event.name)
+            case events.StepFinished() if event.kind != "wait" and not _is_delegate(event.path):
+                yield self._end(event.path, event.name, event.error)
             case events.ToolCalled():
                 caller = self._owner(event.path)
                 if caller is self._active[""] and caller.text.strip() and not caller.is_reasoning:
@@ -140,6 +143,11 @@ class Display:
             yield Text(f"  and {hidden} more", "dim")
         if self._below:
             yield self._below
+
+
+def _is_delegate(path: str) -> bool:
+    """A sub-agent shows once, as the tool call that it answers."""
+    return parent_of(path).rpartition("/")[2].startswith("tool:")
 
 
 def _tail(activity: _Activity, console: Console, width: int, most: int) -> list[Text]:

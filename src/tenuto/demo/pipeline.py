@@ -4,23 +4,25 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from tenuto import Agent, Evaluation, Review, Workflow
+from tenuto import Agent, Evaluation, Model, Review, Workflow
 
 TINY_MODEL = "local:HuggingFaceTB/SmolLM2-135M-Instruct"
 SAMPLE_TICKET = (
-    "I was charged twice for my annual plan, and the second charge overdrew my account. "
-    "I have already written to you once. How do I get the charge and the bank's fee back?"
+    "This is a complicated billing problem. You billed me twice for my annual plan. "
+    "How do I get a refund, and will you also cover the overdraft fee?"
 )
+# Last in the prompt, where a tiny model heeds it.
+_TASK = "{{ input }}\n\nAnswer in two sentences."
 
 _SPECIALTIES = {
     "billing": "charges, refunds and payments",
-    "technical": "the app, cards and things that do not work",
+    "cards": "lost, late and declined cards",
     "account": "signing in, security and personal details",
 }
 
 
 class Triage(BaseModel):
-    category: Literal["billing", "technical", "account"]
+    category: Literal["billing", "cards", "account"]
     complexity: Literal["simple", "complex"]
 
 
@@ -33,6 +35,7 @@ class BriefReview(Review):
 def support_pipeline(model: str) -> Workflow[Evaluation[str]]:
     # A local model's time goes by the token. A hosted one may need room to reason.
     is_local = model.startswith("local:")
+    chosen = Model(model, options={"temperature": 0}) if is_local else model
 
     def room(tokens: int) -> int:
         return tokens if is_local else 2048
@@ -42,39 +45,37 @@ def support_pipeline(model: str) -> Workflow[Evaluation[str]]:
         instructions="Classify the support ticket. "
         + " ".join(f"Category {name}: {topics}." for name, topics in _SPECIALTIES.items())
         + " One plain question is simple. Several problems, or lost money, are complex.",
-        model=model,
+        model=chosen,
         output=Triage,
         max_tokens=room(40),
     )
     specialists = {
         name: Agent(
             name,
-            instructions=f"You work in customer support, and know about {topics}. "
-            "Reply to the customer kindly, in two or three sentences.",
-            model=model,
+            instructions=f"You are a helpful {name} support assistant.",
+            model=chosen,
             max_tokens=room(120),
         )
-        for name, topics in _SPECIALTIES.items()
+        for name in _SPECIALTIES
     }
     reviewer = Agent(
         "reviewer",
         instructions="You check replies to customers. Say in one sentence what to improve, score "
         "the reply from 1 to 10, and approve it only if it answers every question.",
-        model=model,
+        model=chosen,
         output=BriefReview if is_local else Review,
         max_tokens=room(100),
     )
     editor = Agent(
         "editor",
-        instructions="You work in customer support. Write only the reply to the customer, "
-        "kindly, in two or three sentences.",
-        model=model,
+        instructions="You are a helpful support assistant. Answer the customer in two sentences.",
+        model=chosen,
         max_tokens=room(120),
     )
     return (
         Workflow("support_demo", input=str)
         .step(classify)
-        .route(lambda s: s[classify].category, specialists)
+        .route(lambda s: s[classify].category, specialists, _TASK)
         .evaluate(
             editor,
             evaluator=reviewer,

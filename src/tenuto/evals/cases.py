@@ -71,7 +71,7 @@ def _json_lines(text: str, wanted: Sequence[str]) -> Iterator[Case]:
             row = None
         if not isinstance(row, dict):
             raise InputError(
-                f"line {line} is not a JSON object. Put one on each line, with no [ ] or commas around."
+                f"line {line} is not a JSON object. Put one on each line, and nothing else."
             )
         _check_columns([*map(_key, row)], wanted, line)
         yield Case(line, {_key(k): v.strip() if isinstance(v, str) else v for k, v in row.items()})

@@ -43,7 +43,6 @@ def run(
 
     from tenuto.cli import outcome
     from tenuto.cli.arguments import budget_of, pairs_of
-    from tenuto.cli.console import note
     from tenuto.cli.inputs import input_for, text_of
     from tenuto.cli.lookup import find_definition, saved_model
     from tenuto.cli.progress import Display
@@ -71,11 +70,11 @@ def run(
         if events:
             print(plain_json(EVENTS.dump(event)), file=results, flush=True)
         if isinstance(event, RunStarted | RunResumed):
-            note(f"Run {run_id} {event.type}")
+            display.say(f"Run {run_id} {event.type}")
         display.add(event)
 
     try:
-        with display.showing():
+        with display.showing(live=not events):
             ended = watch(definition, given, options, report)
     except KeyboardInterrupt:
         outcome.note_interruption(address)
