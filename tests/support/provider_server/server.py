@@ -10,7 +10,7 @@ from decimal import Decimal
 from types import ModuleType
 from typing import Any, Self
 
-from . import anthropic, chat, gemini, responses
+from . import anthropic, chat, embeddings, gemini, responses
 from .billing import Outcome, input_tokens, settle
 from .rules import Event, check_history
 from .script import BadRequest, Reject, Say, Seen
@@ -37,7 +37,13 @@ class ProviderServer:
         """Every valid request for an answer, rejected ones included."""
         self.counted: list[Seen] = []
         """Requests to count tokens, which are free."""
+        self.embed: Callable[[embeddings.ToEmbed], Any] = embeddings.vectors_for
+        """Like `respond`, for embeddings: returns the vectors or a `Reject`."""
+        self.embedded: list[embeddings.ToEmbed] = []
+        """Every valid request for embeddings, rejected ones included."""
         self.bill = Decimal(0)
+        """For everything, embeddings included."""
+        self.embeddings_bill = Decimal(0)
         self.connections = 0
         self.abandoned = threading.Event()
         """Set once a client has closed a hanging connection."""
@@ -90,6 +96,8 @@ class ProviderServer:
     async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> bool:
         """Serve one request, and say whether the connection stays open."""
         path, headers, body = await _read_request(reader)
+        if path.endswith(embeddings.ROUTES):
+            return await self._answer_embeddings(writer, path, headers, body)
         wire = next((module for mark, module in _FORMATS.items() if mark in path), None)
         if wire is None:
             return _send_json(writer, 404, {"error": {"message": f"No route for {path}."}})
@@ -104,7 +112,7 @@ class ProviderServer:
             return _send_json(writer, 200, wire.counted(input_tokens(seen)))
 
         self.requests.append(seen)
-        said = await self._ask_script(seen)
+        said = await self._ask_script(self.respond, seen)
         if isinstance(said, Reject):
             refusal = wire.error(said.status, said.message, said.code)
             return _send_json(writer, said.status, refusal, said.retry_after)
@@ -123,9 +131,27 @@ class ProviderServer:
                 self.abandoned.set()
         return not (said.cut or said.hang)
 
-    async def _ask_script(self, seen: Seen) -> Say | Reject:
+    async def _answer_embeddings(
+        self, writer: asyncio.StreamWriter, path: str, headers: dict[str, str], body: bytes
+    ) -> bool:
+        wire = gemini if "/models/" in path else chat
         try:
-            said = self.respond(seen)
+            asked = embeddings.read(path, json.loads(body))
+        except (BadRequest, KeyError, ValueError) as error:
+            return _send_json(writer, 400, wire.error(400, repr(error), None))
+        asked.headers = headers
+        self.embedded.append(asked)
+        said = await self._ask_script(self.embed, asked)
+        if isinstance(said, Reject):
+            refusal = wire.error(said.status, said.message, said.code)
+            return _send_json(writer, said.status, refusal, said.retry_after)
+        self.bill += asked.price
+        self.embeddings_bill += asked.price
+        return _send_json(writer, 200, embeddings.write(asked, said))
+
+    async def _ask_script(self, script: Callable[[Any], Any], seen: Any) -> Any:
+        try:
+            said = script(seen)
             said = await said if inspect.isawaitable(said) else said
         except Exception as error:
             self._errors.append(error)

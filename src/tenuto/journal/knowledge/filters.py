@@ -1,0 +1,50 @@
+"""Metadata as rows that can be looked up, and conditions on them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from sqlalchemy import ColumnElement, exists, select
+
+from tenuto.journal.knowledge.tables import labels
+
+
+@dataclass(frozen=True)
+class Label:
+    """One value under one key."""
+
+    key: str
+    digest: str
+    number: float | None
+    """Set for what has an order."""
+
+
+@dataclass(frozen=True)
+class Condition:
+    """Met by a document that has a label with this key, among `digests` and within `bounds`."""
+
+    key: str
+    digests: tuple[str, ...] | None = None
+    bounds: tuple[tuple[str, float], ...] = ()
+    """Each an SQL comparison and what to compare with."""
+
+
+def passes(
+    base: str, document: ColumnElement[str], conditions: Sequence[Condition]
+) -> list[ColumnElement[bool]]:
+    """For checking a few documents."""
+    return [exists().where(labels.c.document == document, *_meets(base, c)) for c in conditions]
+
+
+def among(
+    base: str, document: ColumnElement[str], conditions: Sequence[Condition]
+) -> list[ColumnElement[bool]]:
+    """For listing all that pass."""
+    return [document.in_(select(labels.c.document).where(*_meets(base, c))) for c in conditions]
+
+
+def _meets(base: str, condition: Condition) -> list[Any]:
+    tests: list[Any] = [labels.c.base == base, labels.c.key == condition.key]
+    if condition.digests is not None:
+        tests.append(labels.c.digest.in_(condition.digests))
+    return tests + [labels.c.number.bool_op(sign)(bound) for sign, bound in condition.bounds]

@@ -1,0 +1,177 @@
+"""A named set of documents that can be searched by meaning."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, replace
+from typing import Any
+
+from tenuto.budget.limits import Budgets, Caps
+from tenuto.checks import check_count, check_label, check_name
+from tenuto.errors import ConfigError, InputError
+from tenuto.journal.blobs import digest
+from tenuto.journal.database import database
+from tenuto.journal.knowledge import documents as stored
+from tenuto.knowledge.documents import Added, Document, Passage
+from tenuto.knowledge.filters import Where, conditions_of
+from tenuto.knowledge.ingestion import Ingestion, fingerprint, gathered
+from tenuto.knowledge.jobs import Job
+from tenuto.knowledge.retrieval import Cutoff, Retriever, checked_query
+from tenuto.knowledge.tool import Scoping, SearchTool
+from tenuto.models.embeddings.embedder import EMBEDDINGS, Embedder
+from tenuto.models.embeddings.local import MINILM
+from tenuto.runtime.blocking import in_thread, twin
+from tenuto.runtime.interception import intercepted
+from tenuto.runtime.scope import Scope, current_scope
+from tenuto.values import Codec
+
+_ADDED = Codec[Added](Added)
+_PASSAGES = Codec[list[Passage]](list[Passage])
+_LONGEST_NAME = 57  # With "search_" before it, it names a tool.
+
+
+class KnowledgeBase:
+    """It lives in Tenuto's database, so every process that names it shares it.
+
+    Args:
+        embedder: A name such as "openai:text-embedding-3-small", or an `Embedder`.
+        description: What it holds, for the agents that have it as a tool.
+        chunk_tokens: The most in one chunk. The model's own limit wins if it is lower.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        embedder: str | Embedder = f"local:{MINILM}",
+        description: str = "",
+        chunk_tokens: int = 200,
+    ) -> None:
+        self.name = check_name(name, "A knowledge base")
+        if len(name) > _LONGEST_NAME:
+            raise ConfigError(f"A knowledge base's name has up to {_LONGEST_NAME} characters.")
+        self.embedder = embedder if isinstance(embedder, Embedder) else Embedder(embedder)
+        self.description = description
+        self.chunk_tokens = check_count(chunk_tokens, "chunk_tokens", least=16)
+
+    def __repr__(self) -> str:
+        return f"KnowledgeBase({self.name!r})"
+
+    async def add(
+        self, documents: Document | Iterable[Document], *, budget: Budgets = None
+    ) -> Added:
+        """Store all of these or none. Each replaces the document that has its id."""
+        Caps.of(budget)  # A mistake shows even when there is nothing to pay for.
+        given = await in_thread(gathered, documents)
+        embedder = self._embedder()
+        ingestion = Ingestion(database(), self.name, embedder, self.chunk_tokens, given)
+        is_nested = current_scope.get() is not None
+        if not is_nested:
+            await ingestion.plan()
+            if not (embedder.is_metered and ingestion.missing):
+                return await ingestion.carry_out(None)
+
+        async def work(scope: Scope) -> Added:
+            if is_nested:
+                await ingestion.plan()
+            return await ingestion.carry_out(scope)
+
+        content = await in_thread(lambda: digest("".join(sorted(map(fingerprint, given)))))
+        summary = {"documents": len(given), "digest": content}
+        run = await Job(f"add_{self.name}", _ADDED, work).run(summary, budget=budget)
+        return replace(run.output, cost=run.cost, run_id=run.id if embedder.is_metered else None)
+
+    add_sync = twin(add)
+
+    async def search(
+        self,
+        query: str,
+        *,
+        where: Where | None = None,
+        limit: int = 5,
+        min_score: float | None = None,
+        budget: Budgets = None,
+    ) -> list[Passage]:
+        """The closest passages, best first, from the documents that match `where`."""
+        Caps.of(budget)
+        query, cutoff = checked_query(query), Cutoff(limit, min_score)
+        conditions, retriever = conditions_of({} if where is None else where), self.retriever()
+
+        async def work(scope: Scope | None) -> list[Passage]:
+            return await retriever.find(scope, query, conditions, cutoff)
+
+        if current_scope.get() is None:
+            if not retriever.embedder.is_metered:
+                return await work(None)
+            if not await retriever.prepare():
+                return []
+        asked = {"query": query, "where": list(map(asdict, conditions)), **asdict(cutoff)}
+        return (await Job(f"search_{self.name}", _PASSAGES, work).run(asked, budget=budget)).output
+
+    search_sync = twin(search)
+
+    async def get(self, id: str) -> Document | None:
+        row = await database().read(stored.get, self.name, check_label(id, "A document id"))
+        return await in_thread(Document, **row) if row else None
+
+    get_sync = twin(get)
+
+    async def ids(self, *, where: Where | None = None) -> list[str]:
+        """Those of its documents, sorted."""
+        conditions = conditions_of({} if where is None else where)
+        return await database().read(stored.list_ids, self.name, conditions)
+
+    ids_sync = twin(ids)
+
+    async def delete(self, *ids: str, where: Where | None = None) -> int:
+        """Remove these documents, or those that match. Given both, they must be both.
+
+        Returns how many there were.
+        """
+        chosen = [check_label(each, "A document id") for each in ids]
+        conditions = conditions_of({} if where is None else where)
+        if where is not None and not conditions:
+            raise InputError("An empty filter matches every document. Call clear() for that.")
+        if not (chosen or conditions):
+            return 0
+        return await database().write(stored.remove, self.name, chosen or None, conditions)
+
+    delete_sync = twin(delete)
+
+    async def clear(self) -> None:
+        """Remove every document and vector. Any embedder may then be used."""
+        await database().write(stored.clear, self.name)
+
+    clear_sync = twin(clear)
+
+    def as_tool(
+        self,
+        *,
+        name: str | None = None,
+        description: str | None = None,
+        where: Scoping | None = None,
+        narrow_by: Mapping[str, Any] | None = None,
+        limit: int = 5,
+        min_score: float | None = None,
+    ) -> SearchTool:
+        """A search for an agent. What it finds is added to `run.citations`.
+
+        Args:
+            where: A filter that the model cannot see or widen, or a function from `Context` to one.
+            narrow_by: Metadata keys by which the model may filter further, with their types.
+        """
+        about = f"Search the {self.name} knowledge base by meaning. {self.description}".strip()
+        return SearchTool(
+            self,
+            name or f"search_{self.name}",
+            description or about,
+            {} if where is None else where,
+            narrow_by or {},
+            Cutoff(limit, min_score),
+        )
+
+    def _embedder(self) -> Embedder:
+        embedder: Embedder = intercepted(EMBEDDINGS, lambda: [self.embedder])[0]
+        return embedder
+
+    def retriever(self) -> Retriever:
+        """What its searches and its tools share."""
+        return Retriever(database(), self.name, self._embedder())

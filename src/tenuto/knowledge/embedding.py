@@ -1,0 +1,88 @@
+"""Calls to an embedder, each under a hold where it has a price or a provider."""
+
+import base64
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from tenuto.errors import ModelError
+from tenuto.journal.blobs import Blob, digest
+from tenuto.journal.calls import Pace
+from tenuto.journal.knowledge.spaces import Vectors
+from tenuto.journal.nodes import Node
+from tenuto.journal.tree import join
+from tenuto.models.backend import CallFailed
+from tenuto.models.embeddings.embedder import Embedder, Embeddings, Purpose
+from tenuto.runtime.blocking import in_thread
+from tenuto.runtime.metering import Purchase, buy
+from tenuto.runtime.scope import Scope
+from tenuto.usage import Usage
+
+
+@dataclass(eq=False)
+class Batch:
+    """Texts for one call. It is the `Offer` that metering buys."""
+
+    embedder: Embedder
+    base: str
+    texts: Sequence[str]
+    purpose: Purpose
+    keep: Callable[[Vectors], Awaitable[Any]]
+    """Gets the vectors before the call is settled, and returns the output to journal."""
+    name: str = field(init=False)
+    retries: int = field(init=False)
+    pace: Pace = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.name, self.retries = self.embedder.name, self.embedder.retries
+        self.pace = Pace(self.embedder.max_concurrent, self.embedder.per_minute)
+
+    async def worst_case(self, *, exact: bool) -> int:
+        return self.embedder.worst_case(self.texts, self.purpose)
+
+    async def send(self) -> Purchase:
+        answer = await self.embedder.embed(self.texts, self.purpose)
+        kept = await self.keep(await in_thread(self._unit_vectors, answer))
+        usage = None if answer.tokens is None else Usage(answer.tokens, calls=1)
+        return Purchase(Blob.of(kept), usage, self.embedder.cost(answer))
+
+    async def run(self, scope: Scope | None, segment: str) -> Any:
+        """What `keep` returned, now or in the finished call that is saved under `segment`."""
+        if scope is None or not self.embedder.is_metered:
+            try:
+                return (await self.send()).output.value
+            except CallFailed as failure:
+                raise ModelError(str(failure)) from None
+
+        def describe(call: Node) -> None:
+            call.note(embeds=self.purpose, texts=len(self.texts))
+
+        path = join(scope.path, segment)
+        call = scope.tree.get(path)
+        if call is None or call.status != "completed":
+            call = await buy(scope, path, [self], describe, caller=self.base)
+        return call.result
+
+    def _unit_vectors(self, answer: Embeddings) -> Vectors:
+        try:
+            vectors = np.array(answer.vectors, np.float64)
+            lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
+            if len(vectors) == len(self.texts) and (np.isfinite(lengths) & (lengths > 0)).all():
+                return (vectors / lengths).astype(np.float32)  # type: ignore[no-any-return]
+        except (ValueError, TypeError):
+            pass
+        message = f"{self.name} did not answer with one usable vector for each text."
+        raise CallFailed(message, "unknown", retryable=False)
+
+
+async def embed_query(scope: Scope | None, embedder: Embedder, base: str, query: str) -> Vectors:
+    """A query's vector is stored nowhere else, so the journal keeps it."""
+
+    async def packed(vectors: Vectors) -> str:
+        return base64.b64encode(vectors[0].astype("<f4").tobytes()).decode()
+
+    segment = f"embed:{digest(embedder.identity + query)[:12]}"  # A replay may ask another way.
+    saved = await Batch(embedder, base, [query], "query", packed).run(scope, segment)
+    return np.frombuffer(base64.b64decode(saved), "<f4")

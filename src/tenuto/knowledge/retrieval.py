@@ -1,0 +1,63 @@
+"""A search, from the query's text to its passages."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tenuto.errors import InputError
+from tenuto.journal.database import Database
+from tenuto.journal.knowledge import search, spaces
+from tenuto.journal.knowledge.filters import Condition
+from tenuto.knowledge.documents import Passage, checked_text
+from tenuto.knowledge.embedding import embed_query
+from tenuto.models.embeddings.embedder import Embedder
+from tenuto.runtime.blocking import in_thread
+from tenuto.runtime.scope import Scope
+
+MAX_QUERY_CHARACTERS = 8000
+MAX_PASSAGES = 200
+
+
+def checked_query(query: object) -> str:
+    if text := checked_text(query, "A query", MAX_QUERY_CHARACTERS).strip():
+        return text
+    raise InputError("A query cannot be blank.")
+
+
+@dataclass(frozen=True)
+class Cutoff:
+    limit: int
+    min_score: float | None
+
+    def __post_init__(self) -> None:
+        if type(self.limit) is not int or not 1 <= self.limit <= MAX_PASSAGES:
+            raise InputError(f"limit= must be from 1 to {MAX_PASSAGES}, not {self.limit!r}.")
+        score = self.min_score
+        if not (score is None or (isinstance(score, int | float) and -1 <= score <= 1)):
+            raise InputError(f"min_score= must be from -1 to 1, not {score!r}.")
+
+
+@dataclass(frozen=True)
+class Retriever:
+    db: Database
+    base: str
+    embedder: Embedder
+
+    async def prepare(self) -> bool:
+        """Raises whatever would otherwise be found out after paying. False if it is empty."""
+        model = self.embedder.identity
+        if await self.db.read(spaces.find, self.base, model) is None:
+            await self.db.write(spaces.prepare, self.base, model)
+            return False
+        if not self.embedder.ready:
+            await in_thread(self.embedder.prepare)
+        return True
+
+    async def find(
+        self, scope: Scope | None, query: str, conditions: Sequence[Condition], cutoff: Cutoff
+    ) -> list[Passage]:
+        if not await self.prepare():
+            return []
+        vector = await embed_query(scope, self.embedder, self.base, query)
+        wanted = search.Search(self.base, self.embedder.identity, vector, conditions, cutoff.limit)
+        found = [Passage(*row) for row in await self.db.read(search.nearest, wanted)]
+        return [p for p in found if cutoff.min_score is None or p.score >= cutoff.min_score]

@@ -1,0 +1,97 @@
+"""A knowledge base as an agent's tool."""
+
+import inspect
+from collections.abc import Awaitable, Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from tenuto.agents.approvals import Gate
+from tenuto.agents.base_tool import BaseTool
+from tenuto.checks import check_name
+from tenuto.errors import ConfigError, InputError, ToolError
+from tenuto.knowledge.filters import Where, conditions_of
+from tenuto.knowledge.retrieval import Cutoff, checked_query
+from tenuto.messages import ToolSpec
+from tenuto.models.schemas import describe_function
+from tenuto.runtime.context import Context
+from tenuto.runtime.interception import interceptors
+from tenuto.runtime.scope import Scope
+
+if TYPE_CHECKING:
+    from tenuto.knowledge.base import KnowledgeBase
+
+Scoping = Where | Callable[[Context[Any]], Where | Awaitable[Where]]
+
+
+class SearchTool(BaseTool):
+    idempotent = True
+
+    def __init__(
+        self,
+        base: "KnowledgeBase",
+        name: str,
+        description: str,
+        where: Scoping,
+        narrow_by: Mapping[str, Any],
+        cutoff: Cutoff,
+    ) -> None:
+        self.name = check_name(name, "A tool")
+        self.base = base
+        self.where = where if callable(where) else conditions_of(where)
+        self.cutoff = cutoff
+        self._schema = describe_function(_taking(narrow_by))
+        self.spec = ToolSpec(self.name, description, self._schema.parameters)
+        self.gate = Gate(False, self.name, {})
+
+    def __repr__(self) -> str:
+        return f"SearchTool({self.name!r})"
+
+    async def prepare(self, model: Any) -> None:
+        if not interceptors:  # A test that never searches needs no embedder.
+            await self.base.retriever().prepare()
+
+    def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        return self._schema.validate(arguments)
+
+    async def perform(self, scope: Scope, values: dict[str, Any]) -> Any:
+        context: Context[Any] = Context(scope)
+        chosen = {key: value for key, value in values.items() if value is not None}
+        try:
+            query, narrowed = checked_query(chosen.pop("query")), conditions_of(chosen)
+        except InputError as error:
+            raise ToolError(str(error)) from None
+        fixed = self.where
+        if callable(fixed):
+            fixed = conditions_of(await scope.call(fixed, context))
+        # Both must hold, so nothing that the model sends can widen the search.
+        found = await self.base.retriever().find(scope, query, fixed + narrowed, self.cutoff)
+        context.cite(*(passage.citation for passage in found))
+        shown = [
+            {"source": p.document, **({"title": p.title} if p.title else {}), "text": p.text}
+            for p in found
+        ]
+        return shown or "Nothing was found."
+
+
+def _taking(narrow_by: Mapping[str, Any]) -> Callable[..., None]:
+    """A function whose signature is the tool's."""
+
+    def search(query: str) -> None:
+        """
+        Args:
+            query: A question, or a short description of what to find.
+        """
+
+    signature, named = inspect.signature(search), inspect.Parameter.KEYWORD_ONLY
+    try:
+        optional = [
+            inspect.Parameter(key, named, default=None, annotation=kind | None)
+            for key, kind in narrow_by.items()
+        ]
+        signature = signature.replace(parameters=[*signature.parameters.values(), *optional])
+    except (AttributeError, TypeError, ValueError):
+        raise ConfigError(
+            "narrow_by= maps metadata keys to types, as in {'year': int}. "
+            "Each key must be a Python name other than 'query'."
+        ) from None
+    vars(search)["__signature__"] = signature
+    return search

@@ -1,0 +1,83 @@
+"""Embedding in this process, through fastembed."""
+
+import asyncio
+import os
+import threading
+from collections.abc import Sequence
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+from tenuto.errors import ConfigError
+from tenuto.models.embeddings.embedder import Embeddings, Purpose
+
+if TYPE_CHECKING:
+    from fastembed import TextEmbedding
+
+MINILM = "Xenova/all-MiniLM-L6-v2"
+_loading = threading.Lock()
+
+
+class LocalEmbeddings:
+    batch_size = 32
+
+    def __init__(self, model: "TextEmbedding") -> None:
+        self._model = model
+        self._special_tokens = model.token_count("")
+        # The tokenizer stops counting where the model stops reading.
+        self.longest_chunk = self.measure("a " * 10_000) - 1
+
+    def measure(self, text: str) -> int:
+        return self._model.token_count(text) - self._special_tokens
+
+    async def embed(self, texts: Sequence[str], purpose: Purpose) -> Embeddings:
+        return await asyncio.to_thread(self._embed, list(texts), purpose)
+
+    def _embed(self, texts: list[str], purpose: Purpose) -> Embeddings:
+        embed = self._model.query_embed if purpose == "query" else self._model.passage_embed
+        vectors: list[Any] = list(embed(texts))
+        return Embeddings(vectors, self._model.token_count(texts))
+
+
+def load(name: str, folder: str | None) -> LocalEmbeddings:
+    """Each model's weights are in memory once."""
+    with _loading:
+        return _load(name, folder)
+
+
+@cache
+def _load(name: str, folder: str | None) -> LocalEmbeddings:
+    library = _library()
+    known = [model["model"] for model in library.list_supported_models()]
+    if name.lower() not in map(str.lower, known):
+        raise ConfigError(
+            f"fastembed has no model named {name!r}. It has: {', '.join(sorted(known))}."
+        )
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    try:
+        # Left to itself, fastembed keeps weights in the temporary folder that all users share.
+        return LocalEmbeddings(library(name, cache_dir=HF_HUB_CACHE, specific_model_path=folder))
+    except Exception as error:  # The disk, the hub's client and the runtime share no base class.
+        fix = f"the files in {folder}" if folder else "the connection to huggingface.co"
+        cause = " ".join(str(error).split())
+        raise ConfigError(f"Could not load local:{name} ({cause}). Check {fix}.") from error
+
+
+@cache
+def _library() -> "type[TextEmbedding]":
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Read at import.
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    try:
+        from fastembed import TextEmbedding
+        from fastembed.common.model_description import ModelSource, PoolingType
+        from huggingface_hub import constants
+    except ImportError:
+        raise ConfigError(
+            "Local embeddings need their extra: pip install 'tenuto[knowledge]'."
+        ) from None
+    constants.HF_HUB_DISABLE_TELEMETRY = True  # In case it was imported earlier.
+    if all(model["model"] != MINILM for model in TextEmbedding.list_supported_models()):
+        TextEmbedding.add_custom_model(
+            MINILM, PoolingType.MEAN, normalization=True, sources=ModelSource(hf=MINILM), dim=384
+        )
+    return TextEmbedding
