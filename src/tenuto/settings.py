@@ -29,6 +29,8 @@ class Settings(BaseSettings):
     """`run()` sits through a `sleep` step up to this long, and returns from a longer one."""
     match_seconds: float = Field(default=5, gt=0)
     """How long a new nested call waits for replayed code to repeat the saved ones."""
+    trace_content: bool = False
+    """Put prompts, replies and tool data in OpenTelemetry spans."""
 
 
 _current: Settings | None = None

@@ -22,7 +22,7 @@ _DROPPED_AT_ONCE = 500
 
 def connect(db: Database) -> DBOSClient:
     """Brings the engine's tables up to date, so it blocks."""
-    logs.keep_clean()
+    logs.quieten()
     with db.explaining():
         engine = db.engine
         DBOS.migrate(engine.url.render_as_string(hide_password=False), schema=SCHEMA)

@@ -10,15 +10,19 @@ _HARMLESS = "Could not connect to postgres database to verify existence"
 
 
 class _Forwarder(logging.Handler):
+    """Keeps first lines only: in an outage, each of DBOS's threads prints SQL and a traceback."""
+
     def emit(self, record: logging.LogRecord) -> None:
-        logging.getLogger("tenuto.engine").log(record.levelno, "%s", self.format(record))
+        parts = [record.getMessage(), *([str(record.exc_info[1])] if record.exc_info else [])]
+        summary = " ".join(part.partition("\n")[0] for part in parts)
+        logging.getLogger("tenuto.engine").log(record.levelno, "%s", redact(summary))
 
 
 _forwarder = _Forwarder()
 
 
-def keep_clean() -> None:
-    _dbos.addFilter(_clean)
+def quieten() -> None:
+    _dbos.addFilter(_is_news)
 
 
 def forward() -> None:
@@ -28,7 +32,5 @@ def forward() -> None:
         _dbos.propagate = False
 
 
-def _clean(record: logging.LogRecord) -> bool:
-    text = logging.Formatter().format(record)
-    record.msg, record.args, record.exc_info, record.exc_text = redact(text), (), None, None
-    return not text.startswith(_HARMLESS)
+def _is_news(record: logging.LogRecord) -> bool:
+    return not record.getMessage().startswith(_HARMLESS)

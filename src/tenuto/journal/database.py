@@ -85,20 +85,26 @@ class Database:
 
     async def write(self, query: Query[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Commit `query`, or raise `DatabaseUnreachable` after a few seconds of trying."""
-        return await self._repeat(lambda: self.submit(query, *args, **kwargs), _PATIENCE_SECONDS)
+        return await self._repeat(lambda: self._submit(query, *args, **kwargs), _PATIENCE_SECONDS)
 
     async def insist(self, query: Query[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Commit `query`, however long the database is away. For what is already paid for."""
-        return await self._repeat(lambda: self.submit(query, *args, **kwargs), float("inf"))
+        return await self._repeat(lambda: self._submit(query, *args, **kwargs), float("inf"))
 
-    def submit(self, query: Query[P, T], *args: P.args, **kwargs: P.kwargs) -> Future[T]:
-        """One try at a write, from any thread."""
+    def _submit(self, query: Query[P, T], *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         if self.closed:
             raise DatabaseError(f"The database {printable(self.url)} has been closed.")
         future: Future[T] = Future()
         future.set_running_or_notify_cancel()
         self._jobs.put((lambda conn: query(conn, *args, **kwargs), future))
         return future
+
+    def write_urgently(self, query: Query[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """One try at a write that must not wait behind writers stuck on a lock. Blocks."""
+        if self.url.drivername == "sqlite":  # Its one writer takes all that has queued at once.
+            return self._submit(query, *args, **kwargs).result()
+        with self.explaining(), self.engine.begin() as conn:
+            return query(conn, *args, **kwargs)
 
     @contextlib.contextmanager
     def explaining(self) -> Iterator[None]:
@@ -123,11 +129,9 @@ class Database:
         while True:
             try:
                 return await asyncio.wrap_future(start())
-            except DatabaseUnreachable as error:
+            except DatabaseUnreachable:
                 if self._engine is None or time.monotonic() > give_up:
                     raise
-                if pause == 0.02:
-                    logger.warning("%s Trying again.", error)
             await asyncio.sleep(pause)
             pause = min(pause * 2, 1)
 
@@ -171,6 +175,8 @@ class Database:
         if not is_passing(error):
             return DatabaseError(message)
         if not is_conflict(error):
+            if self._engine and time.monotonic() - self.troubled_at > _PATIENCE_SECONDS:
+                logger.warning("%s Trying again.", message)
             self.troubled_at = time.monotonic()
         return DatabaseUnreachable(message)
 

@@ -28,6 +28,8 @@ class Options(TypedDict, total=False):
     needs_deps: bool
     has_hooks: bool
     has_feed: bool
+    trace: str
+    """The span that was current, as a W3C traceparent."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,14 +4,16 @@ import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
+from tenuto.errors import ConfigError
 from tenuto.journal import creation
 from tenuto.journal.blobs import digest
 from tenuto.journal.nodes import Node
 from tenuto.journal.runs import RunRecord
 from tenuto.runtime import queueing
 from tenuto.runtime.halts import Delegated, NodeFailed, OverBudget, Waiting, most_urgent
-from tenuto.runtime.runnable import Runnable
+from tenuto.runtime.runnable import Runnable, reachable
 from tenuto.runtime.scope import Scope
+from tenuto.runtime.walk import Walk
 
 Branch = Callable[[], Awaitable[Any]]
 
@@ -74,8 +76,20 @@ async def enter_on_worker(
     raise Delegated
 
 
+def _check_portable(walk: Walk) -> None:
+    """A worker would quietly go without what the caller handed to this process alone."""
+    if not isinstance(walk.model, str | None):
+        raise ConfigError("A queued branch cannot be handed a model object. Name it with a string.")
+    has_factory = any(each.make_deps for each in reachable(walk.host.definition))
+    if walk.run.options.get("needs_deps") and not has_factory:
+        raise ConfigError(
+            f"A queued branch cannot be handed deps. Give {walk.run.name!r} a deps= function."
+        )
+
+
 async def _queue(scope: Scope, node: Node, queue: str) -> None:
     walk, parent, path = scope.walk, scope.walk.run, node.path
+    _check_portable(walk)
     await queueing.attach(walk.db)
     walk.host.check()
     part_id = digest(f"{parent.root_id}\n{path}")

@@ -77,6 +77,8 @@ async def drive(db: Database, run: RunRecord, host: Host, input: Blob | None = N
                 break
             await asyncio.sleep(pause)
             run = await db.read(runs.get, run.id)
+    if run.queue is None:  # The process that walked it may have died before it told the hooks.
+        await Courier(db, run.root_id, host.hooks).finish()
     return await db.read(runs.snapshot, run.id)
 
 

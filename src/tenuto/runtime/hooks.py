@@ -5,7 +5,7 @@ import contextvars
 import logging
 from collections.abc import Callable, Sequence
 
-from tenuto.errors import DatabaseError
+from tenuto.errors import ConfigError, DatabaseError
 from tenuto.journal import feed
 from tenuto.journal.database import Database
 from tenuto.journal.feed import Notice
@@ -19,6 +19,12 @@ MAX_TRIES = 10
 _HOOK_SECONDS = 20
 _FIRST_PAUSE_SECONDS = 5
 logger = logging.getLogger("tenuto")
+
+
+def check_hooks(hooks: Sequence[Hook]) -> tuple[Hook, ...]:
+    if not (isinstance(hooks, Sequence) and all(map(callable, hooks))):
+        raise ConfigError(f"hooks= takes a list of functions, not {hooks!r:.80}.")
+    return tuple(hooks)
 
 
 class Courier:

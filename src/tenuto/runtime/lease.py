@@ -57,7 +57,7 @@ class Lease:
                     return
             now = time.monotonic()
             with contextlib.suppress(DatabaseError):
-                self.db.submit(owners.renew, self.owner, seconds).result()
+                self.db.write_urgently(owners.renew, self.owner, seconds)
                 self._renewed_at = now
 
 

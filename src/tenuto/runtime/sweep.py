@@ -7,9 +7,8 @@ import traceback
 from collections.abc import AsyncIterator, Sequence
 from typing import TYPE_CHECKING
 
-from tenuto.errors import DatabaseError
 from tenuto.journal import feed, owners, wakeups
-from tenuto.journal.database import Database
+from tenuto.journal.database import Database, DatabaseUnreachable
 from tenuto.redaction import redact
 from tenuto.runtime.blocking import in_thread
 from tenuto.runtime.catalog import Definitions
@@ -54,8 +53,8 @@ class Sweep:
                 await self._recover_dead_workers()
                 await self._queue_due_runs()
                 await self._deliver_notices()
-            except DatabaseError as error:
-                logger.warning("%s", error)
+            except DatabaseUnreachable:
+                pass  # It has been logged, and the next round tries again.
             except Exception:
                 logger.error("The worker's sweep failed. %s", redact(traceback.format_exc()))
             await asyncio.sleep(_ROUND_SECONDS)

@@ -21,7 +21,7 @@ from tenuto.runtime.segments import Segments
 from tenuto.runtime.sweep import Sweep
 
 DEFAULT_CONCURRENCY = 32
-DEFAULT_GRACE_SECONDS = 120
+DEFAULT_GRACE_SECONDS = 300
 _WIND_DOWN_SECONDS = 5
 logger = logging.getLogger("tenuto")
 

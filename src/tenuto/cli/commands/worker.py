@@ -34,7 +34,7 @@ def worker(
     grace: Annotated[
         float,
         typer.Option(min=0, metavar="SECONDS", help="How long calls in flight get on SIGTERM."),
-    ] = 120,
+    ] = 300,
 ) -> None:
     """Serve queued runs until stopped."""
     from tenuto import discovery

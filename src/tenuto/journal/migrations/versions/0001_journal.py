@@ -101,6 +101,7 @@ def upgrade() -> None:
         sa.Column("reasoning_tokens", sa.Integer, nullable=False),
         sqlite_with_rowid=False,
     )
+    _index("tenuto_nodes_answers", "tenuto_nodes", ["ended_at"], "kind = 'wait'")
     _index("tenuto_nodes_calls", "tenuto_nodes", ["started_at"], "model IS NOT NULL")
     _index("tenuto_nodes_open_holds", "tenuto_nodes", ["part_id"], "open_hold IS NOT NULL")
     _index("tenuto_nodes_open_waits", "tenuto_nodes", ["started_at"], "status = 'waiting'")
