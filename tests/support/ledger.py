@@ -1,0 +1,34 @@
+"""A look at the ledger, and a model whose prices make its sums easy to follow."""
+
+from sqlalchemy import select, update
+
+from tenuto import Price
+from tenuto.journal import accounts
+from tenuto.journal.database import database
+from tenuto.journal.tables import budgets, nodes
+from tenuto.messages import Reply, Text
+from tenuto.usage import Usage
+
+CENT = 10**7
+CENT_A_TOKEN = Price(input=0, output=10_000)
+"""A call holds `max_tokens` cents."""
+
+
+def costing(cents, *calls):
+    """A reply from a model priced at `CENT_A_TOKEN`."""
+    return Reply(calls or (Text("Done."),), usage=Usage(1, cents))
+
+
+async def shared(name):
+    return await database().read(accounts.find, accounts.shared_key(name))
+
+
+async def set_shared(name, **columns):
+    change = update(budgets).where(budgets.c.name == name).values(columns)
+    await database().write(lambda conn: conn.execute(change).rowcount)
+
+
+async def assert_nothing_held():
+    for column in budgets.c.held, nodes.c.open_hold:
+        held = select(column).where(column != 0)
+        assert await database().read(lambda conn, held=held: conn.scalars(held).all()) == []

@@ -1,0 +1,51 @@
+import pytest
+
+from tenuto import Agent, RunFailed, Workflow
+from tenuto.testing import Fakes, ModelRequestForbidden, assert_steps, call, fail, steps_of
+
+agent = Agent("clerk", model="anthropic:claude-haiku-4-5")
+
+
+async def test_prompts_count_invocations_and_not_retries_or_reasks(fake):
+    model = fake("counter", fail(), "many", 1, 2)
+    for _ in range(2):
+        await Agent("counter", output=int).run("Count the sheep.")
+    model.assert_prompted("sheep", times=2)
+    model.assert_never_prompted("goats")
+    with pytest.raises(AssertionError, match="Count the sheep"):
+        model.assert_prompted("goats")
+    with pytest.raises(AssertionError, match="0 times"):
+        model.assert_never_prompted()
+
+
+async def test_a_scripted_exception_fails_the_run(fake):
+    fake(agent, KeyError("odd"))
+    with pytest.raises(RunFailed, match="KeyError"):
+        await agent.run("Go")
+
+
+async def test_steps_are_named_once_each_and_in_order(fake):
+    def lookup() -> None: ...
+
+    lead = Agent("lead", tools=[agent, lookup])
+    fake(lead, [call(agent, task="Go"), call(lookup)], "Done.")
+    fake(agent, "Done.")
+    run = await Workflow("flow").step(lead, "Go").run()
+    assert steps_of(run) == ["lead", "clerk", "lookup"]
+    assert_steps(run, "lead", "lookup", skipped=["other"])
+    with pytest.raises(AssertionError, match="in that order"):
+        assert_steps(run, "lookup", "lead")
+    with pytest.raises(AssertionError, match="not to run"):
+        assert_steps(run, skipped=["clerk"])
+
+
+def test_without_pytest_a_swallowed_problem_is_raised_on_leaving():
+    with pytest.raises(ModelRequestForbidden), Fakes(), pytest.raises(RunFailed):
+        agent.run_sync("Go")
+
+
+def test_an_exhausted_script_is_a_problem(fake):
+    fake(agent)
+    with pytest.raises(RunFailed):
+        agent.run_sync("Go")
+    assert "has 0 scripted replies" in str(fake.take_problem())
