@@ -34,7 +34,9 @@ def tickets(tmp_path, server):
 
 @pytest.mark.timeout(900)
 def test_the_tiny_model_answers_and_no_hosted_one_is_asked(server):
-    with spawned("demo", env={**os.environ, "TENUTO_MODEL": HOSTED}) as process:
+    # On a busy machine, the model's threads spend their time waiting for each other.
+    env = {**os.environ, "TENUTO_MODEL": HOSTED, "RAYON_NUM_THREADS": "1"}
+    with spawned("demo", env=env) as process:
         out, err = process.communicate()
 
     assert process.returncode == 0, err

@@ -1,5 +1,7 @@
 """Assembles the commands, and ends each without a traceback where none would help."""
 
+import atexit
+import gc
 import io
 import pkgutil
 import signal
@@ -33,6 +35,9 @@ def build() -> typer.Typer:
 
 def main() -> None:
     """Typer itself ends quietly on Ctrl-C and on a closed pipe."""
+    # Searching modules for garbage, as they load and at exit, is a third of a short command.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):  # A model may say anything, in any locale.
         sys.stdout.reconfigure(encoding="utf-8", errors="replace")
     try:

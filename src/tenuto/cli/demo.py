@@ -61,7 +61,7 @@ def answer_file(file: Path, column: str, limit: int | None, model: str, usd: str
             run = _answer(pipeline, text, model, budget, display)
             runs[run.id] = run
             show(*_result(run), "")
-            _ = run.output
+            run.checked()
         except BudgetExceeded:
             raise TenutoError(
                 f"Stopped at ticket {number}: its next call could have passed the --budget. "

@@ -7,6 +7,7 @@ from typing import Any
 
 from tenuto import discovery, runs
 from tenuto.errors import ConfigError, RunNotFound
+from tenuto.journal.runs import RunRecord
 from tenuto.runtime.definition import Definition
 from tenuto.runtime.run import Run
 
@@ -17,10 +18,9 @@ def find_definition(target: str) -> Definition[Any]:
         return discovery.find(target)
 
 
-def saved_model(run_id: str) -> str | None:
-    """The model with which this run was begun in place of its agents' own, if it exists."""
+def saved_record(run_id: str) -> RunRecord | None:
     try:
-        return runs.load_sync(run_id).snapshot.record.options.get("model")
+        return runs.load_sync(run_id).snapshot.record
     except RunNotFound:
         return None
 

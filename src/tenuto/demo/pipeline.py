@@ -8,8 +8,8 @@ from tenuto import Agent, Evaluation, Model, Review, Workflow
 
 TINY_MODEL = "local:HuggingFaceTB/SmolLM2-135M-Instruct"
 SAMPLE_TICKET = (
-    "This is a complicated billing problem. You billed me twice for my annual plan. "
-    "How do I get a refund, and will you also cover the overdraft fee?"
+    "I have a complex billing problem: you billed me twice for my annual plan. "
+    "Can I get a refund, and will you also cover the overdraft fee?"
 )
 # Last in the prompt, where a tiny model heeds it.
 _TASK = "{{ input }}\n\nAnswer in two sentences."

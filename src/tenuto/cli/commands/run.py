@@ -43,8 +43,9 @@ def run(
 
     from tenuto.cli import outcome
     from tenuto.cli.arguments import budget_of, pairs_of
+    from tenuto.cli.console import note
     from tenuto.cli.inputs import input_for, text_of
-    from tenuto.cli.lookup import find_definition, saved_model
+    from tenuto.cli.lookup import find_definition, saved_record
     from tenuto.cli.progress import Display
     from tenuto.cli.text import plain_json
     from tenuto.cli.watching import prepare_models, watch
@@ -60,9 +61,12 @@ def run(
     )
     definition = find_definition(target)
     given = input_for(definition, text_of(input), attach or ())
-    if given is not None or id is None:
+    saved = saved_record(run_id)
+    if given is not None or saved is None:
         definition.accept(given)  # Before a model is downloaded.
-    prepare_models(definition, model or (id and saved_model(id)))
+    prepare_models(definition, model or (saved.options.get("model") if saved else None))
+    if saved and options["budget"] and saved.status != "completed":
+        note(f"Run {run_id} keeps the budget that it has. `tenuto retry` changes it.", "yellow")
     address = outcome.address_of(run_id, [target.rpartition(":")[0]])
     display, results = Display(definition.name), sys.stdout
 
