@@ -1,0 +1,150 @@
+"""Takes one case's runs to an end, and finds them again instead of paying twice."""
+
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any
+
+from tenuto.budget.limits import Caps
+from tenuto.errors import RunFailed
+from tenuto.evals.fingerprint import fingerprint
+from tenuto.evals.routes import Decider
+from tenuto.journal import evals, lifecycle, runs
+from tenuto.journal.database import database
+from tenuto.journal.nodes import Node
+from tenuto.models.model import Model
+from tenuto.runtime.definition import Definition
+from tenuto.runtime.host import Host
+from tenuto.runtime.launch import RunOptions
+from tenuto.runtime.run import Run
+from tenuto.settings import settings
+
+
+class OutOfBudget(Exception):
+    """The case is neither right nor wrong. It goes on under a larger budget."""
+
+
+@dataclass
+class Terms:
+    """What all the cases of an eval share."""
+
+    eval_id: str
+    caps: Caps
+    retry_errors: bool
+    is_exhausted: bool = False
+
+
+@dataclass
+class Attempts:
+    terms: Terms
+    made: list[Run[Any]] = field(default_factory=list)
+    """The case's own run, then its judge's."""
+
+    async def run(
+        self,
+        definition: Definition[Any],
+        input: Any,
+        identity: Any,
+        *,
+        model: str | Model | None = None,
+        deps: Any = None,
+        stop_at: Decider | None = None,
+    ) -> Run[Any]:
+        """The run that `identity` names, once it has ended. Raises `OutOfBudget`."""
+        stem, db = f"eval-{fingerprint(identity)[:20]}", database()
+
+        def stop_before(node: Node) -> bool:
+            return _needs_outside_help(node) or bool(stop_at and stop_at.is_past(node))
+
+        # No hooks: the application is not to hear of runs that are only a test.
+        host = Host(definition, (), deps, model, stop_before=stop_before)
+        for generation in count(1):
+            run_id = stem if generation == 1 else f"{stem}-{generation}"
+            is_saved = await db.read(runs.find, run_id) is not None
+            run = await definition.load(run_id) if is_saved else None
+            if run is None or not self._is_void(run, stop_at):
+                break
+        if not (run and self._is_final(run)):
+            if self.terms.is_exhausted:
+                self.made += filter(None, [run])
+                raise OutOfBudget
+            run = await self._walk(definition, host, input, run_id, run)
+        self.made.append(run)
+        if _is_over_shared_budget(run):
+            self.terms.is_exhausted = True
+            raise OutOfBudget(run.error)
+        return run
+
+    async def _walk(
+        self, definition: Definition[Any], host: Host, input: Any, id: str, saved: Run[Any] | None
+    ) -> Run[Any]:
+        db, terms = database(), self.terms
+        shared = (*terms.caps.shared, *definition.caps.shared)
+        if saved:
+            await db.write(evals.move_to_budgets, id, Caps.of(shared))
+        if saved and saved.status == "failed":
+            await db.write(lifecycle.retry, id, Caps())
+        options = RunOptions(id=id, budget=shared, metadata={"eval": terms.eval_id}, detach=True)
+        try:
+            run = await definition.run_on(host, input, options)
+        except RunFailed as failed:
+            run = failed.run
+        if run.snapshot.record.is_finished:
+            return run
+        return await run.cancel()
+
+    def _is_void(self, run: Run[Any], stop_at: Decider | None) -> bool:
+        """A cancelled run cannot go on. Unless an eval ended it on purpose, another must."""
+        if run.status != "cancelled" or (stop_at and stop_at.chosen(run.snapshot.tree)):
+            return False
+        wait = _refused_wait(run)
+        return wait is None or (wait.noted("kind") == "outcome" and self.terms.retry_errors)
+
+    def _is_final(self, run: Run[Any]) -> bool:
+        if (error := run.snapshot.record.error) is None:
+            return run.snapshot.record.is_finished
+        # To ask again after a bad answer would score the best of several tries.
+        calls = [node for node in run.snapshot.tree.below(error["path"]) if node.model]
+        is_outage = error["type"] == "ModelError" and bool(calls) and calls[-1].status == "failed"
+        return not (is_outage or error["type"] == "BudgetExceeded" or self.terms.retry_errors)
+
+
+def obstacle_of(run: Run[Any]) -> str:
+    """Why a run that has ended has no output."""
+    if run.error or (wait := _refused_wait(run)) is None:
+        return run.error or "The run was cancelled."
+    if wait.noted("kind") == "approval":
+        return f"It called {wait.name}, which needs approval. An eval never runs such a tool."
+    return f"It came to a wait, and an eval does not wait: {wait.noted('reason')}"
+
+
+def _needs_outside_help(node: Node) -> bool:
+    if node.kind != "wait":
+        return False
+    seconds = (node.deadline or 0) - node.started_at
+    return node.noted("kind") != "sleep" or seconds > settings().short_sleep_seconds
+
+
+def _refused_wait(run: Run[Any]) -> Node | None:
+    return next((node for node in run.snapshot.tree.below() if node.status == "withdrawn"), None)
+
+
+def _is_over_shared_budget(run: Run[Any]) -> bool:
+    """A cap of the run's own is one of the definition's limits, and to hit that is an error."""
+    error = run.snapshot.record.error
+    return error is not None and error.get("account", "").startswith("shared:")
+
+
+def working_seconds(run: Run[Any]) -> float:
+    """The time during which a call, tool or function ran. Queueing and pauses are left out."""
+    tree = run.snapshot.tree
+    spans = sorted(
+        (node.started_at, node.ended_at)
+        for node in tree.below()
+        if node.ended_at and node.status != "lost"
+        if node.model or not tree.children(node.path)
+    )
+    total = reached = 0.0
+    for start, end in spans:
+        total += max(end - max(start, reached), 0)
+        reached = max(reached, end)
+    return round(total, 3)

@@ -1,0 +1,193 @@
+"""A digest of all that decides how a definition behaves, the same in every process."""
+
+import dis
+import inspect
+import typing
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Set
+from contextlib import suppress
+from enum import Enum
+from functools import cached_property, partial
+from hashlib import blake2b
+from itertools import chain, pairwise
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from pydantic import BaseModel
+
+from tenuto.agents.agent import Agent
+from tenuto.evals.origins import importable_source, installed_source, is_users
+from tenuto.models.model import Model
+from tenuto.runtime.definition import Definition
+from tenuto.values import Codec
+from tenuto.workflows.templates import Template
+
+_SCALARS = (str, bytes, int, float, complex, type(None), type(...))
+_OF_DEFINITIONS = ("tenuto.agents.", "tenuto.workflows.", "tenuto.evals.")
+_COLLECTING = ("add", "append", "extend")
+
+
+def fingerprint(*values: Any, model: str | Model | None = None) -> str:
+    """`model` stands in for that of every agent, as it does in a run."""
+    digest = blake2b(digest_size=16)
+    seen: dict[int, tuple[int, Any]] = {}  # Holds each object, so that its id stays its own.
+    stack: list[Any] = [values]
+    while stack:
+        value = stack.pop()
+        if type(value) in _SCALARS:
+            token = ascii(value)
+        elif id(value) in seen:
+            token = f"@{seen[id(value)][0]}"
+        else:
+            if not isinstance(value, tuple):  # Whether equal tuples are one object is an accident.
+                seen[id(value)] = len(seen), value
+            parts = list(_parts(value, model))
+            stack.extend(reversed(parts))
+            token = f"{type(value).__qualname__}({len(parts)})"
+        digest.update(f"{token}\n".encode())
+    return digest.hexdigest()
+
+
+def _parts(value: Any, model: str | Model | None) -> Iterable[Any]:
+    match value:
+        case Agent():
+            own = _state(value, without=("hooks", "model", "toolbox"))
+            return own, list(value.models(model)), value.parts()
+        case Definition():
+            return (_state(value, without=("hooks", "_known")),)
+        case Model():
+            return type(value), value.name, value.base_url, value.options, value.price
+        case Codec():
+            return (value.annotation,)
+        case Template():
+            return (value.source,)
+        case _ if typing.get_origin(value):
+            return typing.get_origin(value), typing.get_args(value)
+        case type():
+            return _class_parts(value)
+        case FunctionType():
+            return _function_parts(value)
+        case CodeType():
+            return value.co_code, value.co_consts, value.co_names, value.co_varnames
+        case MethodType():
+            return value.__func__, value.__self__
+        case partial():
+            return value.func, value.args, value.keywords
+        case property():
+            return (value.fget,)
+        case cached_property():
+            return (value.func,)
+        case ModuleType():
+            return value.__name__, installed_source(value.__name__)
+        case Enum():
+            return type(value), value.value
+        case dict():
+            return chain.from_iterable(value.items())
+        case Set():
+            return sorted(value, key=repr)
+        case list() | tuple() | deque():
+            return value
+    return _object_parts(value)
+
+
+def _object_parts(value: Any) -> Iterable[Any]:
+    kind = type(value)
+    if is_users(kind.__module__) or kind.__module__.startswith(_OF_DEFINITIONS):
+        return kind, _state(value), str(value) if isinstance(value, _SCALARS) else None
+    if wrapped := inspect.getattr_static(value, "__wrapped__", None):
+        return kind, value.__wrapped__ if inspect.isdatadescriptor(wrapped) else wrapped
+    if isinstance(value, Mapping) and kind.__module__ != "os":
+        return chain.from_iterable(value.items())
+    # A library's object, such as a client, shows its settings and hides its changing state.
+    public = {name: item for name, item in _state(value).items() if not name.startswith("_")}
+    if kind.__module__.startswith("tenuto.") or isinstance(value, BaseModel):
+        return kind, public
+    shown = "" if kind.__module__ == "os" else repr(value)
+    settings = {name: item for name, item in public.items() if isinstance(item, _SCALARS)}
+    return kind, settings if "0x" in shown else shown
+
+
+def _state(value: Any, without: tuple[str, ...] = ()) -> dict[str, Any]:
+    """Its attributes, without those that are only filled in on first use."""
+    kind = type(value)
+    slots = (name for base in kind.__mro__ for name in vars(base).get("__slots__", ()))
+    state = {name: getattr(value, name, None) for name in slots if not name.startswith("__")}
+    return {
+        name: item
+        for name, item in (state | dict(getattr(value, "__dict__", {}))).items()
+        if name not in without
+        and not name.startswith("__")
+        and not isinstance(getattr(kind, name, None), cached_property)
+    }
+
+
+def _class_parts(kind: type) -> Iterator[Any]:
+    yield kind.__qualname__, installed_source(kind.__module__)
+    if not is_users(kind.__module__):
+        return
+    yield kind.__bases__, kind.__doc__, inspect.get_annotations(kind)
+    if issubclass(kind, BaseModel):
+        yield [(name, field.asdict()) for name, field in kind.model_fields.items()]
+    for name, member in vars(kind).items():
+        if callable(member) or name == "__dataclass_fields__" or not name.startswith("__"):
+            yield name, None if name.startswith("_abc") else member
+
+
+def _function_parts(function: FunctionType) -> Iterator[Any]:
+    code, space = function.__code__, function.__globals__
+    used = {}
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # It has no value yet.
+            used[name] = cell.cell_contents
+    yield function.__name__
+    if not is_users(module := space.get("__name__", "")):
+        # A library's wrapper or closure is made from what the user gave it.
+        yield installed_source(module), used
+        return
+    yield code, function.__defaults__, function.__kwdefaults__, function.__annotations__
+    steps = [step for each in _nested(code) for step in dis.get_instructions(each)]
+    names = dict.fromkeys(name for each in _nested(code) for name in each.co_names)
+    loaded = (step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
+    used |= {name: space.get(name) for name in loaded}
+    tallies = _tallies(steps, used)
+    for name, value in used.items():
+        yield None if name in tallies else _seen_through(value, names)
+    yield [importable_source(name, space.get("__package__")) for name in _imports(steps)]
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _nested(constant)
+
+
+def _imports(steps: list[dis.Instruction]) -> Iterator[str]:
+    """Two steps ahead of an import is the number of its leading dots."""
+    steps = [step for step in steps if step.opname != "EXTENDED_ARG"]
+    for dots, step in zip(steps, steps[2:], strict=False):
+        if step.opname == "IMPORT_NAME":
+            yield "." * dots.argval + step.argval
+
+
+def _tallies(steps: list[dis.Instruction], used: Mapping[str, Any]) -> set[str]:
+    """The counters and logs that a function keeps. They differ after every call."""
+    stored = {step.argval for step in steps if step.opname in ("STORE_GLOBAL", "STORE_DEREF")}
+    return stored | {
+        step.argval
+        for step, following in pairwise(steps)
+        if step.opname in ("LOAD_GLOBAL", "LOAD_DEREF")
+        and isinstance(used.get(step.argval), list | set | deque)
+        and following.argval in _COLLECTING
+    }
+
+
+def _seen_through(value: Any, names: Iterable[str]) -> Any:
+    """For one of the user's modules, those of its attributes that the code may name."""
+    if not (isinstance(value, ModuleType) and is_users(value.__name__)):
+        return value
+    return [
+        _seen_through(vars(value)[name], [other for other in names if other != name])
+        for name in names
+        if name in vars(value)
+    ]

@@ -1,0 +1,151 @@
+"""The places where a definition chooses a specialist or a branch, and what a run chose there."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from tenuto.agents.agent import Agent
+from tenuto.agents.delegation import Delegate
+from tenuto.errors import ConfigError
+from tenuto.evals.labels import Labels, as_truth, fold
+from tenuto.journal.nodes import Node
+from tenuto.journal.tree import Tree, is_under, join, parent_of
+from tenuto.runtime.report import REPLIES
+from tenuto.runtime.runnable import Runnable
+from tenuto.values import as_text
+from tenuto.workflows.choice import DECISION, Route, When
+from tenuto.workflows.sequence import StepSequence
+
+DIRECT = "(direct)"
+"""The label of an orchestrator's own answer."""
+DEFAULT = "(default)"
+SEVERAL = " + "
+
+
+class Decider(ABC):
+    def __init__(self, path: str, name: str, later: Sequence[str]) -> None:
+        self.path = path
+        self.name = name
+        self._later = later
+
+    def is_past(self, node: Node) -> bool:
+        """Whether this node would begin only once the decision is made."""
+        return node.path in self._later or self._carries_out(node)
+
+    @abstractmethod
+    def _carries_out(self, node: Node) -> bool: ...
+
+    @abstractmethod
+    def chosen(self, tree: Tree) -> str | None:
+        """None if the run has not got that far."""
+
+    @abstractmethod
+    def labels(self, expected: Sequence[str]) -> Labels: ...
+
+
+class Orchestrator(Decider):
+    """Its choice is the first sub-agent that it calls or, if it has none, the first tool."""
+
+    def __init__(self, path: str, name: str, later: Sequence[str], agent: Agent[Any]) -> None:
+        super().__init__(path, name, later)
+        calls = agent.parts()
+        specialists = [name for name, call in calls.items() if isinstance(call.tool, Delegate)]
+        self.has_specialists = bool(specialists)
+        self._options = specialists or list(calls)
+
+    def _carries_out(self, node: Node) -> bool:
+        is_its_call = node.kind == "tool_call" and parent_of(parent_of(node.path)) == self.path
+        return is_its_call and node.name in self._options
+
+    def chosen(self, tree: Tree) -> str | None:
+        for turn in tree.children(self.path):
+            if any(map(self._carries_out, tree.children(turn.path))):
+                called = {call.name for call in REPLIES.load(turn.result).tool_calls}
+                return SEVERAL.join(sorted(called.intersection(self._options)))
+        agent = tree.get(self.path)
+        return DIRECT if agent and agent.status == "completed" else None
+
+    def labels(self, expected: Sequence[str]) -> Labels:
+        aliases = dict.fromkeys(("direct", "none", self.name), DIRECT)
+        single = Labels(self._options)
+        for label in expected:
+            names = sorted({single.spell(name) for name in label.split(SEVERAL.strip())})
+            if len(names) > 1 and set(names) <= set(self._options):
+                aliases[label] = SEVERAL.join(names)
+        return Labels(dict.fromkeys([*self._options, *aliases.values()]), aliases)
+
+
+class Fork(Decider):
+    """A `route` or `when`. Cases may name its keys, or the steps that those lead to."""
+
+    def __init__(self, path: str, name: str, later: Sequence[str], step: Route | When) -> None:
+        super().__init__(path, name, later)
+        self.is_route = isinstance(step, Route)
+        if isinstance(step, Route):
+            branches = {**step.branches, DEFAULT: step.default}
+        else:
+            branches = {"true": step.then, "false": step.otherwise}
+        self._steps = {key: branch.name for key, branch in branches.items() if branch}
+        if not self.is_route:
+            self._steps.setdefault("false", "none")
+
+    def _carries_out(self, node: Node) -> bool:
+        is_inside = node.path != self.path and is_under(node.path, self.path)
+        return is_inside and not is_under(node.path, join(self.path, DECISION))
+
+    def chosen(self, tree: Tree) -> str | None:
+        decision = tree.get(join(self.path, DECISION))
+        if decision is None or decision.status != "completed":
+            return None
+        key = as_text(decision.result)
+        return key if key in self._steps else DEFAULT
+
+    def labels(self, expected: Sequence[str]) -> Labels:
+        keys = {key: key for key in self._steps}
+        if DEFAULT in keys:
+            keys.setdefault("default", DEFAULT)
+        if not self.is_route:
+            keys |= {e: as_text(truth) for e in expected if (truth := as_truth(e)) is not None}
+        only_steps = {*map(fold, self._steps.values())} - {*map(fold, keys)}
+        if only_steps.isdisjoint(map(fold, expected)):
+            return Labels(self._steps, keys)
+        steps = {alias: self._steps[key] for alias, key in keys.items()}
+        return Labels(dict.fromkeys(self._steps.values()), steps)
+
+
+def decider_in(definition: Runnable, step: str | None) -> Decider:
+    """The one of this name. By default the first route or orchestrator, or else what there is."""
+    found = list(_deciders(definition, "", definition.name, ()))
+    named = [each for each in found if step in (None, each.name, each.path)]
+    if named:
+        return min(named, key=lambda each: not _is_router(each))
+    if found:
+        names = ", ".join(each.name for each in found)
+        raise ConfigError(f"{definition.name!r} makes no choice at {step!r}. It does at: {names}.")
+    raise ConfigError(
+        f"{definition.name!r} has no sub-agents, tools, route or when, so it makes no choice. "
+        "Score its output instead."
+    )
+
+
+def orchestrator_in(definition: Runnable) -> Decider | None:
+    found = _deciders(definition, "", definition.name, ())
+    return next((d for d in found if isinstance(d, Orchestrator) and d.has_specialists), None)
+
+
+def _is_router(decider: Decider) -> bool:
+    if isinstance(decider, Orchestrator):
+        return decider.has_specialists
+    return isinstance(decider, Fork) and decider.is_route
+
+
+def _deciders(runnable: Runnable, path: str, name: str, later: Sequence[str]) -> Iterator[Decider]:
+    """Those that every run comes to, in order."""
+    if isinstance(runnable, Agent) and runnable.parts():
+        yield Orchestrator(path, name, later, runnable)
+    elif isinstance(runnable, Route | When):
+        yield Fork(path, name, later, runnable)
+    elif isinstance(runnable, StepSequence):
+        paths = [join(path, step) for step in runnable.steps]
+        for position, (step, part) in enumerate(runnable.parts().items()):
+            yield from _deciders(part, paths[position], step, [*paths[position + 1 :], *later])
