@@ -23,9 +23,11 @@ from tenuto.errors import (
 from tenuto.journal.feed import Notice
 from tenuto.messages import Attachment, Citation
 from tenuto.models.model import Model
+from tenuto.runtime.cleanup import prune, prune_sync
 from tenuto.runtime.context import Context
 from tenuto.runtime.run import NotContinued, Run
 from tenuto.runtime.views import Wait
+from tenuto.runtime.worker import Worker
 from tenuto.settings import configure
 from tenuto.usage import Usage
 from tenuto.workflows.debate import DebateResult, Ruling
@@ -70,11 +72,14 @@ __all__ = [
     "ToolInput",
     "Usage",
     "Wait",
+    "Worker",
     "Workflow",
     "budgets",
     "configure",
     "conversations",
     "events",
+    "prune",
+    "prune_sync",
     "runs",
     "tool",
 ]

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from tenuto.checks import Duration, check_seconds
 from tenuto.journal import pruning
 from tenuto.journal.database import Database, database
+from tenuto.runtime.blocking import in_thread, twin
 
 _BLOBS_AT_ONCE = 1000
 
@@ -22,10 +23,20 @@ async def prune(older_than: Duration, *, dry_run: bool = False) -> int:
     while deleted := await db.write(pruning.delete_old, cutoff):
         pruned += deleted
     await drop_unused_content(db)
+    await in_thread(_drop_queue_entries, db, cutoff)
     return pruned
+
+
+prune_sync = twin(prune)
 
 
 async def drop_unused_content(db: Database, among: Collection[str] | None = None) -> None:
     unused = await db.read(pruning.unused_blobs, among)
     for start in range(0, len(unused), _BLOBS_AT_ONCE):
         await db.write(pruning.delete_blobs, unused[start : start + _BLOBS_AT_ONCE])
+
+
+def _drop_queue_entries(db: Database, cutoff: float) -> None:
+    from tenuto.engine.client import drop_finished_segments  # Slow to import.
+
+    drop_finished_segments(db, cutoff)

@@ -1,0 +1,125 @@
+"""`tenuto budgets` and `tenuto costs`."""
+
+from datetime import UTC
+from decimal import Decimal
+from typing import Annotated, Literal
+
+import typer
+
+from tenuto.cli.options import AsJson
+
+Name = Annotated[str, typer.Argument(metavar="NAME", help="A shared budget's name.")]
+
+
+def register(app: typer.Typer) -> None:
+    group = typer.Typer(rich_markup_mode=None)
+    group.callback(invoke_without_command=True)(budgets)
+    group.command("raise")(raise_cap)
+    for command in (reset, freeze, unfreeze):
+        group.command()(command)
+    app.add_typer(group, name="budgets")
+    app.command()(costs)
+
+
+def budgets(context: typer.Context, as_json: AsJson = False) -> None:
+    """Show the shared budgets, raise a cap, or freeze one."""
+    if context.invoked_subcommand is None:
+        _show_budgets(as_json=as_json)
+
+
+def raise_cap(name: Name, usd: Annotated[str, typer.Argument(metavar="USD")]) -> None:
+    """Store a new cap, higher or lower. It wins over the figure in code."""
+    from tenuto import budgets
+
+    _show_budgets(budgets.set_cap_sync(name, usd).name)
+
+
+def reset(name: Name) -> None:
+    """Go back to the cap in code. What was spent stays spent."""
+    from tenuto import budgets
+
+    _show_budgets(budgets.set_cap_sync(name, None).name)
+
+
+def freeze(name: Name) -> None:
+    """Refuse every further call against a budget, in all processes."""
+    from tenuto import budgets
+
+    _show_budgets(budgets.freeze_sync(name).name)
+
+
+def unfreeze(name: Name) -> None:
+    """Allow calls again. Runs that the freeze stopped need `tenuto retry`."""
+    from tenuto import budgets
+
+    _show_budgets(budgets.unfreeze_sync(name).name)
+
+
+def costs(
+    by: Annotated[
+        Literal["agent", "model", "workflow", "day"], typer.Option(help="What to group by.")
+    ] = "model",
+    since: Annotated[
+        str | None, typer.Option(metavar="WHEN", help="From the UTC day of this date or age (7d).")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show where the money went."""
+    from tenuto import budgets
+    from tenuto.cli.arguments import moment_of
+    from tenuto.cli.console import note, print_json, show, table
+
+    first_day = moment_of(since, "--since").astimezone(UTC).date() if since else None
+    totals = budgets.costs_sync(by, since=first_day)
+    if as_json:
+        print_json(totals)
+    elif not totals:
+        note("No model calls yet.")
+    else:
+        figures = ["Cost", "Estimated", "Calls", "Tokens in", "Tokens out"]
+        rows = [
+            (
+                each.label,
+                each.cost,
+                each.estimated,
+                each.calls,
+                each.input_tokens,
+                each.output_tokens,
+            )
+            for each in totals
+        ]
+        total = ("Total", *map(sum, list(zip(*rows, strict=True))[1:]))
+        cells = [[label, *map(_figure, values)] for label, *values in (*rows, total)]
+        show(table([by.capitalize(), *figures], cells, right=figures))
+
+
+def _show_budgets(name: str | None = None, *, as_json: bool = False) -> None:
+    from tenuto import budgets
+    from tenuto.cli.console import note, print_json, show, table
+
+    found = [budget for budget in budgets.list_sync() if name in (None, budget.name)]
+    if as_json:
+        print_json(found)
+    elif not found:
+        note('No shared budgets yet. A run makes one with budget=Budget(usd=100, name="team").')
+    else:
+        figures = ["Cap", "Spent", "Estimated", "Held", "Left", "Calls"]
+        rows = [
+            [
+                each.name,
+                each.per,
+                *map(_figure, (each.cap, each.spent, each.estimated, each.held, each.left)),
+                _figure(each.calls) + (f" of {each.max_calls:,}" if each.max_calls else ""),
+                "frozen" if each.frozen else "stored cap" if each.is_overridden else "",
+            ]
+            for each in found
+        ]
+        show(table(["Name", "Per", *figures, ""], rows, right=figures))
+
+
+def _figure(value: object) -> str:
+    from tenuto.budget.money import format_usd
+
+    return (
+        "-" if value is None else format_usd(value) if isinstance(value, Decimal) else f"{value:,}"
+    )

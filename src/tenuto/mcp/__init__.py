@@ -1,0 +1,12 @@
+"""MCP servers as tools."""
+
+from importlib.util import find_spec
+
+from tenuto.errors import ConfigError
+
+if find_spec("mcp") is None:
+    raise ConfigError("tenuto.mcp needs its extra: pip install 'tenuto[mcp]'.")
+
+from tenuto.mcp.server import MCPServer
+
+__all__ = ["MCPServer"]

@@ -1,0 +1,139 @@
+"""A server, over stdio or HTTP, as something to put in `tools=`."""
+
+import contextlib
+import re
+from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import httpx2
+from mcp import Client, StdioServerParameters, types
+from mcp.client.streamable_http import streamable_http_client
+
+from tenuto.agents.toolset import Toolset
+from tenuto.checks import Duration, check_name, check_seconds
+from tenuto.errors import ConfigError
+from tenuto.mcp.connection import SharedConnection
+from tenuto.mcp.tools import MCPTool
+from tenuto.redaction import keep_secret, redact
+
+Names = bool | Collection[str]
+"""All of the server's tools, none, or those with these names."""
+
+_MOST_PAGES = 100
+_SECRET_NAME = re.compile("key|token|secret|password|auth|cookie", re.IGNORECASE)
+
+
+class MCPServer(Toolset):
+    """Each of its tools is offered as `<name>_<tool>`.
+
+    Args:
+        command: The program to start and its arguments. It gets `env` and a few basic variables.
+        url: The address of a server that speaks streamable HTTP.
+        only: The tools to offer. The default is all.
+        approval: The tools that need it, or a predicate over a tool's name and arguments.
+        idempotent: The tools that may run again after a crash. The server's hints do not count.
+        timeout: Per request.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        command: Sequence[str] | None = None,
+        env: Mapping[str, str] | None = None,
+        url: str | None = None,
+        headers: Mapping[str, str] | None = None,
+        only: Collection[str] | None = None,
+        approval: Names | Callable[[str, dict[str, Any]], Any] = False,
+        idempotent: Names = False,
+        timeout: Duration = 300,
+    ) -> None:
+        self.name = check_name(name, "An MCP server")
+        if bool(command) == bool(url) or isinstance(command, str):
+            raise ConfigError(f'Give {name!r} either command=["program", "argument"] or url=.')
+        if any(isinstance(names, str) for names in (only, approval, idempotent)):
+            raise ConfigError(f"only=, approval= and idempotent= of {name!r} take lists of names.")
+        for key, value in {**(env or {}), **(headers or {})}.items():
+            if _SECRET_NAME.search(key):
+                keep_secret(value.removeprefix("Bearer "))
+        self._command, self._env = command, dict(env or {})
+        self._url, self._headers = url, dict(headers or {})
+        self._only, self._approval, self._idempotent = only, approval, idempotent
+        self._timeout = check_seconds(timeout, "timeout")
+        self._connection = SharedConnection(self._connect)
+
+    def __repr__(self) -> str:
+        return f"MCPServer({self.name!r})"
+
+    @contextlib.asynccontextmanager
+    async def open(self) -> AsyncIterator[list[MCPTool]]:
+        """Agents do this themselves. Wrap it around many runs to keep one connection for all."""
+        async with contextlib.AsyncExitStack() as stack:
+            try:
+                client = await stack.enter_async_context(self._connection.use())
+                listed = await self._list(client)
+            except Exception as error:
+                raise ConfigError(
+                    f"Cannot use the MCP server {self.name!r}: {_cause(error)}"
+                ) from None
+            self._check_names([tool.name for tool in listed])
+            yield [self._tool(t) for t in listed if self._only is None or t.name in self._only]
+
+    @contextlib.asynccontextmanager
+    async def _connect(self) -> AsyncIterator[Client]:
+        async with contextlib.AsyncExitStack() as stack:
+            server: Any
+            if self._command:
+                program, *arguments = self._command
+                server = StdioServerParameters(command=program, args=arguments, env=self._env)
+            else:
+                http = httpx2.AsyncClient(headers=self._headers, timeout=self._timeout)
+                await stack.enter_async_context(http)
+                server = streamable_http_client(self._url or "", http_client=http)
+            yield await stack.enter_async_context(
+                Client(server, read_timeout_seconds=self._timeout)
+            )
+
+    async def _list(self, client: Client) -> list[types.Tool]:
+        listed, cursor = [], None
+        try:
+            for _ in range(_MOST_PAGES):
+                page = await client.list_tools(cursor=cursor)
+                listed += page.tools
+                if not (cursor := page.next_cursor):
+                    return listed
+        except Exception:
+            self._connection.discard(client)
+            raise
+        raise ConfigError(f"its list of tools is over {_MOST_PAGES} pages long.")
+
+    def _check_names(self, offered: list[str]) -> None:
+        """A misspelt name in `approval` would leave the real tool unguarded."""
+        for names in (self._only, self._approval, self._idempotent):
+            if isinstance(names, Collection) and (unknown := set(names) - set(offered)):
+                raise ConfigError(
+                    f"The MCP server {self.name!r} has no tool {min(unknown)!r}. "
+                    f"It has: {', '.join(offered)}."
+                )
+
+    def _tool(self, listed: types.Tool) -> MCPTool:
+        name = re.sub(r"[^A-Za-z0-9_-]", "_", f"{self.name}_{listed.name}")[:64]
+        rule = self._approval
+        approval = (
+            (lambda **arguments: rule(listed.name, arguments))
+            if callable(rule)
+            else _among(listed.name, rule)
+        )
+        return MCPTool(
+            name, listed, self._connection, approval, _among(listed.name, self._idempotent)
+        )
+
+
+def _among(name: str, names: Names) -> bool:
+    return names if isinstance(names, bool) else name in names
+
+
+def _cause(error: BaseException) -> str:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return redact(str(error) or type(error).__name__)

@@ -1,0 +1,188 @@
+import asyncio
+
+import pytest
+from pydantic import BaseModel
+
+from tenuto import Agent, Budget, InputError, RunFailed, budgets, conversations, runs, tool
+from tenuto.journal.database import database
+from tenuto.journal.tables import blobs
+from tenuto.messages import Prompt, Reply
+from tenuto.testing import call
+from tests.support.models import every_format
+from tests.support.provider_server import MODELS, Say
+from tests.support.web import until
+
+pytestmark = pytest.mark.both_databases
+
+
+@tool(approval=True)
+def refund(order: int) -> str:
+    return "refunded"
+
+
+def texts(messages):
+    return [m.text for m in messages if isinstance(m, Prompt | Reply) and m.text]
+
+
+def echo(request):
+    return f"re: {request.messages[-1].text}"
+
+
+async def test_a_conversation_continues_and_sub_agents_see_none_of_it(fake):
+    child = Agent("child")
+    agent = Agent("support", tools=[child])
+    model = fake(agent, "Hello, Sam.", call(child, task="Look it up"), "Found.", "Who?")
+    child_model = fake(child, "Here.")
+
+    await agent.run("I am Sam.", conversation="a")
+    await agent.run("My order?", conversation="a")
+    await agent.run("Who am I?", conversation="b")
+
+    assert texts(model.requests[1].messages) == ["I am Sam.", "Hello, Sam.", "My order?"]
+    assert texts(child_model.requests[0].messages) == ["Look it up"]
+    assert texts(model.requests[-1].messages) == ["Who am I?"]
+    assert [(c.id, c.turns) for c in await conversations.list()] == [("b", 1), ("a", 2)]
+    assert [c.id for c in await conversations.list(prefix="a")] == ["a"]
+    assert texts(await conversations.messages("a", turns=1)) == ["My order?", "Found."]
+
+
+async def test_messages_at_once_take_turns(fake):
+    agent = Agent("support")
+    fake(agent, echo)
+
+    sent = await asyncio.gather(*(agent.run(f"m{n}", conversation="c") for n in range(5)))
+
+    said = texts(await conversations.messages("c"))
+    assert [run.output for run in sent] == [f"re: m{n}" for n in range(5)]
+    assert sorted(said[::2]) == [f"m{n}" for n in range(5)]
+    assert said[1::2] == [f"re: {message}" for message in said[::2]]
+    assert sorted([len((await run.request("turn:1")).messages) for run in sent]) == [1, 3, 5, 7, 9]
+
+
+@pytest.mark.parametrize("ending", ["approve", "cancel"])
+async def test_a_message_behind_a_wait_is_kept_and_answered_in_order(fake, ending):
+    agent = Agent("support", tools=[refund])
+    fake(
+        agent,
+        call(refund, order=1),
+        lambda r: echo(r) if r.messages[-1].kind == "prompt" else "Paid.",
+    )
+
+    first = await agent.run("Refund.", conversation="c")
+    second = await agent.run("Thanks.", conversation="c")
+    assert (first.status, second.status) == ("waiting", "waiting")
+    await getattr(await agent.load(first.id), ending)()
+    await agent.run("Bye.", conversation="c")
+
+    paid = ["Paid."] if ending == "approve" else []
+    assert texts(await conversations.messages("c")) == [
+        *("Refund.", *paid, "Thanks.", "re: Thanks.", "Bye.", "re: Bye.")
+    ]
+
+
+@every_format
+@pytest.mark.parametrize("ending", ["limit", "failure", "cancel"])
+@pytest.mark.sqlite_only
+async def test_no_call_is_sent_without_a_result_however_a_turn_ends(server, name, ending):
+    def broken() -> str:
+        raise ValueError("down")
+
+    def fine() -> str:
+        return "ok"
+
+    last = {"limit": ("fine", {}), "failure": ("broken", {}), "cancel": ("refund", {"order": 1})}
+    agent = Agent("support", model=name, tools=[fine, broken, refund], max_steps=2)
+    server.respond = lambda seen: Say(calls=[("fine", {}), last[ending]])
+    if ending == "cancel":
+        await (await agent.run("First", conversation="c")).cancel()
+    else:
+        with pytest.raises(RunFailed):
+            await agent.run("First", conversation="c")
+    server.respond = lambda seen: "Still here."
+
+    assert (await agent.run("Second", conversation="c")).output == "Still here."
+    assert len(server.requests[-1].tool_results) == 2
+    assert server.requests[-1].prompt == "First"
+
+
+async def test_a_window_keeps_whole_turns(fake):
+    def lookup() -> str:
+        return "found"
+
+    agent = Agent("support", tools=[lookup], history_turns=1)
+    model = fake(agent, "One.", call(lookup), "Two.", "Three.")
+    for message in "abc":
+        await agent.run(message, conversation="c")
+
+    kinds = [message.kind for message in model.requests[-1].messages]
+    assert kinds == ["prompt", "reply", "tool_result", "reply", "prompt"]
+    assert texts(model.requests[-1].messages) == ["b", "Two.", "c"]
+
+
+async def test_history_holds_the_accepted_answer_and_not_the_rejected_one(fake):
+    class Score(BaseModel):
+        score: int
+
+    agent = Agent("scorer", output=Score)
+    fake(agent, {"score": "high"}, Score(score=9))
+    await agent.run("Rate it.", conversation="c")
+
+    assert texts(await conversations.messages("c")) == ["Rate it.", '{"score": 9}']
+
+
+async def test_an_earlier_turn_cannot_be_retried_into_the_middle(fake):
+    agent = Agent("support")
+    fake(agent, ValueError("down"), echo)
+    with pytest.raises(RunFailed) as failed:
+        await agent.run("First", conversation="c")
+    await agent.run("Second", conversation="c")
+
+    with pytest.raises(InputError, match="moved on"):
+        await failed.value.run.retry()
+
+
+async def test_a_message_whose_sender_went_away_does_not_jam_the_line(fake):
+    agent = Agent("support")
+    model = fake(agent, lambda request: asyncio.Future(), echo)
+    first = asyncio.create_task(agent.run("First", conversation="c"))
+    await until(lambda: model.requests)
+    first.cancel()
+    await asyncio.wait([first])
+
+    await agent.run("Second", conversation="c")
+
+    assert texts(await conversations.messages("c")) == [
+        "First",
+        "re: First",
+        "Second",
+        "re: Second",
+    ]
+
+
+async def test_deleting_removes_what_was_said_and_nothing_else(server):
+    agent = Agent("support", model=MODELS["chat"], instructions="Be kind.", tools=[refund])
+    team = Budget(1, name="team")
+    await agent.run("my secret", conversation="gone", budget=team)
+    await agent.run("shared words", conversation="gone", budget=team)
+    kept = await agent.run("shared words", conversation="kept", budget=team)
+
+    await conversations.delete("gone")
+
+    stored = await database().read(
+        lambda conn: conn.scalars(blobs.select().with_only_columns(blobs.c.text)).all()
+    )
+    assert not any("my secret" in text for text in stored)
+    assert [run.id for run in await runs.list()] == [kept.id]
+    request = await kept.request("turn:1")
+    assert (request.instructions, texts(request.messages)) == ("Be kind.", ["shared words"])
+    assert (await budgets.list())[0].spent == server.bill
+
+
+async def test_a_conversation_that_waits_is_not_deleted(fake):
+    agent = Agent("support", tools=[refund])
+    fake(agent, call(refund, order=1))
+    await agent.run("Refund.", conversation="c")
+
+    with pytest.raises(InputError, match="not over"):
+        await conversations.delete("c")
+    assert len(await runs.waits()) == 1
