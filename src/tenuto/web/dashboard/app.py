@@ -1,0 +1,72 @@
+"""The dashboard as an ASGI application."""
+
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager
+from typing import Any
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Mount, Route
+from starlette.staticfiles import StaticFiles
+
+from tenuto.errors import ConfigError, DatabaseError, RunNotFound, TenutoError
+from tenuto.runtime.definition import Definition
+from tenuto.web.dashboard import actions, downloads
+from tenuto.web.dashboard.continuing import Continuer
+from tenuto.web.dashboard.guard import Authenticate, Guard, SecurityHeaders
+from tenuto.web.dashboard.pages import evals, inbox, run, run_list, spend
+from tenuto.web.dashboard.rendering import problem
+
+
+def dashboard_app(
+    *, authenticate: Authenticate, definitions: Iterable[Definition[Any]] = ()
+) -> Starlette:
+    """The dashboard, to mount under any prefix.
+
+    Args:
+        authenticate: Gets each request. It returns the user's name, which is recorded with their
+            answers; None, to refuse; or a response to send instead, such as a redirect.
+        definitions: The agents and workflows whose runs go on in this process once answered.
+    """
+    if not callable(authenticate):
+        raise ConfigError("authenticate= is a function from a request to the user's name or None.")
+    continuer = Continuer(definitions)
+
+    @asynccontextmanager
+    async def lifespan(_: Starlette) -> AsyncIterator[None]:
+        yield
+        await continuer.stop()
+
+    routes = [
+        Route("/", run_list.show),
+        Route("/run", run.show),
+        Route("/inbox", inbox.show),
+        Route("/spend", spend.show),
+        Route("/evals", evals.show_all),
+        Route("/eval", evals.show),
+        Route("/eval.csv", evals.export),
+        Route("/value", downloads.value),
+        Route("/request", downloads.sent_request),
+        Route("/answer", actions.answer, methods=["POST"]),
+        Route("/retry", actions.retry, methods=["POST"]),
+        Route("/cancel", actions.cancel, methods=["POST"]),
+    ]
+    app = Starlette(
+        routes=[Mount("/static", StaticFiles(packages=[(__package__, "static")])), *routes],
+        middleware=[Middleware(SecurityHeaders), Middleware(Guard, authenticate)],
+        exception_handlers={TenutoError: _explain, HTTPException: _explain},
+        lifespan=lifespan,
+    )
+    app.state.continuer = continuer
+    return app
+
+
+async def _explain(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        return problem(request, error.status_code, error.detail)
+    if isinstance(error, RunNotFound):
+        return problem(request, 404, str(error))
+    return problem(request, 503 if isinstance(error, DatabaseError) else 400, str(error))

@@ -1,0 +1,79 @@
+"""Takes answered runs further in this process, outside the request that answered them."""
+
+import asyncio
+import contextlib
+import contextvars
+import logging
+from collections.abc import Iterable
+from typing import Any, Literal
+
+from tenuto import runs
+from tenuto.errors import ConfigError, RunFailed
+from tenuto.journal import creation
+from tenuto.journal import runs as records
+from tenuto.journal.database import database
+from tenuto.journal.runs import RunRecord
+from tenuto.redaction import redact
+from tenuto.runtime.definition import Definition
+from tenuto.runtime.host import Host
+from tenuto.runtime.run import Run
+
+Onward = Literal["here", "worker", "no_definition", "no_deps"]
+
+_WIND_DOWN_SECONDS = 30
+logger = logging.getLogger("tenuto")
+
+
+class Continuer:
+    def __init__(self, definitions: Iterable[Definition[Any]]) -> None:
+        self._definitions: dict[tuple[str, str], Definition[Any]] = {}
+        for each in definitions:
+            if not isinstance(each, Definition):
+                raise ConfigError(f"definitions= takes agents and workflows, not {each!r:.80}.")
+            if self._definitions.setdefault((each.kind, each.name), each) is not each:
+                raise ConfigError(f"Two different {each.kind}s are named {each.name!r}.")
+        self._walks: dict[asyncio.Task[None], Host] = {}
+
+    async def load(self, run_id: str) -> Run[Any]:
+        """With its definition if that is here, so that answers are checked by their own types."""
+        record = await database().read(records.get, run_id)
+        definition = self._definitions.get((record.kind, record.name))
+        return await (definition.load(run_id) if definition else runs.load(run_id))
+
+    def onward(self, record: RunRecord) -> Onward:
+        """Where this run would go on, or why it cannot here."""
+        if record.queue:
+            return "worker"
+        if (definition := self._definitions.get((record.kind, record.name))) is None:
+            return "no_definition"
+        return "no_deps" if definition.host({}).lacks_deps(record) else "here"
+
+    def go_on(self, record: RunRecord) -> Onward:
+        onward = self.onward(record)
+        if onward == "here":
+            definition = self._definitions[record.kind, record.name]
+            host = definition.host({})
+            walk = self._walk(definition, host, record)
+            task = asyncio.create_task(walk, context=contextvars.Context())
+            self._walks[task] = host
+            task.add_done_callback(self._walks.pop)
+        return onward
+
+    async def stop(self) -> None:
+        """Start nothing new, and give the calls that are being paid for time to be saved."""
+        if self._walks:
+            logger.warning("Waiting up to %d s for the calls under way.", _WIND_DOWN_SECONDS)
+            for host in self._walks.values():
+                host.drain()
+            await asyncio.wait(self._walks, timeout=_WIND_DOWN_SECONDS)
+
+    async def _walk(self, definition: Definition[Any], host: Host, record: RunRecord) -> None:
+        try:
+            with contextlib.suppress(RunFailed):  # The run's page shows why.
+                await definition.run_on(host, None, {"id": record.id})
+            if record.conversation and not host.is_stopping:
+                head = await database().read(creation.head_of, record.conversation)
+                if head and head.status == "queued":  # Its sender was told to wait, and has gone.
+                    self.go_on(head)
+        except Exception as error:
+            logger.error("Run %s could not go on: %s", record.id, redact(str(error)))

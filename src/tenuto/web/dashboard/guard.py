@@ -1,0 +1,92 @@
+"""Who may come in, and what a browser may do with the pages."""
+
+import inspect
+from collections.abc import Awaitable, Callable
+
+from starlette.concurrency import run_in_threadpool
+from starlette.datastructures import MutableHeaders
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.websockets import WebSocketClose
+
+from tenuto.web.dashboard.rendering import problem
+
+Identity = str | Response | None
+Authenticate = Callable[[Request], Identity | Awaitable[Identity]]
+
+_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+        "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+    ),
+    "Cross-Origin-Opener-Policy": "same-origin",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Referrer-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+}
+
+
+class SecurityHeaders:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_with_headers(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                headers = MutableHeaders(scope=message)
+                headers.update(_HEADERS)
+                headers["Cache-Control"] = "no-cache" if "etag" in headers else "no-store"
+            await send(message)
+
+        await self._app(scope, receive, send_with_headers)
+
+
+class Guard:
+    """Lets in only a named user, and takes changes only from the dashboard's own pages."""
+
+    def __init__(self, app: ASGIApp, authenticate: Authenticate) -> None:
+        self._app = app
+        self._authenticate = authenticate
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self._app
+        if scope["type"] == "websocket":
+            app = WebSocketClose()
+        elif scope["type"] == "http" and not _is_static(scope):
+            app = await self._refusal(Request(scope)) or app
+        await app(scope, receive, send)
+
+    async def _refusal(self, request: Request) -> Response | None:
+        if request.method not in ("GET", "HEAD") and not _is_same_origin(request):
+            return problem(request, 403, "Changes are taken only from the dashboard's own pages.")
+        try:
+            user = await run_in_threadpool(self._authenticate, request)
+            if inspect.isawaitable(user):
+                user = await user
+        except HTTPException as refused:
+            response = problem(request, refused.status_code, str(refused.detail))
+            response.headers.update(refused.headers or {})
+            return response
+        if isinstance(user, Response):
+            return user
+        if not user:
+            return problem(request, 403, "Sign in to the application as a user who may see this.")
+        if not isinstance(user, str):
+            raise TypeError(f"authenticate= must return a name, not {type(user).__name__}.")
+        request.state.tenuto_user = user
+        return None
+
+
+def _is_static(scope: Scope) -> bool:
+    """The style and script hold no data, and the page that refuses a visitor needs them."""
+    return bool(scope["path"].startswith(f"{scope.get('root_path', '')}/static/"))
+
+
+def _is_same_origin(request: Request) -> bool:
+    if site := request.headers.get("sec-fetch-site"):
+        return site == "same-origin"
+    # Browsers send that header only over HTTPS and to loopback.
+    host = request.headers.get("host")
+    return request.headers.get("origin") in (f"http://{host}", f"https://{host}")

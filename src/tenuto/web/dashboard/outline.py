@@ -1,0 +1,150 @@
+"""A run's tree with its totals, and the rows of it that one page shows."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from operator import attrgetter, itemgetter
+from typing import Any
+
+from tenuto.journal.runs import RunRecord
+from tenuto.journal.tree import is_under, parent_of
+
+_ROWS_OPEN_AT_FIRST = 60
+_SIBLINGS_PER_PAGE = 50
+
+
+@dataclass(slots=True, eq=False)
+class Branch:
+    """A node's latest attempt. Its figures include earlier attempts, and everything below."""
+
+    path: str
+    attempt: int
+    position: int
+    kind: str
+    name: str
+    """For a model call, the model's."""
+    status: str
+    started_at: float
+    ended_at: float
+    output: str | None
+    cost: int
+    calls: int
+    input_tokens: int
+    output_tokens: int
+    cached_tokens: int
+    children: list[Branch]
+
+    @property
+    def segment(self) -> str:
+        return self.path.rpartition("/")[2]
+
+    @property
+    def title(self) -> str:
+        stem, _, count = self.segment.partition(":")
+        if self.kind in ("model", "turn") and count:
+            return f"{stem.capitalize()} {count}"
+        if self.kind in ("model", "wait"):
+            return stem.capitalize()
+        return self.name.removeprefix("is.")
+
+    @property
+    def place(self) -> str:
+        """What tells it from siblings of the same name, such as "draft 2"."""
+        stem, _, count = self.segment.partition(":")
+        if self.kind in ("model", "turn", "tool_call", "wait", "decision") or not count:
+            return ""
+        return f"round {count}" if stem == self.name else f"{stem} {count}"
+
+    def absorb(self, other: Branch) -> None:
+        self.cost += other.cost
+        self.calls += other.calls
+        self.input_tokens += other.input_tokens
+        self.output_tokens += other.output_tokens
+        self.cached_tokens += other.cached_tokens
+        if other.started_at < self.started_at:
+            self.started_at = other.started_at
+        if other.ended_at > self.ended_at:
+            self.ended_at = other.ended_at
+
+
+@dataclass(frozen=True)
+class Row:
+    branch: Branch
+    depth: int
+    is_open: bool = False
+    stands_for: int = 0
+    """If it links to another page of siblings, how many lie that way. Earlier ones are negative."""
+
+
+class Outline:
+    def __init__(self, record: RunRecord, lines: Sequence[Any]) -> None:
+        self.branches: dict[str, Branch] = {}
+        now = record.ended_at or time.time()
+        for line in sorted(lines, key=itemgetter(0, 1)):  # A parent sorts before its children.
+            branch = Branch(*line, [])  # type: ignore[call-arg]
+            if not branch.ended_at:
+                is_going = branch.status in ("running", "waiting")
+                branch.ended_at = max(now, branch.started_at) if is_going else branch.started_at
+                if record.is_finished and branch.status != "completed":
+                    branch.status = "stopped"
+            if earlier := self.branches.get(branch.path):
+                branch.absorb(earlier)
+            self.branches[branch.path] = branch
+        if "" not in self.branches:
+            self.branches = {"": _not_begun(record), **self.branches}
+        self.root = self.branches[""]
+        self.root.status = record.status
+        for branch in reversed(self.branches.values()):
+            if len(branch.children) > 1:
+                branch.children.sort(key=attrgetter("position", "started_at"))
+            if branch is not self.root:
+                parent = self.nearest(parent_of(branch.path))
+                parent.children.append(branch)
+                parent.absorb(branch)
+
+    def nearest(self, path: str) -> Branch:
+        """The node at this path, or else the closest above it."""
+        while path not in self.branches:
+            path = parent_of(path)
+        return self.branches[path]
+
+    def rows(self, selected: Branch) -> list[Row]:
+        """As much of the top as fits, and the way down to the selected node."""
+        return list(self._rows(self.root, 0, self._open_at_first(), selected))
+
+    def _open_at_first(self) -> set[Branch]:
+        opened, room, line = set(), _ROWS_OPEN_AT_FIRST, deque([self.root])
+        while line:
+            branch = line.popleft()
+            if branch is self.root or len(branch.children) <= room:
+                opened.add(branch)
+                room -= len(branch.children)
+                line += branch.children[:_SIBLINGS_PER_PAGE]
+        return opened
+
+    def _rows(
+        self, branch: Branch, depth: int, opened: set[Branch], selected: Branch
+    ) -> Iterator[Row]:
+        is_on_the_way = is_under(selected.path, branch.path)
+        is_open = is_on_the_way or branch in opened
+        yield Row(branch, depth, is_open)
+        children = branch.children if is_open else []
+        on_the_way = (n for n, child in enumerate(children) if is_under(selected.path, child.path))
+        start = next(on_the_way, 0) // _SIBLINGS_PER_PAGE * _SIBLINGS_PER_PAGE
+        end = start + _SIBLINGS_PER_PAGE
+        if start:
+            yield Row(children[start - 1], depth + 1, stands_for=-start)
+        for child in children[start:end]:
+            yield from self._rows(child, depth + 1, opened, selected)
+        if end < len(children):
+            yield Row(children[end], depth + 1, stands_for=len(children) - end)
+            if end + _SIBLINGS_PER_PAGE < len(children):
+                yield Row(children[-1], depth + 1)
+
+
+def _not_begun(run: RunRecord) -> Branch:
+    began = run.created_at
+    return Branch("", 1, 0, run.kind, run.name, run.status, began, began, None, 0, 0, 0, 0, 0, [])

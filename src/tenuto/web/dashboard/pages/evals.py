@@ -1,0 +1,45 @@
+"""Saved evals, and the results of one."""
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from tenuto.errors import InputError
+from tenuto.evals import history
+from tenuto.web.dashboard.rendering import count_parameter, page, text_parameter
+
+_PAGE_SIZE = 25
+
+
+async def show_all(request: Request) -> Response:
+    offset = count_parameter(request, "offset")
+    evals = await history.list_evals(limit=_PAGE_SIZE + 1, offset=offset)
+    return await page(
+        request,
+        "evals.html",
+        evals=evals[:_PAGE_SIZE],
+        previous=max(offset - _PAGE_SIZE, 0) if offset else None,
+        next=offset + _PAGE_SIZE if len(evals) > _PAGE_SIZE else None,
+    )
+
+
+async def show(request: Request) -> Response:
+    report = await history.load_eval(text_parameter(request, "id") or "")
+    index, offset = count_parameter(request, "model"), count_parameter(request, "offset")
+    if index >= len(report.models):
+        raise InputError(f"This eval has no model number {index}.")
+    failures = report.models[index].failures
+    return await page(
+        request,
+        "eval.html",
+        report=report,
+        index=index,
+        failures=failures[offset : offset + _PAGE_SIZE],
+        previous=max(offset - _PAGE_SIZE, 0) if offset else None,
+        next=offset + _PAGE_SIZE if len(failures) > offset + _PAGE_SIZE else None,
+    )
+
+
+async def export(request: Request) -> Response:
+    report = await history.load_eval(text_parameter(request, "id") or "")
+    headers = {"Content-Disposition": 'attachment; filename="eval.csv"'}
+    return Response(report.to_csv(), media_type="text/csv", headers=headers)

@@ -1,0 +1,91 @@
+"""One run: its tree, and everything about the selected node."""
+
+from typing import Any
+
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import Request
+from starlette.responses import Response
+
+from tenuto.journal import blobs, outlines
+from tenuto.journal.database import Database, database
+from tenuto.journal.nodes import Node
+from tenuto.journal.outlines import Place
+from tenuto.web.dashboard import stories
+from tenuto.web.dashboard.cards import Card
+from tenuto.web.dashboard.outline import Branch, Outline
+from tenuto.web.dashboard.rendering import count_parameter, page, text_parameter
+from tenuto.web.dashboard.timeline import Timeline
+
+_MOST_WAITS = 5
+_MESSAGES_PER_PAGE = 20
+_LONGEST_STORY = 60
+
+
+async def show(request: Request) -> Response:
+    db = database()
+    overview = await db.read(
+        outlines.overview, text_parameter(request, "id") or "", _MOST_WAITS + 1
+    )
+    record = overview.record
+    outline = await run_in_threadpool(Outline, record, overview.lines)
+    path = text_parameter(request, "node")
+    if path is None:
+        path = record.error["path"] if record.error else ""
+    selected = outline.nearest(path)
+    rows = outline.rows(selected)
+    summarised = (row.branch for row in rows if row.branch.kind in ("tool_call", "decision"))
+    return await page(
+        request,
+        "run.html",
+        run=record,
+        account=overview.account,
+        is_stalled=record.has_work and not overview.is_owned,
+        onward=request.app.state.continuer.onward(record),
+        cards=[Card.of(wait) for wait in overview.waits[:_MOST_WAITS]],
+        has_more_waits=len(overview.waits) > _MOST_WAITS,
+        root=outline.root,
+        rows=rows,
+        glimpses=await db.read(outlines.glimpses, {b.output for b in summarised if b.output}),
+        timeline=await run_in_threadpool(Timeline, outline),
+        selected=selected,
+        **await _detail(request, db, record.id, selected, record.input),
+    )
+
+
+async def _detail(
+    request: Request, db: Database, run_id: str, selected: Branch, run_input: str
+) -> dict[str, Any]:
+    attempts = await db.read(outlines.attempts, run_id, [selected.path])
+    if not attempts:
+        given = (await db.read(blobs.fetch, [run_input])).get(run_input)
+        attempts = [
+            Node(run_id, "", 1, run_id, 0, selected.kind, selected.name, "queued", input=given)
+        ]
+    wanted = count_parameter(request, "attempt")
+    node = next((each for each in attempts if each.attempt == wanted), attempts[-1])
+    detail: dict[str, Any] = {"attempts": attempts, "node": node}
+    if node.kind == "model":
+        detail |= await _sent(request, db, node)
+    elif node.kind == "wait":
+        detail["card"] = Card.of(node)
+    elif node.kind in stories.KINDS:
+        paths = [child.path for child in selected.children[-_LONGEST_STORY:]]
+        latest = {each.path: each for each in await db.read(outlines.attempts, run_id, paths)}
+        detail["story"] = stories.tell(node, [latest[path] for path in paths if path in latest])
+        detail["is_story_cut"] = len(paths) < len(selected.children)
+    return detail
+
+
+async def _sent(request: Request, db: Database, call: Node) -> dict[str, Any]:
+    if not (call.refs and call.input):  # An embedding, which has no messages.
+        return {"preamble": None}
+    found = await db.read(blobs.fetch, list(call.refs.values()))
+    last = Place(call.input.hash, 0)
+    end = Place(text_parameter(request, "link") or last.link, count_parameter(request, "skip"))
+    messages, earlier = await db.read(outlines.messages_before, end, _MESSAGES_PER_PAGE)
+    return {
+        "preamble": {name: found[hash_] for name, hash_ in call.refs.items()},
+        "messages": messages,
+        "earlier": earlier,
+        "has_later": end != last,
+    }

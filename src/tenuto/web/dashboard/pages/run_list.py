@@ -1,0 +1,49 @@
+"""The list of runs."""
+
+import json
+from contextlib import suppress
+from typing import Any, get_args
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from tenuto.errors import InputError
+from tenuto.events import RunStatus
+from tenuto.journal import browsing
+from tenuto.journal.database import database
+from tenuto.journal.listing import Filter
+from tenuto.web.dashboard.rendering import page, text_parameter
+
+_PAGE_SIZE = 40
+_FILTERS = ("q", "status", "name", "group", "conversation", "key", "value")
+
+
+async def show(request: Request) -> Response:
+    filters = {name: text_parameter(request, name) or None for name in _FILTERS}
+    if filters["status"] not in (None, *get_args(RunStatus)):
+        raise InputError(f"A status is one of {', '.join(get_args(RunStatus))}.")
+    wanted = Filter(
+        name=filters["name"],
+        status=filters["status"],
+        group=filters["group"],
+        conversation=filters["conversation"],
+        metadata={filters["key"]: _label(filters["value"] or "")} if filters["key"] else {},
+        before=text_parameter(request, "before"),
+    )
+    db = database()
+    return await page(
+        request,
+        "runs.html",
+        found=await db.read(browsing.run_page, wanted, (filters["q"] or "").strip(), _PAGE_SIZE),
+        counts=await db.read(browsing.status_counts),
+        names=await db.read(browsing.run_names),
+        filters=filters,
+        is_first_page=not wanted.before,
+        reach=browsing.SEARCH_REACH,
+    )
+
+
+def _label(text: str) -> Any:
+    with suppress(ValueError, RecursionError):
+        return json.loads(text)
+    return text

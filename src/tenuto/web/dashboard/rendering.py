@@ -1,0 +1,79 @@
+"""From a request's address to its parameters, and from a template to a response."""
+
+import time
+from functools import lru_cache, partial
+from http import HTTPStatus
+from typing import Any
+from urllib.parse import quote, urlencode
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, Response
+
+from tenuto.errors import InputError
+from tenuto.journal import browsing
+from tenuto.journal.database import database
+from tenuto.redaction import redact
+from tenuto.web.dashboard import formats, values
+
+_LONGEST_PARAMETER = 8_000
+
+
+def url(request: Request, page: str = "", /, **query: Any) -> str:
+    return _url(_prefix(request), page, **query)
+
+
+def text_parameter(request: Request, name: str) -> str | None:
+    text = request.query_params.get(name)
+    if text and (len(text) > _LONGEST_PARAMETER or "\0" in text):
+        raise InputError(f"The {name} in this address is too long, or is not text.")
+    return text
+
+
+def count_parameter(request: Request, name: str, default: int = 0) -> int:
+    text = request.query_params.get(name) or str(default)
+    if not (text.isdecimal() and len(text) < 9):
+        raise InputError(f"The {name} in this address must be a whole number, not {text!r:.40}.")
+    return int(text)
+
+
+async def page(request: Request, template: str, **context: Any) -> Response:
+    waiting = await database().read(browsing.count_waits, "people")
+    user = request.state.tenuto_user
+    return _render(request, template, 200, waiting=waiting, user=user, **context)
+
+
+def problem(request: Request, status: int, message: str) -> Response:
+    """It reads nothing from the database, so anyone may see it."""
+    title = HTTPStatus(status).phrase
+    return _render(request, "problem.html", status, waiting=0, user="", title=title, why=message)
+
+
+def _render(request: Request, template: str, status: int, /, **context: Any) -> Response:
+    notice = request.query_params.get("notice")
+    html = _templates(_prefix(request)).get_template(template).render(context, notice=notice)
+    return HTMLResponse(redact(html), status)
+
+
+def _prefix(request: Request) -> str:
+    return quote(request.scope.get("root_path", "").rstrip("/"))
+
+
+def _url(prefix: str, page: str = "", /, **query: Any) -> str:
+    """Ids and paths go in the query, where no proxy or browser rewrites their slashes and dots."""
+    given = urlencode({name: value for name, value in query.items() if value is not None})
+    return f"{prefix}/{page}{'?' if given else ''}{given}"
+
+
+@lru_cache(maxsize=16)
+def _templates(prefix: str) -> Environment:
+    """One for each prefix, because an imported macro sees only globals."""
+    templates = Environment(
+        loader=PackageLoader(__package__),
+        autoescape=True,
+        undefined=StrictUndefined,
+        auto_reload=False,
+    )
+    templates.filters |= {name: getattr(formats, name) for name in formats.__all__}
+    templates.globals.update(present=values.present, now=time.time, url=partial(_url, prefix))
+    return templates

@@ -1,0 +1,86 @@
+"""Routes, evaluations and debates, read from their nodes so that they show while under way."""
+
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+from tenuto.journal.nodes import Node
+from tenuto.web.dashboard.values import Shown, present
+
+KINDS = ("route", "when", "evaluate", "debate")
+
+
+@dataclass(frozen=True)
+class Choice:
+    key: str | bool
+    taken: Node | None
+
+
+@dataclass(frozen=True)
+class Draft:
+    number: int
+    text: Shown | None
+    writer: Node | None
+    reviewer: Node | None
+    score: float | str | None
+    is_satisfying: bool | None
+    is_chosen: bool
+
+
+@dataclass(frozen=True)
+class Round:
+    number: int
+    speeches: list[Node]
+    ruling: Node | None
+    is_settled: bool | None
+
+
+def tell(node: Node, children: list[Node]) -> Choice | list[Draft] | list[Round] | None:
+    if node.kind == "evaluate":
+        return _drafts(node, children)
+    if node.kind == "debate":
+        return _rounds(children)
+    decision = next((child for child in children if child.kind == "decision"), None)
+    taken = next((child for child in children if child.kind != "decision"), None)
+    return Choice(decision.result, taken) if decision and decision.output else None
+
+
+def _drafts(node: Node, children: list[Node]) -> list[Draft]:
+    by_segment = {child.segment: child for child in children}
+    numbers = {_number(child) for child in children if not child.segment.startswith("skip:")}
+    result: dict[str, Any] = node.result or {}
+    attempts = result.get("attempts", [])
+    best = {name: result.get(name) for name in ("draft", "review", "score", "satisfied")}
+    chosen = max((n for n, attempt in enumerate(attempts, 1) if attempt == best), default=None)
+    drafts = []
+    for number in sorted(numbers - {0}):
+        writer, reviewer, ruled = (
+            by_segment.get(f"{stem}:{number}") for stem in ("draft", "review", "ruling")
+        )
+        text = None
+        if writer and writer.output:
+            text = present(writer.result, hash=writer.output.hash)
+        elif node.output and number <= len(attempts):  # It came from an earlier step.
+            at = "attempts", number - 1, "draft"
+            text = present(attempts[number - 1]["draft"], *at, hash=node.output.hash)
+        ruling = (ruled and ruled.result) or {}
+        score, is_satisfying = ruling.get("score"), ruling.get("satisfied")
+        drafts.append(Draft(number, text, writer, reviewer, score, is_satisfying, number == chosen))
+    return drafts
+
+
+def _rounds(children: list[Node]) -> list[Round]:
+    rounds: list[Round] = []
+    for number, group in groupby(filter(_number, children), _number):
+        nodes = list(group)
+        said = [node for node in nodes if node.kind != "decision"]
+        settled = next((node for node in nodes if node.kind == "decision"), None)
+        ruling = said.pop() if settled and said else None
+        rounds.append(Round(number, said, ruling, settled.result if settled else None))
+    return rounds
+
+
+def _number(node: Node) -> int:
+    """Its draft or round. Zero for a call that the step's own functions made."""
+    count = node.segment.partition(":")[2]
+    return int(count) if count.isdecimal() and "@" not in node.segment else 0
