@@ -6,6 +6,8 @@ import pytest
 
 from tenuto import Agent, ConfigError, InputError, Price, RunFailed, RunNotFound, Workflow, runs
 
+pytestmark = pytest.mark.both_databases
+
 done = Workflow("done").step(lambda s: s.context.metadata)
 ask = Workflow("ask").await_human("ok", reason="Sure?")
 broken = Workflow("broken").step(lambda: 1 / 0)

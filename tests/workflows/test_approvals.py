@@ -53,6 +53,16 @@ async def test_a_wait_three_agents_deep_shows_at_the_root(fake, clerk, pay, paid
     assert (run.output, paid, run.answers[0].by) == ("a done", [10], "ana")
 
 
+async def test_a_waiting_agent_has_taken_as_long_as_the_work_under_it(fake, clerk, pay):
+    boss = Agent("boss", tools=[clerk])
+    fake(boss, call(clerk, task="Pay")), fake(clerk, call(pay, amount=10))
+
+    root = (await boss.run("Pay")).tree
+
+    [turn] = root.children
+    assert root.seconds > turn.children[0].seconds > 0
+
+
 async def test_three_gated_calls_are_answered_in_any_order(fake, clerk, pay, paid):
     model = fake(clerk, [call(pay, amount=n) for n in (10, 20, 30)], "done")
     run = await clerk.run("Pay")

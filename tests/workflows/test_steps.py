@@ -205,6 +205,7 @@ async def test_progress_names_the_step_its_label_and_its_position():
     assert (at.step, at.label, at.position, at.total) == ("ok", "With legal", 2, 3)
 
 
+@pytest.mark.sqlite_only
 @pytest.mark.parametrize(
     ("build", "message"),
     [

@@ -8,6 +8,8 @@ from typing_extensions import TypedDict
 
 from tenuto import Agent, ConfigError, InputError, RunFailed, Step, Workflow
 
+pytestmark = pytest.mark.sqlite_only
+
 
 @dataclass
 class Party:

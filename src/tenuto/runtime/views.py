@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from decimal import Decimal
@@ -165,4 +166,11 @@ class TreeNode:
 def _last_activity(node: Node, children: tuple[TreeNode, ...]) -> float:
     if node.ended_at or node.status in ("running", "waiting"):
         return node.ended_at or time.time()
-    return max((c.node.started_at + c.seconds for c in children), default=node.started_at)
+    return max(_ends(children), default=node.started_at)
+
+
+def _ends(nodes: tuple[TreeNode, ...]) -> Iterator[float]:
+    """Of all their descendants too, because a turn ends before the tools under it run."""
+    for each in nodes:
+        yield each.node.started_at + each.seconds
+        yield from _ends(each.children)
