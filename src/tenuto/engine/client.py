@@ -2,10 +2,11 @@
 
 from datetime import UTC, datetime
 
-from dbos import DBOS, DBOSClient, DBOSPortableJSONSerializer, EnqueueOptions
+from dbos import DBOS, DBOSClient, DBOSPortableJSONSerializer, EnqueueOptions, error
 from sqlalchemy import Connection
 
 from tenuto.engine import logs
+from tenuto.errors import DatabaseError
 from tenuto.journal.database import Database
 from tenuto.journal.runs import RunRecord
 from tenuto.journal.wakeups import Enqueue
@@ -25,7 +26,10 @@ def connect(db: Database) -> DBOSClient:
     logs.quieten()
     with db.explaining():
         engine = db.engine
-        DBOS.migrate(engine.url.render_as_string(hide_password=False), schema=SCHEMA)
+        try:
+            DBOS.migrate(engine.url.render_as_string(hide_password=False), schema=SCHEMA)
+        except error.DBOSException as problem:
+            raise DatabaseError(f"Cannot migrate the queues' tables: {problem}") from None
         return DBOSClient(
             system_database_engine=engine,
             dbos_system_schema=SCHEMA,

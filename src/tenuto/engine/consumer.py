@@ -68,11 +68,11 @@ class Consumer:
     def poll_now(self, queue: str) -> None:
         DBOS.wake_queue(client.queue_name(queue))
 
-    def busy_workers(self) -> set[str]:
-        """The names of all that have taken a segment and not ended it."""
+    def other_busy_workers(self) -> set[str]:
+        """The names of those that have taken a segment and not ended it."""
         with self._db.explaining():
             taken = DBOS.list_workflows(status="PENDING", load_input=False, load_output=False)
-        return {segment.executor_id for segment in taken if segment.executor_id}
+        return {segment.executor_id for segment in taken if segment.executor_id} - {self._name}
 
     def recover(self, dead: Collection[str]) -> None:
         """Put these workers' segments back, at the head of their queues."""

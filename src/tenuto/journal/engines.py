@@ -38,6 +38,8 @@ def parse_url(text: str | None) -> URL:
     if backend in ("postgres", "postgresql"):
         if "@" in (url.host or ""):  # The rest of the password would show up as the host.
             raise ConfigError(f"{_URL_HELP}. Write an '@' in the password as %40.")
+        if not url.database:
+            raise ConfigError(f"{_URL_HELP}. The database's name is missing.")
         if "password" in url.query:  # Libraries hide a password only in its usual place.
             password = url.normalized_query["password"][-1]
             url = url.difference_update_query(["password"]).set(

@@ -97,7 +97,8 @@ def decline(conn: Connection, batch: Batch, look_again_seconds: float) -> RunRec
 def pass_on(conn: Connection, run: RunRecord, ticket: str | None, seconds: float) -> None:
     """Leave a run to the workers' sweeps: after these seconds, or else at its next deadline."""
     run = runs.lock(conn, run.id, run.root_id)
-    if ticket and run.ticket == ticket:
+    died_after_cancel = run.is_finished and not owners.holds_lease(conn, run.owner)
+    if died_after_cancel or (ticket and run.ticket == ticket):
         calls.book_open_holds(conn, run)
         run = runs.change(conn, run, owner=None, ticket=None)
     if not run.is_finished:

@@ -68,7 +68,7 @@ def due(conn: Connection, worker: Abilities) -> list[RunRecord]:
         table.c.wake_at <= time.time(),
         runs.is_one_of(worker.definitions),
         or_(table.c.queue.in_(worker.queues), begun_with_run),
-        limit=100,
+        limit=200,
     )
 
 

@@ -9,6 +9,7 @@ import contextlib
 import logging
 import traceback
 from collections import defaultdict
+from typing import Any
 
 from tenuto.errors import DefinitionChanged, TenutoError
 from tenuto.journal import lifecycle, runs
@@ -17,6 +18,7 @@ from tenuto.journal.runs import RunRecord
 from tenuto.redaction import redact
 from tenuto.runtime import driver
 from tenuto.runtime.catalog import Definitions
+from tenuto.runtime.definition import Definition
 from tenuto.runtime.host import Host
 
 _SUSPECT_CRASHES = 3
@@ -34,6 +36,7 @@ class Segments:
         self._quarantine = asyncio.Lock()
         self._hosts: set[Host] = set()
         self._tasks: set[asyncio.Task[None]] = set()
+        self._missed: set[tuple[str, str]] = set()
         self._is_closing = False
 
     async def serve(self, run_id: str, queue: str) -> None:
@@ -65,11 +68,12 @@ class Segments:
     async def _serve(self, run_id: str, queue: str) -> None:
         async with self._slots[queue]:
             run = await self._db.insist(runs.find, run_id)
-            if run is None or run.is_finished:  # A timer outlasts the wait that it was for.
+            # A timer outlasts the wait that it was for.
+            if run is None or (run.is_finished and run.owner is None):
                 return
-            definition = self._catalog.get((run.kind, run.name))
-            if definition is None or self._is_closing:
-                await self._db.insist(lifecycle.pass_on, run, None, 0)
+            definition = self._definition_of(run)
+            if definition is None or run.is_finished or self._is_closing:
+                await self._db.insist(lifecycle.pass_on, run, None, _BRIEFLY_SECONDS)
                 return
             host = Host(definition, definition.hooks, catalog=self._catalog, is_worker=True)
             self._hosts.add(host)
@@ -79,6 +83,13 @@ class Segments:
                 self._hosts.discard(host)
             if delay is not None:
                 await self._db.insist(lifecycle.pass_on, run, host.ticket, delay)
+
+    def _definition_of(self, run: RunRecord) -> Definition[Any] | None:
+        key = run.kind, run.name
+        if key not in self._catalog and key not in self._missed:
+            self._missed.add(key)
+            logger.warning("This worker has no %s %r, and leaves its runs to others.", *key)
+        return self._catalog.get(key)
 
     async def _try(self, run: RunRecord, host: Host) -> float | None:
         """None once the run is seen to, else the seconds after which it needs another look."""

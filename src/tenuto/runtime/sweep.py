@@ -60,19 +60,18 @@ class Sweep:
             await asyncio.sleep(_ROUND_SECONDS)
 
     async def _recover_dead_workers(self) -> None:
-        busy = await in_thread(self._consumer.busy_workers)
+        busy = await in_thread(self._consumer.other_busy_workers)
         dead = await self._db.read(owners.dead_among, busy) if busy else []
         if dead and may_judge_others(self._db):
             logger.warning("Taking over the runs of %d worker(s) whose lease lapsed.", len(dead))
             await in_thread(self._consumer.recover, dead)
 
     async def _queue_due_runs(self) -> None:
-        while due := await self._db.read(wakeups.due, self._abilities):
-            for run in due:
-                queue = run.queue or self._abilities.queues[0]
-                await self._db.write(wakeups.requeue, run, queue)
-                # First in line for it, as another worker may lack its definition.
-                self._consumer.poll_now(queue)
+        for run in await self._db.read(wakeups.due, self._abilities):
+            queue = run.queue or self._abilities.queues[0]
+            await self._db.write(wakeups.requeue, run, queue)
+            # First in line for it, as another worker may lack its definition.
+            self._consumer.poll_now(queue)
 
     async def _deliver_notices(self) -> None:
         self._deliveries = {id: task for id, task in self._deliveries.items() if not task.done()}

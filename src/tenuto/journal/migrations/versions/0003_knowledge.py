@@ -52,4 +52,4 @@ def upgrade() -> None:
         sa.Column("vector", sa.BigInteger, nullable=False),
         sa.Column("text", sa.Text, nullable=False),
     )
-    op.create_index("tenuto_chunks_by_vector", "tenuto_chunks", ["base", "vector", "document"])
+    op.create_index("tenuto_chunks_by_vector", "tenuto_chunks", ["base", "vector"])

@@ -1,0 +1,65 @@
+"""A worker as a process: its log, and the signals that stop it."""
+
+import asyncio
+import logging
+import os
+import signal
+
+from tenuto.cli.text import plain
+from tenuto.journal.database import database
+from tenuto.journal.engines import printable
+from tenuto.runtime.worker import Worker
+
+logger = logging.getLogger("tenuto")
+
+
+def serve(worker: Worker) -> None:
+    _log_to_stderr()
+    asyncio.run(_serve(worker))
+
+
+class _PlainFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return plain(super().format(record))
+
+
+def _log_to_stderr() -> None:
+    """Unless the application has set up logging of its own."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(_PlainFormatter("%(asctime)s %(levelname)s %(message)s"))
+    logging.basicConfig(handlers=[handler])
+    if not logger.level:
+        logger.setLevel(logging.INFO)
+
+
+async def _serve(worker: Worker) -> None:
+    """The first signal lets calls finish. The second breaks them off."""
+    loop, stopping = asyncio.get_running_loop(), asyncio.Event()
+    serving = asyncio.create_task(_serve_until(worker, stopping))
+
+    def on_signal() -> None:
+        if stopping.is_set():
+            serving.cancel()
+        stopping.set()
+
+    for number in signal.SIGINT, signal.SIGTERM:
+        signal.signal(number, lambda *_: loop.call_soon_threadsafe(on_signal))
+    await asyncio.wait([serving])
+    if serving.cancelled() or worker.left_behind:
+        logger.warning("Stopped without waiting for everything.")
+        logging.shutdown()
+        os._exit(1)  # Python would wait for the threads of tools that are still running.
+    serving.result()
+    logger.info("Stopped.")
+
+
+async def _serve_until(worker: Worker, stopping: asyncio.Event) -> None:
+    async with worker:
+        logger.info(
+            "Serving %s from the queue %s of %s.",
+            ", ".join(name for _, name in worker.catalog),
+            ", ".join(worker.queues),
+            printable(database().url),
+        )
+        await stopping.wait()
+        logger.info("Finishing the calls in flight. Signal again to break them off.")

@@ -1,0 +1,81 @@
+import subprocess
+import sys
+
+import pytest
+import sqlalchemy as sa
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+
+import tenuto
+from tenuto import DatabaseError, Worker, Workflow
+from tenuto.journal import migrations, tables
+from tenuto.journal.database import close_all, database
+from tests.support.postgres import PASSWORD
+
+flow = Workflow("flow").step(lambda state: "done")
+
+
+@pytest.fixture
+def empty_database(request, tenuto_database_url, monkeypatch):
+    if not tenuto_database_url.startswith("sqlite"):
+        postgres = request.getfixturevalue("postgres")
+        url = postgres.url(postgres.create_database())
+        monkeypatch.setenv("TENUTO_DATABASE_URL", url)
+        tenuto.configure(database_url=url)
+
+
+@pytest.mark.usefixtures("empty_database")
+def test_processes_that_start_together_migrate_safely():
+    command = [sys.executable, "-m", "tenuto", "migrate"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    for process in [subprocess.Popen(command, **pipes) for _ in range(3)]:
+        (line,) = process.communicate()[0].splitlines()
+        assert line.endswith(f"is at schema version {migrations.known_versions()[-1]}.")
+        assert PASSWORD not in line
+
+    inspector = sa.inspect(database().engine)
+    if database().url.drivername == "sqlite":
+        assert {"tenuto_runs", "workflow_status"} <= set(inspector.get_table_names())
+    else:
+        assert inspector.get_table_names("public") == []
+        assert "tenuto_runs" in inspector.get_table_names("tenuto")
+        assert "workflow_status" in inspector.get_table_names("tenuto_engine")
+
+
+@pytest.mark.sqlite_only
+def test_the_migrations_build_the_schema_that_the_code_expects():
+    def is_declared(name, kind, _):
+        return kind != "table" or name in tables.metadata.tables
+
+    with database().engine.connect() as conn:
+        context = MigrationContext.configure(conn, opts={"include_name": is_declared})
+        assert compare_metadata(context, tables.metadata) == []
+
+
+async def test_a_database_newer_than_the_code_is_refused():
+    with database().engine.begin() as conn:
+        version = sa.table(
+            migrations.VERSION_TABLE, sa.column("version_num"), schema=migrations.schema_of(conn)
+        )
+        conn.execute(version.update().values(version_num="9999"))
+    close_all()
+    for attempt in flow.run, flow.start, Worker([flow]).__aenter__:
+        with pytest.raises(DatabaseError, match="from a newer Tenuto"):
+            await attempt()
+
+
+@pytest.mark.postgres_only
+async def test_a_role_that_cannot_create_tables_works_once_they_are_migrated(postgres, caplog):
+    name = database().url.database
+    postgres.execute(
+        f"CREATE ROLE {name} LOGIN PASSWORD 'p@ss/w%rd'; "
+        f"GRANT USAGE ON SCHEMA tenuto, tenuto_engine TO {name}; "
+        "GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES "
+        f"IN SCHEMA tenuto, tenuto_engine TO {name}",
+        name,
+    )
+    login = f"{name}:p%40ss%2Fw%25rd"
+    tenuto.configure(database_url=f"postgresql://{login}@127.0.0.1:{postgres.port}/{name}")
+    async with Worker([flow]):
+        assert (await (await flow.start()).join()).output == "done"
+    assert caplog.text == ""
