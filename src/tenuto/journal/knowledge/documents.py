@@ -36,7 +36,7 @@ def digests(conn: Connection, base: str, ids: Collection[str]) -> dict[str, str]
 
 
 def get(conn: Connection, base: str, id: str) -> dict[str, Any] | None:
-    columns = select(documents.c["id", "text", "title", "metadata"])
+    columns = select(*documents.c["id", "text", "title", "metadata"])
     row = conn.execute(columns.where(documents.c.base == base, documents.c.id == id)).first()
     return row._asdict() if row else None
 

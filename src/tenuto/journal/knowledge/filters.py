@@ -33,18 +33,21 @@ def passes(
     base: str, document: ColumnElement[str], conditions: Sequence[Condition]
 ) -> list[ColumnElement[bool]]:
     """For checking a few documents."""
-    return [exists().where(labels.c.document == document, *_meets(base, c)) for c in conditions]
+    # Without the sum, SQLite would walk the whole range of numbers for each of them.
+    own, number = labels.c.document == document, labels.c.number + 0
+    return [exists().where(own, *_meets(base, c, number)) for c in conditions]
 
 
 def among(
     base: str, document: ColumnElement[str], conditions: Sequence[Condition]
 ) -> list[ColumnElement[bool]]:
     """For listing all that pass."""
-    return [document.in_(select(labels.c.document).where(*_meets(base, c))) for c in conditions]
+    tests = (_meets(base, c, labels.c.number) for c in conditions)
+    return [document.in_(select(labels.c.document).where(*each)) for each in tests]
 
 
-def _meets(base: str, condition: Condition) -> list[Any]:
+def _meets(base: str, condition: Condition, number: ColumnElement[float]) -> list[Any]:
     tests: list[Any] = [labels.c.base == base, labels.c.key == condition.key]
     if condition.digests is not None:
         tests.append(labels.c.digest.in_(condition.digests))
-    return tests + [labels.c.number.bool_op(sign)(bound) for sign, bound in condition.bounds]
+    return tests + [number.bool_op(sign)(bound) for sign, bound in condition.bounds]

@@ -16,8 +16,9 @@ from tenuto.journal.engines import is_passing
 EXACT_UP_TO = 2000
 """So many vectors are compared one by one, with no need for an index."""
 WIDEST_INDEX = 4000
-_OLDEST = (0, 8)  # The first whose index scan can go on until a filter is met.
-_BREADTH = 200
+_OLDEST = (0, 7)  # The first with half precision.
+_BREADTH = 400
+"""The neighbours that the index offers. Scanning on past them was seen to miss close matches."""
 
 
 class Vector(UserDefinedType[str]):
@@ -49,7 +50,7 @@ def install(conn: Connection) -> None:
     version = conn.scalar(text("SELECT extversion FROM pg_extension WHERE extname = 'vector'"))
     if tuple(map(int, version.split(".")[:2])) < _OLDEST:
         raise ConfigError(
-            f"Retrieval needs pgvector 0.8 or later, and this database has {version}. "
+            f"Retrieval needs pgvector 0.7 or later, and this database has {version}. "
             "Upgrade it on the server, and run ALTER EXTENSION vector UPDATE."
         )
 
@@ -93,7 +94,6 @@ def begin_search(conn: Connection) -> None:
     conn.execute(
         text(
             f"SELECT set_config('hnsw.ef_search', '{_BREADTH}', true), "
-            "set_config('hnsw.iterative_scan', 'relaxed_order', true), "
             "set_config('jit', 'off', true), "
             # One plan cannot serve both a filter that few pass and one that most do.
             "set_config('plan_cache_mode', 'force_custom_plan', true)"

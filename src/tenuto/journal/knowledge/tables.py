@@ -48,5 +48,5 @@ chunks = Table(
     Column("position", Integer, primary_key=True, autoincrement=False),
     Column("vector", BigInteger, nullable=False),
     Column("text", Text, nullable=False),
-    Index("tenuto_chunks_by_vector", "base", "vector", "document"),
+    Index("tenuto_chunks_by_vector", "base", "vector"),
 )

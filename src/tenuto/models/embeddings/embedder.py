@@ -151,7 +151,7 @@ class Embedder:
         return HostedEmbeddings(self.name, url, key, self.dimensions, self.timeout)
 
     def worst_case(self, texts: Sequence[str], purpose: Purpose) -> int:
-        """In nano-dollars, with no need for a key. No tokenizer makes more than one token of a byte."""
+        """In nano-dollars, at one token a byte. Needs no key."""
         framing = _FRAMING_TOKENS + len(self.prefixes[purpose].encode())
         return self._tariff.worst_case(sum(len(text.encode()) + framing for text in texts), 0)
 
