@@ -114,6 +114,7 @@ async def test_cases_stopped_by_the_budget_are_no_errors_and_go_on_under_a_large
     assert len(fake.requests) == 10
 
 
+@pytest.mark.both_databases
 async def test_a_stopped_case_goes_on_under_the_budget_of_another_eval():
     fake = model(price=1000)
     await evaluate(sorter, CASES, models=[fake], budget=0)
@@ -228,6 +229,7 @@ async def test_a_run_that_someone_cancelled_is_replaced():
     assert (await evaluate(sorter, CASES[:1], models=[fake])).models[0].correct == 1
 
 
+@pytest.mark.both_databases
 async def test_saved_evals_can_be_listed_loaded_and_pruned():
     report = await evaluate(sorter, CASES, models=[model("a", wrong=2), model("b")])
     [summary] = await list_evals()

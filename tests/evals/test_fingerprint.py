@@ -8,9 +8,11 @@ from types import ModuleType
 
 import pytest
 
+from tenuto import Agent
 from tenuto.evals import evaluate
 from tenuto.evals.fingerprint import fingerprint
-from tenuto.testing import call
+from tenuto.knowledge import KnowledgeBase
+from tenuto.testing import FakeEmbedder, call
 
 APP = '''
 import functools, logging, os, re, string, threading
@@ -171,6 +173,15 @@ async def test_running_does_not_change_it(load, fake):
     for _ in range(2):
         assert (await evaluate(app.flow, [("Tom", "purr!")])).models[0].correct == 1
     assert app.CALLS == ["tabby"]
+
+
+async def test_a_knowledge_base_counts_by_its_settings_and_not_by_its_use():
+    base = KnowledgeBase("docs", embedder=FakeEmbedder())
+    agent = Agent("reader", tools=[base.as_tool()])
+    before = fingerprint(agent)
+    await base.search("refunds")
+    assert fingerprint(agent) == before
+    assert fingerprint(Agent("reader", tools=[base.as_tool(where={"team": "a"})])) != before
 
 
 def test_it_is_the_same_in_every_process():

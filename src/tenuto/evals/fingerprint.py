@@ -16,7 +16,9 @@ from typing import Any
 from pydantic import BaseModel
 
 from tenuto.agents.agent import Agent
+from tenuto.agents.toolset import Toolset
 from tenuto.evals.origins import importable_source, installed_source, is_users
+from tenuto.models.embeddings.embedder import Embedder
 from tenuto.models.model import Model
 from tenuto.runtime.definition import Definition
 from tenuto.values import Codec
@@ -51,8 +53,12 @@ def fingerprint(*values: Any, model: str | Model | None = None) -> str:
 def _parts(value: Any, model: str | Model | None) -> Iterable[Any]:
     match value:
         case Agent():
-            own = _state(value, without=("hooks", "model", "toolbox"))
+            own = _state(value, without=("hooks", "model"))
             return own, list(value.models(model)), value.parts()
+        case Toolset():
+            return type(value), _state(value, without=("_connection",))
+        case Embedder():
+            return type(value), value.name, value.base_url, value.dimensions, value.price
         case Definition():
             return (_state(value, without=("hooks", "_known")),)
         case Model():
