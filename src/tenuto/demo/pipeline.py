@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from tenuto import Agent, Evaluation, Model, Review, Workflow
+from tenuto import Agent, Evaluation, Model, Review, State, Workflow
 
 TINY_MODEL = "local:HuggingFaceTB/SmolLM2-135M-Instruct"
 SAMPLE_TICKET = (
@@ -72,12 +72,19 @@ def support_pipeline(model: str) -> Workflow[Evaluation[str]]:
         model=chosen,
         max_tokens=room(120),
     )
+
+    async def revise(state: State) -> str:
+        """Shown its own draft, a tiny model talks about the draft and not to the customer."""
+        advice = " ".join(attempt.review.feedback for attempt in state.attempts)
+        prompt = f"Advice: {advice}\n\n{state.input}\n\nAnswer in two sentences."
+        return (await editor.run(prompt)).output
+
     return (
         Workflow("support_demo", input=str)
         .step(classify)
         .route(lambda s: s[classify].category, specialists, _TASK)
         .evaluate(
-            editor,
+            revise if is_local else editor,
             evaluator=reviewer,
             first="route",
             skip=lambda s: s[classify].complexity == "simple",
