@@ -4,13 +4,15 @@ import io
 import runpy
 from pathlib import Path
 
+import httpx2
 import pytest
 
 from tenuto import configure, runs
 from tenuto.inspection import check
 from tenuto.runtime.definition import Definition
 from tests.support import generic
-from tests.support.provider_server import MODELS
+from tests.support.provider_server import MODELS, Say
+from tests.support.web import data_of, serving_app
 
 pytestmark = pytest.mark.sqlite_only
 
@@ -28,7 +30,10 @@ EXPECTED = {
 }
 
 
-@pytest.mark.parametrize("file", sorted(EXAMPLES.glob("*.py")), ids=lambda file: file.stem)
+SCRIPTS = sorted(set(EXAMPLES.glob("*.py")) - {EXAMPLES / "support_app.py"})
+
+
+@pytest.mark.parametrize("file", SCRIPTS, ids=lambda file: file.stem)
 def test_an_example_runs_within_its_estimate(file, server, monkeypatch, capsys):
     monkeypatch.setenv("TENUTO_MODEL", MODELS["anthropic"])
     monkeypatch.setattr("sys.stdin", io.StringIO("y\n"))
@@ -47,3 +52,40 @@ def test_an_example_runs_within_its_estimate(file, server, monkeypatch, capsys):
     assert [finding.code for finding in check(root)] == (
         ["cycle"] if "runaway" in file.name else []
     )
+
+
+async def test_the_support_app_searches_delegates_and_refunds_once_staff_approve(
+    server, fake, monkeypatch
+):
+    def respond(seen):
+        if "refund" in seen.tools and not seen.tool_results:
+            return Say(calls=[("refund", {"order_id": 4471})])
+        return generic.respond(seen)
+
+    monkeypatch.setenv("STAFF_TOKEN", "staff-secret")
+    configure(model=MODELS["anthropic"])
+    fake.embeddings()
+    server.respond = respond
+    names = runpy.run_path(str(EXAMPLES / "support_app.py"))
+    message = {"role": "user", "parts": [{"type": "text", "text": "Refund 4471."}]}
+    staff = {"authorization": "Bearer staff-secret"}
+
+    async with (
+        serving_app(names["app"]) as url,
+        httpx2.AsyncClient(base_url=url, timeout=60) as http,
+    ):
+        await http.get("/chat")
+        chunks = [c async for c in data_of(await http.post("/chat", json={"messages": [message]}))]
+        assert (
+            await http.get("/refunds", headers={"authorization": "Bearer x"})
+        ).status_code == 403
+        [wait] = (await http.get("/refunds", headers=staff)).json()
+        assert not names["ORDERS"][4471]["refunded"]
+        await http.post(f"/refunds/{wait['run_id']}/{wait['id']}?approved=true", headers=staff)
+        history = (await http.get("/chat")).json()
+
+    assert {"type": "data-waiting", "data": ["refund"]} in chunks
+    assert names["ORDERS"][4471]["refunded"]
+    assert history[-1]["parts"][-1]["text"] == "Here is a plausible answer."
+    assert (await runs.load(wait["run_id"])).citations
+    assert len((EXAMPLES / "support_app.py").read_text().splitlines()) < 100

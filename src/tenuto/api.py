@@ -25,6 +25,7 @@ from tenuto.messages import Attachment, Citation
 from tenuto.models.model import Model
 from tenuto.runtime.cleanup import prune, prune_sync
 from tenuto.runtime.context import Context
+from tenuto.runtime.estimates import Estimate
 from tenuto.runtime.run import NotContinued, Run
 from tenuto.runtime.views import Wait
 from tenuto.runtime.worker import Worker
@@ -50,6 +51,7 @@ __all__ = [
     "DebateResult",
     "DefinitionChanged",
     "Delegate",
+    "Estimate",
     "Evaluation",
     "Failed",
     "InputError",

@@ -9,8 +9,8 @@ from tenuto.journal.tables import blobs
 from tenuto.messages import Prompt, Reply
 from tenuto.testing import call
 from tests.support.models import every_format
+from tests.support.processes import until
 from tests.support.provider_server import MODELS, Say
-from tests.support.web import until
 
 pytestmark = pytest.mark.both_databases
 

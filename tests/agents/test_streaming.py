@@ -7,8 +7,8 @@ from tenuto import Agent, Budget, BudgetExceeded, Step, Workflow, budgets, runs,
 from tenuto.events import CostBooked, RunEnded, TextDelta, ToolReturned
 from tenuto.testing import call, say
 from tests.support.models import every_format
+from tests.support.processes import until
 from tests.support.provider_server import MODELS, Say
-from tests.support.web import until
 
 CHAT = MODELS["chat"]
 

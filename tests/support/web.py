@@ -6,6 +6,8 @@ import json
 
 import uvicorn
 
+from tests.support.processes import until
+
 
 @contextlib.asynccontextmanager
 async def serving_app(app):
@@ -18,12 +20,6 @@ async def serving_app(app):
     finally:
         server.should_exit = True
         await task
-
-
-async def until(condition):
-    async with asyncio.timeout(60):
-        while not (await met if asyncio.iscoroutine(met := condition()) else met):  # noqa: ASYNC110
-            await asyncio.sleep(0.01)
 
 
 async def data_of(response):

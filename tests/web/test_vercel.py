@@ -11,8 +11,9 @@ from fastapi import FastAPI, Request
 from tenuto import Agent, Attachment, Budget, budgets, runs, tool
 from tenuto.testing import call, say
 from tenuto.web import vercel_chat, vercel_messages
+from tests.support.processes import until
 from tests.support.provider_server import MODELS, Say
-from tests.support.web import data_of, serving_app, until
+from tests.support.web import data_of, serving_app
 
 CLIENT = Path(__file__).parent / "ai_client"
 

@@ -43,7 +43,7 @@ class Agent(Definition[T]):
     Args:
         description: Tells a parent agent when to delegate to this one, and what to pass.
         model: One model, or several in failover order. The default is `TENUTO_MODEL`.
-        tools: Functions, agents and workflows, or a function that returns them.
+        tools: Functions, agents, workflows and MCP servers, or a function that returns them.
         input: The type of its input. By default that is text, attachments or any data.
         output: The type of its answer.
         max_steps: Model calls per invocation, re-asks included and retries aside.
@@ -119,6 +119,9 @@ class Agent(Definition[T]):
     def parts(self) -> Mapping[str, CallToTool]:
         return self.toolbox.calls
 
+    def has_hidden_part(self, name: str) -> bool:
+        return any(name.startswith(f"{toolset.name}_") for toolset in self.toolbox.toolsets)
+
     async def prepare(self, model: str | Model | None) -> None:
         for each in self.models(model):
             if not each.ready:
@@ -143,7 +146,9 @@ class Agent(Definition[T]):
             if has_proceeded:
                 raise TenutoError("Middleware may proceed with a run only once.")
             has_proceeded = True
-            said = await Loop(self, scope, self.parts()).run(await self._opening(scope, prompt))
+            async with self.toolbox.open() as tools:
+                opening = await self._opening(scope, prompt, tools)
+                said = await Loop(self, scope, tools).run(opening)
             return said.value
 
         prompt = prompt_from(scope.node.given)
@@ -156,13 +161,15 @@ class Agent(Definition[T]):
     def _withholds_text(self) -> bool:
         return withholds_text(self.middleware)
 
-    async def _opening(self, scope: Scope, prompt: Prompt) -> Request:
+    async def _opening(
+        self, scope: Scope, prompt: Prompt, calls: Mapping[str, CallToTool]
+    ) -> Request:
         instructions = self.instructions
         if callable(instructions):
             instructions = await scope.call(instructions, Context(scope))
         in_conversation = bool(scope.walk.run.conversation) and not scope.path
         earlier = await self._join_conversation(scope, prompt) if in_conversation else []
-        tools = tuple(call.tool.spec for call in self.parts().values())
+        tools = tuple(call.tool.spec for call in calls.values())
         return Request(
             (*earlier, prompt),
             clean_text(str(instructions or "")),

@@ -42,7 +42,8 @@ def _agent(agent: Agent[Any], tokens: int, outlook: Outlook) -> Forecast:
     inside = replace(outlook, depth=outlook.depth + 1, state=None)
     written = with_margin(agent.max_tokens)  # Another model may count the same text differently.
     tools = [call.tool for call in agent.parts().values()]
-    steps = agent.max_steps if tools else min(agent.max_steps, 1 + agent.max_reasks)
+    toolsets = agent.toolbox.toolsets
+    steps = agent.max_steps if tools or toolsets else min(agent.max_steps, 1 + agent.max_reasks)
     uses = (steps - 1) * agent.max_tool_calls  # The last step may call no tool.
     parts = tuple(inside.of(tool, written).repeated(uses) for tool in tools if uses)
 
@@ -63,6 +64,8 @@ def _agent(agent: Agent[Any], tokens: int, outlook: Outlook) -> Forecast:
         held = size + (_BYTES_PER_TOKEN - 1) * (growth if earlier else prompt)
         own += _call(models, size, held, agent.max_tokens, outlook) * count
     cost = own + dearest(parts) + _callbacks(agent, outlook)
+    for toolset in toolsets:
+        cost += Cost.unseen(f"The tools of {toolset.name!r} are known only once it is connected.")
     return Forecast(cost, written, parts, "its dearest tool counts" if len(parts) > 1 else "")
 
 

@@ -104,7 +104,9 @@ class ModelCalls:
 
         listener = on_delta if scope.is_watched and not scope.is_muted else None
         offers = [_Offer(m, request, self._anchors.get(m.name), listener) for m in self._models]
-        return await buy(scope, path, offers, describe, caller=self._agent, content=unsaved)
+        return await buy(
+            scope, path, offers, describe, caller=self._agent, content=unsaved, request=request
+        )
 
 
 _SETTINGS = ("allow_tools", "max_tokens", "timeout", "cache")
@@ -131,9 +133,8 @@ class _Offer:
     async def worst_case(self, *, exact: bool) -> int:
         request = self.request
         tokens = self.model.bound(request, self.anchor)
-        if exact or any(
-            map(_has_document, request.messages[self.anchor.messages if self.anchor else 0 :])
-        ):
+        unmeasured = request.messages[self.anchor.messages if self.anchor else 0 :]
+        if exact or any(map(_has_document, unmeasured)):
             tokens = min(tokens, await self.model.count(request) or tokens)
         return self.model.worst_case(tokens, request.max_tokens, cache=request.cache)
 

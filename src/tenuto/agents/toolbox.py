@@ -1,7 +1,8 @@
 """What an agent's `tools=` may hold, as tools."""
 
+import contextlib
 import inspect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -10,11 +11,13 @@ from tenuto.agents.delegation import Delegate
 from tenuto.agents.middleware import Middleware
 from tenuto.agents.tool_calls import CallToTool
 from tenuto.agents.tools import Tool
+from tenuto.agents.toolset import Toolset
 from tenuto.errors import ConfigError
 from tenuto.messages import OUTPUT_TOOL
 from tenuto.runtime.definition import Definition
+from tenuto.runtime.runnable import Runnable
 
-ToolLike = BaseTool | Definition[Any] | Callable[..., Any]
+ToolLike = BaseTool | Toolset | Definition[Any] | Callable[..., Any]
 Tools = Iterable[ToolLike] | Callable[[], Iterable[ToolLike]]
 
 
@@ -35,16 +38,45 @@ class Toolbox:
 
     @cached_property
     def calls(self) -> dict[str, CallToTool]:
-        calls: dict[str, CallToTool] = {}
-        for tool in map(self._as_tool, self._listed()):
-            if tool.name in calls or tool.name == OUTPUT_TOOL:
-                taken = "two tools named" if tool.name in calls else "a tool with the reserved name"
+        """For the tools that are known without connecting to anything."""
+        return self._calls_for(item for item in self._items if isinstance(item, BaseTool))
+
+    @property
+    def toolsets(self) -> list[Toolset]:
+        return [item for item in self._items if isinstance(item, Toolset)]
+
+    @contextlib.asynccontextmanager
+    async def open(self) -> AsyncIterator[dict[str, CallToTool]]:
+        """`calls`, and those for the toolsets' tools."""
+        async with contextlib.AsyncExitStack() as stack:
+            tools = [call.tool for call in self.calls.values()]
+            for toolset in self.toolsets:
+                tools += await stack.enter_async_context(toolset.open())
+            yield self._calls_for(tools) if self.toolsets else self.calls
+
+    @cached_property
+    def _items(self) -> list[BaseTool | Toolset]:
+        items = [i if isinstance(i, Toolset) else self._as_tool(i) for i in self._listed()]
+        self._check_names(items)
+        return items
+
+    def _calls_for(self, tools: Iterable[BaseTool]) -> dict[str, CallToTool]:
+        calls = [CallToTool(tool, self._middleware) for tool in tools]
+        self._check_names(calls)
+        return {call.name: call for call in calls}
+
+    def _check_names(self, items: Iterable[Runnable | Toolset]) -> None:
+        taken = {OUTPUT_TOOL}
+        for name in (item.name for item in items):
+            if name in taken:
+                clash = (
+                    "a tool with the reserved name" if name == OUTPUT_TOOL else "two tools named"
+                )
                 raise ConfigError(
-                    f"The agent {self._agent!r} has {taken} {tool.name!r}. "
+                    f"The agent {self._agent!r} has {clash} {name!r}. "
                     "Rename it, as in tool(name=...)(function)."
                 )
-            calls[tool.name] = CallToTool(tool, self._middleware)
-        return calls
+            taken.add(name)
 
     def _listed(self) -> Iterable[ToolLike]:
         tools: Any = self._tools

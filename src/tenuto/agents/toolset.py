@@ -12,4 +12,4 @@ class Toolset(ABC):
 
     @abstractmethod
     def open(self) -> AbstractAsyncContextManager[Sequence[BaseTool]]:
-        """The tools, usable until the block ends."""
+        """The tools, each named `<name>_...`, and usable until the block ends."""

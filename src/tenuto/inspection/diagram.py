@@ -62,6 +62,8 @@ class _Diagram:
                 tool = call.tool
                 used = tool.child if isinstance(tool, Delegate) else tool
                 self._uses.append((node, "approval" if tool.gate.approval else "", used))
+            for toolset in runnable.toolbox.toolsets:
+                self._join([(node, "")], self._node(f"{toolset.name}, a server", _BOX))
         elif isinstance(runnable, AwaitEvent):
             node = self._node(f"{title}, waits for {runnable.event}", _WAIT)
         elif isinstance(runnable, AwaitHuman):

@@ -4,7 +4,7 @@ import time
 from collections.abc import Collection
 
 from tenuto.checks import Duration, check_seconds
-from tenuto.journal import pruning
+from tenuto.journal import evals, pruning
 from tenuto.journal.database import Database, database
 from tenuto.runtime.blocking import in_thread, twin
 
@@ -22,6 +22,7 @@ async def prune(older_than: Duration, *, dry_run: bool = False) -> int:
     pruned = 0
     while deleted := await db.write(pruning.delete_old, cutoff):
         pruned += deleted
+    await db.write(evals.delete_old, cutoff)
     await drop_unused_content(db)
     await in_thread(_drop_queue_entries, db, cutoff)
     return pruned

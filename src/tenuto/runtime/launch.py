@@ -10,6 +10,7 @@ from tenuto.checks import check_label
 from tenuto.errors import InputError
 from tenuto.journal.blobs import Blob
 from tenuto.journal.runs import Options, RunRecord
+from tenuto.runtime import tracing
 from tenuto.runtime.host import Host
 from tenuto.values import as_text, jsonable
 
@@ -77,6 +78,8 @@ class Launch:
         )
         if isinstance(host.model, str):
             began["model"] = host.model
+        if trace := tracing.traceparent():
+            began["trace"] = trace
         run_id = options.get("id") or default_id or secrets.token_hex(8)
         return RunRecord(
             id=run_id,

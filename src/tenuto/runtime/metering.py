@@ -15,8 +15,9 @@ from tenuto.journal.blobs import Blob
 from tenuto.journal.calls import Pace
 from tenuto.journal.holds import Refused
 from tenuto.journal.nodes import Node
+from tenuto.messages import Request
 from tenuto.models.backend import CallFailed
-from tenuto.runtime import failures
+from tenuto.runtime import failures, tracing
 from tenuto.runtime.halts import Aborted, OverBudget, Stopped
 from tenuto.runtime.lease import may_judge_others
 from tenuto.runtime.scope import Scope
@@ -60,10 +61,12 @@ async def buy(
     *,
     caller: str,
     content: Collection[Blob] = (),
+    request: Request | None = None,
 ) -> Node:
     """The completed call. Every model gets a try before any is tried again.
 
-    `content` is the blobs that the call refers to and that are not stored yet.
+    `content` is the blobs that the call refers to and that are not stored yet. `request`
+    is for traces, where the call is a chat.
     """
     ready_at = dict.fromkeys(offers, 0.0)
     tries = dict.fromkeys(offers, 0)
@@ -76,7 +79,8 @@ async def buy(
         describe(call)
         try:
             await _hold(scope, call, offer, content)
-            return await _send(scope, call, offer)
+            with tracing.span(scope.walk.run, scope.tree, call, request):
+                return await _send(scope, call, offer)
         except CallFailed as failure:
             tries[offer] += 1
             problems[offer.name] = f"{offer.name} (try {tries[offer]}): {failure}"

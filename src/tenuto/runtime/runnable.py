@@ -40,6 +40,10 @@ class Runnable(ABC):
         """What it may run as children, by the name of their nodes."""
         return {}
 
+    def has_hidden_part(self, name: str) -> bool:
+        """Whether this may name a child that shows only while it runs."""
+        return False
+
     async def prepare(self, model: str | Model | None) -> None:  # noqa: B027
         """Raise `ConfigError` now for anything that would otherwise fail after money is spent."""
 

@@ -18,7 +18,7 @@ from tenuto.journal import accounts
 from tenuto.journal.blobs import Blob
 from tenuto.journal.nodes import Node
 from tenuto.journal.tree import Tree, is_under, join, parent_of
-from tenuto.runtime import failures, shape
+from tenuto.runtime import failures, shape, tracing
 from tenuto.runtime.blocking import call_either, is_async
 from tenuto.runtime.halts import Aborted, Halt, NodeFailed, OverBudget, Stopped
 from tenuto.runtime.host import Listener
@@ -100,7 +100,8 @@ class Scope:
             node.note(label=label)
         is_new = node is not saved or node.status == "queued"
         child = replace(self, node=node, is_new=is_new, **inherited)
-        return await child._run(runnable, input, caps or runnable.caps)
+        with tracing.span(self.walk.run, self.tree, node):
+            return await child._run(runnable, input, caps or runnable.caps)
 
     def open(self, path: str, runnable: Runnable, input: Any, name: str) -> Node:
         """The attempt to work on at this path: the unfinished one, or else a new one."""

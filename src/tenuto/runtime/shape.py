@@ -91,7 +91,8 @@ def verify(runnable: Runnable, tree: Tree, node: Node) -> None:
     runnable.check_shape(tree, node)
     for child in declared_children(tree, node):
         # A tool call that is over replays without its tool.
-        if not (child.kind == "tool_call" and child.status in ("completed", "failed")):
+        is_over = child.kind == "tool_call" and child.status in ("completed", "failed")
+        if not (is_over or runnable.has_hidden_part(child.name)):
             verify(part_for(runnable, child), tree, child)
     if node.status == "completed":
         restore(runnable, tree, node)

@@ -89,7 +89,7 @@ def costs(
             for each in totals
         ]
         total = ("Total", *map(sum, list(zip(*rows, strict=True))[1:]))
-        cells = [[label, *map(_figure, values)] for label, *values in (*rows, total)]
+        cells = [[str(label), *map(_figure, values)] for label, *values in (*rows, total)]
         show(table([by.capitalize(), *figures], cells, right=figures))
 
 

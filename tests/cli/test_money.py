@@ -1,0 +1,43 @@
+import pytest
+
+from tenuto import Agent, Budget, BudgetExceeded, Price, runs
+from tenuto.testing import FakeModel
+
+TEAM = Budget(2, name="team[bold]", per="day")
+
+
+@pytest.fixture
+def agent():
+    return Agent("support", model=FakeModel(lambda _: "Hello.", price=Price(input=100, output=100)))
+
+
+def test_budgets_shows_raises_and_freezes(tenuto, agent):
+    assert "No shared budgets yet" in tenuto("budgets").err
+    run = agent.run_sync("Hi", budget=TEAM)
+
+    assert "$2.00" in tenuto("budgets").out
+    assert "$9.00" in tenuto("budgets", "raise", TEAM.name, "9").out
+    assert "frozen" in tenuto("budgets", "freeze", TEAM.name).out
+    with pytest.raises(BudgetExceeded, match="frozen"):
+        agent.run_sync("Hi", budget=TEAM)
+    tenuto("budgets", "unfreeze", TEAM.name)
+    tenuto("budgets", "reset", TEAM.name)
+
+    [shown] = tenuto("budgets", "--json").json
+    assert (shown["name"], shown["cap"], shown["frozen"]) == (TEAM.name, "2", False)
+    assert (shown["spent"], shown["held"]) == (str(run.cost), "0")
+    assert tenuto("budgets", "freeze", "typo").code == 1
+
+
+def test_costs_outlive_pruning(tenuto, agent):
+    cost = agent.run_sync("Hi").cost + agent.run_sync("Hi").cost
+
+    assert tenuto("prune", "--older-than", "1d").out == "Deleted 0 runs.\n"
+    assert tenuto("prune", "--older-than", "0s", "--dry-run").out == "Would delete 2 runs.\n"
+    assert tenuto("prune", "--older-than", "0s").out == "Deleted 2 runs.\n"
+
+    assert runs.list_sync() == []
+    [total] = tenuto("costs", "--by", "agent", "--since", "2d", "--json").json
+    assert (total["label"], total["cost"], total["calls"]) == ("support", str(cost), 2)
+    assert tenuto("costs").out.splitlines()[-1].split()[:2] == ["Total", f"${cost}"]
+    assert tenuto("prune", "--older-than", "soon").code == 1

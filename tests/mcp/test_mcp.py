@@ -1,0 +1,131 @@
+import asyncio
+import sys
+from pathlib import Path
+
+import pytest
+
+from tenuto import Agent, AnswerRefused, Attachment, ConfigError, RunFailed
+from tenuto.mcp import MCPServer
+from tenuto.testing import FakeModel, call
+from tests.mcp import notes_server
+from tests.support.processes import spawned
+from tests.support.web import serving_app
+
+
+def over_stdio(log, **options):
+    command = [sys.executable, notes_server.__file__]
+    return MCPServer("notes", command=command, env={"NOTES_LOG": str(log)}, **options)
+
+
+@pytest.fixture
+def log(tmp_path):
+    (tmp_path / "log").touch()
+    return tmp_path / "log"
+
+
+@pytest.fixture
+async def url(log):
+    app = notes_server.build(log).streamable_http_app()
+
+    async def guarded(scope, receive, send):
+        assert scope["type"] != "http" or (b"x-api-key", b"open-sesame") in scope["headers"]
+        await app(scope, receive, send)
+
+    async with serving_app(guarded) as address:
+        yield f"{address}/mcp"
+
+
+def over_http(url, **options):
+    return MCPServer("notes", url=url, headers={"X-API-Key": "open-sesame"}, **options)
+
+
+async def test_results_errors_and_images_reach_the_model(url, log, fake):
+    agent = Agent("assistant", tools=[over_http(url)])
+    calls = [call("notes_add", text=text) for text in ("milk", "refuse", 5)]
+    model = fake(agent, [*calls, call("notes_sketch")], "Done.")
+
+    await agent.run("Note it")
+
+    added, refused, invalid, _ = model.tool_results
+    assert model.requests[0].tools[0].description == "Add a note."
+    assert (added.content, log.read_text()) == ("added milk", "milk\n")
+    assert refused.is_error
+    assert "not allowed" in refused.content
+    assert invalid.is_error
+    assert "text: 5 is not of type 'string'" in invalid.content
+    assert model.requests[-1].messages[-1].content == (Attachment(b"\x89PNG\xff", "image/png"),)
+
+
+@pytest.mark.parametrize("approval", [True, ["add"], lambda name, given: given["text"] == "milk"])
+async def test_a_tool_can_need_approval(url, log, fake, approval):
+    agent = Agent("assistant", tools=[over_http(url, approval=approval, only=["add"])])
+    model = fake(agent, call("notes_add", text="milk"), "Done.")
+
+    run = await agent.load((await agent.run("Note it")).id)
+    with pytest.raises(AnswerRefused, match="string"):
+        await run.approve(arguments={"text": 5})
+    assert log.read_text() == ""
+    await run.approve(arguments={"text": "eggs"})
+
+    assert log.read_text() == "eggs\n"
+    assert [tool.name for tool in model.requests[0].tools] == ["notes_add"]
+
+
+async def hang_after_the_first_call(log):
+    def hang(request):
+        Path(log).with_name("hanging").touch()
+        return asyncio.Future()
+
+    model = FakeModel(call("notes_add", text="milk"), hang)
+    await Agent("assistant", model=model, tools=[over_stdio(log)]).run("Note it", id="killed")
+
+
+async def test_a_finished_call_is_not_repeated_after_a_crash(log, fake):
+    with spawned(hang_after_the_first_call, str(log), lease_seconds=1) as process:
+        await process.reaches(log.with_name("hanging").exists)
+    agent = Agent("assistant", tools=[over_stdio(log)])
+    model = fake(agent, "Done.")
+
+    run = await agent.run("Note it", id="killed")
+
+    assert (run.output, log.read_text()) == ("Done.", "milk\n")
+    assert model.tool_results[0].content == "added milk"
+
+
+@pytest.mark.parametrize("idempotent", [False, True])
+async def test_a_server_that_dies_in_a_call_leaves_its_outcome_in_doubt(log, fake, idempotent):
+    agent = Agent("assistant", tools=[over_stdio(log, idempotent=idempotent)])
+    fake(agent, call("notes_add", text="die"), "Done.")
+
+    run = await agent.run("Note it")
+    if not idempotent:
+        assert [wait.kind for wait in run.waits] == ["outcome"]
+        run = await run.supply(result="added")
+
+    assert (run.output, log.read_text().count("die")) == ("Done.", 1 + idempotent)
+
+
+async def test_mistakes_are_named_before_any_model_call(url, fake):
+    model = fake("assistant", "Unused.")
+
+    async def run_with(*tools):
+        await Agent("assistant", tools=tools).run("Hi")
+
+    with pytest.raises(RunFailed, match=r"no tool 'ad'\. It has: add, sketch"):
+        await run_with(over_http(url, approval=["ad"]))
+    with pytest.raises(RunFailed, match="Cannot use the MCP server 'gone'"):
+        await run_with(MCPServer("gone", command=["no-such-program"]))
+    with pytest.raises(ConfigError, match="two tools named 'notes'"):
+        await run_with(over_http(url), over_http(url))
+    with pytest.raises(ConfigError, match="lists of names"):
+        over_http(url, approval="add")
+    assert model.requests == []
+
+
+def test_an_estimate_does_not_take_unknown_tools_for_none():
+    agent = Agent("assistant", model="anthropic:claude-haiku-4-5", tools=[over_stdio("log")])
+
+    estimate = agent.estimate()
+
+    assert "'notes'" in estimate.unseen[0]
+    assert estimate.usd >= 5

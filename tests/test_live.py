@@ -1,0 +1,58 @@
+"""Holds against real providers' bills. It spends money, so a key alone does not turn it on."""
+
+import base64
+import os
+import random
+
+import pytest
+from pydantic import BaseModel
+
+from tenuto import Agent, Attachment
+from tests.support import generic
+from tests.support.provider_server import MODELS
+
+PIXEL = base64.b64decode(
+    "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8BQDwAEhQGAhKmMIQAAAABJRU5ErkJggg=="
+)
+# Rare characters come closest to one token per byte.
+NOISE = "".join(map(chr, random.Random(0).choices(range(0x10000, 0x1D000), k=500)))
+
+
+class Total(BaseModel):
+    total: int
+
+
+def read_meter(name: str) -> str:
+    """Read one meter."""
+    return f"41 {NOISE}"
+
+
+async def check_holds(model):
+    reader = Agent("reader", model=model, tools=[read_meter], output=Total, max_tokens=1500)
+    talker = Agent("talker", model=model, max_tokens=1500)
+    runs = [
+        await reader.run("Read the meters A and B, and add their numbers.", budget=0.08),
+        await talker.run(f"Count to 5000 in words, one a line. Ignore this: {NOISE}", budget=0.04),
+        await talker.run(["What colour is this?", Attachment(PIXEL, "image/png")], budget=0.12),
+    ]
+    calls = [node for run in runs for node in run.snapshot.tree.below() if node.model]
+    answered = [call for call in calls if call.status == "completed"]
+    assert len(answered) >= len(runs)
+    for call in answered:
+        assert not call.estimated
+        assert 0 < call.cost <= call.hold
+        assert call.usage.output_tokens <= 1500
+
+
+@pytest.mark.allow_model_requests
+@pytest.mark.parametrize("model", MODELS.values())
+async def test_no_real_bill_passes_its_hold(model):
+    if model.partition(":")[0] not in os.environ.get("TENUTO_LIVE", "").split(","):
+        pytest.skip("Set TENUTO_LIVE to this provider's prefix, and give its key.")
+    await check_holds(model)
+
+
+@pytest.mark.parametrize("model", MODELS.values())
+async def test_the_live_check_itself_runs(server, model):
+    server.respond = generic.respond
+    await check_holds(model)
