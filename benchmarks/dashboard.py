@@ -2,7 +2,7 @@
 
     python benchmarks/dashboard.py [--database URL]
 
-The long runs are real. The 100,000 are copies of three real ones, each with its own input.
+The wide run is real, the deep one repeats a real turn, and the 100,000 copy three real runs.
 A database that already holds them is used as it is. Exits with 1 if a page's median is over 300 ms.
 """
 
@@ -13,21 +13,20 @@ import statistics
 import sys
 import tempfile
 import time
+from dataclasses import replace
 
 import httpx2
-from sqlalchemy import insert, select
+from sqlalchemy import Integer, Text, case, cast, insert, literal, select
 
 import tenuto
 from tenuto import Agent, Budget, Price, RunFailed, Workflow, runs, tool
 from tenuto.evals.evaluation import evaluate
 from tenuto.evals.history import list_evals
-from tenuto.journal import tables
-from tenuto.journal.blobs import Blob
+from tenuto.journal import blobs, history, nodes, tables
 from tenuto.journal.database import database
+from tenuto.journal.runs import snapshot
 from tenuto.journal.spending import spending
-from tenuto.messages import Reply, Text
 from tenuto.testing import FakeModel, call
-from tenuto.usage import Usage
 from tenuto.web.dashboard import local
 
 RUNS, CALLS, REPEATS, LIMIT_MS = 100_000, 5_000, 9, 300
@@ -43,56 +42,65 @@ def refund() -> str:
     return "paid"
 
 
-def agent(name, its_tool, turns):
+def agent(name, its_tool):
     def respond(request):
-        part = call(its_tool) if len(request.messages) < 2 * turns - 1 else Text("Done.")
-        return Reply((part,), usage=Usage(900, 60, calls=1))
+        return call(its_tool) if len(request.messages) == 1 else "Done."
 
     model = FakeModel(respond, price=Price(input=1, output=5))
-    return Agent(name, model=model, tools=[its_tool], max_steps=turns)
+    return Agent(name, model=model, tools=[its_tool])
 
 
 async def fill():
     roomy = Budget(1000, calls=CALLS)
-    wide = Workflow("wide").map(agent("reader", lookup, 2), max_items=CALLS, name="read")
+    wide = Workflow("wide").map(agent("reader", lookup), max_items=CALLS, name="read")
     await wide.run([f"Page {n}" for n in range(CALLS // 2)], id="wide", budget=roomy)
-    await agent("long", lookup, CALLS).run("Go on.", id="long", budget=roomy)
+    await agent("deep", lookup).run("Go on.", id="deep")
+    await database().write(repeat_first_turn, "deep")
     model = FakeModel(lambda request: f"label {hash(request.messages[0].text) % 10}")
     cases = [(f"Case {n}", f"label {n % 10}") for n in range(200)]
     await evaluate(Agent("classifier", model=model), cases)
 
-    support = agent("support", refund, 2)
+    support = agent("support", refund)
     await (await support.run("Hello", id="completed")).approve(by="ana")
     await support.run("Hello", id="waiting")
     with contextlib.suppress(RunFailed):
         await support.run("Hello", id="failed", budget=0)
-    for first in range(0, RUNS, 5_000):
-        await database().write(copy_runs, range(first, first + 5_000))
+    await database().write(copy_runs)
     await database().write(add_a_year_of_spending)
 
 
-def copy_runs(conn, numbers):
-    owners = {tables.runs: "id", tables.nodes: "run_id", tables.budgets: "run_id"}
-    originals = {
-        (table, status): conn.execute(select(table).where(table.c[key] == status)).mappings().all()
-        for table, key in owners.items()
-        for status in ("completed", "waiting", "failed")
-    }
-    rows = {table: [] for table in (*owners, tables.blobs)}
-    for number in numbers:
-        status = {0: "waiting", 1: "failed"}.get(number % 50, "completed")
-        id, at = f"ticket-{number}", time.time() - YEAR * (1 - number / RUNS)
-        given = Blob.of(f"Order {number} came late. " + "Please tell me what happens now. " * 10)
-        rows[tables.blobs].append({"hash": given.hash, "text": given.text, "used_at": at})
-        changes = {
-            tables.runs: {"id": id, "root_id": id, "input": given.hash, "created_at": at},
-            tables.nodes: {"run_id": id, "part_id": id, "started_at": at},
-            tables.budgets: {"run_id": id, "key": f"run:{id}"},
-        }
-        for table, changed in changes.items():
-            rows[table] += ({**row, **changed} for row in originals[table, status])
-    for table, copies in rows.items():
-        conn.execute(insert(table), copies)
+def repeat_first_turn(conn, run_id):
+    """Make a run of two calls one of `CALLS`, each with the history of all before it."""
+    tree = snapshot(conn, run_id).tree
+    turn, tool_call = tree.get("turn:1"), tree.get("turn:1/tool:0")
+    links, rows = [turn.input], []
+    for number in range(2, CALLS + 1):
+        links.append(history.link(links[-1], [turn.output, tool_call.output]))
+        at = {"started_at": turn.started_at + number, "ended_at": turn.ended_at + number}
+        path = f"turn:{number}"
+        rows.append(replace(turn, path=path, position=number, input=links[-1], **at).row())
+        rows.append(replace(tool_call, path=f"{path}/tool:0", **at).row())
+    blobs.store(conn, links)
+    nodes.save(conn, rows)
+
+
+def copy_runs(conn):
+    first = select(literal(0, Integer).label("n")).cte(recursive=True, nesting=True)
+    n = first.union_all(select(first.c.n + 1).where(first.c.n < RUNS - 1)).c.n
+    id, at = "ticket-" + cast(n, Text), literal(time.time() - YEAR) + n * (YEAR / RUNS)
+    original = case({0: "waiting", 1: "failed"}, value=n % 50, else_="completed")
+    text = '"' + id + " came late. " + "Please tell me what happens now. " * 10 + '"'
+    conn.execute(
+        insert(tables.blobs).from_select(["hash", "used_at", "text"], select(id, at, text))
+    )
+    for table, owner, changed in [
+        (tables.runs, "id", {"root_id": id, "input": id, "created_at": at}),
+        (tables.nodes, "run_id", {"part_id": id, "started_at": at}),
+        (tables.budgets, "run_id", {"key": "run:" + id}),
+    ]:
+        columns = ({owner: id, **changed}.get(column.name, column) for column in table.c)
+        copies = select(*columns).where(table.c[owner] == original)
+        conn.execute(insert(table).from_select(list(table.c), copies))
 
 
 def add_a_year_of_spending(conn):
@@ -107,7 +115,7 @@ def add_a_year_of_spending(conn):
 
 
 async def measure():
-    if not await runs.list(limit=1):
+    if not await runs.list(name="support", limit=1):
         await fill()
     pages = {
         "Runs": "/",
@@ -118,8 +126,8 @@ async def measure():
         "A small run": "/run?id=ticket-7",
         "2,500 agents of 2 calls": "/run?id=wide",
         "2,500 agents of 2 calls, the last call": "/run?id=wide&node=read/item:2499/turn:2",
-        "One agent of 5,000 calls": "/run?id=long",
-        "One agent of 5,000 calls, the last call": f"/run?id=long&node=turn:{CALLS}",
+        "One agent of 5,000 calls": "/run?id=deep",
+        "One agent of 5,000 calls, the last call": f"/run?id=deep&node=turn:{CALLS}",
         "Inbox, 2,000 waiting": "/inbox",
         "Inbox, answered": "/inbox?tray=answered",
         "Spend, 90 days": "/spend?days=90",

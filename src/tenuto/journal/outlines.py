@@ -54,7 +54,7 @@ def overview(conn: Connection, run_id: str, most_waits: int) -> Overview:
         record,
         accounts.find(conn, accounts.run_key(run_id)),
         owners.holds_lease(conn, record.owner),
-        conn.execute(_LINE.where(mine)).all(),
+        [tuple(row) for row in conn.execute(_LINE.where(mine))],  # Less for the collector to scan.
         [] if record.is_finished else nodes.read(conn, waits, content=False),
     )
 

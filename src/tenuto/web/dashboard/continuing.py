@@ -48,13 +48,16 @@ class Continuer:
             return "no_definition"
         return "no_deps" if definition.host({}).lacks_deps(record) else "here"
 
+    def is_walking(self, run_id: str) -> bool:
+        return any(task.get_name() == run_id for task in self._walks)
+
     def go_on(self, record: RunRecord) -> Onward:
         onward = self.onward(record)
         if onward == "here":
             definition = self._definitions[record.kind, record.name]
             host = definition.host({})
             walk = self._walk(definition, host, record)
-            task = asyncio.create_task(walk, context=contextvars.Context())
+            task = asyncio.create_task(walk, name=record.id, context=contextvars.Context())
             self._walks[task] = host
             task.add_done_callback(self._walks.pop)
         return onward

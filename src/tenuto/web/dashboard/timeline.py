@@ -15,12 +15,12 @@ class Timeline:
         work = sorted(
             span for branch in outline.branches.values() if (span := _work_of(branch)) is not None
         )
-        busy: list[list[float]] = [[root.started_at, root.started_at]]
+        busy = [(root.started_at, root.started_at)]
         for start, end in [*work, (root.ended_at, root.ended_at)]:
             if start > busy[-1][1]:
-                busy.append([start, end])
+                busy.append((start, end))
             elif end > busy[-1][1]:
-                busy[-1][1] = end
+                busy[-1] = busy[-1][0], end
         longest = max(sum(end - start for start, end in busy) * _LONGEST_PAUSE, 0.05)
         self._times, self._places = [root.started_at], [0.0]
         for start, end in busy:

@@ -22,10 +22,10 @@ _LONGEST_STORY = 60
 
 
 async def show(request: Request) -> Response:
-    db = database()
-    overview = await db.read(
-        outlines.overview, text_parameter(request, "id") or "", _MOST_WAITS + 1
-    )
+    db, continuer = database(), request.app.state.continuer
+    run_id = text_parameter(request, "id") or ""
+    is_walking = continuer.is_walking(run_id)
+    overview = await db.read(outlines.overview, run_id, _MOST_WAITS + 1)
     record = overview.record
     outline = await run_in_threadpool(Outline, record, overview.lines)
     path = text_parameter(request, "node")
@@ -39,8 +39,8 @@ async def show(request: Request) -> Response:
         "run.html",
         run=record,
         account=overview.account,
-        is_stalled=record.has_work and not overview.is_owned,
-        onward=request.app.state.continuer.onward(record),
+        is_stalled=record.has_work and not (overview.is_owned or is_walking),
+        onward=continuer.onward(record),
         cards=[Card.of(wait) for wait in overview.waits[:_MOST_WAITS]],
         has_more_waits=len(overview.waits) > _MOST_WAITS,
         root=outline.root,
