@@ -1,5 +1,6 @@
 """Python values as the JSON that is stored and shown to models."""
 
+import contextlib
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields, is_dataclass
@@ -8,6 +9,8 @@ from typing import Any, Generic, TypeVar
 
 from pydantic import BaseModel, ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 from pydantic_core import PydanticSerializationError, from_json, to_json
+
+from tenuto.errors import InputError
 
 T = TypeVar("T")
 
@@ -123,6 +126,29 @@ class Codec(Generic[T]):
 
     def load(self, data: Any) -> T:
         return self._adapter.validate_json(json.dumps(data), by_name=True)
+
+    def storable(self, value: Any) -> Dumped:
+        """Validate a value or its JSON data, and return what reads back as that every time.
+
+        That is the validated value's own JSON, which fixes its defaults. But with a converting
+        validator, an excluded field or a one-way alias, only the data as it was given will do.
+        """
+        given = self.dump(value)
+        if self.annotation is Any:
+            return Dumped(given)
+        loaded = self.load(given)
+        data = self.dump(loaded)
+        is_instance = isinstance(value, BaseModel) and type(loaded) is type(value)
+        if is_instance and loaded != value and data != given:
+            raise InputError(
+                f"A {type(value).__name__} changes each time it is validated, so it cannot be "
+                "saved and read back. Give its fields as a dict, or make its validators leave a "
+                "valid value as it is."
+            )
+        with contextlib.suppress(Exception):  # A user's validator may raise anything at it.
+            if self.load(data) == loaded:
+                return Dumped(data)
+        return Dumped(given)
 
     def dump(self, value: Any) -> Any:
         """The JSON data that `load` reads back. `value` need not be valid."""

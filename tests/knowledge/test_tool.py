@@ -73,3 +73,14 @@ def test_an_estimate_counts_each_search_that_is_paid_for():
         return Agent("a", model=model, tools=tools, max_steps=2, max_tool_calls=3).estimate().calls
 
     assert (calls("local:any"), calls("openai:text-embedding-3-small")) == (2, 5)
+
+
+def test_an_estimate_notices_a_tool_of_ones_own_that_searches():
+    paid = KnowledgeBase("paid", embedder="openai:text-embedding-3-small")
+
+    async def look_up(question: str) -> int:
+        return len(await paid.search(question))
+
+    estimate = Agent("a", model="anthropic:claude-haiku-4-5", tools=[look_up]).estimate()
+
+    assert "text-embedding-3-small" in estimate.unseen[0]

@@ -32,7 +32,7 @@ from tenuto.runtime.hooks import Hook
 from tenuto.runtime.interception import intercepted
 from tenuto.runtime.scope import Scope
 from tenuto.settings import settings
-from tenuto.values import as_text, clean_text
+from tenuto.values import Dumped, as_text, clean_text
 
 T = TypeVar("T", default=str, covariant=True)
 
@@ -155,7 +155,11 @@ class Agent(Definition[T]):
         answer = await through(scope, around(self.middleware, "run"), "run", prompt, converse)
         if is_heard and scope.is_muted:
             scope.ending.append(TextDelta(path=scope.path, agent=self.name, text=as_text(answer)))
-        return self.output.to_store(said) if said and answer is said.value else answer
+        return (
+            self.output_codec.storable(Dumped(said.data))
+            if said and answer is said.value
+            else answer
+        )
 
     @cached_property
     def _withholds_text(self) -> bool:

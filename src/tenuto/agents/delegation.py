@@ -14,7 +14,7 @@ from tenuto.runtime.definition import Definition
 from tenuto.runtime.halts import NodeFailed
 from tenuto.runtime.runnable import Runnable
 from tenuto.runtime.scope import Scope
-from tenuto.values import Codec
+from tenuto.values import Codec, Dumped
 
 MAX_DEPTH = 8
 """How many agents may be inside one another."""
@@ -61,7 +61,7 @@ class Delegate(BaseTool):
         return {self.child.name: self.child}
 
     def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        values: dict[str, Any] = self._arguments.dump(self._arguments.load(arguments))
+        values: dict[str, Any] = self._arguments.storable(Dumped(arguments)).data
         return values
 
     async def perform(self, scope: Scope, values: dict[str, Any]) -> Any:

@@ -1,6 +1,5 @@
 """Reading an agent's answer out of a reply."""
 
-import contextlib
 import json
 import re
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ from pydantic import PydanticUserError, ValidationError, create_model
 
 from tenuto.errors import ConfigError
 from tenuto.messages import OUTPUT_TOOL, Message, Prompt, Reply, ToolResult
-from tenuto.values import Codec, Dumped, explain, jsonable
+from tenuto.values import Codec, explain, jsonable
 
 WRAPPER = "FinalAnswer"
 """The title of the object around an output type that is not itself one."""
@@ -69,17 +68,6 @@ class Output:
         if self.is_text:
             return FinalAnswer(reply.text, reply.text)
         return self._parse(answers[0] if answers else reply.text)
-
-    def to_store(self, answer: FinalAnswer) -> Dumped:
-        """The value's own JSON, which fixes its defaults, if that reads back as the same value.
-
-        With a converting validator, an excluded field or a one-way alias, only the model's does.
-        """
-        data = self.codec.dump(answer.value)
-        with contextlib.suppress(Exception):  # A user's validator may raise anything at it.
-            if self.codec.load(data) == answer.value:
-                return Dumped(data)
-        return Dumped(answer.data)
 
     def _parse(self, text: str) -> FinalAnswer:
         fenced = _FENCED.fullmatch(text.strip())

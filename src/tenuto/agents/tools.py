@@ -9,7 +9,7 @@ from typing import Any, Generic, ParamSpec, TypeVar, overload
 from tenuto.agents.approvals import Approval, Gate
 from tenuto.agents.base_tool import BaseTool
 from tenuto.checks import check_name
-from tenuto.errors import ToolError
+from tenuto.errors import TenutoError, ToolError
 from tenuto.messages import ToolSpec
 from tenuto.models.schemas import describe_function
 from tenuto.runtime import failures, signatures
@@ -32,7 +32,7 @@ class _DirectCall:
 
 class Tool(BaseTool, Generic[P, R]):
     """Called from a step or another tool, it is saved like a model's call. Elsewhere it is the
-    plain function."""
+    plain function, unless it needs approval."""
 
     def __init__(
         self,
@@ -60,7 +60,7 @@ class Tool(BaseTool, Generic[P, R]):
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         if (scope := current_scope.get()) is None:
-            return self.function(*args, **kwargs)
+            return self._outside_a_run()(*args, **kwargs)
         call: Any = self.acall(*args, **kwargs)
         if not is_async(self.function):
             if running_loop() is None:
@@ -71,7 +71,7 @@ class Tool(BaseTool, Generic[P, R]):
     async def acall(self, *args: Any, **kwargs: Any) -> Any:
         """Call it from async code inside a run, whether or not the function is async."""
         if (scope := current_scope.get()) is None:
-            return await call_either(self.function, *args, **kwargs)
+            return await call_either(self._outside_a_run(), *args, **kwargs)
         try:
             node = await call_nested(scope, self, _DirectCall(self._bind(args, kwargs)))
         except NodeFailed as failed:
@@ -108,6 +108,15 @@ class Tool(BaseTool, Generic[P, R]):
         if isinstance(result, AsyncIterator):
             return await scope.call(_collect, result)
         return await scope.call(list, result) if isinstance(result, Iterator) else result
+
+    def _outside_a_run(self) -> Callable[P, R]:
+        """A thread that a step starts by itself is outside the run, and must not skip approval."""
+        if self.gate.approval:
+            raise TenutoError(
+                f"{self.name} needs approval, which only a run can ask for. Call it in a step or "
+                f"tool, or call {self.name}.function(...) to go without."
+            )
+        return self.function
 
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """The call has a context of its own, so the caller's may be passed or left out."""

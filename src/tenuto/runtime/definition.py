@@ -64,7 +64,7 @@ class Definition(Runnable, Generic[T]):
         if self.input_codec is None:
             return jsonable(input)
         try:
-            return self.input_codec.dump(self.input_codec.load(self.input_codec.dump(input)))
+            return self.input_codec.storable(input).data
         except ValidationError as error:
             raise InputError(f"The input does not fit {self.name!r}: {explain(error)}.") from None
 

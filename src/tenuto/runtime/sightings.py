@@ -1,4 +1,4 @@
-"""Whether a user's function visibly refers to an agent or workflow, and so may spend."""
+"""Whether a user's function visibly refers to an agent, workflow or paid embedder."""
 
 import functools
 import inspect
@@ -8,6 +8,7 @@ from contextlib import suppress
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+from tenuto.models.embeddings.embedder import Embedder
 from tenuto.runtime.definition import Definition
 from tenuto.runtime.forecasting import Cost, Outlook
 
@@ -45,6 +46,8 @@ def _definition_in(function: object, reads_state: bool) -> str | None:
             if not reads_state or names & _WAYS_TO_RUN:
                 return repr(value.name)
             continue
+        if issubclass(kind, Embedder) and value.is_metered:
+            return repr(value.name)
         if issubclass(kind, type) and issubclass(value, Definition):
             return str(value.__name__)
         key = id(value), frozenset() if kind is FunctionType else names
@@ -71,7 +74,7 @@ def _leads_from(value: Any, names: frozenset[str]) -> list[_Lead]:
         found = list(value.values() if kind is dict else value)
     else:
         found = [_member(value, name) for name in names]
-        found.append(inspect.getattr_static(value, "__wrapped__", None))
+        found += (inspect.getattr_static(value, n, None) for n in ("__wrapped__", "embedder"))
     return [(each, names) for each in found]
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import is_dataclass, replace
 from typing import Any, get_origin
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from tenuto.errors import ConfigError, InputError
 from tenuto.runtime import signatures
@@ -54,6 +54,13 @@ class Function(Runnable):
 
     async def execute(self, scope: Scope, input: Any) -> Any:
         await scope.walk.start()
+        result = await self._call(scope, input)
+        try:
+            return self.output_codec.storable(result)
+        except ValidationError:
+            return result  # Its scope says what is wrong with it.
+
+    async def _call(self, scope: Scope, input: Any) -> Any:
         if scope.tree.children(scope.path):  # Its saved calls belong to the input that it had then.
             input = _input_of(scope.node.given, input)
         context: Context = Context(scope)
@@ -76,10 +83,10 @@ class Function(Runnable):
         codec = self._value_codec
         if codec is None or codec.annotation is Any:
             return value
-        if is_dataclass(value) and (get_origin(codec.annotation) or codec.annotation) is type(
-            value
-        ):
-            return value  # An `Evaluation` would lose the types of its drafts on the way.
+        # Validating it again would convert it twice, or lose the types of an evaluation's drafts.
+        is_record = is_dataclass(value) or isinstance(value, BaseModel)
+        if is_record and type(value) in (codec.annotation, get_origin(codec.annotation)):
+            return value
         try:
             return codec.load(codec.dump(value))
         except ValidationError:

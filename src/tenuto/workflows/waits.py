@@ -13,7 +13,7 @@ from tenuto.events import WaitKind
 from tenuto.journal.nodes import Node
 from tenuto.runtime.scope import Scope
 from tenuto.runtime.waiting import wait_for
-from tenuto.values import Codec, as_text, explain
+from tenuto.values import Codec, Dumped, as_text, explain
 from tenuto.workflows.state import State
 from tenuto.workflows.step import Control, Source
 
@@ -69,7 +69,7 @@ class Question(Control):
             event=self.event,
         )
         if not wait.result.get("timed_out"):
-            return self.answer_codec.load(wait.result["value"])
+            return self.answer_codec.storable(Dumped(wait.result["value"]))
         if self.default is NO_DEFAULT:
             scope.causes.append(wait.path)
             raise WaitTimedOut(f"The wait {self.name!r} timed out. A retry waits afresh.")
