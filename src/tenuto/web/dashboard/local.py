@@ -49,11 +49,14 @@ class LocalAccess:
 
 def listen(port: int) -> socket.socket:
     try:
-        return socket.create_server((_LOOPBACK, port))
+        listener = socket.create_server((_LOOPBACK, port))
     except OSError as error:
         raise ConfigError(
             f"Cannot listen on port {port}: {error.strerror}. Choose another with --port."
         ) from None
+    # Connections inherit this. Without it, a small page waits 40 ms for an acknowledgement.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
 
 
 def server(access: LocalAccess, definitions: Iterable[Definition[Any]]) -> uvicorn.Server:
