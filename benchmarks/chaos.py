@@ -2,7 +2,7 @@
 
     python -m benchmarks.chaos --runs 500 --kills 20 --seed 1
 
-As many runs again share a budget that covers about half of them. The seed fixes the order of the
+As many runs again share a budget that is far too small for them. The seed fixes the order of the
 faults and the random pauses. Exits with 1 if a promise was broken.
 """
 

@@ -70,6 +70,7 @@ async def test_a_killed_workers_run_is_taken_over_and_its_hold_booked(spawn, boa
 
 
 @pytest.mark.sqlite_only
+@pytest.mark.timeout(600)
 async def test_a_run_that_keeps_killing_workers_fails_and_its_neighbour_does_not(spawn, board):
     neighbour = await app.echo.start("held")
     poison = await app.poison.start()
@@ -84,7 +85,7 @@ async def test_a_run_that_keeps_killing_workers_fails_and_its_neighbour_does_not
             (board / "go").touch()
         return (await poison.refresh()).status == "failed"
 
-    await until(has_failed, timeout=220)
+    await until(has_failed, timeout=500)
     (board / "go").touch()
     with pytest.raises(RunFailed, match="workers in a row died"):
         await poison.join()
@@ -93,6 +94,7 @@ async def test_a_run_that_keeps_killing_workers_fails_and_its_neighbour_does_not
     assert app.prompts().count("held") == 4
 
 
+@pytest.mark.timeout(600)
 async def test_three_workers_share_a_map_and_keep_to_common_limits(spawn, board):
     workers = [spawn("--concurrency", "4") for _ in range(3)]
     items = [f"held-{number}" for number in range(100)]

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, delete, exists, or_, select
+from sqlalchemy import ColumnElement, Connection, delete, exists, func, or_, select, update
 
 from tenuto.journal.dialects import database_age, database_now, upsert
 from tenuto.journal.tables import owners
@@ -34,9 +34,17 @@ def dead_among(conn: Connection, candidates: Collection[str]) -> list[str]:
     return [owner for owner in candidates if not holds_lease(conn, owner)]
 
 
+def lapses(conn: Connection) -> tuple[int, float | None]:
+    """How many leases have lapsed, and when the latest did. Any new lapse changes it."""
+    lease = owners.alias("lease")
+    lapsed = select(func.count(), func.max(lease.c.alive_until)).where(~is_alive(lease.c.id))
+    count, latest = conn.execute(lapsed).one()
+    return count, latest
+
+
 def retire(conn: Connection, owner: str) -> None:
     """End a lease now."""
-    conn.execute(delete(owners).where(owners.c.id == owner))
+    conn.execute(update(owners).where(owners.c.id == owner).values(alive_until=database_now()))
 
 
 def forget_long_gone(conn: Connection) -> None:

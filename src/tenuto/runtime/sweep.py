@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import time
 import traceback
 from collections.abc import AsyncIterator, Sequence
 from typing import TYPE_CHECKING
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from tenuto.engine.consumer import Consumer
 
 _ROUND_SECONDS = 1
+_ROLL_CALL_SECONDS = 60
 logger = logging.getLogger("tenuto")
 
 
@@ -35,6 +37,8 @@ class Sweep:
             queues=queues,
         )
         self._deliveries: dict[str, asyncio.Task[None]] = {}
+        self._known_lapses: tuple[int, float | None] | None = None
+        self._next_roll_call = 0.0
 
     @contextlib.asynccontextmanager
     async def going(self) -> AsyncIterator[None]:
@@ -60,9 +64,17 @@ class Sweep:
             await asyncio.sleep(_ROUND_SECONDS)
 
     async def _recover_dead_workers(self) -> None:
+        if not may_judge_others(self._db):
+            return
+        # On SQLite, asking the queues reads their whole history, so it takes a reason.
+        lapses, now = await self._db.read(owners.lapses), time.monotonic()
+        if lapses == self._known_lapses and now < self._next_roll_call:
+            return
         busy = await in_thread(self._consumer.other_busy_workers)
-        dead = await self._db.read(owners.dead_among, busy) if busy else []
-        if dead and may_judge_others(self._db):
+        dead = await self._db.read(owners.dead_among, busy)
+        if not dead:
+            self._known_lapses, self._next_roll_call = lapses, now + _ROLL_CALL_SECONDS
+        elif may_judge_others(self._db):
             logger.warning("Taking over the runs of %d worker(s) whose lease lapsed.", len(dead))
             await in_thread(self._consumer.recover, dead)
 
