@@ -22,7 +22,7 @@ from tenuto.runtime.blocking import twin
 from tenuto.runtime.estimates import Estimate, estimate_of
 from tenuto.runtime.forecasting import Outlook
 from tenuto.runtime.halts import NodeFailed
-from tenuto.runtime.hooks import Courier, Hook
+from tenuto.runtime.hooks import Courier, Hook, check_hooks
 from tenuto.runtime.host import Host, Listener
 from tenuto.runtime.launch import Launch, RunOptions
 from tenuto.runtime.lease import lease_of
@@ -55,7 +55,7 @@ class Definition(Runnable, Generic[T]):
         self.input_codec: Codec[Any] | None = None if input is None else Codec(input)
         self.caps = Caps.of(budget)
         self.make_deps = deps
-        self.hooks = tuple(hooks)
+        self.hooks = check_hooks(hooks)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r})"
