@@ -211,4 +211,4 @@ async def test_a_file_in_a_result_is_shown_to_the_model(fake):
 
 
 def test_outside_a_run_a_tool_is_the_plain_function():
-    assert tool(approval=True)(echo)(3) == 3
+    assert tool(echo)(3) == tool(approval=True)(echo).function(3) == 3

@@ -58,7 +58,7 @@ async def test_a_write_that_fails_after_a_tool_is_repeated_and_the_tool_is_not(f
     paid, failures = [], []
 
     def drop_connection(conn, cursor, statement, *_):
-        if statement.startswith("INSERT INTO tenuto_nodes") and paid and not failures:
+        if statement.startswith("INSERT") and "tenuto_nodes" in statement and paid and not failures:
             failures.append(statement)
             raise OperationalError(statement, None, OSError("Gone"), connection_invalidated=True)
 
