@@ -8,6 +8,7 @@ import pytest
 from tenuto import (
     Agent,
     AnswerRefused,
+    ConfigError,
     Delegate,
     Review,
     Ruling,
@@ -237,3 +238,15 @@ async def test_a_failed_run_is_retried_before_its_other_branch_is_answered(fake,
     assert (await run.retry()).waits == run.waits
 
     assert ((await run.approve()).output, paid) == ({"clerk": "done", "other": "ok"}, [10])
+
+
+async def test_a_predicate_that_misnames_an_argument_is_refused_and_not_always_false():
+    def deploy(environment: str) -> None: ...
+
+    with pytest.raises(ConfigError, match=r"takes 'env'.*\(environment\)"):
+        tool(approval=lambda env: env == "prod")(deploy)
+
+    gated = tool(approval=lambda args: args["environment"] == "prod")(deploy)
+    flow = Workflow("release").step(gated)
+    assert (await flow.run({"environment": "prod"})).status == "waiting"
+    assert (await flow.run({"environment": "test"})).status == "completed"

@@ -50,7 +50,8 @@ _OUTCOME_SCHEMA = {
 class Gate:
     """Decides whether a call needs approval.
 
-    A predicate names the arguments that it wants, or takes them all as one dict.
+    A predicate names the arguments that it wants, or takes them all as one dict named `args` or
+    `arguments`. Any other name is a mistake, which must not read as "no approval needed".
     """
 
     def __init__(self, approval: Approval, tool: str, arguments: Collection[str] | None) -> None:
@@ -66,10 +67,12 @@ class Gate:
             p.name for p in parameters if p.name != self._context and p.kind is not p.VAR_KEYWORD
         ]
         unknown = [name for name in self._names if name not in (arguments or ())]
-        self._takes_dict = bool(unknown) and len(self._names) == 1 and not self._takes_rest
+        self._takes_dict = unknown == self._names and unknown in (["args"], ["arguments"])
         if unknown and not self._takes_dict and arguments is not None:
             raise ConfigError(
-                f"The approval predicate of {tool!r} takes {unknown[0]!r}, and the tool does not."
+                f"The approval predicate of {tool!r} takes {unknown[0]!r}, and the tool does not. "
+                f"Name some of its arguments ({', '.join(arguments) or 'it has none'}), or take "
+                "them all as one dict named `arguments`."
             )
 
     async def applies(self, scope: Scope, values: dict[str, Any]) -> bool:
