@@ -125,3 +125,21 @@ async def test_objects_that_cannot_reach_a_worker_are_refused():
         await flow.run([1], deps=object())
     with pytest.raises(RunFailed, match="model object"):
         await flow.run([1], model=FakeModel())
+
+
+async def test_one_retry_reaches_every_branch_that_failed():
+    broken, both_began = {0, 2}, asyncio.Barrier(2)
+
+    async def work(number: int) -> int:
+        if number in broken:
+            await both_began.wait()
+            raise ValueError("No good.")
+        return number
+
+    flow = Workflow("flow").map(work, queue="default", concurrency=2)
+    async with Worker([flow]):
+        run = await flow.start([0, 1, 2, 3])
+        with pytest.raises(RunFailed, match="No good"):
+            await joined(run)
+        broken.clear()
+        assert (await joined(await run.retry())).output == [0, 1, 2, 3]

@@ -19,20 +19,29 @@ Branch = Callable[[], Awaitable[Any]]
 
 
 async def run_all(
-    scope: Scope, branches: Sequence[Branch], *, limit: int | None = None, collect: bool = False
+    scope: Scope,
+    branches: Sequence[Branch],
+    *,
+    limit: int | None = None,
+    collect: bool = False,
+    begun: int = 0,
 ) -> list[Any]:
     """Their results in order. None is cancelled because another ends badly.
 
-    With `collect`, a branch's `NodeFailed` takes the place of its result.
+    With `collect`, a branch's `NodeFailed` takes the place of its result. The first `begun` are
+    entered even after a failure, so that one retry learns of all that have failed.
     """
     results: list[Any] = [None] * len(branches)
     errors: list[BaseException] = []
     unstarted = iter(enumerate(branches))
+    lanes = min(limit or len(branches), len(branches))
     is_doomed = False
 
     async def lane() -> None:
         nonlocal is_doomed
         for index, branch in unstarted:
+            if is_doomed and index >= max(begun, lanes):
+                return
             try:
                 results[index] = await branch()
             except BaseException as error:
@@ -44,10 +53,7 @@ async def run_all(
                 # A queued branch keeps its lane for as long as it runs.
                 if isinstance(error, Delegated):
                     return
-            if is_doomed:
-                return
 
-    lanes = min(limit or len(branches), len(branches))
     if lanes > 1:
         await asyncio.gather(*(lane() for _ in range(lanes)))
     else:

@@ -62,8 +62,9 @@ class FanOut(Control):
             for segment, run in (await self.branches(scope)).items()
             for part in [scope.walk.parts.get(f"{scope.path}/{segment}")]
         ]
+        begun = len(shape.declared_children(scope.tree, scope.node))
         results = await branches.run_all(
-            scope, runs, limit=self.concurrency, collect=self.collect_failures
+            scope, runs, limit=self.concurrency, collect=self.collect_failures, begun=begun
         )
         return [Failed.of(r.node) if isinstance(r, NodeFailed) else r for r in results]
 
