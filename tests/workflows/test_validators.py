@@ -78,3 +78,15 @@ async def test_a_thread_that_a_step_starts_cannot_skip_approval():
     with pytest.raises(TenutoError, match="needs approval"):
         await refund.acall()
     assert paid == []
+
+
+async def test_in_the_result_of_a_tool_that_code_calls():
+    @tool
+    def quote(as_data: bool) -> Payment:
+        return {"cents": 5} if as_data else Payment(cents=5)
+
+    flow = Workflow("quote").step(lambda state: quote(state.input).cents)
+
+    assert (await flow.run(True)).output == 500
+    with pytest.raises(RunFailed, match="changes each time"):
+        await flow.run(False)

@@ -94,11 +94,10 @@ class Tool(BaseTool, Generic[P, R]):
         return self._schema.validate(arguments)
 
     async def execute(self, scope: Scope, input: Any) -> Any:
-        if not isinstance(input, _DirectCall):
-            return await super().execute(scope, input)
         arguments = scope.node.given
         # The caller's own objects go through, since JSON would mask a secret among them.
-        return await self.invoke(scope, arguments, self._checked(arguments) | input.values)
+        values = self._checked(arguments) | input.values if isinstance(input, _DirectCall) else None
+        return self.storable_output(await self.invoke(scope, arguments, values))
 
     async def perform(self, scope: Scope, values: dict[str, Any]) -> Any:
         context = {self._context: Context(scope)} if self._context else {}

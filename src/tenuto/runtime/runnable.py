@@ -6,6 +6,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from pydantic import ValidationError
+
 from tenuto.budget.limits import Caps
 from tenuto.journal.nodes import Node
 from tenuto.journal.tree import Tree
@@ -31,6 +33,13 @@ class Runnable(ABC):
     def accept(self, input: Any) -> Any:
         """Check an input, and return the JSON data to store for it."""
         return jsonable(input)
+
+    def storable_output(self, result: Any) -> Any:
+        """What a user's function returned, in a form that its validators convert only once."""
+        try:
+            return self.output_codec.storable(result)
+        except ValidationError:
+            return result  # Its scope says what is wrong with it.
 
     def restore(self, tree: Tree, node: Node) -> Any:
         """The typed output of a completed node."""

@@ -54,11 +54,7 @@ class Function(Runnable):
 
     async def execute(self, scope: Scope, input: Any) -> Any:
         await scope.walk.start()
-        result = await self._call(scope, input)
-        try:
-            return self.output_codec.storable(result)
-        except ValidationError:
-            return result  # Its scope says what is wrong with it.
+        return self.storable_output(await self._call(scope, input))
 
     async def _call(self, scope: Scope, input: Any) -> Any:
         if scope.tree.children(scope.path):  # Its saved calls belong to the input that it had then.
