@@ -186,3 +186,38 @@ async def test_a_conversation_that_waits_is_not_deleted(fake):
     with pytest.raises(InputError, match="not over"):
         await conversations.delete("c")
     assert len(await runs.waits()) == 1
+
+
+async def test_an_answer_leaves_the_next_message_to_its_sender_who_is_still_there(fake):
+    paying, paid = asyncio.Event(), asyncio.Event()
+
+    @tool(approval=True)
+    async def pay() -> None:
+        paying.set()
+        await paid.wait()
+
+    async def both_are_saved():
+        return len(await runs.list()) == 2
+
+    agent = Agent("support", tools=[pay], instructions=lambda ctx: f"Serve {ctx.deps}.")
+    fake(agent, call(pay), lambda request: request.instructions)
+    first = await agent.run("Pay.", conversation="c", deps="Ana")
+    approving = asyncio.create_task(first.approve())
+    await paying.wait()
+    second = asyncio.create_task(agent.run("Hello.", conversation="c", deps="Bob"))
+    await until(both_are_saved)
+    await asyncio.sleep(1)  # The sender now looks seldom, so it would lose a race.
+    paid.set()
+
+    assert [(await task).output for task in (approving, second)] == ["Serve Ana.", "Serve Bob."]
+
+
+async def test_a_message_is_not_run_without_the_deps_that_it_was_sent_with(fake):
+    agent = Agent("support", tools=[refund], instructions=lambda ctx: f"Serve {ctx.deps}.")
+    fake(agent, call(refund, order=1), lambda request: request.instructions)
+    first = await agent.run("Refund.", conversation="c")
+    second = await agent.run("Hello.", conversation="c", deps="Bob")
+
+    await first.approve()
+
+    assert (await agent.run(id=second.id, deps="Bob")).output == "Serve Bob."

@@ -281,3 +281,14 @@ async def test_cancel_ends_a_sleep_that_run_is_sitting_through():
     await (await runs.load("r")).cancel()
 
     assert (await sleeping).status == "cancelled"
+
+
+async def test_join_follows_a_run_that_a_deadline_has_set_going():
+    flow = Workflow("flow").await_human("question", timeout=0.5, default="nobody")
+    run = await flow.run()
+    await asyncio.sleep(0.5)
+
+    with pytest.raises(TimeoutError):
+        await run.join(timeout=0.5)
+    await flow.run(id=run.id)
+    assert (await run.join()).output == "nobody"

@@ -28,12 +28,15 @@ async def read_current(db: Database, run_id: str) -> Snapshot:
     return snapshot
 
 
-async def until_at_rest(db: Database, run_id: str, *, through_waits: bool) -> None:
-    for pause in pauses():
+async def until_at_rest(db: Database, run_id: str, *, through_waits: bool) -> Snapshot:
+    intervals = pauses()
+    while True:
         record = await db.read(runs.get, run_id)
         if record.is_finished or (not through_waits and await _is_stuck(db, record)):
-            return
-        await asyncio.sleep(pause)
+            snapshot = await read_current(db, run_id)
+            if snapshot.record.status == record.status:  # A deadline or an answer may have come.
+                return snapshot
+        await asyncio.sleep(next(intervals))
 
 
 async def events_of(

@@ -12,7 +12,7 @@ from tenuto.budget.limits import Budgets, Caps
 from tenuto.checks import check_label
 from tenuto.errors import AnswerRefused, InputError, RunFailed
 from tenuto.events import Event, WaitKind
-from tenuto.journal import creation, history, lifecycle, runs, waits
+from tenuto.journal import history, lifecycle, listing, runs, waits
 from tenuto.journal.blobs import Blob
 from tenuto.journal.database import Database
 from tenuto.journal.runs import RunRecord, Snapshot
@@ -147,10 +147,10 @@ class Run(Report[T]):
         run_id = self._root_id()
         try:
             async with asyncio.timeout(timeout):
-                await following.until_at_rest(self._db, run_id, through_waits=through_waits)
+                rest = await following.until_at_rest(self._db, run_id, through_waits=through_waits)
         except TimeoutError:
             raise TimeoutError(f"Run {self.id} was still going after {timeout} s.") from None
-        return (await self.refresh()).checked()
+        return self._at(rest).checked()
 
     def follow(self, *, after: int = 0) -> AsyncIterator[Event]:
         """The events of a run begun with `start()`, from any process, until it ends or waits."""
@@ -241,8 +241,9 @@ class Run(Report[T]):
         host = self._host and self._host.again()
         if proceed and record.queue is None and not record.is_finished:
             if host and not host.lacks_deps(record):
+                left_in_line = await self._left_in_line(record)
                 snapshot = await driver.hosted(host, driver.drive(self._db, record, host))
-                await self._serve_next_message(snapshot.record, host)
+                await self._serve_messages(left_in_line, host)
                 return self._at(snapshot, host).checked()
             if record.status == "queued":
                 missing = "its deps (pass deps= to load)" if host else "its definition"
@@ -254,14 +255,23 @@ class Run(Report[T]):
         await Courier(self._db, self.id, host.hooks if host else ()).finish()
         return await self.refresh()
 
-    async def _serve_next_message(self, record: RunRecord, host: Host) -> None:
-        """Its sender has gone, having been told that it waits behind this one."""
-        while record.conversation and record.is_finished:
-            head = await self._db.read(creation.head_of, record.conversation)
-            if head is None or head.queue or head.name != record.name:
+    async def _left_in_line(self, record: RunRecord) -> list[RunRecord]:
+        """The messages whose senders have gone, having been told that they wait behind this one."""
+        if record.conversation is None:
+            return []
+        wanted = listing.Filter(
+            name=record.name, conversation=record.conversation, status="waiting"
+        )
+        found = await self._db.read(listing.newest, wanted, None)
+        messages = [message for message, *_ in found if message.blocked and message.queue is None]
+        return sorted(messages, key=lambda message: message.turn or 0)
+
+    async def _serve_messages(self, messages: list[RunRecord], host: Host) -> None:
+        for message in messages:
+            if host.lacks_deps(message):
                 return
-            host = host.again()
-            record = await driver.hosted(host, driver.walk_if_free(self._db, head, host))
+            host, current = host.again(), await self._db.read(runs.get, message.id)
+            await driver.hosted(host, driver.walk_if_free(self._db, current, host))
 
 
 def _checked_name(by: str | None) -> str | None:
