@@ -57,16 +57,16 @@ async def test_a_request_that_was_refused_is_not_stored(fake):
 async def test_a_write_that_fails_after_a_tool_is_repeated_and_the_tool_is_not(fake):
     paid, failures = [], []
 
-    def drop_connection(conn, cursor, statement, *_):
-        if statement.startswith("INSERT") and "tenuto_nodes" in statement and paid and not failures:
-            failures.append(statement)
-            raise OperationalError(statement, None, OSError("Gone"), connection_invalidated=True)
+    def drop_connection(conn):
+        if paid and not failures:
+            failures.append(conn)
+            raise OperationalError("COMMIT", None, OSError("Gone"), connection_invalidated=True)
 
     def pay() -> str:
         paid.append(1)
-        event.listen(database().engine, "before_cursor_execute", drop_connection)
         return "Paid."
 
+    event.listen(database().engine, "commit", drop_connection)
     fake("clerk", call(pay), "Done.")
     agent = Agent("clerk", tools=[pay])
     run = await agent.load((await agent.run("Go")).id)

@@ -10,7 +10,7 @@ from tenuto.journal import history
 from tenuto.journal.blobs import Blob
 from tenuto.journal.calls import Pace
 from tenuto.journal.nodes import Node
-from tenuto.messages import Attachment, Message, Prompt, Reply, Request
+from tenuto.messages import OUTPUT_TOOL, Attachment, Message, Prompt, Reply, Request
 from tenuto.models.backend import OnDelta
 from tenuto.models.model import Model
 from tenuto.runtime.metering import Purchase, buy
@@ -140,7 +140,9 @@ class _Offer:
 
     async def send(self) -> Purchase:
         answer = await self.model.send(self.request, self.on_delta)
-        return Purchase(Blob.of(REPLIES.dump(answer.reply)), answer.reply.usage, answer.cost)
+        reply = answer.reply
+        starts_tools = any(call.name != OUTPUT_TOOL for call in reply.tool_calls)
+        return Purchase(Blob.of(REPLIES.dump(reply)), reply.usage, answer.cost, starts_tools)
 
 
 def _has_document(message: Message) -> bool:

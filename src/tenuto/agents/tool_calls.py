@@ -115,7 +115,7 @@ def _arguments(call: ToolCall) -> Any:
 
 
 def _announce(scope: Scope) -> None:
-    if scope.is_new:
+    if scope.is_new and scope.is_watched:
         scope.emit(ToolCalled(path=scope.path, name=scope.node.name, arguments=scope.node.given))
 
 

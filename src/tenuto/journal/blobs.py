@@ -4,7 +4,6 @@ import json
 import time
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from functools import cache
 from hashlib import blake2b
 from itertools import islice
 from typing import Any, Self
@@ -13,6 +12,7 @@ from sqlalchemy import Connection, select
 
 from tenuto.errors import InputError
 from tenuto.journal.dialects import upsert
+from tenuto.journal.prepared import Prepared
 from tenuto.journal.tables import blobs
 from tenuto.messages import MAX_MESSAGE_BYTES
 
@@ -45,7 +45,7 @@ class Blob:
         return json.loads(self.text)
 
 
-@cache
+@Prepared
 def _store(dialect: str) -> Any:
     insert = upsert(dialect, blobs)
     # The fresh time keeps a prune that is under way from taking a blob that has a new user.
@@ -61,7 +61,7 @@ def store(conn: Connection, values: Collection[Blob]) -> None:
             {"hash": blob.hash, "text": blob.text, "used_at": now}
             for blob in sorted(values, key=lambda blob: blob.hash)
         ]
-        conn.execute(_store(conn.dialect.name), rows)
+        _store.each(conn, rows)
 
 
 def fetch(conn: Connection, hashes: Collection[str]) -> dict[str, Blob]:

@@ -13,6 +13,7 @@ from tenuto.journal.blobs import Blob
 from tenuto.journal.dialects import lock_name
 from tenuto.journal.holds import Crowded, Refused
 from tenuto.journal.nodes import Node, is_node
+from tenuto.journal.prepared import Prepared
 from tenuto.journal.progress import Batch, Superseded
 from tenuto.journal.runs import RunRecord
 from tenuto.journal.tables import nodes as table
@@ -24,11 +25,11 @@ _this = (
     table.c.path == bindparam("this_path"),
     table.c.attempt == bindparam("this_attempt"),
 )
-_STATUS = select(table.c.status).where(*_this)
-_CLOSE = update(table).where(*_this, _IS_OPEN)
-_OPEN = insert(table)
 _BILL = ["cost", "estimated", *nodes.USAGE_COLUMNS]
 _OUTCOME = ["status", "output", "error", "ended_at", "open_hold", *_BILL]
+_STATUS = Prepared(lambda _: select(table.c.status).where(*_this))
+_OPEN = Prepared(lambda _: insert(table))
+_CLOSE = Prepared(lambda _: update(table).where(*_this, _IS_OPEN), _OUTCOME)
 
 
 @dataclass(frozen=True)
@@ -48,10 +49,10 @@ def open_call(
     """
     progress.check_owner(conn, batch.run, starting=True)
     obstacle = None
-    if conn.execute(_STATUS, _identity(call)).first() is None:
+    if not _STATUS.rows(conn, _identity(call)):
         obstacle = _throttle(conn, call, pace) or holds.take(conn, call.accounts or (), call.hold)
         if obstacle is None:
-            conn.execute(_OPEN, call.row())
+            _OPEN.each(conn, [call.row()])
             batch = replace(batch, blobs=list({*batch.blobs, *content}))
     progress.apply(conn, batch)
     return obstacle
@@ -59,15 +60,26 @@ def open_call(
 
 def close_call(conn: Connection, batch: Batch, call: Node) -> list[Event] | None:
     """Save the outcome and settle its hold. Returns None if the run is no longer the caller's."""
-    row = call.row()
     try:
         progress.check_owner(conn, batch.run)
     except Superseded:
+        row = call.row()
         _correct(conn, batch.run, call, {name: row[name] for name in _BILL})
         return None
+    return _close(conn, batch, call)
+
+
+def close_and_start(conn: Connection, batch: Batch, call: Node) -> None:
+    """`close_call`, and the start of the tools that its reply asks for."""
+    progress.check_owner(conn, batch.run, starting=True)
+    _close(conn, batch, call)
+
+
+def _close(conn: Connection, batch: Batch, call: Node) -> list[Event]:
+    row = call.row()
     outcome = {name: row[name] for name in _OUTCOME}
     events: list[Event] = []
-    if conn.execute(_CLOSE, {**_identity(call), **outcome}).rowcount:
+    if _CLOSE.changes(conn, {**_identity(call), **outcome}):
         events += _settle(conn, batch.run, call)
     elif not _correct(conn, batch.run, call, outcome) and call.output:
         conn.execute(update(table).where(is_node(call)).values(outcome))
@@ -81,7 +93,7 @@ def book_open_holds(conn: Connection, run: RunRecord) -> None:
     for call in lost:
         call.cost, call.estimated = call.hold, True
         outcome = {"status": "lost", "cost": call.hold, "estimated": True, "open_hold": None}
-        conn.execute(_CLOSE, {**_identity(call), **outcome, "ended_at": time.time()})
+        conn.execute(update(table).where(is_node(call)).values(**outcome, ended_at=time.time()))
         feed.record(conn, run, [Retracted(path=call.path), *_settle(conn, run, call)])
 
 

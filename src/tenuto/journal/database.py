@@ -4,11 +4,11 @@ import asyncio
 import contextlib
 import logging
 import os
-import queue
 import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from sqlalchemy import URL, Connection, Engine
@@ -24,16 +24,15 @@ from tenuto.journal.engines import (
     parse_url,
     printable,
 )
+from tenuto.journal.writers import Write, Writers
 from tenuto.redaction import redact
 from tenuto.settings import settings
 
 P = ParamSpec("P")
 T = TypeVar("T")
 Query = Callable[Concatenate[Connection, P], T]
-_Job = tuple[Callable[[Connection], Any], Future[Any]]
 
 _PATIENCE_SECONDS = 5
-_LARGEST_GROUP = 64
 logger = logging.getLogger("tenuto")
 
 
@@ -48,18 +47,10 @@ class Database:
         """When this process last failed to reach it, on the monotonic clock."""
         self._engine: Engine | None = None
         self._opening = threading.Lock()
-        self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
         self._readers = ThreadPoolExecutor(POOL_SIZE // 2, "tenuto-read")
-        # SQLite has one writer, which commits whatever has queued up with one sync to disk.
-        self._group_size = _LARGEST_GROUP if url.drivername == "sqlite" else 1
-        self._writers = [
-            threading.Thread(target=self._serve, name="tenuto-write", daemon=True)
-            for _ in range(1 if url.drivername == "sqlite" else POOL_SIZE)
-        ]
+        self._writers = Writers(lambda: self.engine.connect(), is_sqlite=url.drivername == "sqlite")
         self.closed = False
         self.can_enqueue = False
-        for writer in self._writers:
-            writer.start()
 
     @property
     def engine(self) -> Engine:
@@ -78,31 +69,31 @@ class Database:
     async def read(self, query: Query[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Run `query` on one consistent view of the journal."""
 
-        def job() -> Future[T]:
-            return self._readers.submit(self._read, lambda conn: query(conn, *args, **kwargs))
+        loop = asyncio.get_running_loop()
 
-        return await self._repeat(job, _PATIENCE_SECONDS)
+        def start() -> asyncio.Future[T]:
+            return loop.run_in_executor(
+                self._readers, self._read, lambda c: query(c, *args, **kwargs)
+            )
+
+        return await self._repeat(start, _PATIENCE_SECONDS)
 
     async def write(self, query: Query[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Commit `query`, or raise `DatabaseUnreachable` after a few seconds of trying."""
-        return await self._repeat(lambda: self._submit(query, *args, **kwargs), _PATIENCE_SECONDS)
+        start = partial(self._start_write, lambda conn: query(conn, *args, **kwargs))
+        return await self._repeat(start, _PATIENCE_SECONDS)
 
     async def insist(self, query: Query[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Commit `query`, however long the database is away. For what is already paid for."""
-        return await self._repeat(lambda: self._submit(query, *args, **kwargs), float("inf"))
-
-    def _submit(self, query: Query[P, T], *args: P.args, **kwargs: P.kwargs) -> Future[T]:
-        if self.closed:
-            raise DatabaseError(f"The database {printable(self.url)} has been closed.")
-        future: Future[T] = Future()
-        future.set_running_or_notify_cancel()
-        self._jobs.put((lambda conn: query(conn, *args, **kwargs), future))
-        return future
+        start = partial(self._start_write, lambda conn: query(conn, *args, **kwargs))
+        return await self._repeat(start, float("inf"))
 
     def write_urgently(self, query: Query[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """One try at a write that must not wait behind writers stuck on a lock. Blocks."""
         if self.url.drivername == "sqlite":  # Its one writer takes all that has queued at once.
-            return self._submit(query, *args, **kwargs).result()
+            future: Future[T] = Future()
+            self._submit(lambda conn: query(conn, *args, **kwargs), partial(self._resolve, future))
+            return future.result()
         with self.explaining(), self.engine.begin() as conn:
             return query(conn, *args, **kwargs)
 
@@ -116,19 +107,16 @@ class Database:
 
     def close(self) -> None:
         self.closed = True
-        for _ in self._writers:
-            self._jobs.put(None)
-        for writer in self._writers:
-            writer.join()
+        self._writers.close()
         self._readers.shutdown()
         if self._engine is not None:
             self._engine.dispose()
 
-    async def _repeat(self, start: Callable[[], Future[T]], patience: float) -> T:
+    async def _repeat(self, start: Callable[[], asyncio.Future[T]], patience: float) -> T:
         give_up, pause = time.monotonic() + patience, 0.02
         while True:
             try:
-                return await asyncio.wrap_future(start())
+                return await start()
             except DatabaseUnreachable:
                 if self._engine is None or time.monotonic() > give_up:
                     raise
@@ -142,30 +130,33 @@ class Database:
         with self.explaining(), self.engine.connect() as conn:
             return query(conn.execution_options(**view))
 
-    def _serve(self) -> None:
-        while job := self._jobs.get():
-            group = [job]
-            with contextlib.suppress(queue.Empty):
-                while len(group) < self._group_size and (job := self._jobs.get_nowait()):
-                    group.append(job)
-            self._commit(group)
-            if job is None:
-                return
+    def _start_write(self, query: Callable[[Connection], T]) -> asyncio.Future[T]:
+        loop = asyncio.get_running_loop()
+        future: asyncio.Future[T] = loop.create_future()
 
-    def _commit(self, group: list[_Job]) -> None:
-        try:
-            with self.engine.begin() as conn:
-                results = [query(conn) for query, _ in group]
-        except Exception as error:
-            if len(group) > 1 and not is_passing(error):
-                for job in group:  # One job's error must not undo the others.
-                    self._commit([job])
-            else:
-                for _, future in group:
-                    future.set_exception(self._explained(error))
+        def done(result: T, error: Exception | None) -> None:
+            with contextlib.suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
+                loop.call_soon_threadsafe(self._resolve, future, result, error)
+
+        self._submit(query, done)
+        return future
+
+    def _submit(
+        self, query: Callable[[Connection], T], done: Callable[[T, Exception | None], None]
+    ) -> None:
+        if self.closed:
+            raise DatabaseError(f"The database {printable(self.url)} has been closed.")
+        self._writers.submit(Write(query, done))
+
+    def _resolve(
+        self, future: asyncio.Future[T] | Future[T], result: T, error: Exception | None
+    ) -> None:
+        if future.cancelled():
+            return
+        if error:
+            future.set_exception(self._explained(error))
         else:
-            for (_, future), result in zip(group, results, strict=True):
-                future.set_result(result)
+            future.set_result(result)
 
     def _explained(self, error: Exception) -> Exception:
         if not (is_passing(error) or isinstance(error, DBAPIError | OSError)):

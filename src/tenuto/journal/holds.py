@@ -10,6 +10,7 @@ from tenuto.budget.limits import period_around
 from tenuto.budget.money import to_usd
 from tenuto.events import ThresholdCrossed
 from tenuto.journal.accounts import Account, account_of
+from tenuto.journal.prepared import Prepared
 from tenuto.journal.tables import budgets
 
 THRESHOLD_PERCENTS = (50, 80, 95)
@@ -30,28 +31,32 @@ class Crowded:
 _amount = bindparam("amount", type_=BigInteger)
 _cap = func.coalesce(budgets.c.stored_cap, budgets.c.cap)
 _this = budgets.c.key == bindparam("account")
-_TAKE = (
-    update(budgets)
-    .where(
-        _this,
-        ~budgets.c.frozen,
-        or_(_cap.is_(None), budgets.c.spent + budgets.c.held + _amount <= _cap),
-        or_(budgets.c.max_calls.is_(None), budgets.c.calls < budgets.c.max_calls),
-        or_(budgets.c.period_end.is_(None), budgets.c.period_end > bindparam("now")),
+_TAKE = Prepared(
+    lambda _: (
+        update(budgets)
+        .where(
+            _this,
+            ~budgets.c.frozen,
+            or_(_cap.is_(None), budgets.c.spent + budgets.c.held + _amount <= _cap),
+            or_(budgets.c.max_calls.is_(None), budgets.c.calls < budgets.c.max_calls),
+            or_(budgets.c.period_end.is_(None), budgets.c.period_end > bindparam("now")),
+        )
+        .values(held=budgets.c.held + _amount, calls=budgets.c.calls + 1)
     )
-    .values(held=budgets.c.held + _amount, calls=budgets.c.calls + 1)
 )
 # A call counts in the period in which it began, or in a later one. Refunds never cross periods.
 _refund = bindparam("began") >= budgets.c.period_start
-_SETTLE = (
-    update(budgets)
-    .where(_this)
-    .values(
-        held=budgets.c.held - _amount,
-        spent=budgets.c.spent + bindparam("cost"),
-        estimated=budgets.c.estimated + bindparam("guess"),
+_SETTLE = Prepared(
+    lambda _: (
+        update(budgets)
+        .where(_this)
+        .values(
+            held=budgets.c.held - _amount,
+            spent=budgets.c.spent + bindparam("cost"),
+            estimated=budgets.c.estimated + bindparam("guess"),
+        )
+        .returning(budgets.c.name, budgets.c.spent, _cap)
     )
-    .returning(budgets.c.name, budgets.c.spent, _cap)
 )
 _UNCOUNT = update(budgets).where(_this, _refund).values(calls=budgets.c.calls - 1)
 _CORRECT = (
@@ -67,7 +72,7 @@ def take(conn: Connection, keys: Sequence[str], amount: int) -> Refused | Crowde
     now = time.time()
     taken: list[str] = []
     for key in sorted(keys):
-        if not conn.execute(_TAKE, {"account": key, "amount": amount, "now": now}).rowcount:
+        if not _TAKE.changes(conn, {"account": key, "amount": amount, "now": now}):
             settle(conn, taken, amount, cost=0)
             uncount(conn, taken, now)
             if _start_new_periods(conn, keys, now):
@@ -83,7 +88,7 @@ def settle(
     crossed = []
     for key in sorted(keys):
         values = {"account": key, "amount": amount, "cost": cost, "guess": cost * estimated}
-        name, spent, cap = conn.execute(_SETTLE, values).one()
+        name, spent, cap = _SETTLE.rows(conn, values)[0]
         if cap and not key.startswith("node:"):
             crossed += [
                 ThresholdCrossed(budget=name, percent=percent, spent=to_usd(spent), cap=to_usd(cap))

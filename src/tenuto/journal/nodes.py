@@ -1,9 +1,9 @@
 """A node is one attempt at one step, agent, model call, tool call or wait."""
 
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from operator import attrgetter
 from typing import Any, Literal, NotRequired, TypedDict
 
 from sqlalchemy import ColumnElement, Connection, Select, and_, func, literal_column, or_, select
@@ -11,6 +11,7 @@ from sqlalchemy import ColumnElement, Connection, Select, and_, func, literal_co
 from tenuto.journal import blobs
 from tenuto.journal.blobs import Blob
 from tenuto.journal.dialects import upsert
+from tenuto.journal.prepared import Prepared
 from tenuto.journal.tables import nodes
 from tenuto.usage import Usage
 
@@ -94,18 +95,18 @@ class Node:
         self.detail = {**(self.detail or {}), **detail}
 
     def row(self) -> dict[str, Any]:
-        row = {name: getattr(self, name) for name in _PLAIN_COLUMNS}
+        row = dict(zip(_ROW, _read_row(self), strict=True))
         row["input"] = self.input and self.input.hash
         row["output"] = self.output and self.output.hash
-        for name in USAGE_COLUMNS:
-            row[name] = getattr(self.usage, name)
         return row
 
 
 USAGE_COLUMNS = list(Usage.__dataclass_fields__)
 _PLAIN_COLUMNS = [name for name in Node.__dataclass_fields__ if name != "usage"]
+_ROW = [*_PLAIN_COLUMNS, *USAGE_COLUMNS]
+_read_row = attrgetter(*_PLAIN_COLUMNS, *(f"usage.{name}" for name in USAGE_COLUMNS))
 _KEY = ["run_id", "path", "attempt"]
-SELECT = select(*(nodes.c[name] for name in (*_PLAIN_COLUMNS, *USAGE_COLUMNS)))
+SELECT = select(*(nodes.c[name] for name in _ROW))
 
 # A literal, because a bound value keeps SQLite from using the partial index.
 IS_OPEN_WAIT = nodes.c.status == literal_column("'waiting'")
@@ -119,7 +120,7 @@ def is_within(path: str) -> ColumnElement[bool]:
     return or_(nodes.c.path == path, func.substr(nodes.c.path, 1, len(path) + 1) == f"{path}/")
 
 
-@cache
+@Prepared
 def _save(dialect: str) -> Any:
     insert = upsert(dialect, nodes)
     changes = {name: insert.excluded[name] for name in nodes.c.keys() if name not in _KEY}  # noqa: SIM118
@@ -127,9 +128,8 @@ def _save(dialect: str) -> Any:
     return insert.on_conflict_do_update(index_elements=_KEY, set_=changes, where=unfinished)
 
 
-def save(conn: Connection, rows: Collection[Mapping[str, Any]]) -> None:
-    if rows:
-        conn.execute(_save(conn.dialect.name), list(rows))
+def save(conn: Connection, rows: Sequence[Mapping[str, Any]]) -> None:
+    _save.each(conn, rows)
 
 
 def load(conn: Connection, *conditions: ColumnElement[bool], content: bool = True) -> list[Node]:

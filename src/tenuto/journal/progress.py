@@ -9,6 +9,7 @@ from sqlalchemy import Connection, bindparam, select
 from tenuto.events import Event
 from tenuto.journal import blobs, feed, nodes
 from tenuto.journal.blobs import Blob
+from tenuto.journal.prepared import Prepared
 from tenuto.journal.runs import RunRecord
 from tenuto.journal.tables import runs
 
@@ -31,17 +32,19 @@ class Batch:
     events: Sequence[Event] = ()
 
 
-_STANDING = select(runs.c.epoch, runs.c.status).where(runs.c.id == bindparam("id"))
-_LOCK = _STANDING.with_for_update()
+_standing = select(runs.c.epoch, runs.c.status).where(runs.c.id == bindparam("id"))
+_STANDING = Prepared(lambda _: _standing)
+_LOCK = Prepared(lambda _: _standing.with_for_update())
 
 
 def check_owner(conn: Connection, run: RunRecord, *, starting: bool = False) -> None:
-    standing = conn.execute(_LOCK, {"id": run.root_id}).first()
+    found = _LOCK.rows(conn, {"id": run.root_id})
     if run.parent_id:
-        standing = conn.execute(_STANDING, {"id": run.id}).first()
-    if standing is None or standing.epoch != run.epoch:
+        found = _STANDING.rows(conn, {"id": run.id})
+    epoch, status = found[0] if found else (None, None)
+    if epoch != run.epoch:
         raise Superseded
-    if starting and standing.status == "cancelled":
+    if starting and status == "cancelled":
         raise Cancelled
 
 

@@ -2,13 +2,13 @@
 
 import time
 from datetime import date
-from functools import cache
 from typing import Any, Literal
 
 from sqlalchemy import BigInteger, Column, Connection, Table, Text, func, select
 
 from tenuto.journal.dialects import upsert
 from tenuto.journal.nodes import Node
+from tenuto.journal.prepared import Prepared
 from tenuto.journal.runs import RunRecord
 from tenuto.journal.tables import metadata
 
@@ -26,7 +26,7 @@ spending = Table(
 )
 
 
-@cache
+@Prepared
 def _add(dialect: str) -> Any:
     insert = upsert(dialect, spending)
     sums = {name: spending.c[name] + insert.excluded[name] for name in _SUMS}
@@ -47,7 +47,7 @@ def add(conn: Connection, run: RunRecord, call: Node, *, replaces_estimate: bool
         "input_tokens": call.usage.input_tokens,
         "output_tokens": call.usage.output_tokens,
     }
-    conn.execute(_add(conn.dialect.name), row)
+    _add.each(conn, [row])
 
 
 def totals(

@@ -33,7 +33,7 @@ def _cleaned(part: Text | Reasoning | ToolCall) -> Text | Reasoning | ToolCall:
 def _give_unique_ids(
     parts: list[Text | Reasoning | ToolCall], history: tuple[Message, ...]
 ) -> None:
-    taken = {call.id for m in history if isinstance(m, Reply) for call in m.tool_calls}
+    taken = {p.id for m in history if m.kind == "reply" for p in m.parts if p.kind == "tool_call"}
     spare = (name for n in count(len(taken) + 1) if (name := f"call_{n}") not in taken)
     for position, part in enumerate(parts):
         if isinstance(part, ToolCall):

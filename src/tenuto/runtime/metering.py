@@ -35,6 +35,7 @@ class Purchase:
     usage: Usage | None
     cost: int | None
     """Nano-dollars, or None where the provider did not say."""
+    starts_tools: bool = False
 
 
 class Offer(Protocol):
@@ -117,7 +118,11 @@ async def _send(scope: Scope, call: Node, offer: Offer) -> Node:
     call.status, call.output = "completed", purchase.output
     call.usage = purchase.usage or call.usage
     scope.walk.keep(call.output)
-    await _settle(scope, call, purchase.cost)
+    if purchase.starts_tools and not scope.is_reported and scope.node.kind == "agent":
+        _price(call, purchase.cost)
+        scope.walk.save_soon(call)
+    else:
+        await _settle(scope, call, purchase.cost)
     return call
 
 
@@ -144,9 +149,13 @@ async def _hold(scope: Scope, call: Node, offer: Offer, content: Collection[Blob
         pause = min(pause * 2, _LONGEST_POLL)
 
 
-async def _settle(scope: Scope, call: Node, cost: int | None) -> None:
+def _price(call: Node, cost: int | None) -> None:
     call.open_hold, call.ended_at = None, time.time()
     call.cost, call.estimated = (call.hold, True) if cost is None else (cost, False)
+
+
+async def _settle(scope: Scope, call: Node, cost: int | None) -> None:
+    _price(call, cost)
     events = await scope.walk.write(calls.close_call, call)
     if events is None:
         raise Stopped

@@ -73,6 +73,11 @@ class Scope:
     def is_watched(self) -> bool:
         return bool(self.listeners) or self.walk.is_followed
 
+    @property
+    def is_reported(self) -> bool:
+        """Whether anyone is told of its results, which must then be saved first."""
+        return self.is_watched or self.walk.run.options.get("has_hooks", False)
+
     async def enter(
         self, segment: str, runnable: Runnable, input: Any = None, **inherited: Any
     ) -> Any:
@@ -146,6 +151,7 @@ class Scope:
 
     async def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call the user's code. If it swallows a nested call's halt, that is raised here."""
+        await self.walk.save_results()
         try:
             if is_async(function):
                 async with self.walk.host.abortable():
@@ -250,7 +256,9 @@ class Scope:
         self.walk.stage(node)
         for event in self.ending:
             self.walk.record(event)
-        if node.path != self.walk.run.path:  # The top node is saved as the run is released.
+        if node.kind == "tool_call" and not self.is_reported:
+            self.walk.save_soon()
+        elif node.path != self.walk.run.path:  # The top node is saved as the run is released.
             await self.walk.save()
         self.publish(*self.ending)
 

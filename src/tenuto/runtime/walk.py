@@ -10,7 +10,7 @@ from sqlalchemy import Connection
 
 from tenuto.errors import DatabaseError
 from tenuto.events import Event, ReasoningDelta, TextDelta
-from tenuto.journal import feed, progress
+from tenuto.journal import calls, feed, progress
 from tenuto.journal.blobs import Blob
 from tenuto.journal.database import Database
 from tenuto.journal.nodes import Node
@@ -46,7 +46,9 @@ class Walk:
         self._blobs: list[Blob] = []
         self._events: list[Event] = []
         self._writing = asyncio.Lock()
-        self._flush: asyncio.Task[None] | None = None
+        self._answered: list[Node] = []
+        self._results = self._saved_results = 0
+        self._timers: dict[float, asyncio.Task[None]] = {}
         self._is_over = False
 
     def stage(self, node: Node) -> None:
@@ -72,15 +74,42 @@ class Walk:
             self._events[-1] = replace(event, text=last.text + event.text)
         else:
             self._events.append(event)
-        self._flush = self._flush or asyncio.create_task(self._flush_soon())
+        self._save_after(_FEED_SECONDS)
 
     async def save(self) -> None:
         await self.write(progress.save)
 
+    def save_soon(self, answered: Node | None = None) -> None:
+        """Save a result in one commit with the start that follows it at once.
+
+        `answered` is a model call to close. If nothing starts, it is saved at the loop's next turn.
+        """
+        if answered:
+            self._answered.append(answered)
+        self._results += 1
+        self.loop.call_soon(self._save_if_left)
+
+    async def save_results(self) -> None:
+        """Return once all that `save_soon` was given is saved."""
+        if self._saved_results < self._results:
+            await self.save()
+
     async def start(self) -> None:
         """Save, and raise `Stopped` unless something new may begin."""
         self.host.check()
-        await self.write(progress.start)
+        async with self._writing:
+            results = self._results
+            await self._close_answered(but=1)
+            if self._answered:
+                call = self._answered.pop()
+                try:
+                    await self._commit(calls.close_and_start, call)
+                except Stopped:  # The reply is paid for, so the next write still closes it.
+                    self._answered.append(call)
+                    raise
+            else:
+                await self._commit(progress.start)
+            self._saved_results = results
 
     async def write(
         self,
@@ -89,27 +118,51 @@ class Walk:
         **kwargs: P.kwargs,
     ) -> T:
         async with self._writing:
-            nodes, blobs, events = self._nodes, self._blobs, self._events
-            self._nodes, self._blobs, self._events = {}, [], []
-            batch = Batch(self.run, [node.row() for node in nodes], blobs, events)
-            try:
-                result = await self.db.insist(query, batch, *args, **kwargs)
-            except Exception as error:
-                self._nodes = nodes | self._nodes
-                self._blobs[:0], self._events[:0] = blobs, events
-                if isinstance(error, Superseded | Cancelled | DatabaseError):
-                    raise Stopped from error
-                raise
-        if any(map(feed.is_for_hooks, events)):
-            self.courier.nudge()
-        return result
+            results = self._results
+            await self._close_answered()
+            result = await self._commit(query, *args, **kwargs)
+            self._saved_results = results
+            return result
 
     def end(self) -> None:
         self._is_over = True
 
-    async def _flush_soon(self) -> None:
-        await asyncio.sleep(_FEED_SECONDS)
-        self._flush = None
-        if self._events and not self._is_over:
-            with contextlib.suppress(Halt):  # The walk's own next write meets the same refusal.
-                await self.save()
+    async def _close_answered(self, but: int = 0) -> None:
+        while len(self._answered) > but:
+            await self._commit(calls.close_call, self._answered.pop(0))
+
+    async def _commit(
+        self,
+        query: Callable[Concatenate[Connection, Batch, P], T],
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> T:
+        nodes, blobs, events = self._nodes, self._blobs, self._events
+        self._nodes, self._blobs, self._events = {}, [], []
+        batch = Batch(self.run, [node.row() for node in nodes], blobs, events)
+        try:
+            result = await self.db.insist(query, batch, *args, **kwargs)
+        except Exception as error:
+            self._nodes = nodes | self._nodes
+            self._blobs[:0], self._events[:0] = blobs, events
+            if isinstance(error, Superseded | Cancelled | DatabaseError):
+                raise Stopped from error
+            raise
+        if any(map(feed.is_for_hooks, events)):
+            self.courier.nudge()
+        return result
+
+    def _save_if_left(self) -> None:
+        if self._nodes or self._answered:
+            self._save_after(0)
+
+    def _save_after(self, seconds: float) -> None:
+        async def save() -> None:
+            await asyncio.sleep(seconds)
+            del self._timers[seconds]
+            if (self._nodes or self._answered or self._events) and not self._is_over:
+                with contextlib.suppress(Halt):  # The walk's own next write meets the same refusal.
+                    await self.save()
+
+        if seconds not in self._timers:
+            self._timers[seconds] = asyncio.create_task(save())
