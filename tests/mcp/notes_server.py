@@ -25,6 +25,10 @@ def build(log: Path) -> MCPServer:
     def sketch() -> Image:
         return Image(data=b"\x89PNG\xff", format="png")
 
+    @server.tool()
+    def whoami() -> int:
+        return os.getpid()
+
     return server
 
 

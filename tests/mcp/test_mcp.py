@@ -1,4 +1,5 @@
 import asyncio
+import os
 import sys
 from pathlib import Path
 
@@ -8,7 +9,7 @@ from tenuto import Agent, AnswerRefused, Attachment, ConfigError, RunFailed
 from tenuto.mcp import MCPServer
 from tenuto.testing import FakeModel, call
 from tests.mcp import notes_server
-from tests.support.processes import spawned
+from tests.support.processes import spawned, until
 from tests.support.web import serving_app
 
 
@@ -111,7 +112,7 @@ async def test_mistakes_are_named_before_any_model_call(url, fake):
     async def run_with(*tools):
         await Agent("assistant", tools=tools).run("Hi")
 
-    with pytest.raises(RunFailed, match=r"no tool 'ad'\. It has: add, sketch"):
+    with pytest.raises(RunFailed, match=r"no tool 'ad'\. It has: add, sketch, whoami"):
         await run_with(over_http(url, approval=["ad"]))
     with pytest.raises(RunFailed, match="Cannot use the MCP server 'gone'"):
         await run_with(MCPServer("gone", command=["no-such-program"]))
@@ -129,3 +130,33 @@ def test_an_estimate_does_not_take_unknown_tools_for_none():
 
     assert "'notes'" in estimate.unseen[0]
     assert estimate.usd >= 5
+
+
+async def test_a_dropped_stream_ends_a_server_that_never_answers(tmp_path, fake):
+    pid = tmp_path / "pid"
+    silent = f"import os, time; print(os.getpid(), file=open({str(pid)!r}, 'w')); time.sleep(120)"
+    agent = Agent("assistant", tools=[MCPServer("mute", command=[sys.executable, "-c", silent])])
+    fake(agent, "Unused.")
+
+    def is_gone():
+        try:
+            os.kill(int(pid.read_text()), 0)
+        except ProcessLookupError:
+            return True
+
+    async with agent.stream("Hi", id="dropped"):
+        await until(lambda: pid.exists() and pid.read_text())
+
+    await until(is_gone)
+    assert (await agent.load("dropped")).status == "cancelled"
+
+
+async def test_calls_after_a_lost_connection_share_one_new_server(log, fake):
+    agent = Agent("assistant", tools=[over_stdio(log, idempotent=True)])
+    steps = call("notes_add", text="die"), call("notes_whoami"), call("notes_whoami")
+    model = fake(agent, *steps, "Done.")
+
+    await agent.run("Note it")
+
+    *_, first, second = model.tool_results
+    assert (first.is_error, first.content) == (False, second.content)

@@ -8,7 +8,17 @@ from contextlib import AbstractAsyncContextManager
 
 from mcp import Client
 
+from tenuto.runtime.scope import current_scope
+
 Connect = Callable[[], AbstractAsyncContextManager[Client]]
+
+_GOODBYE_SECONDS = 5
+
+
+def abortable() -> AbstractAsyncContextManager[None]:
+    """Lets a run that is aborted break off its wait for a server."""
+    scope = current_scope.get()
+    return scope.walk.host.abortable() if scope else contextlib.nullcontext()
 
 
 class _Link:
@@ -17,6 +27,7 @@ class _Link:
     def __init__(self, connect: Connect) -> None:
         self.users = 0
         self.is_broken = False
+        self.successor: _Link | None = None
         self.client: asyncio.Future[Client] = asyncio.Future()
         self.unwanted = asyncio.Event()
         self.task = asyncio.create_task(self._hold(connect), context=contextvars.Context())
@@ -32,6 +43,15 @@ class _Link:
         finally:
             self.is_broken = True
 
+    async def close(self) -> None:
+        self.unwanted.set()
+        try:
+            if self.client.done():
+                await asyncio.wait([self.task], timeout=_GOODBYE_SECONDS)
+        finally:
+            self.task.cancel()
+        await asyncio.wait([self.task])
+
 
 class SharedConnection:
     def __init__(self, connect: Connect) -> None:
@@ -44,17 +64,30 @@ class SharedConnection:
         loop = asyncio.get_running_loop()
         link = self._links.get(loop)
         if link is None or link.is_broken:
-            link = self._links[loop] = _Link(self._connect)
+            broken, link = link, _Link(self._connect)
+            self._links[loop] = link
+            if broken:  # Its users keep the new one open, or each of their calls would connect.
+                broken.successor = link
+                link.users += 1
         link.users += 1
         try:
-            yield await asyncio.shield(link.client)
+            async with abortable():
+                client = await asyncio.shield(link.client)
+            yield client
         finally:
+            await self._leave(link)
+
+    async def _leave(self, link: _Link | None) -> None:
+        loop, unused = asyncio.get_running_loop(), []
+        while link:
             link.users -= 1
-            if not link.users:
-                if self._links.get(loop) is link:
-                    del self._links[loop]
-                link.unwanted.set()
-                await asyncio.wait([link.task])
+            if link.users:
+                break
+            if self._links.get(loop) is link:
+                del self._links[loop]
+            unused.append(link)
+            link = link.successor
+        await asyncio.gather(*(each.close() for each in unused))
 
     def discard(self, client: Client) -> None:
         """The next user gets a new connection."""

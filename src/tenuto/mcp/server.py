@@ -12,7 +12,7 @@ from mcp.client.streamable_http import streamable_http_client
 from tenuto.agents.toolset import Toolset
 from tenuto.checks import Duration, check_name, check_seconds
 from tenuto.errors import ConfigError
-from tenuto.mcp.connection import SharedConnection
+from tenuto.mcp.connection import SharedConnection, abortable
 from tenuto.mcp.tools import MCPTool
 from tenuto.redaction import keep_secret, redact
 
@@ -71,7 +71,8 @@ class MCPServer(Toolset):
         async with contextlib.AsyncExitStack() as stack:
             try:
                 client = await stack.enter_async_context(self._connection.use())
-                listed = await self._list(client)
+                async with abortable():
+                    listed = await self._list(client)
             except Exception as error:
                 raise ConfigError(
                     f"Cannot use the MCP server {self.name!r}: {_cause(error)}"
