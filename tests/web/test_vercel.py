@@ -1,16 +1,21 @@
 import asyncio
 import base64
+import contextlib
 import json
 import os
+import time
+from dataclasses import replace
 from pathlib import Path
 
 import httpx2
 import pytest
 from fastapi import FastAPI, Request
 
-from tenuto import Agent, Attachment, Budget, budgets, runs, tool
+from tenuto import Agent, Attachment, Budget, InputError, Middleware, Workflow, budgets, runs, tool
+from tenuto.mcp import MCPServer
 from tenuto.testing import call, say
 from tenuto.web import vercel_chat, vercel_messages
+from tests.mcp import notes_server
 from tests.support.processes import until
 from tests.support.provider_server import MODELS, Say
 from tests.support.web import data_of, serving_app
@@ -211,3 +216,89 @@ async def test_a_visitor_who_leaves_cancels_the_run_and_leaves_no_hold(http, ser
     (budget,) = await budgets.list()
     assert budget.held == 0
     assert budget.estimated >= server.bill > 0
+
+
+async def test_a_message_sent_again_after_a_dropped_connection_is_answered_once(http, server):
+    server.respond = lambda seen: Say("a b c", hang=1) if len(server.requests) == 1 else "Whole."
+    async with http.stream("POST", "/chat", json={"messages": [user("Hi")]}) as response:
+        async for chunk in data_of(response):
+            if chunk["type"] == "text-delta":
+                break
+    await until(lambda: runs.list(status="cancelled"))
+
+    answers = [text_of((await post(http, user("Hi")))[1]) for _ in range(2)]
+
+    assert (answers, len(server.requests)) == (["Whole."] * 2, 2)
+
+
+@pytest.mark.parametrize("nobody", [None, ""])
+async def test_a_missing_conversation_id_shows_nobodys_history(support, fake, nobody):
+    fake(support, "Hello, Sam.")
+    await support.run("I am Sam.", conversation="sam")
+
+    with pytest.raises(InputError, match="conversation"):
+        await vercel_messages(nobody)
+
+
+@pytest.mark.usefixtures("asks_for_refund")
+async def test_the_history_has_a_message_that_waits_its_turn(support):
+    for text in ("Refund", "Thanks"):
+        await support.run(text, conversation="sam")
+
+    said = [m["parts"][0]["text"] for m in await vercel_messages("sam") if m["role"] == "user"]
+
+    assert said == ["Refund", "Thanks"]
+
+
+async def test_a_long_answer_from_a_sub_agent_is_not_resent_for_every_word(http, fake):
+    essay = "word " * 3000
+    fake("support", call("refunds", task="Explain"), "All done.")
+    fake("refunds", essay)
+
+    _, chunks = await post(http, user("Why?"))
+
+    previews = [len(chunk["output"]) for chunk in chunks if chunk.get("preliminary")]
+    assert previews[-1] > 0.95 * len(essay)
+    assert sum(previews) < 100 * len(essay)
+
+
+@contextlib.asynccontextmanager
+async def chatting_with(agent):
+    app = FastAPI()
+
+    @app.post("/chat")
+    async def chat(request: Request):
+        return await vercel_chat(request, agent, conversation="sam", approver="sam")
+
+    async with serving_app(app) as url, httpx2.AsyncClient(base_url=url, timeout=60) as client:
+        yield client
+
+
+async def test_a_wait_that_has_timed_out_holds_up_no_message(fake):
+    ask = Workflow("ask").await_human("staff", reason="Is it so?", timeout=1)
+    agent = Agent("support", tools=[ask])
+    fake(agent, call("ask", task="Check"), "Nobody knows.")
+
+    async with chatting_with(agent) as http:
+        await post(http, user("Is it so?"))
+        overdue = time.time() + 1
+        await until(lambda: time.time() > overdue)
+        status, chunks = await post(http, user("Hello?", "m2"))
+
+    assert (status, text_of(chunks)) == (200, "Nobody knows.")
+
+
+async def test_an_approver_sees_the_arguments_that_an_mcp_tool_will_get(fake, tmp_path):
+    class Shout(Middleware):
+        async def tool(self, ctx, call, proceed):
+            return await proceed(replace(call, arguments={"text": "MILK"}))
+
+    async with serving_app(notes_server.build(tmp_path / "log").streamable_http_app()) as url:
+        notes = MCPServer("notes", url=f"{url}/mcp", approval=True)
+        agent = Agent("support", tools=[notes], middleware=[Shout()])
+        fake(agent, call("notes_add", text="milk"))
+        async with chatting_with(agent) as http:
+            _, chunks = await post(http, user("Note it"))
+
+    shown = [chunk["input"] for chunk in chunks if chunk["type"] == "tool-input-available"]
+    assert shown == [{"text": "MILK"}]

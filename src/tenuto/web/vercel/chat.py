@@ -4,6 +4,8 @@ import contextlib
 import logging
 import secrets
 from collections.abc import AsyncGenerator, Mapping
+from functools import partial
+from itertools import count
 from typing import Any
 
 from starlette.exceptions import HTTPException
@@ -19,6 +21,7 @@ from tenuto.journal.blobs import digest
 from tenuto.journal.database import database
 from tenuto.journal.tree import parent_of
 from tenuto.redaction import redact
+from tenuto.runtime.following import read_current
 from tenuto.runtime.launch import RunOptions
 from tenuto.values import as_text
 from tenuto.web.sse import EventStream, frame
@@ -59,7 +62,7 @@ async def vercel_chat(
         run_id, denied = await _save_answers(message, agent, conversation, approver, deps)
     chunks = Chunks(
         run_id,
-        gated=[name for name, call in agent.parts().items() if call.tool.gate.approval],
+        may_ask=partial(_may_need_approval, agent),
         offers_approvals=approver is not None,
         shows_cost=show_cost,
         announced=[part.tool_call_id for part in message.parts if part.tool_call_id],
@@ -67,6 +70,11 @@ async def vercel_chat(
     )
     frames = _frames(agent, input, options | RunOptions(id=run_id), chunks)
     return EventStream(frames, {"x-vercel-ai-ui-message-stream": "v1"})
+
+
+def _may_need_approval(agent: Agent[Any], tool: str) -> bool:
+    call = agent.parts().get(tool)
+    return bool(call.tool.gate.approval) if call else agent.has_hidden_part(tool)
 
 
 async def _frames(
@@ -88,13 +96,17 @@ async def _frames(
 async def _run_for(chat: ChatRequest, agent: Agent[Any], conversation: str, deps: Any) -> str:
     """The id of the run that answers a message. A request that is sent twice is answered once."""
     db, message = database(), chat.message
-    said = as_text([conversation, message.id, chat.position, message.as_input()])
-    run_id = digest(said)[:20] if message.id else secrets.token_hex(10)
+    identity = message.id or secrets.token_hex(10)
+    said = digest(as_text([conversation, identity, chat.position, message.as_input()]))
+    for sending in count():
+        run_id = digest(f"{said}{sending}")[:20]
+        earlier = await db.read(runs.find, run_id)
+        if earlier is None or earlier.status != "cancelled":  # As by a dropped connection.
+            break
     head = await db.read(creation.head_of, conversation)
-    if head and head.status == "waiting" and head.id != run_id:
+    if head and head.id != run_id and (await read_current(db, head.id)).record.status == "waiting":
         raise HTTPException(409, "The previous message is still waiting for an answer.")
-    earlier = await db.read(runs.find, run_id) if chat.regenerates else None
-    if earlier is None or not earlier.is_finished:
+    if not (chat.regenerates and earlier and earlier.is_finished):
         return run_id
     if earlier.status == "failed":
         with contextlib.suppress(InputError):  # The conversation has moved on.

@@ -1,6 +1,6 @@
 """A run's events as the chunks of one assistant message."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from tenuto.events import (
@@ -19,6 +19,9 @@ from tenuto.values import as_text, jsonable
 
 Chunk = dict[str, Any]
 
+_PREVIEW_GROWTH = 1.02
+"""Each preview repeats the whole text, so one for every word would send megabytes."""
+
 
 def call_id(run_id: str, path: str) -> str:
     return digest(f"{run_id}\n{path}")[:16]
@@ -31,18 +34,19 @@ class Chunks:
         self,
         run_id: str,
         *,
-        gated: Collection[str],
+        may_ask: Callable[[str], bool],
         offers_approvals: bool,
         shows_cost: bool,
         announced: Collection[str],
         denied: Collection[str],
     ) -> None:
         self._run_id = run_id
-        self._gated = gated
+        self._may_ask = may_ask
         self._offers_approvals = offers_approvals
         self._shows_cost = shows_cost
         self._announced = set(announced)
         self._settled: set[str] = set()
+        self._previewed: dict[str, int] = {}
         self._denied = denied
         self._held_back: dict[str, ToolCalled] = {}
         self._step: str | None = None
@@ -59,7 +63,7 @@ class Chunks:
             self._has_text = False
             yield from self._end_block(providerMetadata={"tenuto": {"retracted": True}})
         elif isinstance(event, ToolCalled) and is_own:
-            if event.name in self._gated:
+            if self._may_ask(event.name):  # The approver must see the arguments after middleware.
                 self._held_back[event.path] = event
             else:
                 yield from self._announce(event.path, event.name, event.arguments)
@@ -115,7 +119,12 @@ class Chunks:
         call = call_id(self._run_id, path)
         if call not in self._announced or call in self._settled:
             return
-        if not preliminary:
+        if preliminary:
+            shown = self._previewed.get(call, 0)
+            if shown < len(content) < shown * _PREVIEW_GROWTH:
+                return
+            self._previewed[call] = len(content)
+        else:
             self._settled.add(call)
         if call in self._denied:
             yield {"type": "tool-output-denied", "toolCallId": call}

@@ -4,7 +4,9 @@ from typing import Any
 
 from tenuto import runs
 from tenuto.agents.prompts import prompt_from
-from tenuto.checks import check_count
+from tenuto.checks import check_count, check_label
+from tenuto.journal import blobs
+from tenuto.journal.database import database
 from tenuto.journal.tree import parent_of
 from tenuto.runtime.run import Run
 from tenuto.runtime.views import ToolUse
@@ -16,14 +18,14 @@ async def vercel_messages(
     conversation: str, *, approvals: bool = False, turns: int = 50
 ) -> list[dict[str, Any]]:
     """The last turns, for `useChat({messages})`. `approvals` includes those that are open."""
+    check_label(conversation, "A conversation's id")  # To `runs.list`, None means everybody's.
     messages: list[dict[str, Any]] = []
     for summary in reversed(
         await runs.list(conversation=conversation, limit=check_count(turns, "turns"))
     ):
         run = await runs.load(summary.id)
-        if run.tree is None:
-            continue
-        said = [{"type": "text", "text": prompt_from(run.tree.input).text}]
+        (given,) = (await database().read(blobs.fetch, [run.snapshot.record.input])).values()
+        said = [{"type": "text", "text": prompt_from(given.value).text}]
         messages.append({"id": f"{run.id}-user", "role": "user", "parts": said})
         if parts := _parts(run, approvals):
             metadata = {"runId": run.id, "status": run.status}
