@@ -53,7 +53,10 @@ async def delete(id: str) -> None:
     db = database()
     used = await db.write(pruning.delete_conversation, check_label(id, "A conversation's id"))
     if used is None:
-        raise InputError(f"The conversation {id!r} has a run that is not over. Cancel that first.")
+        raise InputError(
+            f"The conversation {id!r} has a run that is not over. "
+            "Cancel that first, and let its calls under way end."
+        )
     await drop_unused_content(db, used)
 
 

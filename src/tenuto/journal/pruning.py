@@ -4,9 +4,9 @@ from collections.abc import Collection, Iterator
 
 from sqlalchemy import ColumnElement, Connection, bindparam, delete, exists, func, or_, select, true
 
-from tenuto.journal import blobs, tables
+from tenuto.journal import blobs, calls, owners, tables
 from tenuto.journal.dialects import lock_name
-from tenuto.journal.runs import UNFINISHED
+from tenuto.journal.runs import UNFINISHED, where
 from tenuto.journal.tables import nodes, runs
 
 _BATCH = 200
@@ -19,7 +19,7 @@ def _is_prunable(cutoff: float) -> list[ColumnElement[bool]]:
         turn.c.conversation == runs.c.conversation,
         or_(turn.c.ended_at.is_(None), turn.c.ended_at >= cutoff),
     )
-    # A cancelled run may still have a call under way, with money held for it.
+    # A cancelled run may still have a call under way, with an owner or money held for it.
     has_open_hold = exists().where(nodes.c.run_id == runs.c.id, nodes.c.open_hold.is_not(None))
     has_live_branch = exists().where(
         part.c.root_id == runs.c.id,
@@ -32,6 +32,7 @@ def _is_prunable(cutoff: float) -> list[ColumnElement[bool]]:
         runs.c.ended_at < cutoff,
         ~is_in_use,
         ~has_open_hold,
+        ~owners.is_alive(runs.c.owner),
         ~has_live_branch,
     ]
 
@@ -44,8 +45,11 @@ def count_old(conn: Connection, cutoff: float) -> int:
 
 def delete_old(conn: Connection, cutoff: float) -> int:
     """One batch, so that writers are not kept waiting. Returns how many runs it took."""
-    old = select(runs.c.id).where(*_is_prunable(cutoff)).order_by(runs.c.created_at).limit(_BATCH)
-    ids = conn.scalars(old.with_for_update(of=runs)).all()
+    old = select(runs.c.id, runs.c.conversation).where(*_is_prunable(cutoff))
+    old = old.with_for_update(of=runs)
+    batch = conn.execute(old.order_by(runs.c.created_at).limit(_BATCH)).all()
+    begun = {run.conversation for run in batch if run.conversation}
+    ids = {run.id for run in (*batch, *conn.execute(old.where(runs.c.conversation.in_(begun))))}
     _delete(conn, ids)
     return len(ids)
 
@@ -54,11 +58,15 @@ def delete_conversation(conn: Connection, conversation: str) -> set[str] | None:
     """The content that its runs used, or None if one of them is still going."""
     lock_name(conn, f"conversation:{conversation}")
     mine = runs.c.conversation == conversation
-    turns = conn.execute(select(runs.c.id, runs.c.status).where(mine).with_for_update()).all()
-    ids = [turn.id for turn in turns]
-    holding = select(nodes.c.path).where(nodes.c.run_id.in_(ids), nodes.c.open_hold.is_not(None))
-    if any(turn.status in UNFINISHED for turn in turns) or conn.execute(holding).first():
+    ids = conn.scalars(select(runs.c.id).where(mine).with_for_update()).all()
+    members = where(conn, runs.c.root_id.in_(ids))
+    # A cancelled run keeps its owner until the calls under way are saved.
+    if any(owners.holds_lease(conn, run.owner) for run in members):
         return None
+    if any(not (run.is_finished or run.parent_id) for run in members):
+        return None
+    for run in members:
+        calls.book_open_holds(conn, run)
     used = set(_references(conn, mine, nodes.c.run_id.in_(ids)))
     _delete(conn, ids)
     return used
