@@ -64,8 +64,10 @@ class Spending:
     output_tokens: int
 
 
-async def list() -> builtins.list[SharedBudget]:
-    return [SharedBudget.of(account) for account in await database().read(shared_budgets.every)]
+async def list(*, evals: bool = False) -> builtins.list[SharedBudget]:
+    """`evals` includes the budget that each eval makes for itself."""
+    accounts = await database().read(shared_budgets.every, evals)
+    return [SharedBudget.of(account) for account in accounts]
 
 
 async def set_cap(name: str, usd: Dollars | None) -> SharedBudget:

@@ -51,7 +51,8 @@ async def test_it_reports_metrics_costs_and_failures_with_their_runs():
     ]
     run = await runs.load(only.failures[0].run_id)
     assert (run.output, run.metadata) == ("fish", {"eval": report.id})
-    [budget] = await budgets.list()
+    assert await budgets.list() == []
+    [budget] = await budgets.list(evals=True)
     assert report.cost == only.cost == budget.spent > 0
     assert only.cost_per_case == only.cost / 10
 
@@ -120,7 +121,7 @@ async def test_a_stopped_case_goes_on_under_the_budget_of_another_eval():
     await evaluate(sorter, CASES, models=[fake], budget=0)
     report = await evaluate(sorter, CASES[:4], models=[fake], budget=1)
     assert report.models[0].correct == 4
-    assert sorted(budget.spent for budget in await budgets.list()) == [0, report.cost]
+    assert sorted(budget.spent for budget in await budgets.list(evals=True)) == [0, report.cost]
 
 
 async def test_one_budget_covers_all_models():

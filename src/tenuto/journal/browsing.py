@@ -23,7 +23,7 @@ from tenuto.journal import nodes
 from tenuto.journal.listing import Filter
 from tenuto.journal.nodes import IS_OPEN_WAIT, Node
 from tenuto.journal.runs import UNFINISHED
-from tenuto.journal.tables import blobs, budgets, runs
+from tenuto.journal.tables import blobs, budgets, labels, runs
 from tenuto.journal.tables import nodes as nodes_table
 
 SEARCH_REACH = 20_000
@@ -35,6 +35,9 @@ _MOST_NAMES = 200
 Tray = Literal["people", "automatic", "answered"]
 
 _IS_ROOT = runs.c.parent_id.is_(None)
+_IS_EVAL_CASE = (func.substr(runs.c.id, 1, len("eval-")) == "eval-") & exists().where(
+    labels.c.run_id == runs.c.id, labels.c.key == "eval"
+)
 _NEWEST_FIRST = runs.c.created_at.desc(), runs.c.id.desc()
 
 
@@ -59,9 +62,11 @@ class RunPage:
     """Where the next page starts, if there may be one."""
 
 
-def run_page(conn: Connection, wanted: Filter, text: str, size: int) -> RunPage:
+def run_page(conn: Connection, wanted: Filter, text: str, size: int, evals: bool) -> RunPage:
     """Newest first. `text` is a whole id, or part of an id, name, metadata, error or input."""
     query, edge, named = _listed(wanted), None, []
+    if not evals:
+        query = query.where(~_IS_EVAL_CASE)
     if text:
         if not wanted.before:
             named = [ListedRun(*row) for row in conn.execute(query.where(runs.c.id == text))]
@@ -76,8 +81,10 @@ def run_page(conn: Connection, wanted: Filter, text: str, size: int) -> RunPage:
     return RunPage([*named, *found[:size]], before)
 
 
-def status_counts(conn: Connection) -> dict[str, int]:
+def status_counts(conn: Connection, evals: bool) -> dict[str, int]:
     query = select(runs.c.status, func.count()).where(_IS_ROOT).group_by(runs.c.status)
+    if not evals:
+        query = query.where(~_IS_EVAL_CASE)
     return {row[0]: row[1] for row in conn.execute(query)}
 
 

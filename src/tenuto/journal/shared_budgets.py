@@ -1,5 +1,6 @@
 """An operator's view of the shared budgets, and their overrides."""
 
+import re
 from typing import Any
 
 from sqlalchemy import Connection, select, update
@@ -8,10 +9,16 @@ from tenuto.errors import InputError
 from tenuto.journal.accounts import Account, account_of, shared_key
 from tenuto.journal.tables import budgets
 
+_OF_AN_EVAL = re.compile("eval-[0-9a-f]{16}")
 
-def every(conn: Connection) -> list[Account]:
+
+def every(conn: Connection, evals: bool = False) -> list[Account]:
     shared = select(budgets).where(budgets.c.run_id.is_(None)).order_by(budgets.c.name)
-    return [account_of(row) for row in conn.execute(shared)]
+    return [
+        account_of(row)
+        for row in conn.execute(shared)
+        if evals or not _OF_AN_EVAL.fullmatch(row.name)
+    ]
 
 
 def change(conn: Connection, /, name: str, **values: Any) -> Account:

@@ -204,3 +204,15 @@ async def test_a_bad_address_is_explained(connect):
             ("/eval?id=gone", 404, "gone"),
         ]:
             assert words in text_of(await client.get(path), status), path
+
+
+@both_databases
+async def test_an_evals_cases_are_listed_only_when_asked_for(connect):
+    await echo.run("mine", id="real", metadata={"eval": "by hand"})
+    report = await evaluate(echo, [("cat", "cat")])
+    (case,) = report.models[0].results
+    async with connect() as client:
+        assert ids_in(await client.get("/")) == ["real"]
+        assert "All 1 " in text_of(await client.get("/"))
+        for query in ({"q": "cat"}, {"key": "eval", "value": f'"{report.id}"'}):
+            assert ids_in(await client.get("/", params=query)) == [case.run_id]

@@ -30,12 +30,13 @@ async def show(request: Request) -> Response:
         metadata={filters["key"]: _label(filters["value"] or "")} if filters["key"] else {},
         before=text_parameter(request, "before"),
     )
-    db = database()
+    db, text = database(), (filters["q"] or "").strip()
+    evals = bool(text or filters["key"])  # Unasked, their cases would bury the real runs.
     return await page(
         request,
         "runs.html",
-        found=await db.read(browsing.run_page, wanted, (filters["q"] or "").strip(), _PAGE_SIZE),
-        counts=await db.read(browsing.status_counts),
+        found=await db.read(browsing.run_page, wanted, text, _PAGE_SIZE, evals),
+        counts=await db.read(browsing.status_counts, evals),
         names=await db.read(browsing.run_names),
         filters=filters,
         is_first_page=not wanted.before,
