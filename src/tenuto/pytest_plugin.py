@@ -6,10 +6,14 @@ It loads in every project that installs Tenuto, so the runtime is imported only 
 import contextlib
 import sys
 import tempfile
+import traceback
 from collections.abc import Generator, Iterator
+from types import TracebackType
 from typing import TYPE_CHECKING
 
 import pytest
+
+from tenuto.errors import RunFailed
 
 if TYPE_CHECKING:
     from tenuto.testing import Fakes
@@ -27,9 +31,13 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, object, object]:
     __tracebackhide__ = True
     try:
         result = yield
+    except RunFailed as error:
+        _hide_own_frames(item, error)
+        raise
     finally:
         problem = item.stash[_FAKES].take_problem() if _FAKES in item.stash else None
     if problem:
+        _hide_own_frames(item, problem)
         raise problem
     return result
 
@@ -77,3 +85,16 @@ def _fakes_of(item: pytest.Item) -> "Fakes":
 
     allowed = item.get_closest_marker("allow_model_requests") is not None
     return item.stash.setdefault(_FAKES, Fakes(allow_requests=allowed))
+
+
+def _hide_own_frames(item: pytest.Item, error: BaseException) -> None:
+    """Leaves the user's frames in the report, without the dozens of Tenuto's between them."""
+    if item.config.getoption("fulltrace"):
+        return
+    for each in filter(None, (error, error.__cause__)):
+        kept = None
+        for frame, line in reversed(list(traceback.walk_tb(each.__traceback__))):
+            package = frame.f_globals.get("__name__", "").partition(".")[0]
+            if package not in ("tenuto", "asyncio", "concurrent"):
+                kept = TracebackType(kept, frame, frame.f_lasti, line)
+        each.__traceback__ = kept

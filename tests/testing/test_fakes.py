@@ -35,8 +35,10 @@ async def test_steps_are_named_once_each_and_in_order(fake):
     assert_steps(run, "lead", "lookup", skipped=["other"])
     with pytest.raises(AssertionError, match="in that order"):
         assert_steps(run, "lookup", "lead")
-    with pytest.raises(AssertionError, match="not to run"):
-        assert_steps(run, skipped=["clerk"])
+    assert_steps(run, lead, lookup)
+    for skipped in ["clerk"], "clerk", [agent], agent, lookup:
+        with pytest.raises(AssertionError, match="not to run"):
+            assert_steps(run, skipped=skipped)
 
 
 def test_without_pytest_a_swallowed_problem_is_raised_on_leaving():
@@ -49,3 +51,17 @@ def test_an_exhausted_script_is_a_problem(fake):
     with pytest.raises(RunFailed):
         agent.run_sync("Go")
     assert "has 0 scripted replies" in str(fake.take_problem())
+
+
+def test_a_script_that_ends_at_a_reask_says_why_its_reply_was_refused(fake):
+    fake("counter", "many")
+    with pytest.raises(RunFailed):
+        Agent("counter", output=int).run_sync("Count.")
+    assert "valid integer" in str(fake.take_problem())
+
+
+def test_a_misspelt_name_shows_beside_the_right_one(fake):
+    fake("clrek", "Done.")
+    with pytest.raises(RunFailed):
+        agent.run_sync("Go")
+    assert "'clerk' would call a real model (scripted: clrek)" in str(fake.take_problem())

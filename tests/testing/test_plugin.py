@@ -21,6 +21,14 @@ def test_scripted(fake, reply):
 def test_unscripted():
     ask()
 
+def test_broken_step():
+    from tenuto import Workflow
+
+    def divide() -> float:
+        return 1 / 0
+
+    Workflow("sums").step(divide).run_sync()
+
 def test_swallowed():
     with contextlib.suppress(Exception):
         ask()
@@ -47,9 +55,11 @@ def test_it_isolates_and_guards_every_test_and_is_otherwise_unseen(server, pytes
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     pytester.makepyfile(SUITE)
     result = pytester.runpytest_subprocess("-p", "tenuto", "-rf", "--strict-markers")
-    result.assert_outcomes(passed=5, failed=3, errors=0, warnings=0)
-    failed = ["unscripted", "swallowed", "still_guarded"]
+    result.assert_outcomes(passed=5, failed=4, errors=0, warnings=0)
+    failed = ["unscripted", "broken_step", "swallowed", "still_guarded"]
     result.stdout.fnmatch_lines([f"FAILED *test_{name}*" for name in failed])
     result.stdout.fnmatch_lines(["*'clerk' would call a real model*"])
+    result.stdout.fnmatch_lines([">*return 1 / 0", '>*Workflow("sums")*'])
+    result.stdout.no_fnmatch_line("*runtime?scope.py*")
     assert len(server.requests) == 1
     assert not (pytester.path / ".tenuto").exists()

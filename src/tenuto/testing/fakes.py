@@ -73,8 +73,9 @@ class Fakes:
             pass  # An agent that the test never reaches needs no model.
 
         def refuse(_: Request) -> ModelRequestForbidden:
+            others = f" (scripted: {', '.join(self._scripts)})" if self._scripts else ""
             return self._forbid(
-                f"{caller!r} would call a real model. Script it with fake({caller!r}, ...)"
+                f"{caller!r} would call a real model{others}. Script it with fake({caller!r}, ...)"
             )
 
         return [FakeModel(refuse, name="forbidden")]

@@ -3,8 +3,9 @@
 import inspect
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from textwrap import shorten
 from typing import Any
 
 from tenuto.agents.output import WRAPPER
@@ -12,6 +13,7 @@ from tenuto.budget.prices import Price
 from tenuto.messages import (
     OUTPUT_TOOL,
     Citation,
+    Message,
     Prompt,
     Reasoning,
     Reply,
@@ -22,14 +24,21 @@ from tenuto.messages import (
 )
 from tenuto.models.backend import CallFailed, OnDelta
 from tenuto.models.model import Model
+from tenuto.runtime.definition import Definition
 from tenuto.usage import Usage
 from tenuto.values import as_text, jsonable
+
+Named = str | Definition[Any] | Callable[..., Any]
+"""An agent, workflow, tool or function, or its name."""
+
+
+def name_of(named: Any) -> str:
+    return named if isinstance(named, str) else getattr(named, "name", None) or named.__name__
 
 
 def call(tool: Any, /, **arguments: Any) -> ToolCall:
     """A scripted call to a tool, function or sub-agent, or to a name."""
-    name = tool if isinstance(tool, str) else getattr(tool, "name", None) or tool.__name__
-    return ToolCall(name, json.dumps(jsonable(arguments)))
+    return ToolCall(name_of(tool), json.dumps(jsonable(arguments)))
 
 
 def say(
@@ -101,7 +110,8 @@ class FakeModel(Model):
         self.problems.append(
             AssertionError(
                 f"{self.name} has {len(self._replies)} scripted replies, "
-                f"and got request number {len(self.requests)}."
+                f"and got request number {len(self.requests)}, "
+                f"which ends: {shorten(as_text(_content(request.messages[-1])), 500)}"
             )
         )
         raise self.problems[-1]
@@ -142,9 +152,13 @@ def _as_reply(scripted: Any, request: Request) -> Reply:
     return Reply((ToolCall(OUTPUT_TOOL, as_text(answer)),))
 
 
+def _content(message: Message) -> Any:
+    return message.content if isinstance(message, ToolResult) else message.text
+
+
 def _usage(request: Request, reply: Reply) -> Usage:
     """About four characters to a token."""
-    said = [m.content if isinstance(m, ToolResult) else m.text for m in request.messages]
+    said = list(map(_content, request.messages))
     written = as_text([getattr(part, "text", None) or part for part in reply.parts])
     output = min(len(written) // 4, request.max_tokens)
     return Usage(len(request.instructions + as_text(said)) // 4 + 1, output, calls=1)

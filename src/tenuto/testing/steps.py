@@ -1,8 +1,10 @@
 """Which steps of a workflow ran."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from tenuto.runtime.run import Run
+from tenuto.testing.script import Named, name_of
 
 _NOT_STEPS = ("decision", "model", "turn", "wait")
 
@@ -19,12 +21,14 @@ def steps_of(run: Run[Any]) -> list[str]:
     ]
 
 
-def assert_steps(run: Run[Any], *ran: str, skipped: tuple[str, ...] | list[str] = ()) -> None:
+def assert_steps(run: Run[Any], *ran: Named, skipped: Named | Iterable[Named] = ()) -> None:
     """These ran in this order, with or without others between, and none of `skipped` did."""
     __tracebackhide__ = True
-    names = steps_of(run)
+    if isinstance(skipped, str) or not isinstance(skipped, Iterable):
+        skipped = [skipped]
+    names, wanted = steps_of(run), list(map(name_of, ran))
     remaining = iter(names)
-    if not all(name in remaining for name in ran):
-        raise AssertionError(f"Expected {list(ran)} to run in that order. What ran: {names}")
-    if unwanted := [name for name in skipped if name in names]:
+    if not all(name in remaining for name in wanted):
+        raise AssertionError(f"Expected {wanted} to run in that order. What ran: {names}")
+    if unwanted := [name for name in map(name_of, skipped) if name in names]:
         raise AssertionError(f"Expected {unwanted} not to run. What ran: {names}")
