@@ -16,7 +16,7 @@ def test_budgets_shows_raises_and_freezes(tenuto, agent):
     run = agent.run_sync("Hi", budget=TEAM)
 
     assert "$2.00" in tenuto("budgets").out
-    assert "$9.00" in tenuto("budgets", "raise", TEAM.name, "9").out
+    assert "$9.00" in tenuto("budgets", "raise", TEAM.name, "$9").out
     assert "frozen" in tenuto("budgets", "freeze", TEAM.name).out
     with pytest.raises(BudgetExceeded, match="frozen"):
         agent.run_sync("Hi", budget=TEAM)

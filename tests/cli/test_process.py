@@ -109,3 +109,15 @@ def test_a_terminal_gets_a_live_display_and_no_escape_from_the_model():
     assert b"\x1b[2K" in shown
     assert rb"\x1b]0;owned\x07[red]booked again" in shown
     assert b"\x1b]0;" not in shown
+
+
+def test_ctrl_c_in_an_eval_says_how_to_go_on(tenuto, tmp_path):
+    (tmp_path / "cases.csv").write_text("input,expected\nBook,booked\n")
+    command = "eval", "booking:agent", "cases.csv"
+    with spawned(*command, env={**os.environ, "HANG": "1"}) as process:
+        wait_while_alive(process, (tmp_path / "hanging").exists)
+        process.send_signal(signal.SIGINT)
+        _, err = process.communicate(timeout=120)
+    assert process.returncode == 130
+    assert "Run the same command to go on" in err
+    assert tenuto(*command).code == 0

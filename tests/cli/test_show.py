@@ -96,3 +96,9 @@ def test_runs_are_listed_newest_first_and_filtered(tenuto, fake):
     assert "time ago" in tenuto("runs", "--since", "lately").err
     assert "queued, running" in tenuto("runs", "--status", "done").err
     assert tenuto("show", "z").code == 1
+
+
+def test_an_unknown_id_names_the_database_that_lacks_it(tenuto):
+    result = tenuto("show", "gone")
+    assert result.code == 1
+    assert re.search(r"no run with the id 'gone'\. Looked in (sqlite|postgresql)://", result.err)

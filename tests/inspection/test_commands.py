@@ -58,6 +58,7 @@ def test_estimate_fails_only_past_its_limits(tenuto):
         ("estimate debate:decision --max-usd nan", "--max-usd must be a number of dollars"),
         ("estimate debate:decision --model openai:my-finetune", "No price is known"),
         ("graph debate:nothing", "no agent or workflow 'nothing'"),
+        ("check debate:nothing", "no agent or workflow 'nothing'"),
         ("check", "Nothing to check"),
         ("check json", "json has no agent or workflow"),
     ],
@@ -75,6 +76,19 @@ def test_check_fails_on_findings_that_are_not_ignored(tenuto):
     assert "alphonse -> gaston -> alphonse" in out
     assert [each["code"] for each in json.loads(tenuto("check runaway --json")[1])] == ["cycle"]
     assert tenuto("check runaway --ignore cycle")[:2] == (True, "")
+
+
+def test_check_examines_only_the_definition_that_is_named(tenuto, tmp_path):
+    file = tmp_path / "mixed_agents.py"
+    file.write_text("from runaway import alphonse\nfrom orchestrator import planner\n")
+    assert tenuto(f"check {file}:planner")[:2] == (True, "")
+    assert "[cycle]" in tenuto(f"check {file}")[1]
+
+
+def test_dollars_may_have_their_sign(tenuto):
+    _, out, err = tenuto("estimate debate:decision --budget $2 --max-usd $0.01 --json")
+    assert Decimal(json.loads(out)["budget_usd"]) == 2
+    assert "is over --max-usd $0.01" in err
 
 
 def test_graph_prints_only_the_diagram(tenuto):

@@ -3,7 +3,6 @@
 import atexit
 import gc
 import io
-import pkgutil
 import signal
 import sys
 from importlib import import_module
@@ -12,11 +11,15 @@ from typing import Annotated
 import typer
 
 import tenuto
-from tenuto.cli import commands
-from tenuto.cli.text import plain
-from tenuto.errors import TenutoError
+from tenuto.cli.text import database_address, plain
+from tenuto.errors import RunNotFound, TenutoError
 
 _INTERRUPTED = 130
+_IN_HELP_ORDER = (
+    *("demo", "run", "chat", "runs", "show", "answers"),
+    *("estimate", "check", "graph", "eval"),
+    *("ui", "worker", "migrate", "prune", "money"),
+)
 
 
 def build() -> typer.Typer:
@@ -28,8 +31,8 @@ def build() -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     app.callback()(_options)
-    for module in pkgutil.iter_modules(commands.__path__):
-        import_module(f"{commands.__name__}.{module.name}").register(app)
+    for module in _IN_HELP_ORDER:
+        import_module(f"tenuto.cli.commands.{module}").register(app)
     return app
 
 
@@ -42,6 +45,9 @@ def main() -> None:
         sys.stdout.reconfigure(encoding="utf-8", errors="replace")
     try:
         build()(prog_name="tenuto")
+    except RunNotFound as error:
+        # The usual cause is another working directory, which has another database.
+        sys.exit(f"Error: {plain(f'{error} Looked in {database_address()}.')}")
     except (TenutoError, OSError) as error:
         sys.exit(f"Error: {plain(str(error))}")
     except SystemExit as exit:

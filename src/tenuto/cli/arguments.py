@@ -67,4 +67,4 @@ def budget_of(
 ) -> Budget | None:
     if usd is None and calls is None:
         return None
-    return Budget(usd and usd.removeprefix("$"), calls=calls, name=name)
+    return Budget(usd, calls=calls, name=name)

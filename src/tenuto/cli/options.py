@@ -1,8 +1,17 @@
 """The arguments and options that several commands share."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
+
+
+def without_dollar_sign(amount: str) -> str:
+    return amount.removeprefix("$")
+
+
+def usd_option(flag: str, help: str) -> Any:
+    return Option(flag, metavar="USD", parser=without_dollar_sign, help=help)
+
 
 Target = Annotated[
     str,
@@ -22,9 +31,7 @@ AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 ModelName = Annotated[
     str | None, Option("--model", metavar="NAME", help="Use this model for every agent.")
 ]
-Usd = Annotated[
-    str | None, Option("--budget", metavar="USD", help="The most that the run may cost in all.")
-]
+Usd = Annotated[str | None, usd_option("--budget", "The most that the run may cost in all.")]
 MaxCalls = Annotated[
     int | None,
     Option("--max-calls", metavar="N", min=0, help="The most model calls that the run may make."),

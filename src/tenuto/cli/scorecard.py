@@ -9,7 +9,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemaining
 from rich.text import Text
 
 from tenuto.budget.money import format_usd
-from tenuto.cli.console import console, styled, table
+from tenuto.cli.console import console, note, styled, table
 from tenuto.cli.text import counted, one_line
 from tenuto.evals.metrics import Confusion
 from tenuto.evals.report import EvalReport, ModelReport, Result
@@ -21,9 +21,14 @@ _WIDEST_MATRIX = 20
 def progress_bar() -> Iterator[Callable[[int, int], None]]:
     screen = console(stderr=True)
     columns = "Scoring", BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
-    with Progress(*columns, console=screen, transient=True, disable=not screen.is_terminal) as bar:
-        task = bar.add_task("", total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
+    bar = Progress(*columns, console=screen, transient=True, disable=not screen.is_terminal)
+    task = bar.add_task("", total=None)
+    try:
+        with bar:
+            yield lambda done, total: bar.update(task, completed=done, total=total)
+    except KeyboardInterrupt:
+        note("Stopped. Finished cases are saved. Run the same command to go on.", "yellow")
+        raise
 
 
 def sections(report: EvalReport, most_failures: int, ui: str | None) -> Iterator[RenderableType]:

@@ -5,9 +5,7 @@ import logging
 import os
 import signal
 
-from tenuto.cli.text import plain
-from tenuto.journal.database import database
-from tenuto.journal.engines import printable
+from tenuto.cli.text import database_address, plain
 from tenuto.runtime.worker import Worker
 
 logger = logging.getLogger("tenuto")
@@ -59,7 +57,7 @@ async def _serve_until(worker: Worker, stopping: asyncio.Event) -> None:
             "Serving %s from the queue %s of %s.",
             ", ".join(name for _, name in worker.catalog),
             ", ".join(worker.queues),
-            printable(database().url),
+            database_address(),
         )
         await stopping.wait()
         logger.info("Finishing the calls in flight. Signal again to break them off.")

@@ -39,3 +39,11 @@ def duration(seconds: float) -> str:
         if seconds >= 2 * length:
             return f"{seconds / length:.1f} {unit}"
     return f"{seconds:.1f} s"
+
+
+def database_address() -> str:
+    """Without its password. The journal is imported late, since `--help` loads this module."""
+    from tenuto.journal.database import database
+    from tenuto.journal.engines import printable
+
+    return printable(database().url)

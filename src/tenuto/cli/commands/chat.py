@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Option, Typer
 
-from tenuto.cli.options import By, ModelName, Target
+from tenuto.cli.options import By, ModelName, Target, usd_option
 
 
 def register(app: Typer) -> None:
@@ -17,7 +17,7 @@ def chat(
         str | None, Option(metavar="ID", help="Continue this conversation. Default: a new one.")
     ] = None,
     budget: Annotated[
-        str | None, Option(metavar="USD", help="The most that the whole conversation may cost.")
+        str | None, usd_option("--budget", "The most that the whole conversation may cost.")
     ] = None,
     model: ModelName = None,
     by: By = None,

@@ -32,7 +32,7 @@ def check(
     from tenuto.cli.text import counted, plain
     from tenuto.errors import ConfigError
 
-    names = discovery.app_modules([*(targets or ()), *(app or ())])
+    names = [*(targets or ()), *(discovery.app_modules(app or ()) if app or not targets else ())]
     with redirect_stdout(sys.stderr):
         definitions = [discovery.find(name) for name in names if ":" in name]
         for module in (name for name in names if ":" not in name):

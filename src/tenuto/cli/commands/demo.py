@@ -5,6 +5,8 @@ from typing import Annotated
 
 from typer import Argument, Option, Typer
 
+from tenuto.cli.options import usd_option
+
 
 def register(app: Typer) -> None:
     app.command()(demo)
@@ -27,7 +29,7 @@ def demo(
         ),
     ] = None,
     budget: Annotated[
-        str, Option(metavar="USD", help="The most that all the tickets may cost together.")
+        str, usd_option("--budget", "The most that all the tickets may cost together.")
     ] = "1.00",
 ) -> None:
     """Watch a support pipeline run. Needs no API key."""

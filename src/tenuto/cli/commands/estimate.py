@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from tenuto.cli.options import AsJson, ModelName, Target, Usd
+from tenuto.cli.options import AsJson, ModelName, Target, Usd, usd_option
 
 
 def register(app: typer.Typer) -> None:
@@ -23,7 +23,7 @@ def estimate(
         bool, typer.Option("--retries", help="Count every retry and failover as billed.")
     ] = False,
     max_usd: Annotated[
-        str | None, typer.Option(metavar="USD", help="Fail if the worst case costs more.")
+        str | None, usd_option("--max-usd", "Fail if the worst case costs more.")
     ] = None,
     max_calls: Annotated[
         int | None, typer.Option(metavar="N", min=0, help="Fail if it makes more model calls.")

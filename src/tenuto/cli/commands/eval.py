@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
-from tenuto.cli.options import AsJson, Target
+from tenuto.cli.options import AsJson, Target, usd_option
 
 if TYPE_CHECKING:
     from tenuto.evals.scorers import Scorer
@@ -56,9 +56,7 @@ def score_cases(
     min_accuracy: Annotated[
         str | None, _text("--min-accuracy", "SHARE", "Exit with 1 if a model is below, as in 90%.")
     ] = None,
-    budget: Annotated[
-        str, _text("--budget", "USD", "The most that the whole eval may cost.")
-    ] = "5",
+    budget: Annotated[str, usd_option("--budget", "The most that the whole eval may cost.")] = "5",
     concurrency: Annotated[
         int | None,
         Option(metavar="N", min=1, help="Cases at a time. Default: 8, or 1 with a local model."),

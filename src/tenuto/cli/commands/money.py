@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from tenuto.cli.options import AsJson
+from tenuto.cli.options import AsJson, without_dollar_sign
 
 Name = Annotated[str, typer.Argument(metavar="NAME", help="A shared budget's name.")]
 
@@ -27,7 +27,9 @@ def budgets(context: typer.Context, as_json: AsJson = False) -> None:
         _show_budgets(as_json=as_json)
 
 
-def raise_cap(name: Name, usd: Annotated[str, typer.Argument(metavar="USD")]) -> None:
+def raise_cap(
+    name: Name, usd: Annotated[str, typer.Argument(metavar="USD", parser=without_dollar_sign)]
+) -> None:
     """Store a new cap, higher or lower. It wins over the figure in code."""
     from tenuto import budgets
 
@@ -97,7 +99,8 @@ def _show_budgets(name: str | None = None, *, as_json: bool = False) -> None:
     from tenuto import budgets
     from tenuto.cli.console import note, print_json, show, table
 
-    found = [budget for budget in budgets.list_sync() if name in (None, budget.name)]
+    listed = budgets.list_sync(evals=name is not None)
+    found = [budget for budget in listed if name in (None, budget.name)]
     if as_json:
         print_json(found)
     elif not found:

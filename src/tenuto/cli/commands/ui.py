@@ -27,7 +27,7 @@ def ui(
         bool, Option(help="Without a token, every user of this machine can read and answer.")
     ] = True,
 ) -> None:
-    """Serve the dashboard on this machine: runs, inbox, spend and evals."""
+    """Serve the dashboard: runs, inbox, spend and evals."""
     import asyncio
 
     from tenuto import discovery, runs
