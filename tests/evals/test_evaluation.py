@@ -16,7 +16,7 @@ from tenuto.evals import evaluate, list_evals, load_eval
 from tenuto.journal import evals
 from tenuto.journal.database import database
 from tenuto.testing import FakeModel, fail
-from tests.support.processes import spawned
+from tests.support.processes import spawned, until
 
 CASES = [(f"{label} {number}", label) for number in range(5) for label in ("cat", "dog")]
 sorter = Agent("sorter", instructions="Name the animal.", max_tokens=10)
@@ -297,3 +297,22 @@ async def test_a_mistyped_last_model_is_refused_before_the_first_is_paid():
     with pytest.raises(ConfigError, match="No price is known"):
         await evaluate(sorter, CASES, models=[fake, "anthropic:no-such-model"])
     assert not fake.requests
+
+
+async def test_an_interruption_does_not_make_a_model_look_dear():
+    cheap = FakeModel(
+        lambda request: asyncio.Future() if len(cheap.requests) == 1 else first_word(request),
+        name="cheap",
+        price=Price(input=0, output=1),
+    )
+    models, cases = [cheap, model("dear", price=2)], CASES[:1]
+    task = asyncio.create_task(evaluate(sorter, cases, models=models))
+    await until(lambda: cheap.requests)
+    task.cancel()
+    await asyncio.wait([task])
+
+    report = await evaluate(sorter, cases, models=models)
+
+    first, second = report.models
+    assert first.cost > second.cost
+    assert (report.cheapest.model, first.cost_per_case * 2) == ("cheap", second.cost_per_case)

@@ -1,10 +1,12 @@
 """Takes one case's runs to an end, and finds them again instead of paying twice."""
 
 from dataclasses import dataclass, field
+from decimal import Decimal
 from itertools import count
 from typing import Any
 
 from tenuto.budget.limits import Caps
+from tenuto.budget.money import to_usd
 from tenuto.errors import RunFailed
 from tenuto.evals.fingerprint import fingerprint
 from tenuto.evals.routes import Decider
@@ -132,6 +134,12 @@ def _is_over_shared_budget(run: Run[Any]) -> bool:
     """A cap of the run's own is one of the definition's limits, and to hit that is an error."""
     error = run.snapshot.record.error
     return error is not None and error.get("account", "").startswith("shared:")
+
+
+def lost_cost(run: Run[Any]) -> Decimal:
+    """The whole holds booked for attempts that gave no reply, as at an interruption."""
+    calls = (node for node in run.snapshot.tree.below() if node.estimated)
+    return to_usd(sum(call.cost for call in calls if call.status != "completed"))
 
 
 def working_seconds(run: Run[Any]) -> float:

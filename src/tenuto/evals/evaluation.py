@@ -12,7 +12,14 @@ from tenuto.budget.limits import DEFAULT_CAPS, Budget, Budgets, Caps
 from tenuto.checks import check_count
 from tenuto.errors import ConfigError, InputError
 from tenuto.evals import history
-from tenuto.evals.attempts import Attempts, OutOfBudget, Terms, obstacle_of, working_seconds
+from tenuto.evals.attempts import (
+    Attempts,
+    OutOfBudget,
+    Terms,
+    lost_cost,
+    obstacle_of,
+    working_seconds,
+)
 from tenuto.evals.examples import Cases, Example, examples_of
 from tenuto.evals.fingerprint import fingerprint
 from tenuto.evals.report import EvalReport, Result
@@ -168,6 +175,7 @@ class _Sitting:
             self._scoring.expected(example),
             run.id,
             cost=run.cost,
+            lost_cost=lost_cost(run),
             seconds=working_seconds(run),
             **found,
         )

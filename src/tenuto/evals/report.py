@@ -37,6 +37,8 @@ class Result:
     detail: str = ""
     """The error, or the judge's reason."""
     cost: Decimal = Decimal(0)
+    lost_cost: Decimal = Decimal(0)
+    """The part of `cost` booked for calls that broke off. It says nothing of the model's price."""
     seconds: float = 0.0
     delegated: bool | None = None
     """None unless an agent with sub-agents came to a decision."""
@@ -102,7 +104,7 @@ class ModelReport:
 
     @property
     def cost_per_case(self) -> Decimal | None:
-        total = sum((result.cost for result in self.results), Decimal(0))
+        total = sum((result.cost - result.lost_cost for result in self.results), Decimal(0))
         return round(total / self.scored, 9) if self.results else None
 
     @property
@@ -161,7 +163,9 @@ class EvalReport:
     @property
     def best(self) -> ModelReport | None:
         """The most accurate, and of equals the cheapest. None until every case is scored."""
-        return min(self.models, key=lambda m: (-m.correct, m.cost)) if self.is_complete else None
+        if not self.is_complete:
+            return None
+        return min(self.models, key=lambda model: (-model.correct, model.cost_per_case))
 
     @property
     def cheapest(self) -> ModelReport | None:
@@ -170,7 +174,7 @@ class EvalReport:
             return None
         least = max(best.correct - Fraction(str(self.margin)) * self.cases, Fraction(1))
         good = (model for model in self.models if model.correct >= least)
-        return min(good, key=lambda model: (model.cost, -model.correct))
+        return min(good, key=lambda model: (model.cost_per_case, -model.correct))
 
     def reaches(self, accuracy: float) -> bool:
         """Whether every case is scored, and every model is at least this accurate."""
