@@ -6,8 +6,9 @@ TENUTO_MODEL=anthropic:claude-haiku-4-5 STAFF_TOKEN=secret uvicorn examples.supp
 
 import os
 import secrets
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Annotated
+from typing import Annotated, Any
 
 from fastapi import Cookie, Depends, FastAPI, Header, HTTPException, Request, Response
 
@@ -20,10 +21,10 @@ POLICIES = [
     Document("returns", "Goods can be returned for a full refund for 30 days after delivery."),
     Document("delivery", "Parcels arrive within two working days."),
 ]
-BUDGET = [0.25, Budget(usd=20, name="support", per="day")]  # For each message, and for all.
+BUDGET = [Budget(0.25), Budget(20, name="support", per="day")]  # For each message, and for all.
 
 
-def lookup_order(order_id: int) -> dict:
+def lookup_order(order_id: int) -> dict[str, object]:
     """Fetch one order."""
     if order_id not in ORDERS:
         raise ToolError("There is no such order.")
@@ -52,7 +53,7 @@ support = Agent("support", instructions="Help the shop's customers.", tools=[pol
 
 
 @asynccontextmanager
-async def lifespan(app: FastAPI):
+async def lifespan(app: FastAPI) -> AsyncIterator[None]:
     await handbook.add(POLICIES)
     yield
 
@@ -67,23 +68,25 @@ def staff_only(authorization: Annotated[str, Header()]) -> None:
 
 
 @app.get("/chat")
-async def history(response: Response, visitor: Annotated[str | None, Cookie(max_length=64)] = None):
+async def history(
+    response: Response, visitor: Annotated[str | None, Cookie(max_length=64)] = None
+) -> list[dict[str, Any]]:
     visitor = visitor or secrets.token_urlsafe()
     response.set_cookie("visitor", visitor, httponly=True)
     return await vercel_messages(f"visitor:{visitor}")
 
 
 @app.post("/chat")
-async def chat(request: Request, visitor: Annotated[str, Cookie(max_length=64)]):
+async def chat(request: Request, visitor: Annotated[str, Cookie(max_length=64)]) -> Response:
     return await vercel_chat(request, support, conversation=f"visitor:{visitor}", budget=BUDGET)
 
 
 @app.get("/refunds", dependencies=[Depends(staff_only)])
-async def open_refunds():
+async def open_refunds() -> Any:
     return await runs.waits()
 
 
 @app.post("/refunds/{run_id}/{wait_id}", dependencies=[Depends(staff_only)])
-async def decide(run_id: str, wait_id: str, approved: bool):
+async def decide(run_id: str, wait_id: str, approved: bool) -> str:
     run = await support.load(run_id)
     return (await (run.approve if approved else run.deny)(wait_id, by="staff")).status
