@@ -3,7 +3,17 @@ import asyncio
 import pytest
 from pydantic import BaseModel
 
-from tenuto import Agent, Budget, InputError, RunFailed, budgets, conversations, runs, tool
+from tenuto import (
+    Agent,
+    Budget,
+    BudgetExceeded,
+    InputError,
+    RunFailed,
+    budgets,
+    conversations,
+    runs,
+    tool,
+)
 from tenuto.journal.database import database
 from tenuto.journal.tables import blobs
 from tenuto.messages import Prompt, Reply
@@ -221,3 +231,15 @@ async def test_a_message_is_not_run_without_the_deps_that_it_was_sent_with(fake)
     await first.approve()
 
     assert (await agent.run(id=second.id, deps="Bob")).output == "Serve Bob."
+
+
+async def test_a_result_that_could_not_be_sent_does_not_fail_every_later_message(server):
+    def export() -> str:
+        return "word " * 400_000
+
+    agent = Agent("support", model=MODELS["chat"], max_tokens=100, tools=[export])
+    server.respond = lambda seen: "Hi." if seen.tool_results else Say(calls=[("export", {})])
+    with pytest.raises(BudgetExceeded):
+        await agent.run("Export it.", conversation="c", budget=0.02)
+
+    assert (await agent.run("Hello?", conversation="c", budget=0.02)).output == "Hi."

@@ -1,6 +1,7 @@
 """A conversation's history, rebuilt from the runs that make it up."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from tenuto.agents.model_calls import MESSAGES
 from tenuto.agents.prompts import presented
@@ -13,6 +14,9 @@ from tenuto.runtime.report import REPLIES
 from tenuto.runtime.shape import is_turn
 from tenuto.values import as_text
 
+_Result = tuple[ToolResult, Node | None]
+
+_LONGEST_UNREAD = 2000
 _UNFINISHED = "This call has no result: the turn ended first. It may or may not have run."
 
 
@@ -28,8 +32,9 @@ def _after(tree: Tree) -> Iterator[Message]:
             last = REPLIES.load(turn.result)
             if any(node.kind == "tool_call" for node in tree.children(turn.path)):
                 nodes = (tree.child(turn, f"tool:{i}") for i in range(len(last.tool_calls)))
+                results = list(map(_result, last.tool_calls, nodes))
                 yield last
-                yield from presented(list(map(_result, last.tool_calls, nodes)))
+                yield from presented(results if _was_read(tree, turn) else _abridged(results))
     root = tree.attempts("")[-1]
     if root.status == "completed":
         answer = as_text(root.result)
@@ -37,7 +42,23 @@ def _after(tree: Tree) -> Iterator[Message]:
         yield last if last and is_verbatim else Reply((Text(answer),))
 
 
-def _result(call: ToolCall, node: Node | None) -> tuple[ToolResult, Node | None]:
+def _was_read(tree: Tree, turn: Node) -> bool:
+    following = tree.get(f"turn:{int(turn.segment.partition(':')[2]) + 1}")
+    return following is not None and following.status == "completed"
+
+
+def _abridged(results: list[_Result]) -> list[_Result]:
+    """No model has taken these, so their size or files may be what ended the turn."""
+    return [
+        (replace(result, content=_cut(as_text(result.content))), node) for result, node in results
+    ]
+
+
+def _cut(text: str) -> str:
+    return text if len(text) <= _LONGEST_UNREAD else f"{text[:_LONGEST_UNREAD]} [cut short]"
+
+
+def _result(call: ToolCall, node: Node | None) -> _Result:
     if node and node.status == "completed":
         return RESULTS.load(node.result), node
     return ToolResult(call.id, call.name, _UNFINISHED, True), None
