@@ -250,3 +250,11 @@ async def test_a_predicate_that_misnames_an_argument_is_refused_and_not_always_f
     flow = Workflow("release").step(gated)
     assert (await flow.run({"environment": "prod"})).status == "waiting"
     assert (await flow.run({"environment": "test"})).status == "completed"
+
+
+async def test_an_argument_may_be_named_function():
+    @tool(approval=lambda function: function == "drop")
+    def describe(function: str) -> str:
+        return function
+
+    assert (await Workflow("docs").step(describe).run({"function": "sum"})).output == "sum"

@@ -51,7 +51,7 @@ def is_async(function: Callable[..., Any]) -> bool:
     return any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
 
 
-async def in_thread(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+async def in_thread(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
     call = functools.partial(contextvars.copy_context().run, function, *args, **kwargs)
     return await asyncio.get_running_loop().run_in_executor(_threads(), _without_stop, call)
 
@@ -63,7 +63,7 @@ def _without_stop(call: Callable[[], T]) -> T:
         raise RuntimeError("The function raised StopIteration.") from error
 
 
-async def call_either(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+async def call_either(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call a user's function, async or not, without blocking the loop."""
     if is_async(function):
         return await function(*args, **kwargs)
