@@ -12,12 +12,12 @@ from tenuto.budget.limits import Budgets, Caps
 from tenuto.checks import check_label
 from tenuto.errors import AnswerRefused, InputError, RunFailed
 from tenuto.events import Event, WaitKind
-from tenuto.journal import history, lifecycle, listing, runs, waits
+from tenuto.journal import history, lifecycle, runs, waits
 from tenuto.journal.blobs import Blob
 from tenuto.journal.database import Database
-from tenuto.journal.runs import RunRecord, Snapshot
+from tenuto.journal.runs import Snapshot
 from tenuto.messages import Request
-from tenuto.runtime import answers, driver, following, queueing
+from tenuto.runtime import answers, driver, following, line, queueing
 from tenuto.runtime.blocking import twin
 from tenuto.runtime.following import read_current
 from tenuto.runtime.hooks import Courier
@@ -241,9 +241,9 @@ class Run(Report[T]):
         host = self._host and self._host.again()
         if proceed and record.queue is None and not record.is_finished:
             if host and not host.lacks_deps(record):
-                left_in_line = await self._left_in_line(record)
+                behind = await line.left_behind(self._db, record)
                 snapshot = await driver.hosted(host, driver.drive(self._db, record, host))
-                await self._serve_messages(left_in_line, host)
+                await line.serve(self._db, behind, host)
                 return self._at(snapshot, host).checked()
             if record.status == "queued":
                 missing = "its deps (pass deps= to load)" if host else "its definition"
@@ -254,24 +254,6 @@ class Run(Report[T]):
                 warnings.warn(message, NotContinued, stacklevel=stacklevel)
         await Courier(self._db, self.id, host.hooks if host else ()).finish()
         return await self.refresh()
-
-    async def _left_in_line(self, record: RunRecord) -> list[RunRecord]:
-        """The messages whose senders have gone, having been told that they wait behind this one."""
-        if record.conversation is None:
-            return []
-        wanted = listing.Filter(
-            name=record.name, conversation=record.conversation, status="waiting"
-        )
-        found = await self._db.read(listing.newest, wanted, None)
-        messages = [message for message, *_ in found if message.blocked and message.queue is None]
-        return sorted(messages, key=lambda message: message.turn or 0)
-
-    async def _serve_messages(self, messages: list[RunRecord], host: Host) -> None:
-        for message in messages:
-            if host.lacks_deps(message):
-                return
-            host, current = host.again(), await self._db.read(runs.get, message.id)
-            await driver.hosted(host, driver.walk_if_free(self._db, current, host))
 
 
 def _checked_name(by: str | None) -> str | None:

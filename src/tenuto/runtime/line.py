@@ -1,0 +1,26 @@
+"""A conversation's messages whose senders have gone, having been told that they wait in line."""
+
+from tenuto.journal import listing, runs
+from tenuto.journal.database import Database
+from tenuto.journal.runs import RunRecord
+from tenuto.runtime import driver
+from tenuto.runtime.host import Host
+
+
+async def left_behind(db: Database, run: RunRecord) -> list[RunRecord]:
+    """Ask before `run` ends. After that they look like messages whose senders are still there."""
+    if run.conversation is None:
+        return []
+    wanted = listing.Filter(name=run.name, conversation=run.conversation, status="waiting")
+    found = await db.read(listing.newest, wanted, None)
+    messages = [message for message, *_ in found if message.blocked and message.queue is None]
+    return sorted(messages, key=lambda message: message.turn or 0)
+
+
+async def serve(db: Database, messages: list[RunRecord], host: Host) -> None:
+    """Walk each whose turn has come."""
+    for message in messages:
+        if host.is_stopping or host.lacks_deps(message):
+            return
+        stand_in, current = host.again(), await db.read(runs.get, message.id)
+        await driver.hosted(stand_in, driver.walk_if_free(db, current, stand_in))
