@@ -90,7 +90,7 @@ async def test_unknown_and_surplus_calls_are_answered_with_an_error(fake):
     ran, unknown, surplus = await used(fake, [echo], *calls, max_tool_calls=2)
     assert (ran.content, unknown.is_error, surplus.is_error) == (1, True, True)
     assert "Your tools: echo" in unknown.content
-    assert "at most 2" in surplus.content
+    assert "calls in a step (2)" in surplus.content
 
 
 async def test_a_tool_error_is_a_saved_result_and_any_other_fails_the_run(fake):

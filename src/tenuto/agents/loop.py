@@ -86,7 +86,7 @@ class Loop:
             known = ", ".join(self._tools) or "none"
             return RefusedCall(call.name, f"There is no such tool. Your tools: {known}.")
         if position >= most:
-            return RefusedCall(call.name, f"Not run: one step may make at most {most} calls.")
+            return RefusedCall(call.name, f"Not run: past the limit on calls in a step ({most}).")
         return self._tools[call.name]
 
     def _went_past(self, step: int) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from itertools import count
 from typing import Any, overload
 
@@ -56,6 +56,26 @@ class Workflow(StepSequence[T]):
     def step(
         self,
         target: Definition[U],
+        prompt: PromptLike = None,
+        *,
+        name: str | None = None,
+        label: str | None = None,
+        budget: Budgets = None,
+    ) -> Workflow[U]: ...
+    @overload
+    def step(
+        self,
+        target: Callable[..., Awaitable[U]],
+        prompt: PromptLike = None,
+        *,
+        name: str | None = None,
+        label: str | None = None,
+        budget: Budgets = None,
+    ) -> Workflow[U]: ...
+    @overload
+    def step(
+        self,
+        target: Callable[..., U],
         prompt: PromptLike = None,
         *,
         name: str | None = None,
