@@ -17,10 +17,11 @@ EVERYONE = list(CONTENDERS)
 DURABLE = EVERYONE[:3]
 FRAMEWORKS = EVERYONE[:-1]
 IN_MEMORY_CAPS = [name for name in FRAMEWORKS if "durable" not in name]
+QUICK_ENOUGH = [name for name in EVERYONE if name != "Pydantic AI, durable"]
 MEASURES = {
     "cpu": ("CPU per model call", measures.cpu_per_call, EVERYONE),
     "storage": ("Stored for 0.4 MB of results", measures.bytes_stored, DURABLE),
-    "concurrency": ("500 runs at once", measures.concurrent_runs, EVERYONE),
+    "concurrency": ("500 runs at once", measures.concurrent_runs, QUICK_ENOUGH),
     "runaway": ("Bill / cap, runaway tree", measures.runaway_tree, IN_MEMORY_CAPS),
     "shared": ("Bill / cap, 32 runs", measures.shared_cap, IN_MEMORY_CAPS),
     "kill": ("Calls repeated after kill -9", measures.repeats_after_kill, FRAMEWORKS),

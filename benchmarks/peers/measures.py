@@ -67,18 +67,24 @@ def bytes_stored(server, names):
     return {name: f"{size / 1e6:.2f} MB" for name, size in sizes.items()}
 
 
-def concurrent_runs(server, names, runs=500, turns=5):
-    """Runs per second and peak memory, with a model that takes a second to answer."""
-    figures = {}
-    for name in names:
-        with _fresh(name) as process:
-            server.respond = _reading(turns)
+def concurrent_runs(server, names, rounds=3, runs=500, turns=5):
+    """Median runs per second and peak memory, with a model that takes a second to answer."""
+    results = {name: [] for name in names}
+    with contextlib.ExitStack() as stack:
+        processes = {name: stack.enter_context(_fresh(name)) for name in names}
+        server.respond = _reading(turns)
+        for process in processes.values():
             process.ask("Warm up.")
-            server.respond = _reading(turns, delay=1)
-            result = _finished(process.ask("Read.", runs=runs, at_once=True), runs)
-        figures[name] = f"{runs / result['wall']:.1f}/s, {result['megabytes']:.0f} MB"
-        server.requests.clear()
-    return figures
+        server.respond = _reading(turns, delay=1)
+        for _ in range(rounds):
+            for name, process in processes.items():
+                results[name].append(_finished(process.ask("Read.", runs=runs, at_once=True), runs))
+                server.requests.clear()
+    return {
+        name: f"{runs / statistics.median(r['wall'] for r in each):.1f}/s, "
+        f"{each[-1]['megabytes']:.0f} MB"
+        for name, each in results.items()
+    }
 
 
 def _bill_over_cap(server, names, **order):

@@ -161,7 +161,7 @@ class Database:
     def _explained(self, error: Exception) -> Exception:
         if not (is_passing(error) or isinstance(error, DBAPIError | OSError)):
             return error
-        cause = " ".join(redact(str(getattr(error, "orig", error))).split()).rstrip(".")
+        cause = " ".join(redact(str(getattr(error, "orig", error))).split()).rstrip(".?")
         message = f"Cannot use the database {printable(self.url)}: {cause}."
         if not is_passing(error):
             return DatabaseError(message)

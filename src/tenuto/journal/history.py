@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection, exists, select
 
 from tenuto.journal import blobs, nodes
 from tenuto.journal.blobs import Blob
@@ -38,7 +38,11 @@ def turns_of(
     conn: Connection, conversation: str, before: int | None = None, most: int | None = None
 ) -> list[tuple[Blob, Tree]]:
     """The prompt and nodes of each turn that got as far as a model, oldest first."""
-    turns = select(runs.c.id).where(runs.c.conversation == conversation)
+    # A failed turn that did nothing is left out, since its prompt may be what cannot be sent.
+    call = nodes_table.alias("call")
+    acted = exists().where(call.c.run_id == runs.c.id, call.c.kind == "tool_call")
+    is_kept = (runs.c.status != "failed") | acted
+    turns = select(runs.c.id).where(runs.c.conversation == conversation, is_kept)
     if before is not None:
         turns = turns.where(runs.c.turn < before)
     turns = turns.order_by(runs.c.turn.desc()).limit(most)

@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from tenuto.errors import DatabaseError, DefinitionChanged
-from tenuto.events import RunResumed, RunStarted
-from tenuto.journal import blobs, creation, lifecycle, runs, waits
+from tenuto.events import RunEnded, RunResumed, RunStarted
+from tenuto.journal import blobs, creation, feed, lifecycle, runs, waits
 from tenuto.journal.blobs import Blob
 from tenuto.journal.database import Database
 from tenuto.journal.lifecycle import Outcome
@@ -64,8 +64,11 @@ def pauses() -> Iterator[float]:
 
 async def drive(db: Database, run: RunRecord, host: Host, input: Blob | None = None) -> Snapshot:
     """Return once the run has ended or waits for an answer, or the host is stopping."""
+    relayed = 0
     async with lease_of(db).held():
         for pause in pauses():
+            if run.queue and host.listeners:
+                relayed = await _relay(db, run, host, relayed)
             if run.queue is None and run.ticket != host.ticket:
                 run = await claim(db, run, host)
             if run.ticket == host.ticket:
@@ -80,6 +83,21 @@ async def drive(db: Database, run: RunRecord, host: Host, input: Blob | None = N
     if run.queue is None:  # The process that walked it may have died before it told the hooks.
         await Courier(db, run.root_id, host.hooks).finish()
     return await db.read(runs.snapshot, run.id)
+
+
+async def _relay(db: Database, run: RunRecord, host: Host, after: int) -> int:
+    """Pass on what a worker has saved since the run last waited. Returns the position reached."""
+    _, events, position = await db.read(feed.read, run.id, after)
+    if not after:
+        rests = (
+            n for n, e in enumerate(events) if isinstance(e, RunEnded) and e.status != "completed"
+        )
+        events = events[max(rests, default=0) :]
+    for event in events:
+        if not isinstance(event, RunEnded):
+            for listener in host.listeners:
+                listener(event)
+    return position
 
 
 async def _has_come_to_rest(db: Database, run: RunRecord, host: Host) -> bool:

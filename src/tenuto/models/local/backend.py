@@ -26,7 +26,7 @@ class LocalBackend:
         self._name = f"local:{spec}"
         self._options = check_options(self._name, options or {})
         if not (find_spec("mistralrs") and find_spec("huggingface_hub")):
-            raise ConfigError(f'{self._name} needs an extra. Run: pip install "tenuto[local]"')
+            raise ConfigError(f"{self._name} needs its extra: pip install 'tenuto[local]'.")
         with _importing, _no_rust_logs():
             from tenuto.models.local.loading import load
 
