@@ -14,6 +14,7 @@ from tenuto.errors import InputError
 
 T = TypeVar("T")
 
+_SEQUENCES = (list, tuple, set, frozenset)
 _DEEPEST = 100
 _WIDEST_INT = 14_000  # Python reads no more than 4,300 digits.
 _ANY_VALUE = ConfigDict(
@@ -34,14 +35,30 @@ def jsonable(value: Any) -> Any:
         return clean_text(str.__str__(value))
     if isinstance(value, Iterator):
         value = list(value)
-    if isinstance(value, set | frozenset):  # Its own order differs from one process to the next.
-        return sorted(map(jsonable, value), key=json.dumps)
+    if isinstance(value, set | frozenset):
+        return in_order(list(map(jsonable, value)), value)
     try:
         return from_json(
             to_json(value, bytes_mode="base64", inf_nan_mode="strings", fallback=_unknown)
         )
     except ValueError:
         return _piecewise(value, ())
+
+
+def in_order(data: Any, value: Any) -> Any:
+    """`value`'s JSON data with its sets sorted, since their order differs between processes."""
+    if isinstance(data, list) and isinstance(value, _SEQUENCES) and len(data) == len(value):
+        items = list(map(in_order, data, value))
+        return sorted(items, key=json.dumps) if isinstance(value, set | frozenset) else items
+    if not isinstance(data, dict):
+        return data
+    if isinstance(value, Mapping) and list(data) == list(map(str, value)):
+        return dict(zip(data, map(in_order, data.values(), value.values()), strict=True))
+    declared = type(value).model_fields if isinstance(value, BaseModel) else {}
+    names: dict[str, str] = {
+        field.serialization_alias or name: name for name, field in declared.items()
+    }
+    return {k: in_order(item, getattr(value, names.get(k) or k, None)) for k, item in data.items()}
 
 
 def _unknown(value: Any) -> Any:
@@ -133,11 +150,11 @@ class Codec(Generic[T]):
         That is the validated value's own JSON, which fixes its defaults. But with a converting
         validator, an excluded field or a one-way alias, only the data as it was given will do.
         """
-        given = self.dump(value)
+        given = in_order(self.dump(value), value)
         if self.annotation is Any:
             return Dumped(given)
         loaded = self.load(given)
-        data = self.dump(loaded)
+        data = in_order(self.dump(loaded), loaded)
         is_instance = isinstance(value, BaseModel) and type(loaded) is type(value)
         if is_instance and loaded != value and data != given:
             raise InputError(

@@ -243,3 +243,42 @@ async def test_a_result_that_could_not_be_sent_does_not_fail_every_later_message
         await agent.run("Export it.", conversation="c", budget=0.02)
 
     assert (await agent.run("Hello?", conversation="c", budget=0.02)).output == "Hi."
+
+
+async def test_each_message_in_a_line_is_run_with_its_own_deps(fake):
+    async def slowly(request):
+        await asyncio.sleep(0.4)
+        return request.instructions
+
+    async def send(number):
+        await asyncio.sleep(number * 0.07)
+        return (await agent.run("Hello.", conversation="c", deps=number)).output
+
+    agent = Agent("support", instructions=lambda ctx: f"User {ctx.deps}")
+    fake(agent, slowly)
+
+    assert await asyncio.gather(*map(send, range(6))) == [f"User {n}" for n in range(6)]
+
+
+async def test_a_message_behind_a_wait_is_answered_once_the_wait_is_streamed_past(fake):
+    agent = Agent("support", tools=[refund])
+    fake(agent, call(refund, order=1), "Paid.", "Welcome.")
+    first = await agent.run("Refund.", conversation="c")
+    second = await agent.run("Thanks.", conversation="c")
+
+    await first.approve(proceed=False)
+    async with agent.stream(id=first.id) as stream:
+        async for _ in stream:
+            pass
+
+    assert (await second.refresh()).output == "Welcome."
+
+
+async def test_a_message_that_could_not_be_sent_does_not_fail_every_later_one(server):
+    agent = Agent("support", model=MODELS["chat"], max_tokens=100)
+    with pytest.raises(BudgetExceeded):
+        await agent.run("word " * 400_000, conversation="c", budget=0.02)
+
+    await agent.run("Hello?", conversation="c", budget=0.02)
+
+    assert server.requests[-1].prompt == "Hello?"

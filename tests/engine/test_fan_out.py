@@ -143,3 +143,15 @@ async def test_one_retry_reaches_every_branch_that_failed():
             await joined(run)
         broken.clear()
         assert (await joined(await run.retry())).output == [0, 1, 2, 3]
+
+
+async def test_workers_take_their_items_from_the_saved_list():
+    unsent = list("abcd")
+
+    def send(order: str) -> str:
+        unsent.remove(order)
+        return order
+
+    flow = Workflow("flow").map(send, over=lambda _: list(unsent), queue="default", concurrency=1)
+    async with Worker([flow]):
+        assert (await joined(await flow.start())).output == list("abcd")

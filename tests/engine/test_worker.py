@@ -182,3 +182,28 @@ async def test_bad_arguments_are_refused():
             Worker(definitions, **options)
     with pytest.raises(InputError, match="deps= function"):
         await agent.start("Hi", deps=object())
+
+
+@pytest.mark.parametrize("grace", [PATIENCE, 0])
+async def test_stopping_never_repeats_a_tool_that_goes_on_to_call_an_agent(fake, grace):
+    charges, is_stopping = [], []
+    writer = Agent("writer")
+    fake(writer, "Receipt.")
+
+    def charge() -> str:
+        charges.append(1)
+        while not is_stopping:
+            time.sleep(0.01)
+        return writer.run_sync("Write a receipt.").output
+
+    agent = Agent("cashier", tools=[charge])
+    fake(agent, call(charge), "Done.")
+    async with Worker([agent], grace=grace):
+        run = await agent.start("Charge it.")
+        await until(lambda: charges)
+        asyncio.get_running_loop().call_later(0.5, is_stopping.append, True)
+    async with Worker([agent]):
+        run = await run.join(timeout=PATIENCE)
+
+    assert charges == [1]
+    assert [wait.kind for wait in run.waits] == ([] if grace else ["outcome"])

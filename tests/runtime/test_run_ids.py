@@ -5,7 +5,7 @@ import asyncio
 import pytest
 from sqlalchemy import update
 
-from tenuto import Agent, InputError, RunError, RunFailed, RunNotFound
+from tenuto import Agent, InputError, NotContinued, RunError, RunFailed, RunNotFound, tool
 from tenuto.journal.database import database
 from tenuto.journal.tables import nodes
 from tenuto.testing import FakeModel, call, fail
@@ -114,3 +114,29 @@ def test_the_sync_twins_need_no_event_loop(fake):
 async def test_the_sync_twins_work_under_a_running_loop_as_in_a_notebook(fake):
     fake(agent, "Done.")
     assert agent.run_sync("Go").output == "Done."
+
+
+@pytest.mark.parametrize("annotation", [None, dict[str, list[set[int]]]])
+async def test_a_set_is_the_same_input_in_any_order(fake, annotation):
+    typed = Agent("clerk", input=annotation)
+    model = fake(typed, "Done.")
+    assert list({*(0, 8)}) != list({*(8, 0)})
+
+    for tags in ({*(0, 8)}, {*(8, 0)}):
+        assert (await typed.run({"tags": [tags]}, id="r")).output == "Done."
+    assert len(model.requests) == 1
+
+
+async def test_a_run_begun_with_a_model_object_never_goes_on_with_another(fake):
+    @tool(approval=True)
+    def look() -> None: ...
+
+    own, private = FakeModel("Own."), FakeModel(call(look), "Private.")
+    reader = Agent("reader", model=own, tools=[look])
+    await reader.run("Go", id="r", model=private)
+
+    with pytest.warns(NotContinued):
+        await (await reader.load("r")).approve()
+
+    assert (await reader.run(id="r", model=private)).output == "Private."
+    assert not own.requests

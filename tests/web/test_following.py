@@ -7,7 +7,7 @@ from starlette.applications import Starlette
 from starlette.routing import Route, WebSocketRoute
 from websockets.asyncio.client import connect
 
-from tenuto import Agent, Worker, runs, tool
+from tenuto import Agent, Middleware, Worker, Workflow, runs, tool
 from tenuto.journal.database import database
 from tenuto.journal.tables import feed
 from tenuto.testing import call
@@ -101,3 +101,39 @@ async def test_cancelling_a_follower_leaves_the_run_going(fake):
 
     async with Worker([agent]):
         assert (await run.join()).output == "Done."
+
+
+async def test_what_follows_an_answer_is_streamed_from_a_worker_too(fake):
+    @tool(approval=True)
+    def refund() -> str:
+        return "refunded"
+
+    agent = Agent("support", tools=[refund])
+    fake(agent, call(refund), "All done.")
+    async with Worker([agent]):
+        run = await (await agent.start("Refund")).join()
+        await run.approve(proceed=False)
+        async with agent.stream(id=run.id) as stream:
+            seen = [event async for event in stream]
+
+    assert "".join(e.text for e in seen if e.type == "text") == "All done."
+    assert [e.type for e in seen if e.type in ("tool_call", "tool_result", "end")] == [
+        "tool_result",
+        "end",
+    ]
+
+
+async def test_text_that_middleware_withholds_stays_out_of_the_feed_in_queued_branches_too(fake):
+    class Withhold(Middleware):
+        async def run(self, ctx, prompt, proceed):
+            await proceed(prompt)
+            return "Withheld."
+
+    fan_out = Workflow("fan_out").parallel(Agent("reader"), queue="default")
+    agent = Agent("support", tools=[fan_out], middleware=[Withhold()])
+    fake(agent, call(fan_out, task="Read"), "Secret.")
+    fake("reader", "Also secret.")
+    async with Worker([agent]):
+        events = [event async for event in (await agent.start("Go")).follow()]
+
+    assert [event.text for event in events if event.type == "text"] == ["Withheld."]

@@ -16,10 +16,10 @@ from tenuto.runtime import failures, signatures
 from tenuto.runtime.blocking import block_on, call_either, is_async, running_loop
 from tenuto.runtime.context import Context
 from tenuto.runtime.halts import NodeFailed
-from tenuto.runtime.host import Host
+from tenuto.runtime.host import Host, must_finish
 from tenuto.runtime.nesting import call_nested, nested_run
 from tenuto.runtime.scope import Scope, current_scope
-from tenuto.values import Codec, jsonable
+from tenuto.values import Codec
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -86,9 +86,7 @@ class Tool(BaseTool, Generic[P, R]):
         return signatures.return_codec(self.function) or Codec()
 
     def accept(self, input: Any) -> Any:
-        if isinstance(input, _DirectCall):
-            return {name: jsonable(value) for name, value in input.values.items()}
-        return jsonable(input)
+        return super().accept(input.values if isinstance(input, _DirectCall) else input)
 
     def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
         return self._schema.validate(arguments)
@@ -102,11 +100,15 @@ class Tool(BaseTool, Generic[P, R]):
     async def perform(self, scope: Scope, values: dict[str, Any]) -> Any:
         context = {self._context: Context(scope)} if self._context else {}
         await scope.act()
-        result = await scope.call(self.function, **values, **context)
-        # A generator has yet to do its work.
-        if isinstance(result, AsyncIterator):
-            return await scope.call(_collect, result)
-        return await scope.call(list, result) if isinstance(result, Iterator) else result
+        token = must_finish.set(must_finish.get() or not self.idempotent)
+        try:
+            result = await scope.call(self.function, **values, **context)
+            # A generator has yet to do its work.
+            if isinstance(result, AsyncIterator):
+                return await scope.call(_collect, result)
+            return await scope.call(list, result) if isinstance(result, Iterator) else result
+        finally:
+            must_finish.reset(token)
 
     def _outside_a_run(self) -> Callable[P, R]:
         """A thread that a step starts by itself is outside the run, and must not skip approval."""

@@ -69,10 +69,10 @@ def _obstacle(run: Run[Any], address: str) -> str | None:
             f"Run {run.id} cannot go on without its code. A worker or the next run(id=...) "
             f"continues it, and so does: tenuto retry {address} --app MODULE"
         )
-    if run.definition.host({}).lacks_deps(run.snapshot.record):
+    if run.definition.host({}).lacks_objects_of(run.snapshot.record):
         return (
-            f"Run {run.id} cannot go on without its deps. Continue it with "
-            f"run(id=..., deps=...), or give {run.name!r} a deps= function."
+            f"Run {run.id} cannot go on without its deps or model object. Continue it with "
+            f"run(id=..., deps=..., model=...), or give {run.name!r} a deps= function."
         )
     return None
 

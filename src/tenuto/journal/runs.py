@@ -13,7 +13,7 @@ from tenuto.journal import nodes
 from tenuto.journal.nodes import Failure
 from tenuto.journal.tables import nodes as nodes_table
 from tenuto.journal.tables import runs
-from tenuto.journal.tree import Tree, parent_of
+from tenuto.journal.tree import Tree, join, parent_of
 
 UNFINISHED = ("queued", "running", "waiting")
 
@@ -24,8 +24,11 @@ class Options(TypedDict, total=False):
     accounts: list[str]
     """The budgets above its first node."""
     depth: int
+    is_muted: bool
     model: str
     needs_deps: bool
+    needs_model: bool
+    """It was given a `Model` object, which like deps is not stored."""
     has_hooks: bool
     has_feed: bool
     trace: str
@@ -151,7 +154,8 @@ def snapshot(conn: Connection, run_id: str, *, content: bool = True) -> Snapshot
     if record.parent_id:  # A branch has no use for its siblings, which may be many.
         step = parent_of(record.path)
         wanted = ~nodes.is_within(step), nodes_table.c.path == step, nodes.is_within(record.path)
-        conditions.append(or_(*wanted))
+        items = nodes_table.c.path == join(step, "items:1")  # A map's saved list.
+        conditions.append(or_(*wanted, items))
     tree = Tree(nodes.load(conn, *conditions, content=content))
     parts = (branches_of if record.parent_id else parts_of)(conn, record)
     return Snapshot(record, tree, {part.path: part for part in parts})

@@ -63,6 +63,7 @@ def due(conn: Connection, worker: Abilities) -> list[RunRecord]:
     """Some of the runs that no queue entry stands for, and that this worker could walk."""
     needs_deps = table.c.options["needs_deps"].as_boolean().is_(True)
     begun_with_run = table.c.queue.is_(None) & (~needs_deps | runs.is_one_of(worker.with_deps))
+    begun_with_run &= table.c.options["needs_model"].as_boolean().is_not(True)
     return runs.where(
         conn,
         table.c.wake_at <= time.time(),

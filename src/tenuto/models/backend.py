@@ -4,13 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
+from tenuto.errors import TenutoError
 from tenuto.messages import Reply, Request
 
 OnDelta = Callable[[Literal["text", "reasoning"], str], None]
 """Called on the event loop with each piece of a streamed reply."""
 
 
-class CallFailed(Exception):
+class CallFailed(TenutoError):
     """One attempt gave no reply. `outcome` decides what happens to its hold."""
 
     def __init__(

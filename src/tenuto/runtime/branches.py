@@ -111,7 +111,12 @@ async def _queue(scope: Scope, node: Node, queue: str) -> None:
         name=parent.name,
         kind=parent.kind,
         input=node.input.hash,
-        options={**parent.options, "accounts": list(scope.accounts), "depth": scope.depth},
+        options={
+            **parent.options,
+            "accounts": list(scope.accounts),
+            "depth": scope.depth,
+            "is_muted": scope.is_muted,
+        },
         metadata=parent.metadata,
         queue=queue,
     )

@@ -17,7 +17,7 @@ from tenuto.journal.blobs import Blob
 from tenuto.journal.database import Database, database
 from tenuto.journal.runs import RunRecord, Snapshot
 from tenuto.models.model import Model
-from tenuto.runtime import driver, failures, nesting, queueing
+from tenuto.runtime import driver, failures, line, nesting, queueing
 from tenuto.runtime.blocking import twin
 from tenuto.runtime.estimates import Estimate, estimate_of
 from tenuto.runtime.forecasting import Outlook
@@ -30,7 +30,7 @@ from tenuto.runtime.run import Run, read_current
 from tenuto.runtime.runnable import Runnable, prepare_all
 from tenuto.runtime.scope import Scope, current_scope
 from tenuto.runtime.streaming import stream_of
-from tenuto.values import Codec, explain, jsonable
+from tenuto.values import Codec, explain
 
 T = TypeVar("T", covariant=True)
 
@@ -62,7 +62,7 @@ class Definition(Runnable, Generic[T]):
 
     def accept(self, input: Any) -> Any:
         if self.input_codec is None:
-            return jsonable(input)
+            return super().accept(input)
         try:
             return self.input_codec.storable(input).data
         except ValidationError as error:
@@ -162,7 +162,9 @@ class Definition(Runnable, Generic[T]):
         db = database()
         record, given, caps = await self._first_row(db, launch, host, input)
         await prepare_all(self, host.model or record.options.get("model"))
+        behind = await line.left_behind(db, record)
         snapshot = await driver.hosted(host, _begin(db, record, given, caps, host, input is None))
+        await line.serve(db, behind, host)
         return Run[T](db, snapshot, host).checked()
 
     async def _first_row(
@@ -205,6 +207,9 @@ async def _begin(
         is_new = run.ticket == host.ticket
         if run.created_at == record.created_at and not run.epoch and run.queue is None:
             host.run_id = run.id  # It waits its turn in a conversation.
-        if run.queue is None and not run.is_finished and host.lacks_deps(run):
-            raise InputError(f"Run {run.id} was begun with deps, which are not stored. Pass deps=.")
+        if run.queue is None and not run.is_finished and host.lacks_objects_of(run):
+            raise InputError(
+                f"Run {run.id} was begun with deps or a model object, which are not stored. "
+                "Pass deps= or model= again."
+            )
         return await driver.drive(db, run, host, given if is_new else None)

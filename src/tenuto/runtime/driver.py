@@ -2,12 +2,13 @@
 
 import asyncio
 import contextvars
+import time
 from collections.abc import Coroutine, Iterator
 from dataclasses import replace
 from typing import Any, TypeVar
 
 from tenuto.errors import DatabaseError, DefinitionChanged
-from tenuto.events import RunEnded, RunResumed, RunStarted
+from tenuto.events import Event, RunEnded, RunResumed, RunStarted
 from tenuto.journal import blobs, creation, feed, lifecycle, runs, waits
 from tenuto.journal.blobs import Blob
 from tenuto.journal.database import Database
@@ -89,9 +90,7 @@ async def _relay(db: Database, run: RunRecord, host: Host, after: int) -> int:
     """Pass on what a worker has saved since the run last waited. Returns the position reached."""
     _, events, position = await db.read(feed.read, run.id, after)
     if not after:
-        rests = (
-            n for n, e in enumerate(events) if isinstance(e, RunEnded) and e.status != "completed"
-        )
+        rests = (n for n, event in enumerate(events) if _is_a_rest(event))
         events = events[max(rests, default=0) :]
     for event in events:
         if not isinstance(event, RunEnded):
@@ -100,11 +99,15 @@ async def _relay(db: Database, run: RunRecord, host: Host, after: int) -> int:
     return position
 
 
+def _is_a_rest(event: Event) -> bool:
+    return isinstance(event, RunEnded) and event.status != "completed"
+
+
 async def _has_come_to_rest(db: Database, run: RunRecord, host: Host) -> bool:
     if run.blocked and run.conversation and not run.is_finished:
         head = await db.read(creation.head_of, run.conversation)
         # Nobody else may come back for a message whose process died.
-        if head and head.name == run.name and head.queue is None and not host.lacks_deps(head):
+        if head and head.name == run.name and _may_stand_in(host, head):
             stand_in = host.again()
             head = await hosted(stand_in, walk_if_free(db, head, stand_in))
         if head and head.status == "waiting":
@@ -114,6 +117,12 @@ async def _has_come_to_rest(db: Database, run: RunRecord, host: Host) -> bool:
     if run.status == "waiting":
         return run.queue is None or not await db.read(waits.only_sleeps, run.id)
     return run.is_finished
+
+
+def _may_stand_in(host: Host, head: RunRecord) -> bool:
+    """Its own sender has a head start, since it has the right deps and listeners."""
+    is_due = (head.wake_at or 0) <= time.time()
+    return is_due and head.queue is None and not host.lacks_objects_of(head)
 
 
 async def walk_if_free(db: Database, run: RunRecord, host: Host) -> RunRecord:
@@ -201,7 +210,8 @@ async def _release(walk: Walk, outcome: Outcome, error: Failure | None) -> RunRe
 def _scope(walk: Walk, node: Node) -> Scope:
     options, host = walk.run.options, walk.host
     accounts, depth = tuple(options["accounts"]), options.get("depth", 0)
-    return Scope(walk, node, accounts, depth, host.deps, listeners=host.listeners)
+    is_muted = options.get("is_muted", False)
+    return Scope(walk, node, accounts, depth, host.deps, None, host.listeners, is_muted)
 
 
 async def _enter_root(walk: Walk, input: Blob | None) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import uuid
 from collections.abc import AsyncIterator, Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +20,9 @@ if TYPE_CHECKING:
     from tenuto.models.model import Model
 
 Listener = Callable[[Event], None]
+
+must_finish = ContextVar("tenuto_must_finish", default=False)
+"""Set inside a tool that cannot run twice. A stopping worker lets its nested calls go on."""
 
 
 @dataclass(eq=False)
@@ -47,7 +51,10 @@ class Host:
         """The same definition and deps, for a further walk."""
         return Host(self.definition, self.hooks, self.deps, self.model)
 
-    def lacks_deps(self, run: RunRecord) -> bool:
+    def lacks_objects_of(self, run: RunRecord) -> bool:
+        """Whether the run was begun with deps or a `Model` object, and none is at hand."""
+        if run.options.get("needs_model") and self.model is None:
+            return True
         given = self.deps is not None or self.definition.make_deps is not None
         return run.options.get("needs_deps", False) and not given
 
@@ -63,7 +70,8 @@ class Host:
         _expire(self._work)
 
     def check(self) -> None:
-        if self.is_stopping:
+        has_grace = self.is_worker and must_finish.get() and not self._is_aborted
+        if self.is_stopping and not has_grace:
             raise Stopped
 
     async def pause(self, seconds: float) -> None:

@@ -78,6 +78,8 @@ class Launch:
         )
         if isinstance(host.model, str):
             began["model"] = host.model
+        elif host.model:
+            began["needs_model"] = True
         if trace := tracing.traceparent():
             began["trace"] = trace
         run_id = options.get("id") or default_id or secrets.token_hex(8)

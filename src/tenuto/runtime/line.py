@@ -20,7 +20,7 @@ async def left_behind(db: Database, run: RunRecord) -> list[RunRecord]:
 async def serve(db: Database, messages: list[RunRecord], host: Host) -> None:
     """Walk each whose turn has come."""
     for message in messages:
-        if host.is_stopping or host.lacks_deps(message):
+        if host.is_stopping or host.lacks_objects_of(message):
             return
         stand_in, current = host.again(), await db.read(runs.get, message.id)
         await driver.hosted(stand_in, driver.walk_if_free(db, current, stand_in))

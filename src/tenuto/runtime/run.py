@@ -240,13 +240,13 @@ class Run(Report[T]):
         record = await self._db.read(runs.get, self.id)
         host = self._host and self._host.again()
         if proceed and record.queue is None and not record.is_finished:
-            if host and not host.lacks_deps(record):
+            if host and not host.lacks_objects_of(record):
                 behind = await line.left_behind(self._db, record)
                 snapshot = await driver.hosted(host, driver.drive(self._db, record, host))
                 await line.serve(self._db, behind, host)
                 return self._at(snapshot, host).checked()
             if record.status == "queued":
-                missing = "its deps (pass deps= to load)" if host else "its definition"
+                missing = "its deps (pass deps= to load) or model" if host else "its definition"
                 message = (
                     f"Saved, but run {self.id} cannot go on here without {missing}. "
                     "A worker, or the next run(id=...), continues it."

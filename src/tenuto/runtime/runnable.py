@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from tenuto.budget.limits import Caps
 from tenuto.journal.nodes import Node
 from tenuto.journal.tree import Tree
-from tenuto.values import Codec, jsonable
+from tenuto.values import Codec, in_order, jsonable
 
 if TYPE_CHECKING:
     from tenuto.models.model import Model
@@ -32,7 +32,7 @@ class Runnable(ABC):
 
     def accept(self, input: Any) -> Any:
         """Check an input, and return the JSON data to store for it."""
-        return jsonable(input)
+        return in_order(jsonable(input), input)
 
     def storable_output(self, result: Any) -> Any:
         """What a user's function returned, in a form that its validators convert only once."""

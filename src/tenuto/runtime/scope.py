@@ -147,7 +147,11 @@ class Scope:
         """Save that a side effect is about to begin."""
         self.node.acting = self.is_acting = True
         self.walk.stage(self.node)
-        await self.walk.start()
+        try:
+            await self.walk.start()
+        except Stopped:
+            self.node.acting = self.is_acting = False
+            raise
 
     async def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call the user's code. If it swallows a nested call's halt, that is raised here."""
@@ -268,6 +272,6 @@ class Scope:
             return
         node.status = "suspended"
         self.walk.stage(node)
-        if self.is_acting and not isinstance(halt, Aborted):
+        if self.is_acting and not isinstance(halt, Stopped):  # Or its outcome is in doubt.
             node.acting = False
             await self.walk.save()

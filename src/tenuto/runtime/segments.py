@@ -105,7 +105,7 @@ class Segments:
         return driver.LOOK_AGAIN_SECONDS
 
     async def _walk(self, run: RunRecord, host: Host) -> float | None:
-        if run.parent_id is None and host.lacks_deps(run):
+        if run.parent_id is None and host.lacks_objects_of(run):
             return 0
         async with contextlib.AsyncExitStack() as stack:
             # Suspects go one at a time, so that a run which kills workers takes no other with it.

@@ -9,7 +9,6 @@ from typing import Any, Literal
 
 from tenuto import runs
 from tenuto.errors import ConfigError, RunFailed
-from tenuto.journal import creation
 from tenuto.journal import runs as records
 from tenuto.journal.database import database
 from tenuto.journal.runs import RunRecord
@@ -18,7 +17,7 @@ from tenuto.runtime.definition import Definition
 from tenuto.runtime.host import Host
 from tenuto.runtime.run import Run
 
-Onward = Literal["here", "worker", "no_definition", "no_deps"]
+Onward = Literal["here", "worker", "no_definition", "no_objects"]
 
 _WIND_DOWN_SECONDS = 30
 logger = logging.getLogger("tenuto")
@@ -46,7 +45,7 @@ class Continuer:
             return "worker"
         if (definition := self._definitions.get((record.kind, record.name))) is None:
             return "no_definition"
-        return "no_deps" if definition.host({}).lacks_deps(record) else "here"
+        return "no_objects" if definition.host({}).lacks_objects_of(record) else "here"
 
     def is_walking(self, run_id: str) -> bool:
         return any(task.get_name() == run_id for task in self._walks)
@@ -74,9 +73,5 @@ class Continuer:
         try:
             with contextlib.suppress(RunFailed):  # The run's page shows why.
                 await definition.run_on(host, None, {"id": record.id})
-            if record.conversation and not host.is_stopping:
-                head = await database().read(creation.head_of, record.conversation)
-                if head and head.status == "queued":  # Its sender was told to wait, and has gone.
-                    self.go_on(head)
         except Exception as error:
             logger.error("Run %s could not go on: %s", record.id, redact(str(error)))
