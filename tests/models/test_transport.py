@@ -1,0 +1,80 @@
+"""What the SDKs' own HTTP stack would have done for them."""
+
+import asyncio
+import gzip
+import json
+
+import pytest
+
+from tenuto import Model, Price
+from tests.support.models import ask, failure_of
+
+COMPLETION = {
+    "id": "1",
+    "object": "chat.completion",
+    "created": 0,
+    "model": "mine",
+    "choices": [
+        {"index": 0, "finish_reason": "stop", "message": {"role": "assistant", "content": "Hi."}}
+    ],
+    "usage": {"prompt_tokens": 3, "completion_tokens": 2, "total_tokens": 5},
+}
+
+
+def model_at(url):
+    return Model("mine", base_url=url, price=Price(input=1, output=1))
+
+
+@pytest.fixture
+async def proxy(monkeypatch):
+    """Answers plain requests itself, compressed, and refuses to tunnel. Yields their heads."""
+    heads = []
+
+    async def serve(reader, writer):
+        heads.append((await reader.readuntil(b"\r\n\r\n")).decode())
+        body = gzip.compress(json.dumps(COMPLETION).encode())
+        status = "403 No" if heads[-1].startswith("CONNECT") else "200 OK"
+        headers = "content-type: application/json\r\ncontent-encoding: gzip\r\nconnection: close"
+        writer.write(
+            f"HTTP/1.1 {status}\r\n{headers}\r\ncontent-length: {len(body)}\r\n\r\n".encode() + body
+        )
+        await reader.read()
+        writer.close()
+
+    async with await asyncio.start_server(serve, "127.0.0.1", 0) as server:
+        address = f"http://user:proxy-password@127.0.0.1:{server.sockets[0].getsockname()[1]}"
+        for name in ("http_proxy", "https_proxy"):
+            monkeypatch.setenv(name, address)
+        monkeypatch.setenv("no_proxy", "")
+        yield heads
+
+
+async def test_a_proxy_from_the_environment_is_used_and_a_compressed_reply_is_read(proxy):
+    answer = await model_at("http://127.0.0.1:1/v1").send(ask())
+
+    assert answer.reply.text == "Hi."
+    assert proxy[0].startswith("POST http://127.0.0.1:1/v1/chat/completions ")
+
+
+async def test_a_proxys_refusal_costs_nothing_and_shows_no_password(proxy):
+    failure = await failure_of(model_at("https://127.0.0.1:2/v1").send(ask()))
+
+    assert (failure.outcome, proxy[0].split()[0]) == ("unsent", "CONNECT")
+    assert "proxy-password" not in str(failure)
+
+
+async def test_no_proxy_is_honoured(proxy, server, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+
+    await model_at(f"{server.url}/v1").send(ask())
+
+    assert (proxy, len(server.requests)) == ([], 1)
+
+
+async def test_a_failed_handshake_costs_nothing():
+    async with await asyncio.start_server(
+        lambda _, writer: writer.close(), "127.0.0.1", 0
+    ) as plain:
+        url = f"https://127.0.0.1:{plain.sockets[0].getsockname()[1]}/v1"
+
+        assert (await failure_of(model_at(url).send(ask()))).outcome == "unsent"
