@@ -311,7 +311,7 @@ def test_folders_without_a_model(tmp_path: Path):
 
 def test_missing_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "mistralrs", None)
-    with pytest.raises(ConfigError, match=r'pip install "tenuto\[local\]"'):
+    with pytest.raises(ConfigError, match=r"pip install 'tenuto\[local\]'"):
         LocalBackend(MODEL)
 
 
