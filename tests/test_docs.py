@@ -11,6 +11,7 @@ import pytest
 
 from tenuto import configure
 from tests.support import generic
+from tests.support.hub import CHAT_MODEL, skip_without
 from tests.support.provider_server import MODELS
 
 ROOT = Path(__file__).parents[1]
@@ -30,6 +31,8 @@ async def test_the_examples_run(page, server, fake, monkeypatch, tmp_path):
     module = ModuleType("manual")
     monkeypatch.setitem(sys.modules, "manual", module)
     text = page.read_text()
+    if any(CHAT_MODEL in example for example in EXAMPLE.findall(text)):
+        skip_without(CHAT_MODEL)
 
     for example in EXAMPLE.finditer(text):
         source = "\n" * text.count("\n", 0, example.start(1)) + example[1]  # Keeps line numbers.

@@ -9,6 +9,7 @@ import pytest
 from tenuto import runs
 from tenuto.demo import TINY_MODEL
 from tests.support.cli import spawned, tenuto, wait_while_alive
+from tests.support.hub import CHAT_MODEL, skip_without
 from tests.support.provider_server import MODELS, Reject, Say
 
 HOSTED = MODELS["chat"]
@@ -34,6 +35,7 @@ def tickets(tmp_path, server):
 
 @pytest.mark.timeout(900)
 def test_the_tiny_model_answers_and_no_hosted_one_is_asked(server):
+    skip_without(CHAT_MODEL)
     # On a busy machine, the model's threads spend their time waiting for each other.
     env = {**os.environ, "TENUTO_MODEL": HOSTED, "RAYON_NUM_THREADS": "1"}
     with spawned("demo", env=env) as process:

@@ -11,6 +11,7 @@ from tenuto.knowledge import Document, KnowledgeBase
 from tenuto.models.embeddings.embedder import Embeddings
 from tenuto.settings import overridden
 from tenuto.testing import FakeEmbedder
+from tests.support.hub import EMBEDDER, skip_without
 
 HANDBOOK = """\
 # Returns
@@ -30,6 +31,7 @@ Wash wool by hand in cold water, and dry it flat.
 @pytest.mark.both_databases
 @pytest.mark.allow_model_requests
 async def test_minilm_finds_the_passage_by_its_meaning():
+    skip_without(EMBEDDER)
     kb = KnowledgeBase("handbook")
     await kb.add([Document("handbook", HANDBOOK), Document("news", "Our shop won a prize.")])
     for question, heading in [
@@ -43,6 +45,7 @@ async def test_minilm_finds_the_passage_by_its_meaning():
 
 @pytest.mark.allow_model_requests
 async def test_the_local_model_reads_all_of_each_chunk_and_off_the_loop(monkeypatch):
+    skip_without(EMBEDDER)
     kb = KnowledgeBase("long", chunk_tokens=5000)
     await kb.add(Document("a", "Zxq7-kvw9 " * 150 + "Penguins live in Antarctica."))
     from fastembed import TextEmbedding

@@ -7,16 +7,13 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from enum import StrEnum
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Annotated, Literal
 
 import pytest
-from huggingface_hub import constants
 from pydantic import BaseModel, Field
 
 from tenuto.errors import ConfigError
@@ -34,10 +31,11 @@ from tenuto.messages import (
 from tenuto.models.backend import CallFailed
 from tenuto.models.local import LocalBackend
 from tenuto.models.local.chat import chat_for
-from tenuto.models.local.hub import fetch
+from tenuto.models.local.files import fetch
 from tenuto.models.local.loading import load
+from tests.support.hub import CHAT_MODEL, serving_hub, skip_without
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODEL = CHAT_MODEL
 STORY = "Write a very long story about a dragon, in ten chapters."
 
 
@@ -92,6 +90,7 @@ def generating() -> list[threading.Thread]:
 
 @pytest.fixture(scope="module")
 def backend() -> LocalBackend:
+    skip_without(MODEL)
     return LocalBackend(MODEL, {"temperature": 0})
 
 
@@ -103,7 +102,7 @@ async def test_text_streams_on_the_loop_and_stops_at_max_tokens(backend):
     assert reply.usage.input_tokens > 10
 
 
-async def test_output_fits_its_schema_with_no_spare_whitespace():
+async def test_output_fits_its_schema_with_no_spare_whitespace(backend):
     request = ask("I was charged twice.", output=Triage.model_json_schema(), max_tokens=40)
     reply = await LocalBackend(MODEL, {"temperature": 2, "top_p": 1}).send(request, None)
     assert reply.finish == "stop"
@@ -255,47 +254,10 @@ async def test_a_folder_whose_template_takes_only_user_and_assistant_by_turns(ba
     assert reply.usage.output_tokens == 1
 
 
-@pytest.fixture
-def empty_hub(monkeypatch) -> Iterator[ThreadingHTTPServer]:
-    """A hub that knows no model. `asked` lists the requests that it got."""
-
-    class NotFound(BaseHTTPRequestHandler):
-        def do_GET(self) -> None:
-            server.asked.append(self.path)
-            self.send_response(404)
-            self.send_header("X-Error-Code", "RepoNotFound")
-            self.end_headers()
-
-        def log_message(self, *args) -> None:
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), NotFound) as server:
-        server.asked = []
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{server.server_port}")
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        yield server
-        server.shutdown()
-
-
-def test_a_cached_model_is_loaded_once_and_without_the_hub(backend, empty_hub):
-    with ThreadPoolExecutor() as pool:
+def test_a_cached_model_is_loaded_once_and_without_the_hub(backend):
+    with serving_hub() as hub, ThreadPoolExecutor() as pool:
         assert len(set(pool.map(load, [MODEL, MODEL, str(fetch(MODEL))]))) == 1
-    assert empty_hub.asked == []
-
-
-@pytest.mark.parametrize("spec", ["nobody/nothing", "not a/repo/name"])
-def test_unknown_repo(empty_hub, spec):
-    with pytest.raises(ConfigError, match="Check the name"):
-        LocalBackend(spec)
-
-
-def test_unreachable_hub(empty_hub):
-    empty_hub.shutdown()
-    empty_hub.server_close()
-    with pytest.raises(ConfigError, match="Check the connection"):
-        LocalBackend("nobody/nothing")
+    assert hub.asked == []
 
 
 def test_folders_without_a_model(tmp_path: Path):

@@ -5,6 +5,7 @@ import os
 import threading
 from collections.abc import Sequence
 from functools import cache
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tenuto.errors import ConfigError
@@ -47,35 +48,52 @@ def load(name: str, folder: str | None) -> LocalEmbeddings:
 @cache
 def _load(name: str, folder: str | None) -> LocalEmbeddings:
     library = _library()
-    known = [model["model"] for model in library.list_supported_models()]
-    if name.lower() not in map(str.lower, known):
-        raise ConfigError(
-            f"fastembed has no model named {name!r}. It has: {', '.join(sorted(known))}."
-        )
+    known = {model["model"].lower(): model for model in library.list_supported_models()}
+    if name.lower() not in known:
+        names = ", ".join(sorted(model["model"] for model in known.values()))
+        raise ConfigError(f"fastembed has no model named {name!r}. It has: {names}.")
     from huggingface_hub.constants import HF_HUB_CACHE
 
+    description = known[name.lower()]
+    # A model that the user has registered with only a URL is left for fastembed to download.
+    if not folder and description["sources"]["hf"]:
+        folder = str(_fetch(name, description))
     try:
-        # Left to itself, fastembed keeps weights in the temporary folder that all users share.
+        # Left to itself, fastembed keeps downloads in the temporary folder that all users share.
         return LocalEmbeddings(library(name, cache_dir=HF_HUB_CACHE, specific_model_path=folder))
-    except Exception as error:  # The disk, the hub's client and the runtime share no base class.
-        fix = f"the files in {folder}" if folder else "the connection to huggingface.co"
+    except Exception as error:  # The disk, the HTTP client and the runtime share no base class.
+        fix = f"the files in {folder}" if folder else f"its URL, {description['sources']['url']}"
         cause = " ".join(str(error).split())
         raise ConfigError(f"Could not load local:{name} ({cause}). Check {fix}.") from error
+
+
+def _fetch(name: str, description: dict[str, Any]) -> Path:
+    from tenuto.models.hub import HubModel
+
+    weights = [description["model_file"], *description["additional_files"]]
+    # A static model, which is a table of vectors, has no use for the tokenizer's settings.
+    settings = ["tokenizer_config.json"] if weights[0].endswith(".onnx") else []
+    return HubModel(
+        name=f"local:{name}",
+        repo=description["sources"]["hf"],
+        required=["tokenizer.json", *settings],
+        optional=["config.json", "special_tokens_map.json"],
+        weights=lambda folder: weights,
+        if_lacking="Choose another embedder.",
+        folder_example=f'Embedder("local:{name}", folder=...)',
+    ).fetch()
 
 
 @cache
 def _library() -> "type[TextEmbedding]":
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Read at import.
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     try:
         from fastembed import TextEmbedding
         from fastembed.common.model_description import ModelSource, PoolingType
-        from huggingface_hub import constants
     except ImportError:
         raise ConfigError(
             "Local embeddings need their extra: pip install 'tenuto[knowledge]'."
         ) from None
-    constants.HF_HUB_DISABLE_TELEMETRY = True  # In case it was imported earlier.
     if all(model["model"] != MINILM for model in TextEmbedding.list_supported_models()):
         TextEmbedding.add_custom_model(
             MINILM, PoolingType.MEAN, normalization=True, sources=ModelSource(hf=MINILM), dim=384

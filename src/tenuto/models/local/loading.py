@@ -9,7 +9,7 @@ import mistralrs
 
 from tenuto.errors import ConfigError
 from tenuto.models.local.engine import Engine
-from tenuto.models.local.hub import fetch
+from tenuto.models.local.files import CHOOSE_ANOTHER, REQUIRED, fetch
 
 # Every CPU is fast at 32-bit floats. Above this size, halving the memory matters more.
 _WIDEN_BELOW_BYTES = 1_000_000_000
@@ -40,11 +40,11 @@ def _folder_for(spec: str) -> Path:
 
 
 def _start(name: str, folder: Path) -> Engine:
-    needed = ("config.json", "tokenizer.json", "tokenizer_config.json", "*.safetensors")
+    needed = (*REQUIRED, "*.safetensors")
     if missing := [pattern for pattern in needed if not any(folder.glob(pattern))]:
         raise ConfigError(
             f"{name} holds no model that can run here: it lacks {', '.join(missing)}. "
-            "Choose a chat model in safetensors format."
+            + CHOOSE_ANOTHER
         )
     size = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
     dtype = mistralrs.ModelDType.F32 if size < _WIDEN_BELOW_BYTES else mistralrs.ModelDType.Auto
