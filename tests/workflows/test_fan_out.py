@@ -150,8 +150,7 @@ async def test_a_replay_maps_over_the_saved_list(later):
     with pytest.raises(RunFailed) as failed:
         await flow.run()
 
-    assert (await failed.value.run.retry()).output == [{"number": 1}, {"number": 2}]
-    assert isinstance(seen[-1], Task if isinstance(later, list) else dict)
+    assert (await failed.value.run.retry()).output == [Task(number=1), Task(number=2)]
 
 
 async def test_every_item_can_wait_however_few_run_at_once():

@@ -37,7 +37,7 @@ async def test_each_step_gets_the_previous_output_and_the_last_gives_the_answer(
 def test_a_script_can_run_and_answer_without_async():
     flow = Workflow("w").step(lambda: 2).await_human("ok").step(lambda s: (s["function"], s["ok"]))
 
-    assert flow.load_sync(flow.run_sync().id).resume_sync("yes").output == [2, "yes"]
+    assert flow.load_sync(flow.run_sync().id).resume_sync("yes").output == (2, "yes")
 
 
 async def test_the_builder_leaves_the_shorter_workflow_as_it_is():

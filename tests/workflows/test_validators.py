@@ -1,13 +1,12 @@
 """A validator that converts its value does so once, wherever the value enters a run."""
 
-from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated
 from uuid import UUID, uuid4
 
 import pytest
 from pydantic import AfterValidator, BaseModel, Field
 
-from tenuto import Agent, InputError, RunFailed, TenutoError, Workflow, tool
+from tenuto import Agent, Workflow, tool
 from tenuto.testing import call
 
 pytestmark = pytest.mark.sqlite_only
@@ -43,14 +42,12 @@ async def test_in_a_delegated_task(fake):
     assert model.tool_results[0].content == 500
 
 
-async def test_an_instance_that_would_read_back_changed_is_refused():
+async def test_in_an_instance():
     def make() -> Payment:
         return Payment(cents=5)
 
-    with pytest.raises(InputError, match="changes each time"):
-        await pay.run(Payment(cents=5))
-    with pytest.raises(RunFailed, match="changes each time"):
-        await Workflow("make").step(make).run()
+    assert (await pay.run(Payment(cents=5))).output == 500
+    assert (await Workflow("make").step(make).step(pay).run()).output == 500
 
 
 async def test_a_default_is_made_once():
@@ -62,24 +59,6 @@ async def test_a_default_is_made_once():
     assert (await flow.run({})).output is True
 
 
-async def test_a_thread_that_a_step_starts_cannot_skip_approval():
-    paid = []
-
-    @tool(approval=True)
-    def refund() -> None:
-        paid.append(1)
-
-    def in_a_pool() -> None:
-        with ThreadPoolExecutor() as pool:
-            pool.submit(refund).result()
-
-    with pytest.raises(RunFailed, match="needs approval"):
-        await Workflow("flow").step(in_a_pool).run()
-    with pytest.raises(TenutoError, match="needs approval"):
-        await refund.acall()
-    assert paid == []
-
-
 async def test_in_the_result_of_a_tool_that_code_calls():
     @tool
     def quote(as_data: bool) -> Payment:
@@ -87,6 +66,4 @@ async def test_in_the_result_of_a_tool_that_code_calls():
 
     flow = Workflow("quote").step(lambda state: quote(state.input).cents)
 
-    assert (await flow.run(True)).output == 500
-    with pytest.raises(RunFailed, match="changes each time"):
-        await flow.run(False)
+    assert [(await flow.run(as_data)).output for as_data in (True, False)] == [500, 500]

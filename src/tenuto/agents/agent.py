@@ -13,7 +13,7 @@ from tenuto.agents.delegation import MAX_DEPTH
 from tenuto.agents.loop import Loop
 from tenuto.agents.middleware import Middleware, around, through, withholds_text
 from tenuto.agents.model_calls import MESSAGES
-from tenuto.agents.output import FinalAnswer, Output
+from tenuto.agents.output import Output
 from tenuto.agents.prompts import prompt_from
 from tenuto.agents.tool_calls import CallToTool
 from tenuto.agents.toolbox import Toolbox, Tools
@@ -32,7 +32,7 @@ from tenuto.runtime.hooks import Hook
 from tenuto.runtime.interception import intercepted
 from tenuto.runtime.scope import Scope
 from tenuto.settings import settings
-from tenuto.values import Dumped, as_text, clean_text
+from tenuto.values import Saved, as_text, clean_text
 
 T = TypeVar("T", default=str, covariant=True)
 
@@ -127,10 +127,11 @@ class Agent(Definition[T]):
             if not each.ready:
                 await in_thread(each.prepare)
 
-    def accept(self, input: Any) -> Any:
-        if input is None and self.input_codec is None:
+    def save_input(self, valid: Any) -> Saved:
+        if valid is None and self.input_codec is None:
             raise InputError(f"The agent {self.name!r} needs an input.")
-        return super().accept(input)
+        # Only a model reads it, so its plain form is all that there is to keep.
+        return self._codec.show(valid, f"The input of {self.name!r}")
 
     async def execute(self, scope: Scope, input: Any) -> Any:
         scope.depth += 1
@@ -139,27 +140,23 @@ class Agent(Definition[T]):
         is_heard = not scope.is_muted
         scope.is_muted = scope.is_muted or self._withholds_text
         has_proceeded = False
-        said: FinalAnswer | None = None
+        said: list[Any] = []
 
         async def converse(prompt: Prompt) -> Any:
-            nonlocal has_proceeded, said
+            nonlocal has_proceeded
             if has_proceeded:
                 raise TenutoError("Middleware may proceed with a run only once.")
             has_proceeded = True
             async with self.toolbox.open() as tools:
                 opening = await self._opening(scope, prompt, tools)
-                said = await Loop(self, scope, tools).run(opening)
-            return said.value
+                said.append(await Loop(self, scope, tools).run(opening))
+            return said[0]
 
         prompt = prompt_from(scope.node.given)
         answer = await through(scope, around(self.middleware, "run"), "run", prompt, converse)
         if is_heard and scope.is_muted:
             scope.ending.append(TextDelta(path=scope.path, agent=self.name, text=as_text(answer)))
-        return (
-            self.output_codec.storable(Dumped(said.data))
-            if said and answer is said.value
-            else answer
-        )
+        return self.save_output(answer, is_valid=bool(said) and answer is said[0])
 
     @cached_property
     def _withholds_text(self) -> bool:

@@ -7,11 +7,13 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, StrictBool, model_validator
 
 from tenuto.errors import ConfigError, ToolError
+from tenuto.journal import waits
 from tenuto.runtime.context import Context
 from tenuto.runtime.runnable import Runnable
 from tenuto.runtime.scope import Scope
 from tenuto.runtime.signatures import context_parameter
 from tenuto.runtime.waiting import wait_for
+from tenuto.values import Saved
 
 Approval = bool | Callable[..., Any]
 
@@ -37,7 +39,6 @@ class Outcome(BaseModel):
         return self
 
 
-_RUN = Outcome(rerun=True)
 _OUTCOME_SCHEMA = {
     "type": "object",
     "properties": {"rerun": {"const": True}, "result": {}},
@@ -91,10 +92,10 @@ def was_asked(scope: Scope) -> bool:
     return scope.tree.child(scope.node, "approval") is not None
 
 
-async def approved_arguments(
+async def approval(
     scope: Scope, tool: Runnable, arguments: dict[str, Any], parameters: dict[str, Any]
-) -> dict[str, Any]:
-    """Exactly those that the approver saw or wrote. Raises `ToolError` on a denial."""
+) -> Saved:
+    """Wait until the call is approved, and return the verdict. Raises `ToolError` on a denial."""
     wait = await wait_for(
         scope,
         "approval",
@@ -108,23 +109,27 @@ async def approved_arguments(
     if not verdict.approved:
         scope.causes.append(wait.path)
         raise ToolError(f"The call to {tool.name} was denied. {verdict.reason}".strip())
-    seen: dict[str, Any] = wait.noted("arguments")
-    if verdict.arguments is None or verdict.arguments == seen:
-        return seen
-    scope.node.note(edited=verdict.arguments)
-    return verdict.arguments
+    return waits.value_of(wait)
 
 
-async def outcome_of_crash(scope: Scope, tool: Runnable, arguments: Any) -> Outcome:
-    """What a person says of the last attempt that a crash cut short. With none, it is to run."""
-    node = scope.node
-    if node.acting:  # The count takes over from the flag, in the same row.
+def shown_arguments(scope: Scope) -> dict[str, Any]:
+    """Those that the approver saw."""
+    wait = scope.tree.child(scope.node, "approval")
+    return dict(wait.noted("arguments")) if wait else {}
+
+
+async def outcome_in_doubt(scope: Scope, tool: Runnable, arguments: Any) -> Saved | None:
+    """What a person says of the last attempt, if that may have acted and left no result."""
+    node, unsaved = scope.node, scope.node.noted("unsaved")
+    if node.acting or unsaved:  # The count takes over from the flag, in the same row.
         node.acting = False
-        node.note(crashes=(node.noted("crashes") or 0) + 1)
+        node.note(crashes=(node.noted("crashes") or 0) + 1, unsaved=None)
         scope.walk.stage(node)
     if not (crashes := node.noted("crashes")):
-        return _RUN
+        return None
     reason = f"The process stopped inside {tool.name}, which may or may not have taken effect"
+    if unsaved:
+        reason = f"{tool.name} has run, and left no usable result. {unsaved}"
     wait = await wait_for(
         scope,
         f"outcome:{crashes}",
@@ -135,7 +140,7 @@ async def outcome_of_crash(scope: Scope, tool: Runnable, arguments: Any) -> Outc
         schema=_OUTCOME_SCHEMA,
         typed=node.kind == "tool",  # Python code, unlike a model, relies on the result's type.
     )
-    return Outcome.model_validate(wait.result["value"])
+    return waits.value_of(wait)
 
 
 def _verdict_schema(parameters: dict[str, Any]) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from tenuto.runtime.definition import Definition
 from tenuto.runtime.halts import NodeFailed
 from tenuto.runtime.runnable import Runnable
 from tenuto.runtime.scope import Scope
-from tenuto.values import Codec, Dumped
+from tenuto.values import Codec, Saved
 
 MAX_DEPTH = 8
 """How many agents may be inside one another."""
@@ -26,6 +26,13 @@ class Task(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     task: str = Field(min_length=1)
+
+
+class _Arguments(dict[str, Any]):
+    """A call's arguments as JSON data, which is what an approval predicate sees."""
+
+    task: Saved
+    """The child's input, validated once."""
 
 
 class Delegate(BaseTool):
@@ -53,7 +60,9 @@ class Delegate(BaseTool):
             f"Delegate to the {child.name} {child.kind}. It sees nothing of this conversation, "
             "so give it a clear, self-contained task."
         )
-        self.spec = ToolSpec(self.name, description, self._arguments.schema)
+        self.spec = ToolSpec(
+            self.name, description, self._arguments.json_schema(names_required=True)
+        )
         self.gate = Gate(approval, self.name, self.spec.parameters["properties"])
         self.alone = alone
 
@@ -61,16 +70,26 @@ class Delegate(BaseTool):
         return {self.child.name: self.child}
 
     def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        values: dict[str, Any] = self._arguments.storable(Dumped(arguments)).data
+        return self._with_task(self._arguments.read(arguments))
+
+    def validate_objects(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        return self._with_task(self._arguments.validate(arguments))
+
+    def _with_task(self, valid: Any) -> _Arguments:
+        values = _Arguments(self._arguments.dump(valid))
+        try:
+            values.task = self.child.save_input(valid.task if self._is_wrapped else valid)
+        except InputError as error:
+            raise ToolError(str(error)) from None
         return values
 
     async def perform(self, scope: Scope, values: dict[str, Any]) -> Any:
         child = self.child
         if scope.depth >= MAX_DEPTH:
             raise ToolError(f"Delegation stops at depth {MAX_DEPTH}. Answer without {child.name}.")
-        task = values["task"] if self._is_wrapped else values
+        assert isinstance(values, _Arguments)
         try:
-            answer = await scope.enter(child.name, child, task, state=None)
+            answer = await scope.enter(child.name, child, values.task, state=None)
         except InputError as error:
             raise ToolError(str(error)) from None
         except NodeFailed as failed:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from tenuto.agents.middleware import around
 from tenuto.agents.model_calls import ModelCalls
-from tenuto.agents.output import BadReply, FinalAnswer, correction
+from tenuto.agents.output import BadReply, correction
 from tenuto.agents.prompts import presented
 from tenuto.agents.tool_calls import CallToTool, RefusedCall, run_calls
 from tenuto.agents.turns import take_turn
@@ -29,7 +29,7 @@ class Loop:
         self._tools = tools
         self._calls = ModelCalls(agent.name, agent.models(scope.walk.model))
 
-    async def run(self, request: Request) -> FinalAnswer:
+    async def run(self, request: Request) -> Any:
         agent, scope = self._agent, self._scope
         middleware = around(agent.middleware, "model")
         step = reasks = 0
@@ -65,7 +65,7 @@ class Loop:
         names = (call.name for call in reply.tool_calls)
         return reply.finish == "stop" and not all(map(self._agent.output.is_answer, names))
 
-    def _read(self, reply: Reply) -> FinalAnswer:
+    def _read(self, reply: Reply) -> Any:
         answer = self._agent.output.read(reply)
         if reply.finish == "length":
             self._scope.node.note(limit="max_tokens")

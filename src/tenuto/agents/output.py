@@ -2,7 +2,6 @@
 
 import json
 import re
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -20,13 +19,6 @@ _FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL)
 
 class BadReply(Exception):
     """Its message tells the model what to put right."""
-
-
-@dataclass(frozen=True)
-class FinalAnswer:
-    value: Any
-    data: Any
-    """The JSON that the model wrote for it."""
 
 
 class Output:
@@ -49,14 +41,14 @@ class Output:
             return Codec(create_model(WRAPPER, result=(self.codec.annotation, ...)))
         return self.codec
 
-    @property
+    @cached_property
     def schema(self) -> dict[str, Any] | None:
-        return None if self.is_text else self._sent.schema
+        return None if self.is_text else self._sent.json_schema(names_required=True)
 
     def is_answer(self, call_name: str) -> bool:
         return call_name == OUTPUT_TOOL and not self.is_text
 
-    def read(self, reply: Reply) -> FinalAnswer:
+    def read(self, reply: Reply) -> Any:
         answers = [call.arguments for call in reply.tool_calls if self.is_answer(call.name)]
         usable_text = self.is_text and reply.text.strip() and not reply.tool_calls
         if reply.finish == "length" and not usable_text:
@@ -66,21 +58,19 @@ class Output:
         if not (answers or reply.text.strip()):
             raise BadReply("Your reply was empty. Give your answer.")
         if self.is_text:
-            return FinalAnswer(reply.text, reply.text)
+            return reply.text
         return self._parse(answers[0] if answers else reply.text)
 
-    def _parse(self, text: str) -> FinalAnswer:
+    def _parse(self, text: str) -> Any:
         fenced = _FENCED.fullmatch(text.strip())
         try:
             data = jsonable(json.loads(fenced[1] if fenced else text or "{}"))
-            value = self._sent.load(data)
+            value = self._sent.read(data)
         except ValidationError as error:
             raise BadReply(f"Your answer is not valid: {explain(error)}.") from None
         except (ValueError, RecursionError):
             raise BadReply("Your answer is not JSON that fits the schema.") from None
-        if self._is_wrapped:
-            return FinalAnswer(value.result, data["result"])
-        return FinalAnswer(value, data)
+        return value.result if self._is_wrapped else value
 
 
 def correction(reply: Reply, problem: BadReply) -> list[Message]:

@@ -16,7 +16,7 @@ from tenuto.messages import MAX_MESSAGE_BYTES, ToolCall, ToolResult
 from tenuto.runtime import branches, failures
 from tenuto.runtime.runnable import Runnable
 from tenuto.runtime.scope import Scope
-from tenuto.values import Codec, jsonable
+from tenuto.values import Codec, Saved, jsonable
 
 RESULTS = Codec[ToolResult](ToolResult)
 _LONGEST_NAME = 64
@@ -33,8 +33,8 @@ class CallToTool(Runnable):
         self.tool = tool
         self._middleware = middleware
 
-    def accept(self, input: ToolCall) -> Any:
-        return _arguments(input)
+    def accept(self, input: ToolCall) -> Saved:
+        return Saved(_arguments(input))
 
     def parts(self) -> Mapping[str, Runnable]:
         return self.tool.parts()
@@ -42,13 +42,13 @@ class CallToTool(Runnable):
     async def prepare(self, model: Any) -> None:
         await self.tool.prepare(model)
 
-    def check_answer(self, wait: Node, value: Any) -> None:
-        self.tool.check_answer(wait, value)
+    def check_answer(self, wait: Node, answer: Saved) -> None:
+        self.tool.check_answer(wait, answer)
 
     async def execute(self, scope: Scope, input: ToolCall) -> ToolResult:
         _announce(scope)
         try:
-            return _result(scope, input, jsonable(await self._invoke(scope)))
+            return _result(scope, input, _plain(await self._invoke(scope)))
         except ToolError as error:
             return _result(scope, input, failures.safe(str(error)), is_error=True)
 
@@ -65,7 +65,7 @@ class CallToTool(Runnable):
             has_proceeded = True
             # Saved at once, so that middleware which then waits or fails cannot cause a rerun.
             if node.output is None:
-                result = jsonable(await self.tool.invoke(scope, jsonable(call.arguments)))
+                result = _plain(await self.tool.invoke(scope, jsonable(call.arguments)))
                 node.output, node.acting = Blob.of(_within_limit(result)), False
                 scope.walk.stage(node)
                 await scope.walk.save()
@@ -82,8 +82,8 @@ class RefusedCall(Runnable):
         self.name = failures.safe(name[:_LONGEST_NAME])
         self._reason = reason
 
-    def accept(self, input: ToolCall) -> Any:
-        return _arguments(input)
+    def accept(self, input: ToolCall) -> Saved:
+        return Saved(_arguments(input))
 
     async def execute(self, scope: Scope, input: ToolCall) -> ToolResult:
         _announce(scope)
@@ -112,6 +112,10 @@ def _arguments(call: ToolCall) -> Any:
         return jsonable(json.loads(call.arguments.strip() or "{}"))
     except (ValueError, RecursionError):
         return call.arguments
+
+
+def _plain(result: Any) -> Any:
+    return result.data if isinstance(result, Saved) else jsonable(result)
 
 
 def _announce(scope: Scope) -> None:

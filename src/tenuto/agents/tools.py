@@ -2,14 +2,17 @@
 
 import functools
 import inspect
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 from tenuto.agents.approvals import Approval, Gate
 from tenuto.agents.base_tool import BaseTool
 from tenuto.checks import check_name
-from tenuto.errors import TenutoError, ToolError
+from tenuto.errors import InputError, TenutoError, ToolError
+from tenuto.journal.blobs import Blob
+from tenuto.journal.nodes import Node
 from tenuto.messages import ToolSpec
 from tenuto.models.schemas import describe_function
 from tenuto.runtime import failures, signatures
@@ -18,8 +21,11 @@ from tenuto.runtime.context import Context
 from tenuto.runtime.halts import NodeFailed
 from tenuto.runtime.host import Host, must_finish
 from tenuto.runtime.nesting import call_nested, nested_run
+from tenuto.runtime.results import result_of
 from tenuto.runtime.scope import Scope, current_scope
-from tenuto.values import Codec
+from tenuto.values import Codec, Saved, Unreadable, drained, jsonable
+from tenuto.values.classes import is_record
+from tenuto.values.plain import is_generator
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -27,7 +33,17 @@ R = TypeVar("R")
 
 @dataclass(frozen=True)
 class _DirectCall:
+    """The arguments of a call from Python. Each generator among them has been read into a list."""
+
     values: dict[str, Any]
+    generators: frozenset[str]
+
+    @classmethod
+    def of(cls, values: dict[str, Any]) -> "_DirectCall":
+        return cls(drained(values), frozenset(k for k, v in values.items() if is_generator(v)))
+
+    def arguments(self) -> dict[str, Any]:
+        return {k: iter(v) if k in self.generators else v for k, v in self.values.items()}
 
 
 class Tool(BaseTool, Generic[P, R]):
@@ -73,7 +89,7 @@ class Tool(BaseTool, Generic[P, R]):
         if (scope := current_scope.get()) is None:
             return await call_either(self._outside_a_run(), *args, **kwargs)
         try:
-            node = await call_nested(scope, self, _DirectCall(self._bind(args, kwargs)))
+            node = await call_nested(scope, self, _DirectCall.of(self._bind(args, kwargs)))
         except NodeFailed as failed:
             if failed.error["type"] == ToolError.__name__:
                 raise ToolError(failed.error["message"]) from failed
@@ -85,30 +101,61 @@ class Tool(BaseTool, Generic[P, R]):
     def output_codec(self) -> Codec[Any]:  # type: ignore[override]
         return signatures.return_codec(self.function) or Codec()
 
-    def accept(self, input: Any) -> Any:
-        return super().accept(input.values if isinstance(input, _DirectCall) else input)
+    def accept(self, input: Any) -> Saved:
+        if isinstance(input, _DirectCall):  # The caller's objects go through, secrets included.
+            return super().accept(input.values)
+        if is_record(input) and not isinstance(input, tuple):  # A step's output, as arguments.
+            input = {name: getattr(input, name, data) for name, data in jsonable(input).items()}
+        return Codec[Any](Any, self.classes).store(input, f"The input of {self.name!r}")
+
+    @property
+    def editable(self) -> dict[str, Any]:
+        return self._schema.lenient_parameters
+
+    def classes(self) -> Iterable[type]:
+        return [*super().classes(), *self._schema.codec.classes()]
 
     def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
         return self._schema.validate(arguments)
 
-    async def execute(self, scope: Scope, input: Any) -> Any:
-        arguments = scope.node.given
-        # The caller's own objects go through, since JSON would mask a secret among them.
-        values = self._checked(arguments) | input.values if isinstance(input, _DirectCall) else None
-        return self.storable_output(await self.invoke(scope, arguments, values))
+    def validate_objects(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        return self._schema.validate_objects(arguments)
 
-    async def perform(self, scope: Scope, values: dict[str, Any]) -> Any:
+    async def execute(self, scope: Scope, input: Any) -> Saved:
+        if recovered := self._recovered(scope.node):
+            return recovered
+        node, values = scope.node, None
+        if isinstance(input, _DirectCall):
+            values = self._checked(self.validate_objects, input.values) | input.arguments()
+        elif node.saved_input.exact:
+            values = self._checked(self.validate_objects, self._objects_in(node.saved_input))
+        result = await self.invoke(scope, node.given, values)
+        return result if isinstance(result, Saved) else self.save_output(result)
+
+    async def perform(self, scope: Scope, values: dict[str, Any]) -> Saved:
         context = {self._context: Context(scope)} if self._context else {}
+        is_for_model = scope.node.kind == "tool_call"
+        save = _for_model if is_for_model else self.save_output
         await scope.act()
         token = must_finish.set(must_finish.get() or not self.idempotent)
         try:
-            result = await scope.call(self.function, **values, **context)
-            # A generator has yet to do its work.
-            if isinstance(result, AsyncIterator):
-                return await scope.call(_collect, result)
-            return await scope.call(list, result) if isinstance(result, Iterator) else result
+            returned = await result_of(scope, self.function, save, **values, **context)
         finally:
             must_finish.reset(token)
+        scope.has_acted = True
+        if isinstance(returned.outcome, Exception):
+            if is_for_model:
+                raise ToolError(f"The tool ran, but its result cannot be read: {returned.outcome}")
+            with suppress(InputError):  # Kept for a retry, in case the annotation is what is wrong.
+                scope.node.output = Blob.of(Codec[Any]().record(drained(returned.value)))
+        return returned.saved()
+
+    def _recovered(self, node: Node) -> Saved | None:
+        """A result that an earlier attempt could not save, if today's code can."""
+        if node.noted("unsaved") and node.output:
+            with suppress(InputError, Unreadable):
+                return self.save_output(self._objects_in(node.saved_output))
+        return None
 
     def _outside_a_run(self) -> Callable[P, R]:
         """A thread that a step starts by itself is outside the run, and must not skip approval."""
@@ -130,8 +177,8 @@ class Tool(BaseTool, Generic[P, R]):
         return dict(bound.arguments)
 
 
-async def _collect(items: AsyncIterator[Any]) -> list[Any]:
-    return [item async for item in items]
+def _for_model(result: Any) -> Saved:
+    return Saved(jsonable(result if type(result) is str else drained(result)))
 
 
 @overload

@@ -12,6 +12,7 @@ from tenuto.models.replies import tidy
 from tenuto.runtime.report import REPLIES
 from tenuto.runtime.runnable import Runnable
 from tenuto.runtime.scope import Scope
+from tenuto.values import Saved
 
 
 async def take_turn(
@@ -37,8 +38,8 @@ class _WrappedTurn(Runnable):
         self._calls = calls
         self._middleware = middleware
 
-    def accept(self, input: Any) -> None:
-        return None  # Each call stores the request that it sent.
+    def accept(self, input: Any) -> Saved:
+        return Saved(None)  # Each call stores the request that it sent.
 
     async def execute(self, scope: Scope, input: Request) -> Reply:
         numbers = count(1)

@@ -52,7 +52,8 @@ def _read_as(definition: Definition[Any], text: str) -> Any:
             return json_of(text, "The input") if is_data else text
         return text
     with suppress(InputError):
-        return definition.accept(text)
+        definition.accept(text)
+        return text
     value = value_of(text, "The input")
     if isinstance(value, str) and (fields := codec.schema.get("properties")):
         raise InputError(f"{definition.name!r} takes a JSON object with: {', '.join(fields)}.")

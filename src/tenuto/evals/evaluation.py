@@ -187,7 +187,7 @@ class _Sitting:
         try:
             run = await attempts.run(
                 self._definition,
-                example.input,
+                example.saved,
                 (candidate.version, key),
                 model=candidate.model,
                 deps=self._deps,
@@ -209,7 +209,7 @@ def _numbered(examples: list[Example]) -> Iterator[tuple[int, tuple[str, int], E
     """A case is known by its input, so that files can be reordered and labels put right."""
     seen: Counter[str] = Counter()
     for number, example in enumerate(examples, 1):
-        digest = fingerprint(example.input)
+        digest = fingerprint(example.input, (example.saved.exact or {}).get("value"))
         seen[digest] += 1
         yield number, (digest, seen[digest]), example
 

@@ -9,6 +9,7 @@ from tenuto.errors import InputError
 from tenuto.evals.cases import read_cases
 from tenuto.journal.blobs import Blob
 from tenuto.runtime.definition import Definition
+from tenuto.values import Saved
 from tenuto.workflows.sequence import StepSequence
 
 Cases = str | Path | Iterable[tuple[Any, Any] | Mapping[str, Any]]
@@ -25,6 +26,8 @@ class Example:
     """As JSON data."""
     expected: Any
     row: Mapping[str, Any]
+    saved: Saved
+    """The input as its run gets it."""
 
 
 def examples_of(
@@ -50,10 +53,12 @@ def examples_of(
             wanted = row.get(EXPECTED if is_pair else expected or EXPECTED)
             if needs_expected and _is_blank(wanted):
                 raise InputError("It has no expected value.")
-            stored = Blob.of(definition.accept(given), "The input").value
+            saved = Blob.of(definition.accept(given), "The input").saved
         except InputError as error:
             raise InputError(f"{place}: {error}") from None
-        examples.append(Example(place, stored, None if _is_blank(wanted) else wanted, row))
+        examples.append(
+            Example(place, saved.data, None if _is_blank(wanted) else wanted, row, saved)
+        )
     return examples
 
 

@@ -15,6 +15,7 @@ from tenuto.journal.dialects import upsert
 from tenuto.journal.prepared import Prepared
 from tenuto.journal.tables import blobs
 from tenuto.messages import MAX_MESSAGE_BYTES
+from tenuto.values import Saved
 
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
@@ -27,22 +28,32 @@ def digest(text: str) -> str:
 class Blob:
     hash: str
     text: str = field(repr=False)
+    exact: str | None = field(default=None, repr=False)
+    """The JSON of `Saved.exact`."""
 
     @classmethod
     def of(cls, data: Any, what: str = "A value") -> Self:
-        """`data` is plain JSON data. `what` names it if it is too large."""
-        text = _encode(data)
+        """`data` is plain JSON data or `Saved`. `what` names it if it is too large."""
+        saved = data if isinstance(data, Saved) else Saved(data)
+        text = _encode(saved.data)
         if (size := len(text.encode())) > MAX_MESSAGE_BYTES:
             raise InputError(
                 f"{what} takes {size:,} bytes, and the limit is {MAX_MESSAGE_BYTES:,}. "
                 "Keep it elsewhere and pass a reference."
             )
-        return cls(digest(text), text)
+        if saved.exact is None:
+            return cls(digest(text), text)
+        exact = json.dumps(saved.exact, separators=(",", ":"))  # ASCII keeps a lone surrogate.
+        return cls(digest(f"{text}\n{exact}"), text, exact)
 
     @property
     def value(self) -> Any:
         """A fresh copy each time, so that no reader can change what another sees."""
         return json.loads(self.text)
+
+    @property
+    def saved(self) -> Saved:
+        return Saved(self.value, json.loads(self.exact) if self.exact else None)
 
 
 @Prepared
@@ -58,7 +69,7 @@ def store(conn: Connection, values: Collection[Blob]) -> None:
     if values:
         now = time.time()
         rows = [
-            {"hash": blob.hash, "text": blob.text, "used_at": now}
+            {"hash": blob.hash, "text": blob.text, "exact": blob.exact, "used_at": now}
             for blob in sorted(values, key=lambda blob: blob.hash)
         ]
         _store.each(conn, rows)
@@ -68,6 +79,6 @@ def fetch(conn: Connection, hashes: Collection[str]) -> dict[str, Blob]:
     found: dict[str, Blob] = {}
     remaining = iter(hashes)
     while some := list(islice(remaining, 5000)):
-        rows = conn.execute(select(blobs.c.hash, blobs.c.text).where(blobs.c.hash.in_(some)))
-        found.update((hash_, Blob(hash_, text)) for hash_, text in rows)
+        query = select(*blobs.c["hash", "text", "exact"]).where(blobs.c.hash.in_(some))
+        found.update((row.hash, Blob(*row)) for row in conn.execute(query))
     return found

@@ -139,7 +139,7 @@ def _same_run(
 ) -> RunRecord:
     check_definition(existing, wanted.kind, wanted.name)
     if input and (
-        blobs.fetch(conn, [existing.input])[existing.input].value != input.value
+        not blobs.fetch(conn, [existing.input])[existing.input].saved.is_like(input.saved)
         or existing.conversation != wanted.conversation
     ):
         raise InputError(

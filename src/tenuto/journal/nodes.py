@@ -14,6 +14,7 @@ from tenuto.journal.dialects import upsert
 from tenuto.journal.prepared import Prepared
 from tenuto.journal.tables import nodes
 from tenuto.usage import Usage
+from tenuto.values import Saved
 
 NodeStatus = Literal[
     "queued",  # A branch that a worker has yet to take.
@@ -87,6 +88,14 @@ class Node:
     @property
     def result(self) -> Any:
         return self.output.value if self.output else None
+
+    @property
+    def saved_input(self) -> Saved:
+        return self.input.saved if self.input else Saved(None)
+
+    @property
+    def saved_output(self) -> Saved:
+        return self.output.saved if self.output else Saved(None)
 
     def noted(self, key: str) -> Any:
         return self.detail.get(key) if self.detail else None

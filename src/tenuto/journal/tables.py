@@ -129,6 +129,7 @@ blobs = Table(
     Column("hash", Text, primary_key=True),
     _required("used_at", Double),
     _required("text", Text),
+    Column("exact", Text),
 )
 
 budgets = Table(
@@ -169,6 +170,7 @@ mail = Table(
     _required("payload", Text),
     Column("sender", Text),
     _required("delivered", Boolean),
+    Column("exact", Text),
 )
 
 feed = Table(

@@ -16,15 +16,29 @@ from tenuto.journal.progress import Batch
 from tenuto.journal.runs import RunRecord
 from tenuto.journal.tables import mail
 from tenuto.journal.tables import nodes as table
+from tenuto.values import Saved
 
 
 class Answer(TypedDict, total=False):
     """A wait's output."""
 
     value: Any
+    exact: str
+    """As in `Blob`, where the value has an exact form."""
     by: str | None
     timed_out: bool
     ticket: str
+
+
+def answer_with(value: Blob, by: str | None) -> Answer:
+    answer = Answer(value=value.value, by=by)
+    return answer | {"exact": value.exact} if value.exact else answer
+
+
+def value_of(wait: Node) -> Saved:
+    """What an answered wait was given."""
+    answer = wait.result
+    return Saved(answer["value"], json.loads(answer.get("exact", "null")))
 
 
 def open_wait(conn: Connection, batch: Batch, wait: Node, opened: WaitOpened) -> Node:
@@ -97,6 +111,7 @@ def send(
     if waiting:
         check(waiting[0])
     row = {"run_id": run_id, "id": event_id, "name": name, "payload": payload.text, "sender": by}
+    row |= {"exact": payload.exact}
     conn.execute(insert(mail), {**row, "position": len(kept), "delivered": False})
     _deliver_mail(conn, run, waiting, wake=True)
 
@@ -159,7 +174,7 @@ def _deliver_mail(conn: Connection, run: RunRecord, waiting: list[Node], *, wake
     for letter in conn.execute(unread.order_by(mail.c.position)).all():
         if wait := next((wait for wait in waiting if _awaits(wait, letter.name)), None):
             waiting.remove(wait)
-            value = json.loads(letter.payload)
-            _close(conn, wait, {"value": value, "by": letter.sender}, wake=wake)
+            value = Blob("", letter.payload, letter.exact)
+            _close(conn, wait, answer_with(value, letter.sender), wake=wake)
             this = mail.c.run_id == run_id, mail.c.id == letter.id
             conn.execute(update(mail).where(*this).values(delivered=True))

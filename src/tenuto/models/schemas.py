@@ -2,18 +2,18 @@
 
 import functools
 import inspect
-import json
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
 import docstring_parser
-from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, create_model
+from pydantic import ConfigDict, Field, PydanticUserError, create_model
 from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 
 from tenuto.errors import ConfigError
+from tenuto.values import Codec
 
 _CONFIG = ConfigDict(extra="forbid", val_json_bytes="base64", ser_json_bytes="base64")
 _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
@@ -23,13 +23,25 @@ _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONL
 class FunctionSchema:
     description: str
     parameters: dict[str, Any]
-    _model: type[BaseModel] = field(repr=False)
+    codec: Codec[Any] = field(repr=False)
     _names: dict[str, str] = field(repr=False)
     """The parameter behind each field of the model."""
 
+    @functools.cached_property
+    def lenient_parameters(self) -> dict[str, Any]:
+        """`parameters`, where a union's member need not be named."""
+        schema = self.codec.json_schema(names_required=False, generator=_WithoutTitles)
+        return {key: part for key, part in schema.items() if key != "title"}
+
     def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """Keyword arguments for the function, from JSON data. Raises `ValidationError`."""
-        values = self._model.model_validate_json(json.dumps(arguments))
+        return self._keywords(self.codec.read(arguments, by_name=False))
+
+    def validate_objects(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """`validate`, for arguments that Python code gave."""
+        return self._keywords(self.codec.validate(arguments))
+
+    def _keywords(self, values: Any) -> dict[str, Any]:
         return {name: getattr(values, key) for key, name in self._names.items()}
 
 
@@ -52,8 +64,8 @@ def describe_function(fn: Callable[..., Any], *, skip: Collection[str] = ()) -> 
             names[key] = name
             fields[key] = _field(parameter, _annotation(parameter, target, label), notes.get(name))
     try:
-        model = create_model("Arguments", __config__=_CONFIG, **fields)
-        parameters = model.model_json_schema(schema_generator=_WithoutTitles)
+        codec: Codec[Any] = Codec(create_model("Arguments", __config__=_CONFIG, **fields))
+        parameters = codec.json_schema(names_required=True, generator=_WithoutTitles)
     except PydanticUserError as error:
         reason = error.message.splitlines()[0].partition(". Set ")[0]
         raise ConfigError(
@@ -61,7 +73,7 @@ def describe_function(fn: Callable[..., Any], *, skip: Collection[str] = ()) -> 
             "Use plain types, dataclasses or Pydantic models, and pass other objects as deps."
         ) from None
     del parameters["title"]
-    return FunctionSchema(description, parameters, model, names)
+    return FunctionSchema(description, parameters, codec, names)
 
 
 class _WithoutTitles(GenerateJsonSchema):

@@ -14,7 +14,7 @@ from tenuto.runtime import shape
 from tenuto.runtime.runnable import Runnable, reachable
 from tenuto.runtime.views import Wait
 from tenuto.runtime.waiting import objection, wait_id
-from tenuto.values import explain
+from tenuto.values import Codec, Saved, Unreadable, Unsavable, drained, explain
 
 _HOW_TO_ANSWER = {
     "approval": "a tool call that needs approve or deny",
@@ -65,13 +65,21 @@ def find_wait(
     return matches[0]
 
 
-def check_answer(snapshot: Snapshot, definition: Runnable | None, wait: Node, value: Any) -> None:
+def as_answer(value: Any, what: str) -> Saved:
+    """It is read back later, with the type that its wait declares."""
+    try:
+        return Codec.around(value := drained(value)).store(value, what)
+    except Unsavable as refusal:
+        raise AnswerRefused(str(refusal)) from None
+
+
+def check_answer(snapshot: Snapshot, definition: Runnable | None, wait: Node, value: Saved) -> None:
     """By the wait's own type where the definition is at hand, else by its stored JSON Schema."""
     asker = None
     if definition and snapshot.tree.get(wait.path):
         asker = shape.lineage(definition, snapshot.tree, wait.path, {})[-1]
     if asker is None:
-        _check_schema(wait, value)
+        _check_schema(wait, value.data)
     elif problem := objection(asker, wait, value):
         raise misfit(wait.name, problem)
 
@@ -88,15 +96,17 @@ def _check_schema(wait: Node, value: Any) -> None:
         raise misfit(wait.name, problem.removeprefix(": "))
 
 
-def check_event(definition: Runnable | None, event: str, payload: Any) -> None:
+def check_event(definition: Runnable | None, event: str, payload: Saved) -> None:
     """Refuse a payload that fits none of the steps in sight that await this event."""
     codecs = [c for r in (reachable(definition) if definition else ()) if (c := r.awaits(event))]
     problems = []
     for codec in codecs:
         try:
-            codec.load(payload)
+            codec.receive(payload)
         except ValidationError as error:
             problems.append(explain(error))
+        except Unreadable as error:
+            problems.append(str(error))
     if codecs and len(problems) == len(codecs):
         raise misfit(event, problems[0])
 

@@ -5,12 +5,19 @@ from typing import Any
 
 from tenuto.runtime.runnable import Runnable
 from tenuto.runtime.scope import Scope
+from tenuto.values import Codec
 
 
 class Decision(Runnable):
     kind = "decision"
 
-    def __init__(self, name: str, decide: Callable[[Scope], Awaitable[Any]]) -> None:
+    def __init__(
+        self,
+        name: str,
+        decide: Callable[[Scope], Awaitable[Any]],
+        codec: Codec[Any] = Runnable.output_codec,
+    ) -> None:
+        self.output_codec = codec
         self.name = name
         self._decide = decide
 

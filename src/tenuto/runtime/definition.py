@@ -30,9 +30,11 @@ from tenuto.runtime.run import Run, read_current
 from tenuto.runtime.runnable import Runnable, prepare_all
 from tenuto.runtime.scope import Scope, current_scope
 from tenuto.runtime.streaming import stream_of
-from tenuto.values import Codec, explain
+from tenuto.values import Codec, Saved, explain
 
 T = TypeVar("T", covariant=True)
+
+_ANY = Codec[Any]()
 
 
 class Definition(Runnable, Generic[T]):
@@ -60,13 +62,19 @@ class Definition(Runnable, Generic[T]):
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r})"
 
-    def accept(self, input: Any) -> Any:
-        if self.input_codec is None:
-            return super().accept(input)
+    def accept(self, input: Any) -> Saved:
         try:
-            return self.input_codec.storable(input).data
+            return self.save_input(self._codec.validate(input))
         except ValidationError as error:
             raise InputError(f"The input does not fit {self.name!r}: {explain(error)}.") from None
+
+    def save_input(self, valid: Any) -> Saved:
+        """`accept`, for an input that has already been validated."""
+        return self._codec.store(valid, f"The input of {self.name!r}")
+
+    @property
+    def _codec(self) -> Codec[Any]:
+        return self.input_codec or _ANY
 
     async def run(self, input: Any = None, **options: Unpack[RunOptions]) -> Run[T]:
         """Run here, until the run completes or waits. Raises `RunFailed` if it fails."""
@@ -174,7 +182,7 @@ class Definition(Runnable, Generic[T]):
         if input is None and run_id and (saved := await db.read(runs.find, run_id)):
             creation.check_definition(saved, self.kind, self.name)
             return saved, Blob.of(None), caps
-        given = Blob.of(self.accept(input), "The input")
+        given = Blob.of(input if isinstance(input, Saved) else self.accept(input), "The input")
         scope = current_scope.get()
         default_id = nesting.detached_id(scope, self, given) if scope and not run_id else None
         return launch.record(host, given, default_id), given, caps

@@ -221,7 +221,7 @@ async def _enter_root(walk: Walk, input: Blob | None) -> None:
         input = input or (await walk.db.insist(blobs.fetch, [run.input]))[run.input]
         walk.tree.add(Node(run.id, "", 1, run.id, 0, run.kind, run.name, input=input))
     root = walk.tree.attempts("")[-1]
-    await _scope(walk, root).enter_at("", definition, root.given)
+    await _scope(walk, root).enter_at("", definition, root.saved_input)
 
 
 async def _enter_branch(walk: Walk) -> None:

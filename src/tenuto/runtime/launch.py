@@ -12,7 +12,7 @@ from tenuto.journal.blobs import Blob
 from tenuto.journal.runs import Options, RunRecord
 from tenuto.runtime import tracing
 from tenuto.runtime.host import Host
-from tenuto.values import as_text, jsonable
+from tenuto.values import Codec, as_text
 
 if TYPE_CHECKING:
     from tenuto.models.model import Model
@@ -102,7 +102,8 @@ class Launch:
 def _checked_metadata(metadata: Mapping[str, Any]) -> dict[str, Any]:
     if not isinstance(metadata, Mapping):
         raise InputError(f"metadata= must be a dict, not {type(metadata).__name__}.")
-    data = {check_label(key, "A metadata key"): jsonable(value) for key, value in metadata.items()}
+    named = {check_label(key, "A metadata key"): value for key, value in metadata.items()}
+    data: dict[str, Any] = Codec[Any]().show(named, "The metadata").data if named else {}
     if len(as_text(data).encode()) > MAX_METADATA_BYTES:
         raise InputError(f"A run's metadata is limited to {MAX_METADATA_BYTES:,} bytes of JSON.")
     return data

@@ -15,6 +15,7 @@ from tenuto.runtime.host import Host
 from tenuto.runtime.run import Run
 from tenuto.runtime.runnable import Runnable, prepare_all
 from tenuto.runtime.scope import Scope
+from tenuto.values import Saved, drained
 
 _MOST_SEGMENTS = 100
 _RUNS_CODE = ("agent", "decision", "function", "tool", "tool_call", "turn")
@@ -36,7 +37,8 @@ async def call_nested(
         raise TenutoError(f"Calls are nested more than {_MOST_SEGMENTS} deep.")
     if step is not None:
         check_name(step, "A step")
-    given = Blob.of(runnable.accept(input), f"The input of {runnable.name!r}")
+    input = input if isinstance(input, Saved) else drained(input)
+    given = Blob.of(input if isinstance(input, Saved) else runnable.accept(input), "The input")
 
     async def enter(path: str) -> Node:
         saved = scope.tree.get(path)

@@ -80,12 +80,14 @@ class Report(Generic[T]):
         if top is None or top.kind != "workflow":
             return {}
         found: dict[str, Any] = {}
-        previous = top.given
+        previous: Any = None
         for step in shape.declared_children(tree, top):
             part = self.definition.parts().get(step.name) if self.definition else None
             if step.status == "completed":
                 if not shape.hands_on_previous(tree, step):
                     previous = self._restore(step, part)
+                elif not found:
+                    previous = self._input(top)
                 found |= {**(previous if step.kind == "parallel" else {}), step.name: previous}
             elif step.kind == "parallel":
                 parts = part.parts() if part else {}
@@ -195,6 +197,9 @@ class Report(Generic[T]):
     def _latest(self, *kinds: str) -> list[Node]:
         tree = self.snapshot.tree
         return [node for node in self._nodes if node.kind in kinds and node is tree.get(node.path)]
+
+    def _input(self, node: Node) -> Any:
+        return self.definition.restore_input(node) if self.definition else node.given
 
     def _restore(self, node: Node, runnable: Runnable | None) -> Any:
         try:

@@ -25,7 +25,7 @@ from tenuto.runtime.host import Host
 from tenuto.runtime.report import Report
 from tenuto.runtime.runnable import prepare_all
 from tenuto.runtime.views import Wait
-from tenuto.values import Codec, jsonable
+from tenuto.values import Codec
 
 __all__ = ["NotContinued", "Run", "read_current"]
 
@@ -72,7 +72,7 @@ class Run(Report[T]):
         proceed: bool = True,
     ) -> Run[T]:
         """Let one tool call go ahead. `arguments` replaces all of the model's."""
-        edited = {} if arguments is None else {"arguments": arguments}
+        edited = {} if arguments is None else {"arguments": dict(arguments)}
         return await self._answer(wait, ("approval",), {"approved": True, **edited}, by, proceed)
 
     async def deny(
@@ -115,7 +115,7 @@ class Run(Report[T]):
     ) -> Run[T]:
         """Deliver an event to `await_event`, now or when the run gets there. An id counts once."""
         event_id = uuid.uuid4().hex if event_id is None else check_label(event_id, "An event's id")
-        data = jsonable(payload)
+        data = answers.as_answer(payload, "The event")
         answers.check_event(self.definition, check_label(event, "An event"), data)
         snapshot = await self._read_to_change()
         await self._db.write(
@@ -213,11 +213,14 @@ class Run(Report[T]):
         by: str | None,
         proceed: bool,
     ) -> Run[T]:
-        answer = waits.Answer(value=jsonable(value), by=_checked_name(by), ticket=uuid.uuid4().hex)
+        saved = answers.as_answer(value, "The answer")
+        answer = waits.answer_with(Blob.of(saved, "The answer"), _checked_name(by)) | {
+            "ticket": uuid.uuid4().hex
+        }
         snapshot = await self._read_to_change()
         wait = answers.find_wait(self.snapshot, snapshot, wanted, kinds)
         if wait.status == "waiting":
-            answers.check_answer(snapshot, self.definition, wait, answer["value"])
+            answers.check_answer(snapshot, self.definition, wait, saved)
         if refusal := await self._db.write(waits.answer, wait, answer):
             await self._apply_deadline(proceed)
             raise AnswerRefused(refusal)

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from pydantic import ValidationError
 
 from tenuto.budget.limits import Caps
+from tenuto.errors import InputError
 from tenuto.journal.nodes import Node
 from tenuto.journal.tree import Tree
-from tenuto.values import Codec, in_order, jsonable
+from tenuto.values import Codec, Saved, explain, in_order, jsonable
 
 if TYPE_CHECKING:
     from tenuto.models.model import Model
@@ -28,22 +29,29 @@ class Runnable(ABC):
 
     @abstractmethod
     async def execute(self, scope: Scope, input: Any) -> Any:
-        """Do the work. It may be called again for the same node, and its children then replay."""
+        """Do the work. It may be called again for the same node, and its children then replay.
 
-    def accept(self, input: Any) -> Any:
-        """Check an input, and return the JSON data to store for it."""
-        return in_order(jsonable(input), input)
+        A result that holds the user's own values is returned as `Saved`.
+        """
 
-    def storable_output(self, result: Any) -> Any:
-        """What a user's function returned, in a form that its validators convert only once."""
+    def accept(self, input: Any) -> Saved:
+        """Check an input, and return the form in which to store it."""
+        return Saved(in_order(jsonable(input), input))
+
+    def save_output(self, value: Any, *, is_valid: bool = False) -> Saved:
+        """Raises `InputError` for a value that is not of the declared type or cannot be saved."""
+        what, codec = f"The output of {self.name!r}", self.output_codec
         try:
-            return self.output_codec.storable(result)
-        except ValidationError:
-            return result  # Its scope says what is wrong with it.
+            return codec.store(value if is_valid else codec.validate(value), what)
+        except ValidationError as error:
+            raise InputError(f"{what} is not of its declared type: {explain(error)}.") from None
+
+    def restore_input(self, node: Node) -> Any:
+        return node.given
 
     def restore(self, tree: Tree, node: Node) -> Any:
         """The typed output of a completed node."""
-        return self.output_codec.load(node.result)
+        return self.output_codec.restore(node.saved_output)
 
     def parts(self) -> Mapping[str, Runnable]:
         """What it may run as children, by the name of their nodes."""
@@ -59,8 +67,8 @@ class Runnable(ABC):
     def check_shape(self, tree: Tree, node: Node) -> None:  # noqa: B027
         """Raise `Changed` if what this unfinished node has done cannot be continued."""
 
-    def check_answer(self, wait: Node, value: Any) -> None:  # noqa: B027
-        """Raise `ValidationError` if this does not answer a wait that it opened."""
+    def check_answer(self, wait: Node, answer: Saved) -> None:  # noqa: B027
+        """Raise `ValidationError` or `InputError` if this does not answer a wait that it opened."""
 
     def awaits(self, event: str) -> Codec[Any] | None:
         """The type of payload that it takes for this event."""

@@ -9,10 +9,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from pydantic import ValidationError
-
 from tenuto.budget.limits import Caps
-from tenuto.errors import InputError
 from tenuto.events import Event, StepFinished, StepStarted
 from tenuto.journal import accounts
 from tenuto.journal.blobs import Blob
@@ -25,7 +22,7 @@ from tenuto.runtime.host import Listener
 from tenuto.runtime.nested import NestedCalls
 from tenuto.runtime.runnable import Runnable
 from tenuto.runtime.walk import Walk
-from tenuto.values import explain
+from tenuto.values import Saved
 
 current_scope: ContextVar[Scope | None] = ContextVar("tenuto_scope", default=None)
 
@@ -57,6 +54,8 @@ class Scope:
     nested: NestedCalls = field(init=False)
     is_acting: bool = field(default=False, init=False)
     """Whether it was this walk, and not one that crashed, that set `node.acting`."""
+    has_acted: bool = field(default=False, init=False)
+    """Its side effect is over, so a failure from here on is no reason to repeat that."""
 
     def __post_init__(self) -> None:
         self.nested = NestedCalls(self.tree, self.path)
@@ -119,7 +118,8 @@ class Scope:
         if saved and any(c.kind != "model" or c.status == "completed" for c in children):
             given = saved.input
         else:
-            given = Blob.of(runnable.accept(input), f"The input of {name!r}")
+            accepted = input if isinstance(input, Saved) else runnable.accept(input)
+            given = Blob.of(accepted, f"The input of {name!r}")
         node = self.new_node(path, runnable.kind, name)
         node.input = given
         if saved and saved.status == "failed":  # What it did, or may have done, stays done.
@@ -223,15 +223,9 @@ class Scope:
 
     async def _complete(self, runnable: Runnable, value: Any) -> Any:
         node = self.node
-        earlier = node.output
-        node.output = Blob.of(runnable.output_codec.dump(value), f"The output of {node.name!r}")
-        try:
-            output = runnable.restore(self.tree, node)  # A first run sees what a replay will.
-        except ValidationError as error:
-            node.output = earlier
-            raise InputError(
-                f"The output of {node.name!r} is not of its declared type: {explain(error)}."
-            ) from None
+        saved = value if isinstance(value, Saved) else runnable.output_codec.dump(value)
+        node.output = Blob.of(saved, f"The output of {node.name!r}")
+        output = runnable.restore(self.tree, node)  # A first run sees what a replay will.
         node.status = "completed"
         for wait in self.walk.waits:
             if wait.status == "waiting" and is_under(wait.path, node.path):
@@ -246,6 +240,8 @@ class Scope:
             self.causes.append(error.node.path)
         failure["causes"] = list(dict.fromkeys(self.causes))
         self.node.status, self.node.error = "failed", failure
+        if self.has_acted:
+            self.node.note(unsaved=failure["message"])
         await self._end(failure["message"])
         return NodeFailed(self.node)
 

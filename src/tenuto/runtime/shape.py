@@ -9,7 +9,7 @@ from tenuto.journal.nodes import Node
 from tenuto.journal.tree import Tree
 from tenuto.runtime.halts import Changed
 from tenuto.runtime.runnable import Runnable
-from tenuto.values import explain
+from tenuto.values import Unreadable, explain
 
 NESTED = "@"
 """Marks the path segment of a call made from plain Python."""
@@ -51,6 +51,8 @@ def restore(runnable: Runnable, tree: Tree, node: Node) -> Any:
         raise Changed(
             f"the saved output of {title(node)} no longer validates ({explain(error, 3)})"
         ) from None
+    except Unreadable as error:
+        raise Changed(f"the saved output of {title(node)} cannot be read: {error}") from None
 
 
 def restore_part(parent: Runnable, tree: Tree, child: Node) -> Any:

@@ -3,11 +3,13 @@
 import functools
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any, get_origin, get_type_hints
 
 from tenuto.runtime.context import Context
+from tenuto.runtime.runnable import Runnable
 from tenuto.values import Codec
 
 
@@ -36,8 +38,18 @@ def resolve(function: Callable[..., Any], annotation: Any) -> Any:
 def codec_for(function: Callable[..., Any], annotation: Any) -> Codec[Any] | None:
     """None if values of this type cannot be stored and read back."""
     hint = resolve(function, annotation)
-    codec: Codec[Any] = Codec(hint)
+    codec: Codec[Any] = Codec(hint, functools.partial(_classes_near, function))
     return codec if not isinstance(hint, str) and codec.is_usable else None
+
+
+def _classes_near(function: Callable[..., Any]) -> Iterator[type]:
+    """The local classes that a function closes over, and those that its agents and tools give."""
+    for cell in getattr(inspect.unwrap(function), "__closure__", None) or ():
+        with suppress(ValueError):  # The variable is not assigned yet.
+            if issubclass(type(near := cell.cell_contents), type):
+                yield near
+            elif issubclass(type(near), Runnable):
+                yield from near.output_codec.declared_classes
 
 
 def return_codec(function: Callable[..., Any]) -> Codec[Any] | None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from tenuto.errors import ToolError
+from tenuto.errors import InputError, ToolError
 from tenuto.events import WaitKind, WaitOpened
 from tenuto.journal import waits
 from tenuto.journal.blobs import digest
@@ -16,7 +16,7 @@ from tenuto.runtime.halts import Stopped, Waiting
 from tenuto.runtime.runnable import Runnable
 from tenuto.runtime.scope import Scope
 from tenuto.settings import settings
-from tenuto.values import explain
+from tenuto.values import Saved, Unreadable, explain
 
 _RECHECK_SECONDS = 1.0
 
@@ -53,8 +53,8 @@ async def wait_for(
         if wait.status != "completed":
             raise Waiting
         # A process without the definition could check the answer only against its JSON Schema.
-        answer = wait.result
-        if answer.get("timed_out") or not (refusal := objection(asker, wait, answer["value"])):
+        is_late = wait.result.get("timed_out")
+        if is_late or not (refusal := objection(asker, wait, waits.value_of(wait))):
             return wait
         again = {**(wait.detail or {}), "refusal": refusal, "id": wait_id(wait)}
         again["schema"] = detail.get("schema")
@@ -101,12 +101,12 @@ async def _sit_through(scope: Scope, wait: Node) -> None:
         wait.status, wait.output, wait.ended_at = now.status, now.output, now.ended_at
 
 
-def objection(asker: Runnable, wait: Node, value: Any) -> str | None:
+def objection(asker: Runnable, wait: Node, answer: Saved) -> str | None:
     """Why this does not answer the wait."""
     try:
-        asker.check_answer(wait, value)
+        asker.check_answer(wait, answer)
     except ValidationError as error:
         return explain(error)
-    except ToolError as error:
+    except (InputError, ToolError, Unreadable) as error:
         return str(error).rstrip(".")
     return None

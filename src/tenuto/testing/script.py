@@ -8,6 +8,7 @@ from dataclasses import replace
 from textwrap import shorten
 from typing import Any
 
+from tenuto.agents.base_tool import BaseTool
 from tenuto.agents.output import WRAPPER
 from tenuto.budget.prices import Price
 from tenuto.messages import (
@@ -38,7 +39,8 @@ def name_of(named: Any) -> str:
 
 def call(tool: Any, /, **arguments: Any) -> ToolCall:
     """A scripted call to a tool, function or sub-agent, or to a name."""
-    return ToolCall(name_of(tool), json.dumps(jsonable(arguments)))
+    schema = tool.spec.parameters if isinstance(tool, BaseTool) else {}
+    return ToolCall(name_of(tool), json.dumps(_as_model_writes(arguments, schema, schema)))
 
 
 def say(
@@ -149,7 +151,35 @@ def _as_reply(scripted: Any, request: Request) -> Reply:
     if isinstance(scripted, str) and not is_wrapped:
         return Reply((Text(scripted),))
     answer = {"result": scripted} if is_wrapped else scripted
-    return Reply((ToolCall(OUTPUT_TOOL, as_text(answer)),))
+    return Reply(
+        (ToolCall(OUTPUT_TOOL, as_text(_as_model_writes(answer, request.output, request.output))),)
+    )
+
+
+def _as_model_writes(value: Any, schema: dict[str, Any], root: dict[str, Any]) -> Any:
+    """JSON data that names a union's member wherever the schema asks for that."""
+    schema = root.get("$defs", {}).get(schema.get("$ref", "").rpartition("/")[2], schema)
+    is_list = isinstance(value, list | tuple)
+    name = f"list_of_{type(value[0]).__name__}" if is_list and value else type(value).__name__
+    for option in schema.get("anyOf", ()):
+        if list(option.get("properties", ())) == [name]:
+            return {name: _as_model_writes(value, option["properties"][name], root)}
+    data = jsonable(value)
+    for option in schema.get("anyOf", ()):
+        if (named := _as_model_writes(value, option, root)) != data:
+            return named
+    if is_list and isinstance(items := schema.get("items"), dict):
+        return [_as_model_writes(item, items, root) for item in value]
+    for key in data if isinstance(data, dict) else ():
+        part = schema.get("properties", {}).get(key) or schema.get("additionalProperties")
+        if isinstance(part, dict):
+            item = (
+                value.get(key, data[key])
+                if isinstance(value, dict)
+                else getattr(value, key, data[key])
+            )
+            data[key] = _as_model_writes(item, part, root)
+    return data
 
 
 def _content(message: Message) -> Any:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import count
 from typing import Any, Generic, TypeVar
 
@@ -12,9 +13,9 @@ from tenuto.errors import ConfigError, InputError
 from tenuto.journal.nodes import Node
 from tenuto.journal.tree import Tree
 from tenuto.runtime import shape
-from tenuto.runtime.decisions import decide, holds
+from tenuto.runtime.decisions import Decision, decide, holds
 from tenuto.runtime.scope import Scope
-from tenuto.values import as_text, explain, jsonable
+from tenuto.values import Codec, Saved, as_text, explain
 from tenuto.workflows.fields import check_functions, field_of, has_field, with_text
 from tenuto.workflows.state import State
 from tenuto.workflows.step import Control, Source, Step, named_steps
@@ -23,6 +24,7 @@ from tenuto.workflows.templates import Known, handed_on
 T = TypeVar("T")
 
 _SKIP = "skip:1"
+_FIRST = "first:1"
 
 
 class Review(BaseModel):
@@ -114,7 +116,9 @@ class Evaluate(Control):
         for number in count(1):
             local = {"task": task, "attempts": tuple(attempts)}
             if number == 1 and self.first:
-                draft = self._first_draft(state[self.first])
+                draft = await scope.enter(
+                    _FIRST, self._first_draft(partial(state.__getitem__, self.first))
+                )
             else:
                 prompt = _revision_prompt(task, attempts)
                 last = attempts[-1].draft if attempts else None
@@ -145,7 +149,9 @@ class Evaluate(Control):
         def draft(number: int) -> Any:
             if saved := tree.child(node, f"draft:{number}"):
                 return self.output_of(tree, saved)
-            return self._as_draft((result["attempts"] or [result])[0]["draft"])
+            if first := tree.child(node, _FIRST):
+                return self._drafts.restore(first.saved_output)
+            return self._drafts.load((result["attempts"] or [result])[0]["draft"])
 
         if result["skipped"]:
             return Evaluation(draft(1), None, None, True, True, ())
@@ -165,18 +171,24 @@ class Evaluate(Control):
             return False
         return await holds(scope, _SKIP, self.skip, scope.state)
 
-    def _first_draft(self, output: Any) -> Any:
-        try:
-            return self._as_draft(jsonable(handed_on(output)))
-        except ValidationError as error:
-            raise InputError(
-                f"The output of {self.first!r} is not of the type that {self.generator.name!r} "
-                f"writes, so it cannot be the first draft: {explain(error)}."
-            ) from None
+    @property
+    def _drafts(self) -> Codec[Any]:
+        return self.generator.runnable.output_codec
 
-    def _as_draft(self, data: Any) -> Any:
-        """An earlier step's output, as the type that the generator's drafts have."""
-        return self.generator.runnable.output_codec.load(data)
+    def _first_draft(self, earlier_output: Callable[[], Any]) -> Decision:
+        """Saves an earlier step's output as the type that the generator's drafts have."""
+
+        async def convert(_: Scope) -> Saved:
+            try:
+                draft = self._drafts.validate(handed_on(earlier_output()))
+            except ValidationError as error:
+                raise InputError(
+                    f"The output of {self.first!r} is not of the type that {self.generator.name!r} "
+                    f"writes, so it cannot be the first draft: {explain(error)}."
+                ) from None
+            return self._drafts.store(draft, "The first draft")
+
+        return Decision("first", convert, self._drafts)
 
     async def _judge(
         self, scope: Scope, number: int, draft: Any, local: Mapping[str, Any]

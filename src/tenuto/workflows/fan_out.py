@@ -14,10 +14,11 @@ from tenuto.errors import ConfigError, InputError
 from tenuto.journal.nodes import Node
 from tenuto.journal.tree import Tree
 from tenuto.runtime import branches, shape
-from tenuto.runtime.decisions import decide
+from tenuto.runtime.decisions import Decision
 from tenuto.runtime.halts import NodeFailed
 from tenuto.runtime.scope import Scope
-from tenuto.workflows.fields import as_saved, check_functions
+from tenuto.values import Codec, Saved, drained
+from tenuto.workflows.fields import check_functions, typed_like
 from tenuto.workflows.state import State
 from tenuto.workflows.step import Control, Step, named_steps
 from tenuto.workflows.templates import handed_on
@@ -139,16 +140,20 @@ class Map(FanOut):
                 raise
             fresh = []  # What the list was read from may be gone by now.
 
-        async def fix(_: Scope) -> list[Any]:
+        codec = Codec.around(fresh)
+
+        async def fix(_: Scope) -> Saved:
             if len(fresh) > self.max_items:
                 raise InputError(
                     f"The map {self.name!r} has more than max_items={self.max_items} items."
                 )
-            return fresh
+            return codec.store(fresh, f"The list of {self.name!r}")
 
-        saved: list[Any] = await decide(scope, _ITEMS, fix)
-        samples = chain(fresh, repeat(fresh[-1])) if fresh else repeat(None)
-        return list(map(as_saved, saved, samples))
+        items: list[Any] = await scope.enter(_ITEMS, Decision("items", fix, codec))
+        if known and known.output and not known.output.exact:
+            samples = chain(fresh, repeat(fresh[-1])) if fresh else repeat(None)
+            return list(map(typed_like, items, samples))
+        return items
 
     async def _list(self, scope: Scope) -> list[Any]:
         listed = await scope.call(self.over, scope.state) if self.over else scope.state.previous
@@ -159,4 +164,5 @@ class Map(FanOut):
                 f"The map {self.name!r} needs a list, not {type(listed).__name__}. "
                 "Pick one with over=, as in over=lambda state: state.previous.tasks."
             )
-        return list(islice(listed, self.max_items + 1))
+        items: list[Any] = drained(list(islice(listed, self.max_items + 1)))
+        return items

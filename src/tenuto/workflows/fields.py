@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from tenuto.errors import ConfigError
 from tenuto.messages import Attachment
 from tenuto.runtime.runnable import Runnable
-from tenuto.values import Codec, as_text, jsonable
+from tenuto.values import Codec, Saved, as_text, jsonable
 
 
 def check_functions(step: str, **options: Any) -> None:
@@ -17,16 +17,21 @@ def check_functions(step: str, **options: Any) -> None:
             raise ConfigError(f"{name}= of {step!r} must be a function, not {value!r:.80}.")
 
 
-def as_saved(saved: Any, fresh: Any) -> Any:
-    """The value that the journal holds, with the type of the one that was just computed."""
-    if jsonable(fresh) == saved:
+def as_saved(saved: Saved, fresh: Any) -> Any:
+    """The value that the journal holds, given the one that was just computed in its place."""
+    return Codec.around(fresh).restore(saved) if saved.exact else typed_like(saved.data, fresh)
+
+
+def typed_like(data: Any, fresh: Any) -> Any:
+    """Plain JSON data as the type of `fresh`, for a value that was stored without its types."""
+    if jsonable(fresh) == data:
         return fresh
     codec: Codec[Any] = Codec(type(fresh))
     try:
-        typed = codec.load(saved) if codec.is_usable else saved
+        typed = codec.load(data) if codec.is_usable else data
     except ValidationError:
-        return saved
-    return typed if jsonable(typed) == saved else saved
+        return data
+    return typed if jsonable(typed) == data else data
 
 
 def field_of(value: Any, name: str) -> Any:

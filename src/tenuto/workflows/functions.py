@@ -1,18 +1,23 @@
 """Plain Python as a step."""
 
 import inspect
-from collections.abc import Callable
-from dataclasses import is_dataclass, replace
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from itertools import chain
 from typing import Any, get_origin
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
 from tenuto.errors import ConfigError, InputError
-from tenuto.runtime import signatures
+from tenuto.journal.nodes import Node
+from tenuto.runtime import shape, signatures
 from tenuto.runtime.context import Context
+from tenuto.runtime.halts import Changed
+from tenuto.runtime.results import result_of
 from tenuto.runtime.runnable import Runnable
 from tenuto.runtime.scope import Scope
-from tenuto.values import explain
+from tenuto.values import Codec, Saved, Unreadable, explain
+from tenuto.values.classes import is_record
 from tenuto.workflows.fields import as_saved
 from tenuto.workflows.state import State
 from tenuto.workflows.templates import handed_on
@@ -35,7 +40,8 @@ class Function(Runnable):
                 f"The result of {name!r} cannot be saved. Annotate it with a type that Pydantic "
                 "can validate and that is defined at the top level of its module."
             )
-        self.output_codec = codec
+        self._earlier_types: list[Any] = []
+        self.output_codec = Codec(codec.annotation, lambda: chain(codec.classes(), self._earlier()))
         self._state = signatures.parameter_for(function, State, "state")
         self._context = signatures.context_parameter(function)
         others = [
@@ -49,27 +55,38 @@ class Function(Runnable):
         self._value = others[0] if others else None
         self._value_codec = signatures.codec_for(function, others[0].annotation) if others else None
 
-    def accept(self, input: Any) -> Any:
-        return None if input is NoInput else super().accept(input)
+    def follows(self, annotations: Iterable[Any]) -> None:
+        """It may hand on values of these types without naming them."""
+        self._earlier_types += annotations
 
-    async def execute(self, scope: Scope, input: Any) -> Any:
+    def accept(self, input: Any) -> Saved:
+        if input is NoInput:
+            return Saved(None)
+        return Codec.around(input).store(input, f"The input of {self.name!r}")
+
+    async def execute(self, scope: Scope, input: Any) -> Saved:
         await scope.walk.start()
-        return self.storable_output(await self._call(scope, input))
-
-    async def _call(self, scope: Scope, input: Any) -> Any:
         if scope.tree.children(scope.path):  # Its saved calls belong to the input that it had then.
-            input = _input_of(scope.node.given, input)
+            input = _input_of(scope.node, input)
+        args, kwargs = self._arguments(scope, input)
+        return (await result_of(scope, self.function, self.save_output, *args, **kwargs)).saved()
+
+    def _earlier(self) -> Iterator[type]:
+        for codec in map(Codec[Any], self._earlier_types):
+            yield from codec.declared_classes if codec.is_usable else ()
+
+    def _arguments(self, scope: Scope, input: Any) -> tuple[list[Any], dict[str, Any]]:
         context: Context = Context(scope)
         state = replace(scope.state, context=context)
         named = {name: v for name, v in ((self._state, state), (self._context, context)) if name}
         if self._value is None or (
             input is NoInput and self._value.default is not inspect.Parameter.empty
         ):
-            return await scope.call(self.function, **named)
+            return [], named
         value = self._argument(self._value, state, input)
         if self._value.kind is inspect.Parameter.POSITIONAL_ONLY:
-            return await scope.call(self.function, value, **named)
-        return await scope.call(self.function, **{self._value.name: value}, **named)
+            return [value], named
+        return [], {self._value.name: value, **named}
 
     def _argument(self, parameter: inspect.Parameter, state: State, input: Any) -> Any:
         """With no prompt, a typed parameter gets the previous output, and an untyped the state."""
@@ -79,21 +96,22 @@ class Function(Runnable):
         codec = self._value_codec
         if codec is None or codec.annotation is Any:
             return value
-        # Validating it again would convert it twice, or lose the types of an evaluation's drafts.
-        is_record = is_dataclass(value) or isinstance(value, BaseModel)
-        if is_record and type(value) in (codec.annotation, get_origin(codec.annotation)):
-            return value
+        if is_record(value) and type(value) in (codec.annotation, get_origin(codec.annotation)):
+            return value  # A model's own validators would convert it a second time.
         try:
-            return codec.load(codec.dump(value))
+            return codec.validate(value)
         except ValidationError:
             pass  # It may be the draft that is wanted, and not the whole evaluation.
         try:
-            return codec.load(codec.dump(handed_on(value)))
+            return codec.validate(handed_on(value))
         except ValidationError as error:
             raise InputError(f"The input does not fit {self.name!r}: {explain(error)}.") from None
 
 
-def _input_of(saved: Any, fresh: Any) -> Any:
-    if saved is None:
+def _input_of(node: Node, fresh: Any) -> Any:
+    if node.given is None:
         return None if fresh is None else NoInput
-    return saved if fresh is NoInput else as_saved(saved, fresh)
+    try:
+        return as_saved(node.saved_input, None if fresh is NoInput else fresh)
+    except (Unreadable, ValidationError) as error:
+        raise Changed(f"the saved input of {shape.title(node)} cannot be read: {error}") from None

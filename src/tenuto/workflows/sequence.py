@@ -14,6 +14,7 @@ from tenuto.runtime.context import Context
 from tenuto.runtime.definition import Definition
 from tenuto.runtime.runnable import Runnable
 from tenuto.runtime.scope import Scope
+from tenuto.values import Saved
 from tenuto.workflows.fan_out import FanOut, Parallel
 from tenuto.workflows.state import Outputs, State
 from tenuto.workflows.step import Step
@@ -37,14 +38,15 @@ class StepSequence(Definition[T]):
                 "keep the result of the last one."
             )
 
-    def accept(self, input: Any) -> Any:
-        data = super().accept(input)
+    def save_input(self, valid: Any) -> Saved:
+        saved = super().save_input(valid)
+        data = saved.data
         if missing := sorted(self.needed - set(data if isinstance(data, dict) else ())):
             raise InputError(
                 f"A template in {self.name!r} uses {missing[0]!r}, so the input must be a dict "
                 "with that key. The whole input is {{ input }}."
             )
-        return data
+        return saved
 
     async def execute(self, scope: Scope, input: Any) -> Any:
         scope.node.note(steps=len(self.steps))
@@ -68,14 +70,14 @@ class StepSequence(Definition[T]):
         shape.check_order(self, tree, node, self.steps)
         shape.check_nothing_added(tree, node, self.steps)
 
-    def _input(self, node: Node) -> Any:
-        return self.input_codec.load(node.given) if self.input_codec else node.given
+    def restore_input(self, node: Node) -> Any:
+        return self._codec.restore(node.saved_input)
 
     def _latest(self, tree: Tree, node: Node, done: list[Node]) -> Any:
         for step in reversed(done):
             if not shape.hands_on_previous(tree, step):
                 return shape.restore_part(self, tree, step)
-        return self._input(node)
+        return self.restore_input(node)
 
     def _state(self, scope: Scope, before: str) -> State:
         tree, node = scope.tree, scope.node
@@ -92,4 +94,6 @@ class StepSequence(Definition[T]):
                     readers[branch.name] = partial(parallel.output_of, tree, branch)
                 names |= {id(branch.target): name for name, branch in parallel.steps.items()}
         previous = partial(self._latest, tree, node, done)
-        return State(Outputs(readers), partial(self._input, node), previous, Context(scope), names)
+        return State(
+            Outputs(readers), partial(self.restore_input, node), previous, Context(scope), names
+        )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -17,6 +17,7 @@ from tenuto.runtime import branches, shape
 from tenuto.runtime.runnable import Runnable
 from tenuto.runtime.scope import Scope
 from tenuto.runtime.signatures import name_of
+from tenuto.values import drained
 from tenuto.workflows.functions import Function, NoInput
 from tenuto.workflows.state import State
 from tenuto.workflows.templates import Known, Template, handed_on
@@ -44,8 +45,7 @@ class Source:
     async def value(self, scope: Scope, state: State) -> Any:
         if self.template:
             return self.template.render(state)
-        value = await scope.call(self._prompt, state)  # type: ignore[arg-type]
-        return list(value) if isinstance(value, Iterator) else value
+        return drained(await scope.call(self._prompt, state))  # type: ignore[arg-type]
 
 
 class _Unstartable(Runnable):
@@ -89,6 +89,8 @@ class Step:
     def check(self, known: Known) -> set[str]:
         """Raises `ConfigError` for a bad reference. Returns what an untyped input must supply."""
         needed = self.source.check(known) if self.source else set()
+        if isinstance(self.runnable, Function):
+            self.runnable.follows([known.input, *known.outputs.values()])
         return needed | (
             self.runnable.check(known) if isinstance(self.runnable, Control) else set()
         )

@@ -10,10 +10,11 @@ from pydantic import PydanticUserError, ValidationError
 from tenuto.checks import Duration, check_label, check_seconds
 from tenuto.errors import ConfigError, WaitTimedOut
 from tenuto.events import WaitKind
+from tenuto.journal import waits
 from tenuto.journal.nodes import Node
 from tenuto.runtime.scope import Scope
 from tenuto.runtime.waiting import wait_for
-from tenuto.values import Codec, Dumped, as_text, explain
+from tenuto.values import Codec, Saved, Unsavable, as_text, explain
 from tenuto.workflows.state import State
 from tenuto.workflows.step import Control, Source
 
@@ -42,16 +43,23 @@ class Question(Control):
         try:
             self._schema = self.answer_codec.schema
             if default is not NO_DEFAULT:
-                self.output_codec.load(self.output_codec.dump(default))
+                self.default = self.output_codec.store(
+                    self.output_codec.validate(default), f"The default of {name!r}"
+                )
         except PydanticUserError:
             raise ConfigError(
                 f"The schema of {name!r} must be a type that Pydantic reads."
             ) from None
         except ValidationError as error:
             raise ConfigError(f"The default of {name!r} does not fit: {explain(error)}.") from None
+        except Unsavable as refusal:
+            raise ConfigError(str(refusal)) from None
 
-    def check_answer(self, wait: Node, value: Any) -> None:
-        self.answer_codec.load(value)
+    def check_answer(self, wait: Node, answer: Saved) -> None:
+        self._saved(answer)
+
+    def _saved(self, answer: Saved) -> Saved:
+        return self.output_codec.store(self.answer_codec.receive(answer), "The answer")
 
     def awaits(self, event: str) -> Codec[Any] | None:
         return self.answer_codec if event == self.event else None
@@ -69,7 +77,7 @@ class Question(Control):
             event=self.event,
         )
         if not wait.result.get("timed_out"):
-            return self.answer_codec.storable(Dumped(wait.result["value"]))
+            return self._saved(waits.value_of(wait))
         if self.default is NO_DEFAULT:
             scope.causes.append(wait.path)
             raise WaitTimedOut(f"The wait {self.name!r} timed out. A retry waits afresh.")

@@ -1,0 +1,157 @@
+"""Python values as the plain JSON that models and people are shown."""
+
+import io
+import json
+from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
+from dataclasses import fields, is_dataclass
+from itertools import islice
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import from_json, to_json
+
+from tenuto.errors import InputError
+
+DEEPEST = 100
+WIDEST_INT = 14_000  # Python reads no more than 4,300 digits.
+MOST_ITEMS = 5_000_000
+
+_SEQUENCES = (list, tuple, set, frozenset)
+
+
+def clean_text(text: str) -> str:
+    """Replace lone surrogates, which no database, terminal or provider accepts."""
+    if text.isascii():
+        return text
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def jsonable(value: Any) -> Any:
+    """Any value as plain JSON data. What JSON has no form for becomes its `str()`."""
+    if isinstance(value, str):
+        return clean_text(str.__str__(value))
+    if isinstance(value, Iterator):
+        value = listed(value)
+    if isinstance(value, set | frozenset):
+        return in_order(list(map(jsonable, value)), value)
+    try:
+        return from_json(
+            to_json(value, bytes_mode="base64", inf_nan_mode="strings", fallback=_unknown)
+        )
+    except ValueError:
+        return _piecewise(value, ())
+
+
+def in_order(data: Any, value: Any) -> Any:
+    """`value`'s JSON data with its sets sorted, since their order differs between processes."""
+    if isinstance(data, list) and isinstance(value, _SEQUENCES) and len(data) == len(value):
+        items = list(map(in_order, data, value))
+        return sorted(items, key=json.dumps) if isinstance(value, set | frozenset) else items
+    if not isinstance(data, dict):
+        return data
+    if isinstance(value, Mapping) and list(data) == list(map(str, value)):
+        return dict(zip(data, map(in_order, data.values(), value.values()), strict=True))
+    declared = type(value).model_fields if isinstance(value, BaseModel) else {}
+    names: dict[str, str] = {
+        field.serialization_alias or name: name for name, field in declared.items()
+    }
+    return {k: in_order(item, getattr(value, names.get(k) or k, None)) for k, item in data.items()}
+
+
+def listed(items: Iterable[Any]) -> list[Any]:
+    """`list`, with a limit that an endless generator runs into."""
+    found = list(islice(items, MOST_ITEMS + 1))
+    if len(found) > MOST_ITEMS:
+        raise InputError(f"A generator or query may yield at most {MOST_ITEMS:,} items.")
+    return found
+
+
+def is_generator(value: Any) -> bool:
+    """Whether reading it uses it up. A file is not counted, since it is more than its lines."""
+    return isinstance(value, Iterator) and not isinstance(value, io.IOBase)
+
+
+def drained(value: Any, within: tuple[int, ...] = ()) -> Any:
+    """`value` with a list in place of each generator and dict view in its lists and dicts."""
+    kind = type(value)
+    if kind in (str, int, float) or id(value) in within or len(within) > DEEPEST:
+        return value
+    if kind in (list, tuple, dict):
+        within, items = (*within, id(value)), value.values() if kind is dict else value
+        new = [drained(item, within) for item in items]
+        if all(a is b for a, b in zip(new, items, strict=True)):
+            return value
+        return dict(zip(value, new, strict=True)) if kind is dict else kind(new)
+    if is_generator(value) or isinstance(value, KeysView | ValuesView | ItemsView):
+        return drained(listed(value), (*within, id(value)))
+    return value
+
+
+def _unknown(value: Any) -> Any:
+    """The `str()` of a table, an array or a query leaves most of it out."""
+    kind: Any = type(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    if hasattr(kind, "reset_index"):  # pandas
+        return _from_pandas(value)
+    for method in ("to_dicts", "to_pylist", "tolist", "to_list"):  # Polars, Arrow and NumPy
+        if hasattr(kind, method):
+            return getattr(value, method)()
+    is_text = kind.__str__ is not object.__str__ and not hasattr(kind, "filter")
+    return listed(value) if isinstance(value, Iterable) and not is_text else _shown(value)
+
+
+def _from_pandas(table: Any) -> Any:
+    is_labelled = any(table.index.names) or table.index.dtype.kind != "i"
+    if table.ndim == 1 and not is_labelled:
+        return table.tolist()
+    table = table.to_frame(table.name or "value") if table.ndim == 1 else table
+    table = table.reset_index(allow_duplicates=True) if is_labelled else table
+    names = list(map(str, table.columns))
+    keys = [name + "'" * names[:n].count(name) for n, name in enumerate(names)]
+    rows = table.astype(object).where(table.notna(), None).values.tolist()
+    return [dict(zip(keys, row, strict=True)) for row in rows]
+
+
+def _shown(value: Any) -> str:
+    try:
+        return str(value)
+    except Exception:  # Failing here would lose the result of a tool that has already acted.
+        return f"<{type(value).__name__}>"
+
+
+def _piecewise(value: Any, within: tuple[int, ...]) -> Any:
+    """Rescue a value that holds a lone surrogate, raw bytes in a model, itself, or too much."""
+    if id(value) in within:
+        return "[circular]"
+    if len(within) > DEEPEST:
+        return "[nested too deeply]"
+    within = (*within, id(value))
+    if isinstance(value, BaseModel):
+        value = value.model_dump(by_alias=True)
+    elif is_dataclass(value):
+        value = {field.name: getattr(value, field.name) for field in fields(value)}
+    if isinstance(value, Mapping):
+        return {clean_text(str(key)): _piecewise(item, within) for key, item in value.items()}
+    if isinstance(value, list | tuple | set | frozenset):
+        return [_piecewise(item, within) for item in value]
+    if isinstance(value, Iterable) and not isinstance(value, str | bytes):
+        return _piecewise(_unknown(value), within)
+    fits = isinstance(value, int) and value.bit_length() < WIDEST_INT
+    plain = fits or value is None or isinstance(value, float | bytes)
+    return jsonable(value if plain else _shown(value))
+
+
+def as_text(value: Any) -> str:
+    """A value as a model reads it: text as it is, anything else as JSON."""
+    data = jsonable(value)
+    return data if isinstance(data, str) else json.dumps(data, ensure_ascii=False)
+
+
+def explain(error: ValidationError, most: int = 10) -> str:
+    """A validation error on one line, for a model or a person to act on."""
+    problems = (
+        f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}".removeprefix(": ")
+        for problem in error.errors(include_url=False)[:most]
+    )
+    return "; ".join(problems)

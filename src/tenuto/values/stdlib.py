@@ -1,0 +1,147 @@
+"""The standard library's types that are saved exactly, each as a tag and a simpler value."""
+
+import ipaddress
+import pathlib
+import re
+from base64 import b64decode, b64encode
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable
+from datetime import date, datetime, time, timedelta, timezone, tzinfo
+from decimal import Decimal
+from fractions import Fraction
+from types import MappingProxyType, SimpleNamespace
+from typing import Any, NamedTuple
+from uuid import UUID
+from zoneinfo import ZoneInfo
+
+
+class Form(NamedTuple):
+    """How one type is stored. Tags are part of the stored format, and never change."""
+
+    tag: str
+    kind: type
+    take_apart: Callable[[Any], Any]
+    """May raise `ValueError`, whose message is the fix."""
+    put_together: Callable[[Any], Any]
+
+
+_FACTORIES = {kind.__name__: kind for kind in (list, dict, set, int, float, str, Counter, Decimal)}
+
+
+def _pairs(mapping: Any) -> list[list[Any]]:
+    return [[key, item] for key, item in mapping.items()]
+
+
+def _factory_of(mapping: defaultdict[Any, Any]) -> str | None:
+    if mapping.default_factory not in (None, *_FACTORIES.values()):
+        raise ValueError("Turn it into a dict, since its default_factory is code.")
+    return mapping.default_factory and mapping.default_factory.__name__
+
+
+def _clock(value: datetime | time) -> list[Any]:
+    return [value.replace(tzinfo=None).isoformat(), _zone(value.tzinfo), value.fold]
+
+
+def _zone(zone: tzinfo | None) -> tzinfo | None:
+    """Another library's fixed offset, such as the one that Pydantic parses, is a `timezone`."""
+    if zone is None or isinstance(zone, ZoneInfo | timezone):
+        return zone
+    if (offset := zone.utcoffset(None)) is None:
+        raise ValueError("Give it a zoneinfo.ZoneInfo as its time zone.")
+    return timezone(offset)
+
+
+def _key_of(zone: ZoneInfo) -> str:
+    if zone.key is None:
+        raise ValueError("Make the zone from its name, as in ZoneInfo('Europe/Berlin').")
+    return zone.key
+
+
+def _offset(zone: timezone) -> list[Any]:
+    offset, name = zone.utcoffset(None), zone.tzname(None)
+    return [offset] if name == timezone(offset).tzname(None) else [offset, name]
+
+
+def _as_text(tag: str, kind: type) -> Form:
+    return Form(tag, kind, str, kind)
+
+
+def _as_fields(tag: str, kind: type, *names: str) -> Form:
+    return Form(tag, kind, lambda v: [getattr(v, name) for name in names], lambda s: kind(*s))
+
+
+def _with_zone(tag: str, kind: type[datetime] | type[time]) -> Form:
+    return Form(
+        tag, kind, _clock, lambda s: kind.fromisoformat(s[0]).replace(tzinfo=s[1], fold=s[2])
+    )
+
+
+_FORMS = [
+    Form("int", int, hex, lambda text: int(text, 16)),
+    _as_text("float", float),
+    _as_fields("complex", complex, "real", "imag"),
+    _as_text("decimal", Decimal),
+    _as_fields("fraction", Fraction, "numerator", "denominator"),
+    Form("bytes", bytes, lambda v: b64encode(v).decode(), b64decode),
+    Form("bytearray", bytearray, bytes, bytearray),
+    Form("tuple", tuple, list, tuple),
+    Form("set", set, list, set),
+    Form("frozenset", frozenset, list, frozenset),
+    _as_fields("range", range, "start", "stop", "step"),
+    Form("deque", deque, lambda v: [list(v), v.maxlen], lambda s: deque(*s)),
+    Form("dict", dict, _pairs, dict),
+    Form("ordered_dict", OrderedDict, _pairs, OrderedDict),
+    Form("counter", Counter, dict, Counter),
+    Form("mapping_proxy", MappingProxyType, dict, MappingProxyType),
+    Form(
+        "defaultdict",
+        defaultdict,
+        lambda v: [_factory_of(v), dict(v)],
+        lambda s: defaultdict(_FACTORIES.get(s[0]), s[1]),
+    ),
+    Form("namespace", SimpleNamespace, vars, lambda s: SimpleNamespace(**s)),
+    _with_zone("datetime", datetime),
+    _with_zone("time", time),
+    Form("date", date, date.isoformat, date.fromisoformat),
+    _as_fields("timedelta", timedelta, "days", "seconds", "microseconds"),
+    Form("zone", ZoneInfo, _key_of, ZoneInfo),
+    Form("offset", timezone, _offset, lambda s: timezone(*s)),
+    _as_text("uuid", UUID),
+    _as_text("path", type(pathlib.Path())),
+    _as_text("posix_path", pathlib.PurePosixPath),
+    _as_text("windows_path", pathlib.PureWindowsPath),
+    Form("pattern", re.Pattern, lambda v: [v.pattern, v.flags], lambda s: re.compile(*s)),
+    *(
+        _as_text(name.lower(), getattr(ipaddress, name))
+        for part in ("Address", "Network", "Interface")
+        for name in (f"IPv4{part}", f"IPv6{part}")
+    ),
+]
+
+BY_TYPE = {form.kind: form for form in _FORMS}
+BY_TAG = {form.tag: form for form in _FORMS}
+
+BASES: dict[type, Callable[[Any], Any]] = {
+    str: str.__str__,
+    int: int.__int__,
+    float: float.__float__,
+    bytes: bytes,
+    tuple: tuple,
+    frozenset: frozenset,
+    list: list,
+    set: set,
+    dict: dict,
+    datetime: lambda value: datetime.combine(value.date(), value.timetz()),
+}
+"""The types whose subclasses are saved too, each with the way to an instance of itself."""
+
+
+def as_subclass(kind: Any, value: Any) -> Any:
+    """`value` as an instance of a subclass of its type, without running that one's `__init__`."""
+    base: Any = type(value)
+    if base is datetime:
+        return kind.combine(value.date(), value.timetz())
+    instance = base.__new__(kind, value)
+    if base in (list, set, dict):
+        base.__init__(instance, value)
+    return instance
