@@ -129,6 +129,13 @@ def test_all_files_are_of_one_commit_though_the_branch_moves(hub):
     hub.publish(REPO, FULL)
     hub.after_sending = lambda file: hub.publish(REPO, files_named(*FULL, version=2))
     assert contents(fetch(REPO)) == FULL
+    hub.after_sending = lambda file: None
+    assert contents(fetch(REPO)) in (FULL, files_named(*FULL, version=2))
+
+
+def test_a_mirror_that_knows_only_the_main_branch(hub):
+    del hub.revisions[REPO, hub.publish(REPO, SHARDED)]
+    assert contents(fetch(REPO)) == SHARDED
 
 
 @pytest.mark.parametrize(

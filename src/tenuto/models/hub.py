@@ -93,15 +93,20 @@ class HubModel:
             raise self._explain(error) from error
 
         folder = self._download_file(first, "main").parents[first.count("/")]
-        commit = folder.name  # All files are of this one, even if the branch moves meanwhile.
+
+        def add(file: str, part: str = "") -> None:
+            # A mirror may know only the branch, so the commit is named only if that has moved.
+            if self._download_file(file, "main", part) != folder / file:
+                self._download_file(file, folder.name, part)
+
         for file in self.optional:
             with suppress(FileNotInRepo):
-                self._download_file(file, commit)
+                add(file)
         for file in others:
-            self._download_file(file, commit)
+            add(file)
         weights = self.weights(folder)
         for number, file in enumerate(weights, 1):
-            self._download_file(file, commit, f" {number}/{len(weights)}" if weights[1:] else "")
+            add(file, f" {number}/{len(weights)}" if weights[1:] else "")
         return folder
 
     def _download_file(self, file: str, revision: str, part: str = "") -> Path:
