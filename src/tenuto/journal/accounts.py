@@ -1,7 +1,7 @@
 """The ledger: one row per budget, with its cap and what is spent and held against it."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from sqlalchemy import Connection, Row, select
@@ -9,6 +9,7 @@ from sqlalchemy import Connection, Row, select
 from tenuto.budget.limits import Budget, Caps, period_around
 from tenuto.budget.money import to_nanos
 from tenuto.errors import ConfigError
+from tenuto.journal import periods
 from tenuto.journal.dialects import upsert
 from tenuto.journal.tables import budgets
 
@@ -43,8 +44,8 @@ def shared_key(name: str) -> str:
 
 
 def account_of(row: Row[Any]) -> Account:
-    """As it stands now: a day or month that has ended counts as started afresh."""
-    current = row.period_end is None or row.period_end > time.time()
+    """As it stands now, if the row is at the current period. Otherwise, as started afresh."""
+    current = periods.is_within(time.time(), row.period_start, row.period_end)
     return Account(
         key=row.key,
         name=row.name,
@@ -60,9 +61,15 @@ def account_of(row: Row[Any]) -> Account:
     )
 
 
+def account_at(conn: Connection, row: Row[Any], moment: float | None = None) -> Account:
+    """As it stands in the day or month of `moment`, which is now by default."""
+    figures: dict[str, Any] = periods.figures_at(conn, row, moment or time.time())
+    return replace(account_of(row), **figures)
+
+
 def find(conn: Connection, key: str) -> Account | None:
     row = conn.execute(select(budgets).where(budgets.c.key == key)).first()
-    return account_of(row) if row else None
+    return account_at(conn, row) if row else None
 
 
 def declare(conn: Connection, own_key: str, run_id: str, caps: Caps) -> list[str]:

@@ -50,7 +50,8 @@ def open_call(
     progress.check_owner(conn, batch.run, starting=True)
     obstacle = None
     if not _STATUS.rows(conn, _identity(call)):
-        obstacle = _throttle(conn, call, pace) or holds.take(conn, call.accounts or (), call.hold)
+        keys = call.accounts or ()
+        obstacle = _throttle(conn, call, pace) or holds.take(conn, keys, call.hold, call.started_at)
         if obstacle is None:
             _OPEN.each(conn, [call.row()])
             batch = replace(batch, blobs=list({*batch.blobs, *content}))
@@ -115,7 +116,9 @@ def _identity(call: Node) -> dict[str, object]:
 
 def _settle(conn: Connection, run: RunRecord, call: Node) -> list[Event]:
     keys = call.accounts or ()
-    crossed = holds.settle(conn, keys, call.hold, call.cost, estimated=call.estimated)
+    crossed = holds.settle(
+        conn, keys, call.hold, call.cost, estimated=call.estimated, began=call.started_at
+    )
     if not call.usage.calls:
         holds.uncount(conn, keys, call.started_at)
     spending.add(conn, run, call)
@@ -145,7 +148,9 @@ def _throttle(conn: Connection, call: Node, pace: Pace) -> Crowded | None:
     if pace == Pace():
         return None
     lock_name(conn, f"model:{call.model}")
-    recent = table.c.started_at > time.time() - 60
+    # Another machine's clock may be a little ahead. A call from further on had a wrong one.
+    now = time.time()
+    recent = (table.c.started_at > now - 60) & (table.c.started_at < now + 60)
     for limit, counted in (pace.max_concurrent, _IS_OPEN), (pace.per_minute, recent):
         if limit is not None:
             count = select(func.count()).where(counted, table.c.model == call.model)

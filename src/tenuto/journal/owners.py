@@ -21,9 +21,10 @@ def renew(conn: Connection, owner: str, seconds: float) -> None:
 def is_alive(owner: Any) -> ColumnElement[bool]:
     """After a database restart, everyone gets a full lease in which to show up."""
     restarted = database_age() < settings().lease_seconds
-    return exists().where(
-        owners.c.id == owner, or_(owners.c.alive_until > database_now(), restarted)
-    )
+    # A lease that reaches further was renewed while the clock was wrong.
+    until, reach = owners.c.alive_until, max(_FORGET_SECONDS, 2 * settings().lease_seconds)
+    is_current = (until > database_now()) & (until < database_now() + reach)
+    return exists().where(owners.c.id == owner, or_(is_current, restarted))
 
 
 def holds_lease(conn: Connection, owner: str | None) -> bool:
