@@ -64,3 +64,10 @@ def test_the_option_wins_over_the_setting_and_that_over_pyproject():
     configure(app="c, d")
     assert app_modules() == ["c", "d"]
     assert app_modules(["e:agent", "f.py", "e"]) == ["e", "f.py"]
+
+
+def test_a_file_that_pyproject_names_is_found_from_a_subfolder(monkeypatch):
+    Path("pyproject.toml").write_text('[tool.tenuto]\napp = "shop.py:front"')
+    Path("jobs").mkdir()
+    monkeypatch.chdir("jobs")
+    assert ("agent", "support") in catalog(app_modules())

@@ -1,5 +1,6 @@
 """Finds agents and workflows among the attributes of the user's modules."""
 
+import contextlib
 import re
 import sys
 import tomllib
@@ -13,15 +14,16 @@ from typing import Any
 from tenuto.errors import ConfigError, TenutoError
 from tenuto.runtime.catalog import catalog_of
 from tenuto.runtime.definition import Definition
-from tenuto.settings import settings
+from tenuto.settings import nearest_pyproject, settings
 
 
 def app_modules(given: Sequence[str] = ()) -> list[str]:
-    """From `--app`, else `TENUTO_APP`, else `app` under `[tool.tenuto]` in pyproject.toml."""
-    names = list(given) or [settings().app or ",".join(_from_pyproject())]
-    modules = (name.strip() for each in names for name in each.split(","))
-    # MODULE:NAME is what other commands take, so people give it here too.
-    return list(dict.fromkeys(re.sub(r":[\w-]+$", "", name) for name in modules if name))
+    """From `--app`, else `TENUTO_APP`, else `app` under `[tool.tenuto]` in pyproject.toml.
+
+    That is the nearest one, and the modules that it names are relative to its folder.
+    """
+    names = list(given) or [settings().app or ""]
+    return _split(names) if any(names) else _from_pyproject()
 
 
 def find(target: str) -> Definition[Any]:
@@ -44,13 +46,22 @@ def catalog(modules: Sequence[str]) -> dict[tuple[str, str], Definition[Any]]:
 
 
 def load_module(name: str) -> ModuleType:
-    """A dotted name, looked for in the working directory first, or the path of a .py file."""
+    """A dotted name, or the path of a .py file.
+
+    A name is looked for in the working directory, then beside the nearest pyproject.toml.
+    """
+    folders = [Path.cwd()]
+    if pyproject := nearest_pyproject(Path.cwd()):
+        folders.append(pyproject.parent)
+        with contextlib.suppress(ConfigError):  # A command that names its module does not need it.
+            if name in _from_pyproject():
+                folders = [pyproject.parent]
     if not name.endswith(".py"):
-        return _import(name, Path.cwd())
+        return _import(name, *folders)
     file = Path(name).resolve()
     if not file.is_file():
         raise ConfigError(f"There is no file {name}.")
-    module = _import(file.stem, file.parent, Path.cwd())
+    module = _import(file.stem, file.parent, *folders)
     if Path(getattr(module, "__file__", None) or "").resolve() != file:
         raise ConfigError(f"Another module is already named {file.stem!r}. Rename {name}.")
     return module
@@ -76,13 +87,20 @@ def _definitions(module: ModuleType) -> dict[str, Definition[Any]]:
 
 
 def _from_pyproject() -> list[str]:
-    file = Path("pyproject.toml")
+    if (file := nearest_pyproject(Path.cwd())) is None:
+        return []
     try:
-        project = tomllib.loads(file.read_text("utf-8-sig")) if file.is_file() else {}
-    except ValueError as error:
-        raise ConfigError(f"Cannot read pyproject.toml: {error}") from None
+        project = tomllib.loads(file.read_text("utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"Cannot read {file}: {error}") from None
     app = project.get("tool", {}).get("tenuto", {}).get("app", [])
     modules = app if isinstance(app, list) else [app]
     if not all(isinstance(module, str) for module in modules):
         raise ConfigError("app under [tool.tenuto] must be a module's name, or a list of them.")
-    return modules
+    return [str(file.parent / name) if name.endswith(".py") else name for name in _split(modules)]
+
+
+def _split(names: Sequence[str]) -> list[str]:
+    modules = (name.strip() for each in names for name in each.split(","))
+    # MODULE:NAME is what other commands take, so people give it here too.
+    return list(dict.fromkeys(re.sub(r":[\w-]+$", "", name) for name in modules if name))

@@ -1,13 +1,18 @@
 """Process-wide settings, from `TENUTO_*` variables or `configure()`."""
 
+import multiprocessing
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 from pydantic import Field, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from tenuto.errors import ConfigError
+
+DEFAULT_FOLDER = ".tenuto"
 
 
 class Settings(BaseSettings):
@@ -16,7 +21,7 @@ class Settings(BaseSettings):
     )
 
     database_url: str | None = Field(default=None, repr=False)
-    """Unset, the journal is the SQLite file `.tenuto/tenuto.db` in the working directory."""
+    """Unset, the journal is the SQLite file `.tenuto/tenuto.db` in the project's folder."""
     model: str | None = None
     """The model of every agent that names none."""
     app: str | None = None
@@ -33,35 +38,84 @@ class Settings(BaseSettings):
     """Put prompts, replies and tool data in OpenTelemetry spans."""
 
 
+def nearest_pyproject(folder: Path) -> Path | None:
+    """The pyproject.toml in this folder, or in the closest one above it."""
+    files = (each / "pyproject.toml" for each in (folder, *folder.parents))
+    return next(filter(os.path.isfile, files), None)
+
+
+def _initial_state() -> dict[str, Any]:
+    """The folders are fixed as this module loads, so that no `chdir` leads to another database."""
+    try:
+        start = Path.cwd()
+    except OSError:  # It has been deleted, which matters only to a database that is to be in it.
+        start = Path()
+    pyproject = None if os.path.isdir(start / DEFAULT_FOLDER) else nearest_pyproject(start)  # noqa: PTH112
+    project = pyproject.parent if pyproject else start
+    return {"configured": {}, "project": project, "url_base": start}
+
+
 _current: Settings | None = None
-_configured: dict[str, Any] = {}
+_known_state = _initial_state()
+
+
+def _state() -> dict[str, Any]:
+    """Kept where `multiprocessing` hands it to each child, so a spawned one matches a forked one.
+
+    The environment would not do: unrelated programs would inherit it, passwords included.
+    """
+    global _current, _known_state
+    inherited = getattr(multiprocessing.current_process(), "_config", {})
+    state: dict[str, Any] = inherited.setdefault("tenuto", _known_state)
+    if state is not _known_state:
+        _current, _known_state = None, state
+    return state
+
+
+_state()
 
 
 def settings() -> Settings:
+    _state()
     return _current or configure()
 
 
+def database_file(path: str | None = None) -> Path:
+    """Where the path in a SQLite URL leads, or with none, the project's database."""
+    if path is None:
+        return Path(_state()["project"], DEFAULT_FOLDER, "tenuto.db").absolute()
+    return Path(_state()["url_base"], Path(path).expanduser()).absolute()
+
+
 def configure(**values: Any) -> Settings:
-    """Change settings for this process. Values given here win over the environment."""
+    """Change settings for this process, and the `multiprocessing` children that it starts later.
+
+    Values given here win over the environment. A relative SQLite path is taken from the present
+    working directory, and keeps its meaning after a `chdir`.
+    """
     global _current
+    state = _state()
+    configured = {**state["configured"], **values}
     try:
-        _current = Settings(**{**_configured, **values})
+        changed = Settings(**configured)
     except ValidationError as error:
         problem = error.errors()[0]
         name = str(problem["loc"][0])
         raise ConfigError(f"Setting {name} (TENUTO_{name.upper()}): {problem['msg']}.") from None
-    _configured.update(values)
-    return _current
+    if configured.get("database_url") != state["configured"].get("database_url"):
+        with suppress(OSError):
+            state["url_base"] = Path.cwd()
+    state["configured"], _current = configured, changed
+    return changed
 
 
 @contextmanager
 def overridden(**values: Any) -> Iterator[Settings]:
     """`configure`, undone at the end of the block along with any further changes."""
     global _current
-    before = dict(_configured)
+    before = dict(_state())
     try:
         yield configure(**values)
     finally:
         _current = None
-        _configured.clear()
-        _configured.update(before)
+        _state().update(before)

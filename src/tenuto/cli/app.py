@@ -46,7 +46,7 @@ def main() -> None:
     try:
         build()(prog_name="tenuto")
     except RunNotFound as error:
-        # The usual cause is another working directory, which has another database.
+        # The usual cause is another project's folder, which has another database.
         sys.exit(f"Error: {plain(f'{error} Looked in {database_address()}.')}")
     except (TenutoError, OSError) as error:
         sys.exit(f"Error: {plain(str(error))}")
