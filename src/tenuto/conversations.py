@@ -49,7 +49,10 @@ async def messages(id: str, *, turns: int | None = None) -> builtins.list[Messag
 
 
 async def delete(id: str) -> None:
-    """Delete its runs and what was said in them. Shared budgets keep what it spent."""
+    """Delete its runs and what was said in them. Shared budgets keep what it spent.
+
+    On SQLite, the text is gone from the database's files by the time this returns.
+    """
     db = database()
     used = await db.write(pruning.delete_conversation, check_label(id, "A conversation's id"))
     if used is None:

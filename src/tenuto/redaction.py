@@ -3,9 +3,10 @@
 import json
 import os
 import re
+from base64 import b64encode
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
-from urllib.parse import quote, quote_plus, unquote
+from urllib.parse import parse_qsl, quote, quote_plus, unquote
 
 _MASK = "[redacted]"
 _SHORTEST_SECRET = 8
@@ -20,7 +21,7 @@ _SECRET_ENDING = re.compile(
     r"|(api|access|account|admin|app|auth|client|encryption|license|master|private|secret"
     r"|service|signing|subscription)keys?$"
 )
-_PAGING_TOKEN = re.compile(r"(page|next|continuation|[bes]os|pad|stop|per)token$")
+_PLAIN_TOKENS = {"bos", "continuation", "eos", "next", "pad", "page", "per", "stop"}
 _QUALIFIERS = {"b", "base", "dev", "hash", "json", "live", "prod", "production", "staging", "value"}
 _SECRET_HEADER = re.compile("auth|key|token|secret|passw|cookie|signature", re.IGNORECASE)
 
@@ -43,12 +44,13 @@ def is_secret_name(name: str) -> bool:
     words = [word.lower() for word in _WORD.findall(name)]
     while words and words[-1] in _QUALIFIERS:
         words.pop()
-    if words[-1:] == ["auth"] or words[-2:] == ["secret", "key"]:
+    if words[-1:] == ["auth"]:
         return True
     if len(words) > 1 and words[-1] in ("pwd", "pass"):
         return words[-2] not in ("old", "first", "second", "last", "must", "did", "is")
-    joined = "".join(words)
-    return bool(_SECRET_ENDING.search(joined)) and not _PAGING_TOKEN.search(joined)
+    if len(words) > 1 and words[-1] == "token":
+        return words[-2] not in _PLAIN_TOKENS
+    return bool(_SECRET_ENDING.search("".join(words)))
 
 
 def keep_secret(secret: str | None) -> None:
@@ -67,10 +69,24 @@ def keep_secret_headers(headers: Mapping[str, str]) -> None:
                 keep_secret(cookie.partition("=")[2])
 
 
+def keep_url_secrets(url: str) -> None:
+    """`keep_secret` for the password in a URL, and for the credentials in its query."""
+    for match in _URL_PASSWORD.finditer(url):
+        user, password = unquote(match[1][3:]), unquote(match[2])
+        basic_auth = b64encode(f"{user}{password}".encode(errors="replace")).decode()
+        for secret in match[2], password, basic_auth:
+            keep_secret(secret)
+    for name, value in parse_qsl(url.partition("?")[2]):
+        if is_secret_name(name) or name.lower() in ("key", "sig", "signature"):
+            keep_secret(value)
+
+
 def keep_secret_variables(variables: Mapping[str, str]) -> None:
-    """`keep_secret` for the credentials among these environment variables."""
+    """`keep_secret` for the credentials among the variables that a program is given."""
     for name, value in variables.items():
         _secrets.update(_secrets_in_variable(name, value))
+        if name.upper().endswith("KEY"):
+            keep_secret(value)
 
 
 def redact(text: str) -> str:
@@ -104,7 +120,7 @@ def _secrets_in_variable(name: str, value: str) -> frozenset[str]:
     # STRIPE_KEY is a credential and SORT_KEY is not, which only their values show.
     is_key = name.upper().endswith("_KEY") and len(value) >= 16 and _is_mixed(value)
     is_file = value.startswith("/") and os.path.exists(value)  # noqa: PTH110 - Path's can raise.
-    if (is_secret_name(name) or is_key) and not is_file:
+    if (is_secret_name(name) or is_key or name.endswith("_TOKEN")) and not is_file:
         found.append(value)
     return frozenset(spelling for secret in found for spelling in _spellings(secret))
 
@@ -129,4 +145,6 @@ def _mask_url_password(match: re.Match[str]) -> str:
 
 def _is_credential(pair: re.Match[str]) -> bool:
     """Prose and source code also put words after "token:" and "password=", but not such ones."""
-    return is_secret_name(pair["name"]) and bool(pair["scheme"] or _is_mixed(pair["value"]))
+    is_path = pair["value"].startswith(("/", "./", "~/")) and "credential" in pair["name"].lower()
+    looks_secret = bool(pair["scheme"]) or (_is_mixed(pair["value"]) and not is_path)
+    return looks_secret and is_secret_name(pair["name"])

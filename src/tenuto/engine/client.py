@@ -1,5 +1,6 @@
 """Puts a run on a queue, in the same transaction that makes it ready."""
 
+import contextlib
 from datetime import UTC, datetime
 
 from dbos import DBOS, DBOSClient, DBOSPortableJSONSerializer, EnqueueOptions, error
@@ -7,9 +8,11 @@ from sqlalchemy import Connection
 
 from tenuto.engine import logs
 from tenuto.errors import DatabaseError
+from tenuto.journal import sqlite
 from tenuto.journal.database import Database
 from tenuto.journal.runs import RunRecord
 from tenuto.journal.wakeups import Enqueue
+from tenuto.redaction import redact
 
 APPLICATION = "tenuto"
 SCHEMA = "tenuto_engine"
@@ -26,10 +29,14 @@ def connect(db: Database) -> DBOSClient:
     logs.quieten()
     with db.explaining():
         engine = db.engine
+        file = db.url.database or ""
         try:
-            DBOS.migrate(engine.url.render_as_string(hide_password=False), schema=SCHEMA)
+            with sqlite.postponing_forks(file) if db.is_sqlite else contextlib.nullcontext():
+                DBOS.migrate(engine.url.render_as_string(hide_password=False), schema=SCHEMA)
         except error.DBOSException as problem:
-            raise DatabaseError(f"Cannot migrate the queues' tables: {problem}") from None
+            raise DatabaseError(
+                f"Cannot migrate the queues' tables: {redact(str(problem))}"
+            ) from None
         return DBOSClient(
             system_database_engine=engine,
             dbos_system_schema=SCHEMA,

@@ -3,8 +3,9 @@
 import math
 from collections.abc import Callable, Collection
 
-from dbos import DBOS, DBOSConfig, DBOSPortableJSONSerializer
+from dbos import DBOS, DBOSConfig, DBOSPortableJSONSerializer, _dbos
 
+from tenuto import forks
 from tenuto.engine import client, logs
 from tenuto.errors import ConfigError
 from tenuto.journal.database import Database
@@ -22,6 +23,17 @@ _serving: dict[str, Serve] = {}
 @DBOS.workflow(name=client.SEGMENT, max_recovery_attempts=None)
 def _segment(run_id: str, queue: str) -> None:
     _serving[DBOS.executor_id](run_id, queue)
+
+
+def _forget_parents_worker() -> None:
+    """Lets a child have a worker of its own. `DBOS.destroy` would close the parent's sockets."""
+    if _serving:
+        forks.leave_to_parent((_dbos._dbos_global_instance, dict(_serving)))
+        _dbos._dbos_global_instance = None
+        _serving.clear()
+
+
+forks.register(in_child=_forget_parents_worker)
 
 
 class Consumer:

@@ -3,8 +3,7 @@
 import asyncio
 import contextlib
 import logging
-import os
-import threading
+import sqlite3
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -14,6 +13,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from sqlalchemy import URL, Connection, Engine
 from sqlalchemy.exc import DBAPIError
 
+from tenuto import forks
 from tenuto.errors import DatabaseError
 from tenuto.journal import migrations
 from tenuto.journal.engines import (
@@ -43,21 +43,36 @@ class DatabaseUnreachable(DatabaseError):
 class Database:
     def __init__(self, url: URL) -> None:
         self.url = url
+        self.closed = False
         self.troubled_at = float("-inf")
         """When this process last failed to reach it, on the monotonic clock."""
-        self._engine: Engine | None = None
-        self._opening = threading.Lock()
-        self._readers = ThreadPoolExecutor(POOL_SIZE // 2, "tenuto-read")
-        self._writers = Writers(lambda: self.engine.connect(), is_sqlite=url.drivername == "sqlite")
-        self.closed = False
+        self._opening = forks.Lock()
+        self._starting = forks.Lock()
+        self._start_afresh()
+        forks.renew_in_child(self)
+
+    def _start_afresh(self) -> None:
         self.can_enqueue = False
+        self._engine: Engine | None = None
+        self._readers = ThreadPoolExecutor(POOL_SIZE // 2, "tenuto-read")
+        self._writers: Writers | None = None
+
+    def after_fork(self) -> None:
+        """A child gets connections and threads of its own, so a `Run` it inherited still works."""
+        if self._engine:
+            forks.leave_to_parent((self._engine, self._writers))
+        self._start_afresh()
+
+    @property
+    def is_sqlite(self) -> bool:
+        return self.url.drivername == "sqlite"
 
     @property
     def engine(self) -> Engine:
         """Connects and migrates on first use, so it can block."""
         with self._opening:
             if self._engine is None:
-                engine = open_engine(self.url)
+                engine = open_engine(self.url, self._note_wait)
                 try:
                     migrations.upgrade(engine)
                 except BaseException:
@@ -68,8 +83,7 @@ class Database:
 
     async def read(self, query: Query[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Run `query` on one consistent view of the journal."""
-
-        loop = asyncio.get_running_loop()
+        loop = _own_loop()
 
         def start() -> asyncio.Future[T]:
             return loop.run_in_executor(
@@ -90,12 +104,29 @@ class Database:
 
     def write_urgently(self, query: Query[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """One try at a write that must not wait behind writers stuck on a lock. Blocks."""
-        if self.url.drivername == "sqlite":  # Its one writer takes all that has queued at once.
+        if self.is_sqlite:  # Its one writer takes all that has queued at once.
             future: Future[T] = Future()
             self._submit(lambda conn: query(conn, *args, **kwargs), partial(self._resolve, future))
             return future.result()
         with self.explaining(), self.engine.begin() as conn:
             return query(conn, *args, **kwargs)
+
+    def erase_deleted(self) -> None:
+        """Leave no trace of deleted rows in SQLite's files. Blocks, and holds up writers."""
+        if not self.is_sqlite:
+            return
+        try:
+            with self.explaining(), self.engine.connect() as conn:
+                driver: Any = conn.connection.dbapi_connection
+                if driver.erase_deleted():
+                    return
+            cause = "Another program is in the middle of reading it."
+        except (DatabaseError, sqlite3.Error) as error:
+            cause = f"{str(error).rstrip('.')}."
+        raise DatabaseError(
+            f"The rows are deleted, but their text may still be in {self.url.database}: {cause} "
+            "Repeat the call to erase it."
+        )
 
     @contextlib.contextmanager
     def explaining(self) -> Iterator[None]:
@@ -107,7 +138,8 @@ class Database:
 
     def close(self) -> None:
         self.closed = True
-        self._writers.close()
+        if self._writers:
+            self._writers.close()
         self._readers.shutdown()
         if self._engine is not None:
             self._engine.dispose()
@@ -125,13 +157,13 @@ class Database:
 
     def _read(self, query: Callable[[Connection], T]) -> T:
         view: dict[str, Any] = {"reading": True}
-        if self.url.drivername != "sqlite":
+        if not self.is_sqlite:
             view["isolation_level"] = "REPEATABLE READ"
         with self.explaining(), self.engine.connect() as conn:
             return query(conn.execution_options(**view))
 
     def _start_write(self, query: Callable[[Connection], T]) -> asyncio.Future[T]:
-        loop = asyncio.get_running_loop()
+        loop = _own_loop()
         future: asyncio.Future[T] = loop.create_future()
 
         def done(result: T, error: Exception | None) -> None:
@@ -146,7 +178,15 @@ class Database:
     ) -> None:
         if self.closed:
             raise DatabaseError(f"The database {printable(self.url)} has been closed.")
+        with self._starting:
+            if self._writers is None:
+                self._writers = Writers(lambda: self.engine.connect(), is_sqlite=self.is_sqlite)
         self._writers.submit(Write(query, done))
+
+    def _note_wait(self, seconds: float) -> None:
+        """While one process keeps SQLite's lock, no other can renew its lease."""
+        if seconds > settings().lease_seconds / 4:
+            self.troubled_at = time.monotonic()
 
     def _resolve(
         self, future: asyncio.Future[T] | Future[T], result: T, error: Exception | None
@@ -172,9 +212,18 @@ class Database:
         return DatabaseUnreachable(message)
 
 
+def _own_loop() -> asyncio.AbstractEventLoop:
+    loop = asyncio.get_running_loop()
+    if forks.is_parents(loop):  # Its copies of the parent's runs would write in the parent's name.
+        raise DatabaseError(
+            "This event loop belongs to the process that this one was forked from. "
+            "Use asyncio.run() or the _sync calls here."
+        )
+    return loop
+
+
 _open: dict[URL, Database] = {}
-_open_lock = threading.Lock()
-os.register_at_fork(after_in_child=_open.clear)  # A child has none of the threads.
+_open_lock = forks.Lock()
 
 
 def database() -> Database:

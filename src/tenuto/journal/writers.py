@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection
 
-from tenuto.journal.engines import POOL_SIZE, is_passing
+from tenuto.journal.engines import POOL_SIZE, is_passing, is_read_only
 
 _LARGEST_GROUP = 64
 
@@ -78,6 +78,12 @@ class Writers:
             if self._is_sqlite:  # A trip through the pool costs as much as a small write.
                 self._kept = conn
             return results
+        except Exception as error:
+            # SQLAlchemy does this itself, but never sees the errors of a prepared statement.
+            if is_read_only(error) and not conn.invalidated:
+                conn.invalidate()
+                conn.engine.dispose()
+            raise
         finally:
             if conn is not self._kept:
                 conn.close()

@@ -8,6 +8,7 @@ from contextlib import AbstractAsyncContextManager
 
 from mcp import Client
 
+from tenuto import forks
 from tenuto.runtime.scope import current_scope
 
 Connect = Callable[[], AbstractAsyncContextManager[Client]]
@@ -57,6 +58,13 @@ class SharedConnection:
     def __init__(self, connect: Connect) -> None:
         self._connect = connect
         self._links: dict[asyncio.AbstractEventLoop, _Link] = {}
+        forks.renew_in_child(self)
+
+    def after_fork(self) -> None:
+        """The servers and sessions stay the parent's. A child opens its own."""
+        if self._links:
+            forks.leave_to_parent(self._links)
+            self._links = {}
 
     @contextlib.asynccontextmanager
     async def use(self) -> AsyncIterator[Client]:

@@ -14,13 +14,12 @@ from tenuto.checks import Duration, check_name, check_seconds
 from tenuto.errors import ConfigError
 from tenuto.mcp.connection import SharedConnection, abortable
 from tenuto.mcp.tools import MCPTool
-from tenuto.redaction import keep_secret, redact
+from tenuto.redaction import keep_secret_headers, keep_secret_variables, keep_url_secrets, redact
 
 Names = bool | Collection[str]
 """All of the server's tools, none, or those with these names."""
 
 _MOST_PAGES = 100
-_SECRET_NAME = re.compile("key|token|secret|password|auth|cookie", re.IGNORECASE)
 
 
 class MCPServer(Toolset):
@@ -53,9 +52,9 @@ class MCPServer(Toolset):
             raise ConfigError(f'Give {name!r} either command=["program", "argument"] or url=.')
         if any(isinstance(names, str) for names in (only, approval, idempotent)):
             raise ConfigError(f"only=, approval= and idempotent= of {name!r} take lists of names.")
-        for key, value in {**(env or {}), **(headers or {})}.items():
-            if _SECRET_NAME.search(key):
-                keep_secret(value.removeprefix("Bearer "))
+        keep_secret_variables(env or {})
+        keep_secret_headers(headers or {})
+        keep_url_secrets(url or "")
         self._command, self._env = command, dict(env or {})
         self._url, self._headers = url, dict(headers or {})
         self._only, self._approval, self._idempotent = only, approval, idempotent

@@ -1,10 +1,10 @@
 """A model: its name, its price and the way to reach it."""
 
 import asyncio
-import threading
 from collections.abc import Mapping
 from typing import Any
 
+from tenuto import forks
 from tenuto.budget.bounds import Anchor, input_bound, tool_tokens, with_margin
 from tenuto.budget.prices import FREE, Price, Tariff
 from tenuto.checks import check_count, check_type
@@ -72,7 +72,7 @@ class Model:
         self._provider, self._provider_name = split_name(name)
         self._own_tariff = price and catalog.own_tariff(self._provider.vendor, price)
         self._environment = self._provider.environment()
-        self._preparing = threading.Lock()
+        self._preparing = forks.Lock()
         if self._provider is not LOCAL:  # Its backend has options of its own.
             check_options(self.options)
 
@@ -180,7 +180,7 @@ class Model:
 
 
 _shared: dict[str, Model] = {}
-_sharing = threading.Lock()
+_sharing = forks.Lock()
 
 
 def as_model(value: str | Model) -> Model:

@@ -1,11 +1,10 @@
 """The model settings that a user may pass through: those that keep a bill within its hold."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
 from tenuto.errors import ConfigError
-from tenuto.redaction import keep_secret
+from tenuto.redaction import keep_secret_headers
 
 ALLOWED_OPTIONS = frozenset(
     {
@@ -44,7 +43,6 @@ _SET_ELSEWHERE = {
     "timeout": "Agent(timeout=...)",
     "max_retries": "Model(retries=...)",
 }
-_SECRET_HEADER = re.compile("auth|key|token|secret|cookie", re.IGNORECASE)
 
 
 def check_options(options: Mapping[str, Any]) -> None:
@@ -64,8 +62,6 @@ def _check_headers(headers: object) -> None:
         isinstance(text, str) for pair in headers.items() for text in pair
     ):
         raise ConfigError("The option 'extra_headers' must map header names to strings.")
-    for name, value in headers.items():
-        if name.lower() == "anthropic-beta":
-            raise ConfigError("Remove the anthropic-beta header: betas can change a call's price.")
-        if _SECRET_HEADER.search(name):
-            keep_secret(value.rpartition(" ")[2])
+    if any(name.lower() == "anthropic-beta" for name in headers):
+        raise ConfigError("Remove the anthropic-beta header: betas can change a call's price.")
+    keep_secret_headers(headers)

@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 from tenuto.budget.bounds import IMAGE_TOKENS
 from tenuto.errors import ConfigError
-from tenuto.redaction import keep_secret
+from tenuto.redaction import keep_secret, keep_url_secrets
 
 _SCALED_IMAGE_TOKENS = 8_000  # Claude and Gemini count under 5,000 for an image of any size.
 
@@ -89,7 +89,7 @@ def split_name(name: str) -> tuple[Provider, str]:
 def checked_url(url: str, what: str) -> str:
     try:
         parts = urlsplit(url)
-        keep_secret(parts.password)
+        keep_url_secrets(url)
         if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
             return url
     except (ValueError, AttributeError):

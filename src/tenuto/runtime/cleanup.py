@@ -4,7 +4,7 @@ import time
 from collections.abc import Collection
 
 from tenuto.checks import Duration, check_seconds
-from tenuto.journal import evals, pruning
+from tenuto.journal import evals, periods, pruning
 from tenuto.journal.database import Database, database
 from tenuto.runtime.blocking import in_thread, twin
 
@@ -23,8 +23,9 @@ async def prune(older_than: Duration, *, dry_run: bool = False) -> int:
     while deleted := await db.write(pruning.delete_old, cutoff):
         pruned += deleted
     await db.write(evals.delete_old, cutoff)
-    await drop_unused_content(db)
+    await db.write(periods.forget_old, time.time())
     await in_thread(_drop_queue_entries, db, cutoff)
+    await drop_unused_content(db)
     return pruned
 
 
@@ -32,9 +33,11 @@ prune_sync = twin(prune)
 
 
 async def drop_unused_content(db: Database, among: Collection[str] | None = None) -> None:
+    """Delete the content that no run refers to, and erase all that is deleted from the files."""
     unused = await db.read(pruning.unused_blobs, among)
     for start in range(0, len(unused), _BLOBS_AT_ONCE):
         await db.write(pruning.delete_blobs, unused[start : start + _BLOBS_AT_ONCE])
+    await in_thread(db.erase_deleted)
 
 
 def _drop_queue_entries(db: Database, cutoff: float) -> None:

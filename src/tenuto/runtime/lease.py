@@ -2,16 +2,17 @@
 
 import asyncio
 import contextlib
-import os
 import threading
 import time
 import uuid
 from collections import Counter
 from collections.abc import AsyncIterator
 
+from tenuto import forks
 from tenuto.errors import DatabaseError
-from tenuto.journal import owners
+from tenuto.journal import abandoned, owners
 from tenuto.journal.database import Database
+from tenuto.journal.runs import RunRecord
 from tenuto.settings import settings
 
 _BEATS_PER_LEASE = 5
@@ -23,7 +24,7 @@ class Lease:
         self.db = db
         self._users: Counter[asyncio.AbstractEventLoop] = Counter()
         self._renewed_at = float("-inf")
-        self._lock = threading.Lock()
+        self._lock = forks.Lock()
         self._beating = False
 
     @contextlib.asynccontextmanager
@@ -62,11 +63,28 @@ class Lease:
 
 
 _leases: dict[Database, Lease] = {}
-os.register_at_fork(after_in_child=_leases.clear)
+forks.register(in_child=_leases.clear)  # A child that lived on must not keep its parent's runs.
 
 
 def lease_of(db: Database) -> Lease:
     return _leases.get(db) or _leases.setdefault(db, Lease(db))
+
+
+def abandon(db: Database, run: RunRecord, *, for_workers: bool) -> None:
+    """Give up a claimed run whose walk ended on a database error, once a write succeeds again.
+
+    The process's other runs keep the lease alive, so nobody could ever take this one over.
+    `for_workers` has a worker's sweep pick it up, even if it was begun with `run()`.
+    """
+
+    def keep_trying() -> None:
+        while not db.closed:
+            with contextlib.suppress(DatabaseError):
+                db.write_urgently(abandoned.release, run, for_workers)
+                return
+            time.sleep(settings().lease_seconds / _BEATS_PER_LEASE)
+
+    threading.Thread(target=keep_trying, name="tenuto-abandon", daemon=True).start()
 
 
 def may_judge_others(db: Database) -> bool:

@@ -1,14 +1,13 @@
 """Connects a database to the workers' queues, only once a run needs them."""
 
-import threading
-
+from tenuto import forks
 from tenuto.journal import wakeups
 from tenuto.journal.database import Database
 from tenuto.runtime.blocking import in_thread
 
 DEFAULT_QUEUE = "default"
 
-_attaching = threading.Lock()
+_attaching = forks.Lock()
 
 
 async def attach(db: Database) -> None:

@@ -4,9 +4,11 @@ import asyncio
 import contextlib
 import contextvars
 import logging
+import os
 from collections.abc import AsyncIterator, Iterable
 from typing import Any, Self
 
+from tenuto import forks
 from tenuto.checks import Duration, check_count, check_label, check_seconds
 from tenuto.errors import ConfigError, DatabaseError
 from tenuto.journal import owners
@@ -58,11 +60,15 @@ class Worker:
         self._stack = contextlib.AsyncExitStack()
 
     async def __aenter__(self) -> Self:
+        self._pid = os.getpid()
         await self._stack.enter_async_context(self._serving())
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self._stack.aclose()
+        if self._pid == os.getpid():
+            await self._stack.aclose()
+        else:  # A forked child that leaves the block must not retire its parent's worker.
+            forks.leave_to_parent(self._stack.pop_all())
 
     @contextlib.asynccontextmanager
     async def _serving(self) -> AsyncIterator[None]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import ssl
 import urllib.request
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
@@ -10,6 +11,8 @@ from functools import cache
 import aiohttp
 import httpx2
 from yarl import URL
+
+from tenuto import forks
 
 # Only connecting has a limit of its own. The caller's deadline covers the rest.
 _TIMEOUT = aiohttp.ClientTimeout(total=None, connect=10)
@@ -82,6 +85,15 @@ _sessions: dict[
 ] = {}
 
 
+def _leave_sessions_to_parent() -> None:
+    if _sessions:
+        forks.leave_to_parent(dict(_sessions))
+        _sessions.clear()
+
+
+forks.register(in_child=_leave_sessions_to_parent)
+
+
 async def _session_of_this_loop() -> aiohttp.ClientSession:
     loop = asyncio.get_running_loop()
     if loop not in _sessions:
@@ -102,9 +114,10 @@ async def _session_of_this_loop() -> aiohttp.ClientSession:
 
 async def _close_at_shutdown(session: aiohttp.ClientSession) -> AsyncGenerator[None, None]:
     """A loop has no exit hook, but `asyncio.run` closes every suspended generator as it ends."""
-    loop = asyncio.get_running_loop()
+    loop, pid = asyncio.get_running_loop(), os.getpid()
     try:
         yield
     finally:
-        _sessions.pop(loop, None)
-        await session.close()
+        if pid == os.getpid():
+            _sessions.pop(loop, None)
+            await session.close()

@@ -1,0 +1,129 @@
+"""What a forked child must replace, and what it must leave alone.
+
+A child has its parent's memory and sockets, but only the thread that forked. No hook that runs
+before a fork takes a `Lock`, so a thread may fork while it holds one.
+"""
+
+import asyncio
+import contextlib
+import os
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from types import FrameType
+from typing import Protocol
+
+_LONGEST_IMPORT_SECONDS = 10
+_CALL_LIBRARIES = ("tenuto.engine", "tenuto.journal", "tenuto.mcp", "tenuto.models")
+
+
+class Renewable(Protocol):
+    def after_fork(self) -> None:
+        """Called in the child, before it has any other thread. It must not block."""
+
+
+_renewed: weakref.WeakSet[Renewable] = weakref.WeakSet()
+_inherited: list[object] = []
+_forking = threading.local()
+_parents_loops: list[asyncio.AbstractEventLoop] = []
+
+
+class Lock:
+    """A `threading.Lock` that a forked child finds free, whichever thread held it."""
+
+    def __init__(self) -> None:
+        self.after_fork()
+        renew_in_child(self)
+
+    def after_fork(self) -> None:
+        self._lock = threading.Lock()
+        self._holder: int | None = None
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+        self._holder = threading.get_ident()
+
+    def __exit__(self, *_: object) -> None:
+        if self._holder == threading.get_ident():  # Not so in a child forked inside the block.
+            self._holder = None
+            self._lock.release()
+
+
+def register(
+    *,
+    before: Callable[[], object] = lambda: None,
+    in_parent: Callable[[], object] = lambda: None,
+    in_child: Callable[[], object] = lambda: None,
+) -> None:
+    """`os.register_at_fork`, on the platforms that fork."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=before, after_in_parent=in_parent, after_in_child=in_child)
+
+
+def renew_in_child(thing: Renewable) -> None:
+    """Have each forked child call `thing.after_fork()`, for as long as `thing` lives."""
+    _renewed.add(thing)
+
+
+def leave_to_parent(thing: object) -> None:
+    """In a child, keep `thing` from being finalized, even at exit.
+
+    Closing a copy of a connection ends the parent's session, or takes the socket out of the
+    selector that the two processes share.
+    """
+    if not _inherited:
+        import ctypes
+
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(_inherited))
+    _inherited.append(thing)
+
+
+def is_parents(loop: asyncio.AbstractEventLoop) -> bool:
+    """Whether this process was forked from inside that loop, whose tasks are still the parent's."""
+    return loop in _parents_loops
+
+
+def _before() -> None:
+    _forking.loop = None
+    with contextlib.suppress(RuntimeError):
+        _forking.loop = asyncio.get_running_loop()
+    wait_for_imports()
+
+
+def wait_for_imports() -> None:
+    """Let other threads finish loading what Tenuto imports on first use.
+
+    A child would wait for ever for a module that was half imported when it was forked.
+    """
+    give_up, me = time.monotonic() + _LONGEST_IMPORT_SECONDS, threading.get_ident()
+    while time.monotonic() < give_up and any(
+        _is_importing(frame) for thread, frame in sys._current_frames().items() if thread != me
+    ):
+        time.sleep(0.005)
+
+
+def _is_importing(frame: FrameType | None) -> bool:
+    """Whether this stack imports for Tenuto, and not for the user's code that Tenuto called."""
+    in_import = is_direct = False
+    while frame:
+        module = str(frame.f_globals.get("__name__"))
+        if in_import and module.partition(".")[0] == "tenuto":
+            return module != "tenuto.discovery" and (
+                is_direct or module.startswith(_CALL_LIBRARIES)
+            )
+        is_direct = module.startswith(("importlib", "_frozen_importlib"))
+        in_import = in_import or is_direct
+        frame = frame.f_back
+    return False
+
+
+def _in_child() -> None:
+    if loop := getattr(_forking, "loop", None):
+        _parents_loops.append(loop)
+    for thing in list(_renewed):
+        thing.after_fork()
+
+
+register(before=_before, in_child=_in_child)
