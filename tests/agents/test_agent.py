@@ -10,6 +10,7 @@ from pydantic import BaseModel, Field, field_validator
 from tenuto import Agent, Attachment, ConfigError, Context, InputError, RunFailed, Workflow, runs
 from tenuto.messages import MAX_MESSAGE_BYTES, Reply, Text
 from tenuto.testing import call, fail
+from tests.support.hub import CHAT_MODEL, skip_without
 from tests.support.models import every_format
 from tests.support.provider_server import MODELS, Say
 
@@ -243,6 +244,8 @@ async def test_bad_input_to_a_run_is_refused_before_it_is_saved(fake):
 
 @pytest.mark.allow_model_requests
 async def test_a_real_local_model_gives_a_typed_answer():
+    skip_without(CHAT_MODEL)
+
     model = "local:HuggingFaceTB/SmolLM2-135M-Instruct"
     agent = Agent("sorter", model=model, output=Literal["billing", "technical"], max_tokens=32)
     run = await agent.run("I was charged twice.")

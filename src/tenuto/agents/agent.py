@@ -22,17 +22,18 @@ from tenuto.checks import Duration, check_count, check_seconds
 from tenuto.errors import ConfigError, InputError, LimitReached, TenutoError
 from tenuto.events import TextDelta
 from tenuto.journal import history
-from tenuto.journal.blobs import Blob
+from tenuto.journal.blobs import Blob, digest
 from tenuto.messages import Message, Prompt, Request
 from tenuto.models.model import Model, as_model
 from tenuto.runtime.blocking import in_thread
 from tenuto.runtime.context import Context
 from tenuto.runtime.definition import Definition
 from tenuto.runtime.hooks import Hook
+from tenuto.runtime.identity import traits_of_deps
 from tenuto.runtime.interception import intercepted
 from tenuto.runtime.scope import Scope
 from tenuto.settings import settings
-from tenuto.values import Saved, as_text, clean_text
+from tenuto.values import Saved, as_text, clean_text, in_order, jsonable
 
 T = TypeVar("T", default=str, covariant=True)
 
@@ -43,7 +44,8 @@ class Agent(Definition[T]):
     Args:
         description: Tells a parent agent when to delegate to this one, and what to pass.
         model: One model, or several in failover order. The default is `TENUTO_MODEL`.
-        tools: Functions, agents, workflows and MCP servers, or a function that returns them.
+        tools: Functions, agents, workflows and MCP servers, or a function that returns them
+            for each invocation.
         input: The type of its input. By default that is text, attachments or any data.
         output: The type of its answer.
         max_steps: Model calls per invocation, re-asks included and retries aside.
@@ -53,7 +55,8 @@ class Agent(Definition[T]):
         timeout: Per request.
         history_turns: How many earlier turns of a conversation it sees. The default is all.
         budget: A cap on each invocation.
-        deps: Builds `ctx.deps` where none are passed, as on a worker.
+        deps: Builds `ctx.deps` where none are passed, as on a worker. If it takes the `Context`,
+            it also stands in for deps that were passed and are no longer at hand.
         hooks: Told of the lifecycle of runs that begin with this agent.
     """
 
@@ -76,7 +79,7 @@ class Agent(Definition[T]):
         timeout: Duration = 300,
         history_turns: int | None = None,
         budget: Budgets = None,
-        deps: Callable[[], Any] | None = None,
+        deps: Callable[..., Any] | None = None,
         middleware: Sequence[Middleware] = (),
         hooks: Sequence[Hook] = (),
     ) -> None:
@@ -119,6 +122,16 @@ class Agent(Definition[T]):
     def parts(self) -> Mapping[str, CallToTool]:
         return self.toolbox.calls
 
+    def compared_input(self, input: Any) -> tuple[Any, list[Any]]:
+        return in_order(jsonable(input), input), []  # A model sees no more than this.
+
+    def traits(self) -> tuple[Any, ...]:
+        tools = (call.tool for call in self.toolbox.calls.values())
+        limits = [self.max_steps, self.max_tokens, self.output_codec.annotation]
+        layers = [traits_of_deps(layer) for layer in self.middleware]
+        own = self.instructions, self.make_deps, limits, self.toolbox.toolsets
+        return *own, *map(_traits_of_model, self.model), *layers, *tools
+
     def has_hidden_part(self, name: str) -> bool:
         return any(name.startswith(f"{toolset.name}_") for toolset in self.toolbox.toolsets)
 
@@ -139,24 +152,32 @@ class Agent(Definition[T]):
             raise LimitReached(f"Agents may be nested {MAX_DEPTH} deep, and no more.")
         is_heard = not scope.is_muted
         scope.is_muted = scope.is_muted or self._withholds_text
+        wrappers, as_said = around(self.middleware, "run"), None
+        if not all(layer.streams for layer in wrappers):
+            scope.node.note(withheld=True)
         has_proceeded = False
         said: list[Any] = []
 
         async def converse(prompt: Prompt) -> Any:
-            nonlocal has_proceeded
+            nonlocal has_proceeded, as_said
             if has_proceeded:
                 raise TenutoError("Middleware may proceed with a run only once.")
             has_proceeded = True
-            async with self.toolbox.open() as tools:
+            async with self.toolbox.open() as listed:
+                tools = _as_first_listed(scope, listed) if self.toolbox.is_lazy else listed
                 opening = await self._opening(scope, prompt, tools)
                 said.append(await Loop(self, scope, tools).run(opening))
+            as_said = self.output_codec.dump(said[0]) if wrappers else None
             return said[0]
 
         prompt = prompt_from(scope.node.given)
-        answer = await through(scope, around(self.middleware, "run"), "run", prompt, converse)
+        answer = await through(scope, wrappers, "run", prompt, converse)
         if is_heard and scope.is_muted:
             scope.ending.append(TextDelta(path=scope.path, agent=self.name, text=as_text(answer)))
-        return self.save_output(answer, is_valid=bool(said) and answer is said[0])
+        saved = self.save_output(answer, is_valid=bool(said) and answer is said[0])
+        if wrappers:
+            scope.node.note(withheld=saved.data != as_said)
+        return saved
 
     @cached_property
     def _withholds_text(self) -> bool:
@@ -191,3 +212,19 @@ class Agent(Definition[T]):
             history.turns_of, walk.run.conversation or "", walk.run.turn, self.history_turns
         )
         return messages_of(turns)
+
+
+def _as_first_listed(scope: Scope, tools: dict[str, CallToTool]) -> dict[str, CallToTool]:
+    """An invocation gains no tool from being continued by somebody who is given more."""
+    if (names := scope.node.noted("tools")) is None:
+        scope.node.note(tools=list(tools))
+        scope.walk.stage(scope.node)
+        return tools
+    return {name: call for name, call in tools.items() if name in names}
+
+
+def _traits_of_model(model: Any) -> Any:
+    if not isinstance(model, Model):
+        return model
+    key = model._api_key and digest(model._api_key)
+    return model.name, model.base_url, key, [model.options, type(model) is Model or model]

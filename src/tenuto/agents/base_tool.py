@@ -39,6 +39,9 @@ class BaseTool(Runnable):
         """The JSON Schema of the arguments that an approver may give."""
         return self.spec.parameters
 
+    def traits(self) -> tuple[Any, ...]:
+        return self.name, [self]
+
     def classes(self) -> Iterable[type]:
         """Those that its arguments and results may hold."""
         return self.output_codec.classes()

@@ -69,6 +69,9 @@ class Delegate(BaseTool):
     def parts(self) -> Mapping[str, Runnable]:
         return {self.child.name: self.child}
 
+    def traits(self) -> tuple[Any, ...]:
+        return self.name, self.child, self.gate.approval
+
     def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
         return self._with_task(self._arguments.read(arguments))
 

@@ -72,22 +72,31 @@ class Loop:
         return answer
 
     async def _use_tools(self, turn: str, calls: Sequence[ToolCall]) -> list[Message]:
-        handled = [(call, self._handler(position, call)) for position, call in enumerate(calls)]
+        offered = self._offered(turn)
+        handled = [(call, self._handler(offered, place, call)) for place, call in enumerate(calls)]
         results = await run_calls(self._scope, turn, handled)
         for result, node in results:
             self._calls.know(result, node)
         return presented(results)
 
-    def _handler(self, position: int, call: ToolCall) -> Runnable:
+    def _offered(self, turn: str) -> Mapping[str, CallToTool]:
+        """The tools that were in the request, after middleware."""
+        node = self._scope.tree.get(turn)
+        names = node.noted("offered") if node else None
+        return {name: call for name, call in self._tools.items() if names is None or name in names}
+
+    def _handler(
+        self, offered: Mapping[str, CallToTool], position: int, call: ToolCall
+    ) -> Runnable:
         most = self._agent.max_tool_calls
         if self._agent.output.is_answer(call.name):
             return RefusedCall(call.name, "Give your answer on its own, after the tools' results.")
-        if call.name not in self._tools:
-            known = ", ".join(self._tools) or "none"
+        if call.name not in offered:
+            known = ", ".join(offered) or "none"
             return RefusedCall(call.name, f"There is no such tool. Your tools: {known}.")
         if position >= most:
             return RefusedCall(call.name, f"Not run: past the limit on calls in a step ({most}).")
-        return self._tools[call.name]
+        return offered[call.name]
 
     def _went_past(self, step: int) -> bool:
         """A limit that a deploy has lowered does not undo steps that were taken."""

@@ -2,8 +2,8 @@
 
 import contextlib
 import inspect
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
-from functools import cached_property
+from collections.abc import AsyncIterator, Callable, Hashable, Iterable, Sequence
+from functools import lru_cache
 from typing import Any
 
 from tenuto.agents.base_tool import BaseTool
@@ -20,6 +20,8 @@ from tenuto.runtime.runnable import Runnable
 ToolLike = BaseTool | Toolset | Definition[Any] | Callable[..., Any]
 Tools = Iterable[ToolLike] | Callable[[], Iterable[ToolLike]]
 
+_MOST_REMEMBERED = 256
+
 
 def _is_lazy(tools: object) -> bool:
     """A function that lists tools, as against a tool that was not put in a list."""
@@ -29,36 +31,45 @@ def _is_lazy(tools: object) -> bool:
 
 
 class Toolbox:
+    """An agent's tools. A function that lists them is asked anew each time."""
+
     def __init__(self, agent: str, tools: Tools, middleware: Sequence[Middleware]) -> None:
         self._agent = agent
         self._tools = tools
         self._middleware = middleware
-        if not _is_lazy(tools):  # Mistakes show where the agent is defined.
-            _ = self.calls
+        self._remembered = lru_cache(_MOST_REMEMBERED)(self._as_tool)
+        self.is_lazy = _is_lazy(tools)
+        # Mistakes show where the agent is defined.
+        self._fixed = None if self.is_lazy else self._list()
 
-    @cached_property
+    @property
     def calls(self) -> dict[str, CallToTool]:
         """For the tools that are known without connecting to anything."""
-        return self._calls_for(item for item in self._items if isinstance(item, BaseTool))
+        return (self._fixed or self._list())[0]
 
     @property
     def toolsets(self) -> list[Toolset]:
-        return [item for item in self._items if isinstance(item, Toolset)]
+        return (self._fixed or self._list())[1]
 
     @contextlib.asynccontextmanager
     async def open(self) -> AsyncIterator[dict[str, CallToTool]]:
         """`calls`, and those for the toolsets' tools."""
+        calls, toolsets = self._fixed or self._list()
         async with contextlib.AsyncExitStack() as stack:
-            tools = [call.tool for call in self.calls.values()]
-            for toolset in self.toolsets:
+            tools = [call.tool for call in calls.values()]
+            for toolset in toolsets:
                 tools += await stack.enter_async_context(toolset.open())
-            yield self._calls_for(tools) if self.toolsets else self.calls
+            yield self._calls_for(tools) if toolsets else calls
 
-    @cached_property
-    def _items(self) -> list[BaseTool | Toolset]:
-        items = [i if isinstance(i, Toolset) else self._as_tool(i) for i in self._listed()]
+    def _list(self) -> tuple[dict[str, CallToTool], list[Toolset]]:
+        items = [i if isinstance(i, Toolset) else self._tool_for(i) for i in self._listed()]
         self._check_names(items)
-        return items
+        calls = self._calls_for(item for item in items if isinstance(item, BaseTool))
+        return calls, [item for item in items if isinstance(item, Toolset)]
+
+    def _tool_for(self, item: ToolLike) -> BaseTool:
+        """Reading a function's schema is slow, so that is kept between listings."""
+        return self._remembered(item) if isinstance(item, Hashable) else self._as_tool(item)
 
     def _calls_for(self, tools: Iterable[BaseTool]) -> dict[str, CallToTool]:
         calls = [CallToTool(tool, self._middleware) for tool in tools]

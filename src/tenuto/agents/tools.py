@@ -15,7 +15,7 @@ from tenuto.journal.blobs import Blob
 from tenuto.journal.nodes import Node
 from tenuto.messages import ToolSpec
 from tenuto.models.schemas import describe_function
-from tenuto.runtime import failures, signatures
+from tenuto.runtime import failures, processes, signatures
 from tenuto.runtime.blocking import block_on, call_either, is_async, running_loop
 from tenuto.runtime.context import Context
 from tenuto.runtime.halts import NodeFailed
@@ -112,6 +112,12 @@ class Tool(BaseTool, Generic[P, R]):
     def editable(self) -> dict[str, Any]:
         return self._schema.lenient_parameters
 
+    def compared_input(self, input: Any) -> tuple[Any, list[Any]]:
+        return super().compared_input(input.values if isinstance(input, _DirectCall) else input)
+
+    def traits(self) -> tuple[Any, ...]:
+        return self.name, self.function, self.gate.approval
+
     def classes(self) -> Iterable[type]:
         return [*super().classes(), *self._schema.codec.classes()]
 
@@ -158,7 +164,7 @@ class Tool(BaseTool, Generic[P, R]):
         return None
 
     def _outside_a_run(self) -> Callable[P, R]:
-        """A thread that a step starts by itself is outside the run, and must not skip approval."""
+        processes.refuse_in_child(self.name, f"call {self.name}.function(...) to go without")
         if self.gate.approval:
             raise TenutoError(
                 f"{self.name} needs approval, which only a run can ask for. Call it in a step or "

@@ -44,7 +44,15 @@ class _WrappedTurn(Runnable):
     async def execute(self, scope: Scope, input: Request) -> Reply:
         numbers = count(1)
 
-        async def call(request: Request) -> Reply:
-            return await self._calls.call(scope, join(scope.path, f"call:{next(numbers)}"), request)
+        exchanges: list[tuple[Request, Reply]] = []
 
-        return tidy(await through(scope, self._middleware, "model", input, call), input.messages)
+        async def call(request: Request) -> Reply:
+            path = join(scope.path, f"call:{next(numbers)}")
+            exchanges.append((request, reply := await self._calls.call(scope, path, request)))
+            return reply
+
+        reply = await through(scope, self._middleware, "model", input, call)
+        chosen = (request for request, each in exchanges if each.tool_calls == reply.tool_calls)
+        sent = next(chosen, exchanges[-1][0] if exchanges else input)
+        scope.node.note(offered=[tool.name for tool in sent.tools if sent.allow_tools])
+        return tidy(reply, input.messages)

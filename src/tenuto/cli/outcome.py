@@ -72,7 +72,8 @@ def _obstacle(run: Run[Any], address: str) -> str | None:
     if run.definition.host({}).lacks_objects_of(run.snapshot.record):
         return (
             f"Run {run.id} cannot go on without its deps or model object. Continue it with "
-            f"run(id=..., deps=..., model=...), or give {run.name!r} a deps= function."
+            f"run(id=..., deps=..., model=...), or give {run.name!r} a deps= function that takes "
+            "the Context."
         )
     return None
 

@@ -85,7 +85,8 @@ class Attempts:
             await db.write(evals.move_to_budgets, id, Caps.of(shared))
         if saved and saved.status == "failed":
             await db.write(lifecycle.retry, id, Caps())
-        options = RunOptions(id=id, budget=shared, metadata={"eval": terms.eval_id}, detach=True)
+        metadata = None if saved else {"eval": terms.eval_id}  # Another eval may have begun it.
+        options = RunOptions(id=id, budget=shared, metadata=metadata, detach=True)
         try:
             run = await definition.run_on(host, input, options)
         except RunFailed as failed:

@@ -34,11 +34,15 @@ def create(conn: Connection, run: RunRecord, input: Blob, caps: Caps, any_input:
         return _same_run(conn, existing, run, None if any_input else input)
     if active := _holder_of_key(conn, run):
         check_definition(active, run.kind, run.name)
+        check_metadata(active, run)
         return active
 
     run = _place_in_line(conn, run)
     keys = accounts.declare(conn, accounts.run_key(run.id), run.id, caps)
-    run = replace(run, options={**run.options, "accounts": keys})
+    inherited = run.options.get("accounts", [])
+    if not all(accounts.find(conn, key) for key in inherited):
+        raise InputError("A detached run must use the database of the run that it is begun in.")
+    run = replace(run, options={**run.options, "accounts": list(dict.fromkeys(inherited + keys))})
     if run.blocked or run.owner is None:
         run = replace(run, owner=None, ticket=None)
     else:
@@ -92,6 +96,18 @@ def check_definition(run: RunRecord, kind: str, name: str) -> None:
         )
 
 
+def check_metadata(run: RunRecord, wanted: RunRecord) -> None:
+    """Metadata says whose a run is, so a caller who gives other values is somebody else."""
+    if "detached_from" in wanted.options and not run.metadata:
+        return  # It was detached before metadata was handed down.
+    for key, value in wanted.metadata.items():
+        if key not in run.metadata or run.metadata[key] != value:
+            raise InputError(
+                f"Run {run.id} was begun with other metadata under {key!r}, so it may be another "
+                "caller's. Use an id or key of your own, or leave the metadata out."
+            )
+
+
 def check_can_restart(conn: Connection, run: RunRecord) -> None:
     if active := _holder_of_key(conn, run):
         raise InputError(f"Run {active.id} is now active under the key {run.key!r}.")
@@ -138,6 +154,7 @@ def _same_run(
     conn: Connection, existing: RunRecord, wanted: RunRecord, input: Blob | None
 ) -> RunRecord:
     check_definition(existing, wanted.kind, wanted.name)
+    check_metadata(existing, wanted)
     if input and (
         not blobs.fetch(conn, [existing.input])[existing.input].saved.is_like(input.saved)
         or existing.conversation != wanted.conversation

@@ -25,6 +25,7 @@ from tenuto.journal.progress import Batch
 from tenuto.journal.runs import RunRecord
 from tenuto.journal.tables import nodes as nodes_table
 from tenuto.journal.tree import Tree
+from tenuto.settings import settings
 
 MAX_CRASHES = 5
 """How many workers in a row a run may take down without getting any further."""
@@ -110,7 +111,34 @@ def leave_in_line(conn: Connection, run_id: str) -> None:
     """A message behind one that waits for a person is waiting too."""
     run = runs.lock(conn, run_id)
     if run.blocked and not run.is_finished:
-        runs.change(conn, run, status="waiting")
+        runs.change(conn, run, status="waiting", options={**run.options, "sender_left": True})
+
+
+def left_to_sender_until(message: RunRecord) -> float:
+    """A message's own sender has a head start, since it has the right deps and listeners."""
+    if message.wake_at is None and not message.epoch:  # It has only just been saved.
+        return message.created_at + settings().lease_seconds
+    return message.wake_at or 0
+
+
+def left_to_workers_until(message: RunRecord) -> float:
+    """After this, nobody is coming for a message that has work to do."""
+    is_known = message.wake_at is None or (message.options.get("sender_left") and not message.epoch)
+    return left_to_sender_until(message) + (0 if is_known else settings().lease_seconds)
+
+
+def drop_message(conn: Connection, seen: RunRecord) -> RunRecord:
+    """Fail a message that holds up its conversation, unless somebody has taken it since."""
+    run = runs.lock(conn, seen.id)
+    if (run.epoch, run.wakeups) != (seen.epoch, seen.wakeups) or not is_claimable(conn, run):
+        return run
+    calls.book_open_holds(conn, run)
+    run = runs.change(conn, run, epoch=run.epoch + 1, owner=None, ticket=None)
+    message = (
+        "Its sender had gone, and a later message was waiting. Nobody else had the deps, model "
+        "and agent that it was sent with."
+    )
+    return _end(conn, run, "failed", Failure(type="Abandoned", message=message, path=""))
 
 
 def cancel(conn: Connection, run_id: str) -> None:

@@ -26,6 +26,11 @@ def _is_prunable(cutoff: float) -> list[ColumnElement[bool]]:
         part.c.parent_id.is_not(None),
         part.c.status.in_(("queued", "running")),
     )
+    # A run that may still replay looks for the runs that it detached.
+    is_needed = exists().where(
+        part.c.id == runs.c.options["detached_from"].as_string(),
+        part.c.status.not_in(("completed", "cancelled")),
+    )
     return [
         runs.c.parent_id.is_(None),
         runs.c.status.not_in(UNFINISHED),
@@ -34,6 +39,7 @@ def _is_prunable(cutoff: float) -> list[ColumnElement[bool]]:
         ~has_open_hold,
         ~owners.is_alive(runs.c.owner),
         ~has_live_branch,
+        ~is_needed,
     ]
 
 

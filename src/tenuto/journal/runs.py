@@ -29,6 +29,12 @@ class Options(TypedDict, total=False):
     needs_deps: bool
     needs_model: bool
     """It was given a `Model` object, which like deps is not stored."""
+    definition: str
+    """For a message, a digest of its agent, since another sender's may have the same name."""
+    sender_left: bool
+    """Its sender was told that it waits in line, or stopped waiting."""
+    detached_from: str
+    """The run inside which it was begun."""
     has_hooks: bool
     has_feed: bool
     trace: str

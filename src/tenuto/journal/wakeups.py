@@ -4,10 +4,10 @@ import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
-from sqlalchemy import Connection, Engine, or_
+from sqlalchemy import Connection, Engine, exists, or_
 
 from tenuto.events import RunResumed
-from tenuto.journal import feed, runs
+from tenuto.journal import feed, owners, runs
 from tenuto.journal.runs import RunRecord
 from tenuto.journal.tables import runs as table
 
@@ -24,6 +24,7 @@ class Abilities:
 
     definitions: Collection[tuple[str, str]]
     with_deps: Collection[tuple[str, str]]
+    """Those that can rebuild the deps that a run was passed."""
     queues: Sequence[str]
 
 
@@ -71,6 +72,20 @@ def due(conn: Connection, worker: Abilities) -> list[RunRecord]:
         or_(table.c.queue.in_(worker.queues), begun_with_run),
         limit=200,
     )
+
+
+def stranded_messages(conn: Connection) -> list[RunRecord]:
+    """Messages sent with `run()` that no live process has, with one for a worker behind them."""
+    later = table.alias("later")
+    holds_up = exists().where(
+        later.c.conversation == table.c.conversation,
+        later.c.turn > table.c.turn,
+        later.c.status == "queued",
+        later.c.queue.is_not(None),
+    )
+    is_ready = table.c.parent_id.is_(None), table.c.status.in_(("queued", "running"))
+    is_free = table.c.queue.is_(None), ~table.c.blocked, ~owners.is_alive(table.c.owner)
+    return runs.where(conn, *is_ready, *is_free, holds_up, limit=200)
 
 
 def requeue(conn: Connection, run: RunRecord, queue: str) -> None:

@@ -1,17 +1,21 @@
 """Between blocking code and the event loop, in both directions."""
 
 import asyncio
+import atexit
 import contextlib
 import contextvars
 import functools
 import inspect
 import os
 import threading
+import time
 from collections.abc import Callable, Coroutine
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar
 
 from tenuto.errors import TenutoError
+from tenuto.runtime.halts import Halt, HaltedInThread, Stopped
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -20,6 +24,40 @@ walk_loop: contextvars.ContextVar[asyncio.AbstractEventLoop | None] = contextvar
     "tenuto_loop", default=None
 )
 """The loop of the walk that this code runs under."""
+
+winding_down: set[asyncio.Task[Any]] = set()
+"""Walks whose callers have left, and that are still saving what was under way."""
+
+_EXIT_SECONDS = 5
+
+
+@dataclass(eq=False)
+class BlockedCall:
+    """A thread's wait for a coroutine, as the event loop sees it."""
+
+    thread: int
+    returned_at: float | None = None
+    has_moved_on: bool = False
+    """The thread has since made another call, or finished its work."""
+
+    def is_followed_by(self, other: object) -> bool:
+        return isinstance(other, BlockedCall) and other.thread == self.thread
+
+
+class _ThisThread(threading.local):
+    member: Any = None
+    """The `Member` whose work it is doing."""
+    last_call: BlockedCall | None = None
+
+    def move_on(self) -> None:
+        if self.last_call:
+            self.last_call.has_moved_on = True
+
+
+this_thread = _ThisThread()
+blocked_call: contextvars.ContextVar[BlockedCall | None] = contextvars.ContextVar(
+    "tenuto_blocked_call", default=None
+)
 
 
 @functools.cache
@@ -34,6 +72,21 @@ def _background_loop() -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="tenuto-loop", daemon=True).start()
     return loop
+
+
+@atexit.register
+def _close_background_loop() -> None:
+    """End it as `asyncio.run` ends a loop, which is what closes its connections."""
+
+    async def finish() -> None:
+        loop = asyncio.get_running_loop()
+        if walks := [task for task in list(winding_down) if task.get_loop() is loop]:
+            await asyncio.wait(walks)
+        await loop.shutdown_asyncgens()
+
+    if _background_loop.cache_info().currsize:
+        with contextlib.suppress(TimeoutError):
+            asyncio.run_coroutine_threadsafe(finish(), _background_loop()).result(_EXIT_SECONDS)
 
 
 os.register_at_fork(after_in_child=_threads.cache_clear)
@@ -51,9 +104,15 @@ def is_async(function: Callable[..., Any]) -> bool:
     return any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
 
 
-async def in_thread(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+def start_thread(
+    function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
+) -> asyncio.Future[T]:
     call = functools.partial(contextvars.copy_context().run, function, *args, **kwargs)
-    return await asyncio.get_running_loop().run_in_executor(_threads(), _without_stop, call)
+    return asyncio.get_running_loop().run_in_executor(_threads(), _without_stop, call)
+
+
+async def in_thread(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    return await start_thread(function, *args, **kwargs)
 
 
 def _without_stop(call: Callable[[], T]) -> T:
@@ -71,14 +130,31 @@ async def call_either(function: Callable[..., Any], /, *args: Any, **kwargs: Any
     return await result if inspect.isawaitable(result) else result
 
 
+async def to_the_end(future: asyncio.Future[T]) -> T:
+    """Outlast a cancellation, as when `asyncio.run` ends, since a thread goes on regardless."""
+    while not future.done():
+        try:
+            await asyncio.wait([future])
+        except asyncio.CancelledError:
+            if task := asyncio.current_task():
+                task.uncancel()
+    return future.result()
+
+
 def block_on(coroutine: Coroutine[Any, Any, T]) -> T:
+    if this_thread.member:
+        this_thread.member.let_go_if_over()
     loop = walk_loop.get() or _background_loop()
     if loop is running_loop():
         coroutine.close()
         raise TenutoError("A blocking call would stall this run. In async code, await the call.")
+    loop = _background_loop() if loop.is_closed() else loop
     done = threading.Event()
+    this_thread.move_on()
+    call = this_thread.last_call = BlockedCall(threading.get_ident())
 
     async def tracked() -> T:
+        blocked_call.set(call)
         try:
             return await coroutine
         finally:
@@ -92,6 +168,18 @@ def block_on(coroutine: Coroutine[Any, Any, T]) -> T:
         with contextlib.suppress(KeyboardInterrupt):
             done.wait(10)  # The walk settles its holds first.
         raise
+    except CancelledError:
+        if walk_loop.get():  # The run's loop is ending, which is no failure of this code.
+            raise Stopped from None
+        raise
+    except Halt as halt:
+        if this_thread.member and not this_thread.member.carries_halts:
+            raise HaltedInThread(
+                "The run is stopping or has to wait, and will go on later."
+            ) from halt
+        raise
+    finally:
+        call.returned_at = time.monotonic()
 
 
 def twin(function: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:

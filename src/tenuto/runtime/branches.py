@@ -11,9 +11,8 @@ from tenuto.journal.nodes import Node
 from tenuto.journal.runs import RunRecord
 from tenuto.runtime import queueing
 from tenuto.runtime.halts import Delegated, NodeFailed, OverBudget, Waiting, most_urgent
-from tenuto.runtime.runnable import Runnable, reachable
+from tenuto.runtime.runnable import Runnable
 from tenuto.runtime.scope import Scope
-from tenuto.runtime.walk import Walk
 
 Branch = Callable[[], Awaitable[Any]]
 
@@ -82,20 +81,25 @@ async def enter_on_worker(
     raise Delegated
 
 
-def _check_portable(walk: Walk) -> None:
+def _check_portable(scope: Scope) -> None:
     """A worker would quietly go without what the caller handed to this process alone."""
+    walk = scope.walk
     if not isinstance(walk.model, str | None):
         raise ConfigError("A queued branch cannot be handed a model object. Name it with a string.")
-    has_factory = any(each.make_deps for each in reachable(walk.host.definition))
-    if walk.run.options.get("needs_deps") and not has_factory:
+    if scope.has_local_deps:
         raise ConfigError(
-            f"A queued branch cannot be handed deps. Give {walk.run.name!r} a deps= function."
+            "A queued branch cannot be handed the deps of a nested call. Leave out its deps=."
+        )
+    if walk.run.options.get("needs_deps") and not walk.host.definition.rebuilds_deps:
+        raise ConfigError(
+            f"A queued branch cannot be handed deps. Give {walk.run.name!r} a deps= function "
+            "that takes the Context."
         )
 
 
 async def _queue(scope: Scope, node: Node, queue: str) -> None:
     walk, parent, path = scope.walk, scope.walk.run, node.path
-    _check_portable(walk)
+    _check_portable(scope)
     await queueing.attach(walk.db)
     walk.host.check()
     part_id = digest(f"{parent.root_id}\n{path}")

@@ -17,8 +17,18 @@ from tenuto.journal.blobs import Blob
 from tenuto.journal.database import Database, database
 from tenuto.journal.runs import RunRecord, Snapshot
 from tenuto.models.model import Model
-from tenuto.runtime import driver, failures, line, nesting, queueing
+from tenuto.runtime import (
+    detaching,
+    driver,
+    failures,
+    line,
+    nesting,
+    processes,
+    queueing,
+    signatures,
+)
 from tenuto.runtime.blocking import twin
+from tenuto.runtime.context import Context
 from tenuto.runtime.estimates import Estimate, estimate_of
 from tenuto.runtime.forecasting import Outlook
 from tenuto.runtime.halts import NodeFailed
@@ -30,7 +40,7 @@ from tenuto.runtime.run import Run, read_current
 from tenuto.runtime.runnable import Runnable, prepare_all
 from tenuto.runtime.scope import Scope, current_scope
 from tenuto.runtime.streaming import stream_of
-from tenuto.values import Codec, Saved, explain
+from tenuto.values import Codec, Saved, drained, explain
 
 T = TypeVar("T", covariant=True)
 
@@ -45,7 +55,7 @@ class Definition(Runnable, Generic[T]):
         description: str,
         input: Any,
         budget: Budgets,
-        deps: Callable[[], Any] | None,
+        deps: Callable[..., Any] | None,
         hooks: Sequence[Hook],
     ) -> None:
         self.name = check_name(name, f"The {self.kind}")
@@ -57,6 +67,8 @@ class Definition(Runnable, Generic[T]):
         self.input_codec: Codec[Any] | None = None if input is None else Codec(input)
         self.caps = Caps.of(budget)
         self.make_deps = deps
+        self._deps_context = deps and signatures.factory_context(deps, name)
+        self.rebuilds_deps = self._deps_context is not None
         self.hooks = check_hooks(hooks)
 
     def __repr__(self) -> str:
@@ -67,6 +79,14 @@ class Definition(Runnable, Generic[T]):
             return self.save_input(self._codec.validate(input))
         except ValidationError as error:
             raise InputError(f"The input does not fit {self.name!r}: {explain(error)}.") from None
+
+    async def build_deps(self, scope: Scope) -> Any:
+        assert self.make_deps is not None
+        if (parameter := self._deps_context) is None:
+            return await scope.call(self.make_deps)
+        if parameter.kind is parameter.POSITIONAL_ONLY:
+            return await scope.call(self.make_deps, Context(scope))
+        return await scope.call(self.make_deps, **{parameter.name: Context(scope)})
 
     def save_input(self, valid: Any) -> Saved:
         """`accept`, for an input that has already been validated."""
@@ -115,15 +135,16 @@ class Definition(Runnable, Generic[T]):
                 "A worker cannot be handed objects. Give the definition a deps= function, "
                 "and name the model with a string."
             )
-        if current_scope.get() and not options.get("detach"):
+        if not options.get("detach") and (current_scope.get() or processes.parent_process_run()):
             raise InputError(
                 "start() begins a separate run, outside this run's budget. Pass detach=True if "
                 "you mean that, or call run()."
             )
-        record, given, caps = await self._first_row(db, launch, host, input)
         await queueing.attach(db)
-        record = await db.write(creation.create, record, given, caps, input is None)
-        return Run(db, await read_current(db, record.id), host)
+        if (run_id := await self._detach(db, launch, host, input)) is None:
+            record, given, caps = await self._first_row(db, launch, host, input)
+            run_id = (await db.write(creation.create, record, given, caps, input is None)).id
+        return Run(db, await read_current(db, run_id), host)
 
     start_sync = twin(start)
 
@@ -165,27 +186,55 @@ class Definition(Runnable, Generic[T]):
     async def run_on(self, host: Host, input: Any, options: RunOptions) -> Run[T]:
         """`run`, for a caller that steers the walk through its `Host`."""
         launch, scope = Launch(options), current_scope.get()
-        if scope and not options.get("detach"):
-            return await self._run_nested(scope, launch, host, input)
+        if not options.get("detach"):
+            if scope:
+                return await self._run_nested(scope, launch, host, input)
+            processes.refuse_in_child(self.name, "pass detach=True to make it a run of its own")
         db = database()
+        if (run_id := await self._detach(db, launch, host, input)) is None:
+            return (await self._run_here(db, launch, host, input)).checked()
+        await db.read(runs.get, run_id)  # One that has been deleted must not begin again.
+        run = await self._run_here(db, Launch({"id": run_id}), host, None)
+        await detaching.record_return(run_id)
+        return run.checked()
+
+    async def _run_here(self, db: Database, launch: Launch, host: Host, input: Any) -> Run[T]:
         record, given, caps = await self._first_row(db, launch, host, input)
         await prepare_all(self, host.model or record.options.get("model"))
         behind = await line.left_behind(db, record)
         snapshot = await driver.hosted(host, _begin(db, record, given, caps, host, input is None))
         await line.serve(db, behind, host)
-        return Run[T](db, snapshot, host).checked()
+        return Run[T](db, snapshot, host)
+
+    async def _detach(self, db: Database, launch: Launch, host: Host, input: Any) -> str | None:
+        """Inside another run, save this one as its detached child and return its id."""
+
+        async def create(accepted: Saved, parent: processes.Parent, default_id: str) -> str:
+            if launch.queue is None:
+                await prepare_all(self, host.model)
+            given = None if input is None else accepted
+            row = await self._first_row(db, launch, host, given, parent, default_id)
+            return (await db.insist(creation.create, *row, input is None)).id
+
+        is_detached = launch.options.get("detach")
+        return await detaching.begin(host, launch, drained(input), create) if is_detached else None
 
     async def _first_row(
-        self, db: Database, launch: Launch, host: Host, input: Any
+        self,
+        db: Database,
+        launch: Launch,
+        host: Host,
+        input: Any,
+        parent: processes.Parent | None = None,
+        default_id: str | None = None,
     ) -> tuple[RunRecord, Blob, Caps]:
         caps, run_id = launch.caps(host), launch.options.get("id")
         if input is None and run_id and (saved := await db.read(runs.find, run_id)):
             creation.check_definition(saved, self.kind, self.name)
+            creation.check_metadata(saved, launch.record(host, Blob.of(None), parent))
             return saved, Blob.of(None), caps
         given = Blob.of(input if isinstance(input, Saved) else self.accept(input), "The input")
-        scope = current_scope.get()
-        default_id = nesting.detached_id(scope, self, given) if scope and not run_id else None
-        return launch.record(host, given, default_id), given, caps
+        return launch.record(host, given, parent, default_id), given, caps
 
     async def _run_nested(self, scope: Scope, launch: Launch, host: Host, input: Any) -> Run[T]:
         launch.check_nested()
@@ -195,9 +244,9 @@ class Definition(Runnable, Generic[T]):
                 scope,
                 self,
                 input,
-                step=launch.options.get("step"),
+                launch.options.get("step"),
+                host.deps,
                 caps=caps,
-                deps=scope.deps if host.deps is None else host.deps,
                 listeners=scope.listeners + host.listeners,
             )
         except NodeFailed as failed:
@@ -218,6 +267,6 @@ async def _begin(
         if run.queue is None and not run.is_finished and host.lacks_objects_of(run):
             raise InputError(
                 f"Run {run.id} was begun with deps or a model object, which are not stored. "
-                "Pass deps= or model= again."
+                "Pass deps= or model= again, or give it a deps= function that takes the Context."
             )
         return await driver.drive(db, run, host, given if is_new else None)

@@ -16,8 +16,8 @@ from tenuto.journal.lifecycle import Outcome
 from tenuto.journal.nodes import Failure, Node
 from tenuto.journal.runs import RunRecord, Snapshot
 from tenuto.journal.tree import Tree
-from tenuto.runtime import failures, shape
-from tenuto.runtime.blocking import walk_loop
+from tenuto.runtime import failures, identity, processes, shape, threads
+from tenuto.runtime.blocking import blocked_call, walk_loop, winding_down
 from tenuto.runtime.halts import Changed, NodeFailed, OverBudget, Stopped, Waiting
 from tenuto.runtime.hooks import Courier
 from tenuto.runtime.host import Host
@@ -31,27 +31,29 @@ T = TypeVar("T")
 LOOK_AGAIN_SECONDS = 5
 """How long a run that one process's code does not match is left before a worker tries."""
 _WIND_DOWN_SECONDS = 5
-_winding_down: set[asyncio.Task[Any]] = set()
 
 
-async def hosted(host: Host, work: Coroutine[Any, Any, T]) -> T:
+async def hosted(
+    host: Host, work: Coroutine[Any, Any, T], context: contextvars.Context | None = None
+) -> T:
     """Run `work` in a task that is never cancelled. Cancelling the caller aborts it in order."""
-    context = contextvars.copy_context()
+    context = contextvars.copy_context() if context is None else context
     context.run(current_scope.set, None)
+    context.run(blocked_call.set, None)
     context.run(walk_loop.set, asyncio.get_running_loop())
     task = asyncio.create_task(work, context=context)
     try:
         return await asyncio.shield(task)
     except asyncio.CancelledError:
         host.abort()
-        _winding_down.add(task)
+        winding_down.add(task)
         task.add_done_callback(_forget)
         await asyncio.wait([task], timeout=_WIND_DOWN_SECONDS)
         raise
 
 
 def _forget(task: asyncio.Task[Any]) -> None:
-    _winding_down.discard(task)
+    winding_down.discard(task)
     if not task.cancelled():
         task.exception()
 
@@ -77,7 +79,11 @@ async def drive(db: Database, run: RunRecord, host: Host, input: Blob | None = N
                 run, input = snapshot.record, None
                 if run.is_finished or run.status == "waiting" or host.is_stopping:
                     return snapshot
-            elif host.is_stopping or await _has_come_to_rest(db, run, host):
+            elif host.is_stopping:
+                if run.blocked and run.conversation and run.id == host.run_id:
+                    await db.write(lifecycle.leave_in_line, run.id)
+                break
+            elif await _has_come_to_rest(db, run, host):
                 break
             await asyncio.sleep(pause)
             run = await db.read(runs.get, run.id)
@@ -106,10 +112,8 @@ def _is_a_rest(event: Event) -> bool:
 async def _has_come_to_rest(db: Database, run: RunRecord, host: Host) -> bool:
     if run.blocked and run.conversation and not run.is_finished:
         head = await db.read(creation.head_of, run.conversation)
-        # Nobody else may come back for a message whose process died.
-        if head and head.name == run.name and _may_stand_in(host, head):
-            stand_in = host.again()
-            head = await hosted(stand_in, walk_if_free(db, head, stand_in))
+        if head and head.id != run.id and head.queue is None:
+            head = await _move_along(db, head, host)
         if head and head.status == "waiting":
             await db.write(lifecycle.leave_in_line, run.id)
             return True
@@ -119,15 +123,42 @@ async def _has_come_to_rest(db: Database, run: RunRecord, host: Host) -> bool:
     return run.is_finished
 
 
-def _may_stand_in(host: Host, head: RunRecord) -> bool:
-    """Its own sender has a head start, since it has the right deps and listeners."""
-    is_due = (head.wake_at or 0) <= time.time()
-    return is_due and head.queue is None and not host.lacks_objects_of(head)
+async def _move_along(db: Database, head: RunRecord, host: Host) -> RunRecord:
+    """Walk or drop the message ahead, if its sender has not come for it in time."""
+    if head.status == "waiting":
+        await db.write(waits.touch, head.id)
+        head = await db.read(runs.get, head.id)
+    if not head.has_work or time.time() < lifecycle.left_to_sender_until(head):
+        return head
+    if may_stand_in(host, head):
+        return await stand_in(db, head, host)
+    is_over = time.time() >= lifecycle.left_to_workers_until(head)
+    if is_over and may_judge_others(db) and await db.read(lifecycle.is_claimable, head):
+        return await db.write(lifecycle.drop_message, head)
+    return head
 
 
-async def walk_if_free(db: Database, run: RunRecord, host: Host) -> RunRecord:
-    run = await claim(db, run, host)
-    return (await walk(db, run, host)).record if run.ticket == host.ticket else run
+def may_stand_in(host: Host, message: RunRecord) -> bool:
+    """Whether it can be walked here as its sender would, with nothing of this host's caller."""
+    definition = host.definition
+    if message.name != definition.name or host.standing_in().lacks_objects_of(message):
+        return False
+    try:
+        mine = contextvars.Context().run(identity.traits_of, definition).digest
+    except Exception:  # Its `tools=` needs a context that only a sender has.
+        return False
+    return message.options.get("definition", mine) == mine
+
+
+async def stand_in(db: Database, message: RunRecord, host: Host) -> RunRecord:
+    """Walk another sender's message if it is free, without this caller's context variables."""
+    other = host.standing_in()
+
+    async def walk_if_free() -> RunRecord:
+        run = await claim(db, message, other)
+        return (await walk(db, run, other)).record if run.ticket == other.ticket else run
+
+    return await hosted(other, walk_if_free(), contextvars.Context())
 
 
 def check_definition(host: Host, snapshot: Snapshot) -> None:
@@ -153,6 +184,8 @@ async def claim(db: Database, run: RunRecord, host: Host, owner: str | None = No
 
 async def walk(db: Database, run: RunRecord, host: Host, input: Blob | None = None) -> Snapshot:
     """Walk a claimed run until it is released. `input` marks one that has only just been saved."""
+    threads.install()
+    processes.install()
     host.run_id = run.id
     courier = Courier(db, run.root_id, host.hooks)
     courier.nudge()
@@ -232,8 +265,8 @@ async def _enter_branch(walk: Walk) -> None:
         raise Changed(f"the workflow {workflow_node.name!r} is not among this worker's modules")
     await prepare_all(workflow, walk.model)
     scope = _scope(walk, workflow_node)
-    if factory := next((r.make_deps for r in (*above, workflow) if r and r.make_deps), None):
-        scope.deps = await scope.call(factory)
+    if owner := next((r for r in (*above, workflow) if r and r.make_deps), None):
+        scope.deps = await owner.build_deps(scope)
     await workflow.execute_branch(scope, step, walk.tree.attempts(path)[-1])
 
 

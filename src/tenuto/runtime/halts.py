@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from tenuto.errors import TenutoError
 from tenuto.journal.nodes import Failure, Node
 
 
@@ -33,6 +34,10 @@ class Stopped(Halt):
 
 class Aborted(Stopped):
     """Work under way was broken off, so its outcome is unknown."""
+
+
+class HaltedInThread(TenutoError):
+    """Stands for a `Halt` in a plain thread, whose code must survive it to report back."""
 
 
 class NodeFailed(Exception):

@@ -51,11 +51,15 @@ class Host:
         """The same definition and deps, for a further walk."""
         return Host(self.definition, self.hooks, self.deps, self.model)
 
+    def standing_in(self) -> "Host":
+        """For another caller's run, which must get nothing that this one's caller passed."""
+        return Host(self.definition, self.hooks)
+
     def lacks_objects_of(self, run: RunRecord) -> bool:
-        """Whether the run was begun with deps or a `Model` object, and none is at hand."""
+        """Whether the run was begun with deps or a `Model` object that this host cannot supply."""
         if run.options.get("needs_model") and self.model is None:
             return True
-        given = self.deps is not None or self.definition.make_deps is not None
+        given = self.deps is not None or self.definition.rebuilds_deps
         return run.options.get("needs_deps", False) and not given
 
     def drain(self) -> None:

@@ -10,8 +10,9 @@ from tenuto.checks import check_label
 from tenuto.errors import InputError
 from tenuto.journal.blobs import Blob
 from tenuto.journal.runs import Options, RunRecord
-from tenuto.runtime import tracing
+from tenuto.runtime import identity, tracing
 from tenuto.runtime.host import Host
+from tenuto.runtime.processes import Parent
 from tenuto.values import Codec, as_text
 
 if TYPE_CHECKING:
@@ -35,7 +36,7 @@ class RunOptions(TypedDict, total=False):
     step: str | None
     """The name by which a replay finds a nested call."""
     detach: bool
-    """Inside another run, be a separate one with a budget of its own."""
+    """Inside another run, be a separate one that keeps only its shared budgets and metadata."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,9 @@ class Launch:
         given = Caps.of(self.options.get("budget"))
         return given.filled_from(host.definition.caps).filled_from(DEFAULT_CAPS)
 
-    def record(self, host: Host, input: Blob, default_id: str | None) -> RunRecord:
+    def record(
+        self, host: Host, input: Blob, parent: Parent | None = None, default_id: str | None = None
+    ) -> RunRecord:
         options, definition = self.options, host.definition
         if options.get("conversation") and definition.kind != "agent":
             raise InputError("Only an agent can hold a conversation.")
@@ -80,6 +83,10 @@ class Launch:
             began["model"] = host.model
         elif host.model:
             began["needs_model"] = True
+        if options.get("conversation"):
+            began["definition"] = identity.traits_of(definition).digest
+        if parent:
+            began["detached_from"], began["accounts"] = parent.run_id, list(parent.shared_accounts)
         if trace := tracing.traceparent():
             began["trace"] = trace
         run_id = options.get("id") or default_id or secrets.token_hex(8)
@@ -90,7 +97,8 @@ class Launch:
             kind=definition.kind,
             input=input.hash,
             options=began,
-            metadata=_checked_metadata(options.get("metadata") or {}),
+            metadata=(parent.metadata if parent else {})
+            | _checked_metadata(options.get("metadata") or {}),
             queue=self.queue,
             key=options.get("key"),
             group_name=options.get("group"),

@@ -18,9 +18,8 @@ async def left_behind(db: Database, run: RunRecord) -> list[RunRecord]:
 
 
 async def serve(db: Database, messages: list[RunRecord], host: Host) -> None:
-    """Walk each whose turn has come."""
+    """Walk each whose turn has come, up to one that only its sender can."""
     for message in messages:
-        if host.is_stopping or host.lacks_objects_of(message):
+        if host.is_stopping or not driver.may_stand_in(host, message):
             return
-        stand_in, current = host.again(), await db.read(runs.get, message.id)
-        await driver.hosted(stand_in, driver.walk_if_free(db, current, stand_in))
+        await driver.stand_in(db, await db.read(runs.get, message.id), host)

@@ -1,67 +1,140 @@
-"""Calls that plain Python makes inside a node, and how a replay finds each one's saved result."""
+"""The calls that plain Python makes inside one node."""
 
 import asyncio
+import contextlib
 import inspect
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from tenuto.errors import InputError, TenutoError
+from tenuto.errors import TenutoError
 from tenuto.journal.nodes import Node
-from tenuto.journal.tree import Tree, join
 from tenuto.runtime import failures
-from tenuto.runtime.halts import Changed, Halt, NodeFailed, most_urgent
+from tenuto.runtime.blocking import BlockedCall
+from tenuto.runtime.halts import Halt, NodeFailed, Waiting, most_urgent
+from tenuto.runtime.identity import Traits
+from tenuto.runtime.matching import Matcher
+from tenuto.runtime.ordering import FinishOrder, receiver
 from tenuto.runtime.shape import NESTED
+from tenuto.runtime.walk import Walk
 from tenuto.settings import settings
 
+if TYPE_CHECKING:
+    from tenuto.runtime.threads import Member
+
 T = TypeVar("T")
+
+_IDLE_THREAD_SECONDS = 0.25
+"""How long a node that is ending waits for the next call from a thread that it started."""
+_LONGEST_BUSY_SECONDS = 1
 
 
 class NestedCalls:
     """Owns each call as a task, so that the caller can neither cancel nor orphan it."""
 
-    def __init__(self, tree: Tree, path: str) -> None:
+    def __init__(self, walk: Walk, node: Node) -> None:
         self.halt: BaseException | None = None
         self.promised: list[Coroutine[Any, Any, Any]] = []
         """Calls to blocking tools that async code has yet to await."""
-        self.detached: Counter[str] = Counter()
-        """How often each separate run has been asked for."""
-        self._tree = tree
-        self._path = path
-        self._tasks: list[asyncio.Task[Any]] = []
-        self._claimed: set[str] = set()
-        self._unhandled: list[str] = []
-        self._is_closed = False
+        self.threads: set[Member] = set()
+        """The threads and the pools' work that its code has started, until they end."""
+        self.busy_until = 0.0
+        """While its code is still handing out work, results wait for it to begin collecting."""
+        self.counts: Counter[str] = Counter()
+        """Numbers the separate runs and child processes that its code starts."""
+        self.is_closed = False
+        self.can_restart = False
+        """Whether its code is a function that may simply be called again."""
+        self._walk = walk
+        self._node = node
+        self._own_task = asyncio.current_task()
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._traits: dict[int, tuple[Any, Traits]] = {}
+        self._failed: list[Node] = []
+        self._unhandled: set[str] = set()
+        self._is_wrapped = False
+
+    @cached_property
+    def matcher(self) -> Matcher:
+        return Matcher(self._node.path, self._saved, self._optional)
+
+    @cached_property
+    def order(self) -> FinishOrder:
+        given_up = self._node.noted("given_up") or {}
+        kept = [call for call in self._saved if call.segment not in given_up]
+        ended = [call for call in kept if call.status in ("completed", "failed")]
+        ended.sort(key=lambda call: (call.noted("order") or 0, call.ended_at or 0))
+        expected = {call.path for call in kept} - self._optional
+        return FinishOrder((call.path for call in ended), expected)
+
+    def traits(self, value: Any, describe: Callable[[Any], Traits]) -> Traits:
+        """As at its first call, since a replay skips the tools that have changed it since."""
+        if id(value) not in self._traits:
+            self._traits[id(value)] = value, describe(value)
+        return self._traits[id(value)][1]
 
     async def run(
-        self, name: str, input_hash: str, step: str | None, enter: Callable[[str], Awaitable[T]]
+        self, find: Callable[[], Awaitable[str]], enter: Callable[[str], Awaitable[T]]
     ) -> T:
-        """Find this call's path, and `enter` it."""
+        """`find` this call's path, `enter` it, and return in its turn."""
+        path, began, earlier = "", time.monotonic(), set(self._unhandled)
+        order, failed_before, is_wanted = self.order, len(self._failed), True
 
         async def call() -> T:
-            path = self._by_step(step) if step else await self._by_input(name, input_hash)
-            self._claimed.add(path)
+            nonlocal path
+            path = await find()
+            order.arrive(path)
+            if not is_wanted:
+                order.leave(path)
             try:
-                return await enter(path)
-            except NodeFailed:
-                self._unhandled.append(path)
+                result = await enter(path)
+            except NodeFailed as failed:
+                self._failed.append(failed.node)
+                self._unhandled.add(path)
                 raise
+            self._unhandled -= earlier  # Code that gets on after a failure has dealt with it.
+            return result
 
-        self._unhandled.clear()  # Code that goes on after a failure has dealt with it.
-        return await self.own(call)
+        task = self._start(call)
+        try:
+            await asyncio.wait([task])
+            if path:
+                await self._take_turn(path, task, began)
+        except asyncio.CancelledError:
+            is_wanted = False
+            if path and not (self.halt or self._failed[failed_before:]):
+                self._note_given_up(path, time.monotonic() - began)
+            raise
+        finally:
+            order.leave(path)
+        return task.result()
 
     async def own(self, work: Callable[[], Awaitable[T]]) -> T:
-        self._check_open()
-        task = asyncio.create_task(self._marking_halts(work))
-        self._tasks.append(task)
-        return await asyncio.shield(task)
+        """Run the node's own work, which middleware has wrapped."""
+        self._is_wrapped = True
+        self.check_open()
+        return await asyncio.shield(self._start(work))
+
+    def check_halt(self) -> None:
+        if self.halt:
+            raise self.halt
+
+    def check_open(self) -> None:
+        self.check_halt()
+        if self.is_closed:
+            raise TenutoError(
+                "This call was made after its step or tool had ended. Wait for it there, or pass "
+                "detach=True to make it a run of its own."
+            )
 
     async def close(self) -> BaseException | None:
-        self._is_closed = True
-        if self._tasks:
-            await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self._wait_for_threads()
+        self.is_closed = True
+        await self._wait_for_calls()
+        if "order" in vars(self):
+            self.order.stop_waiting()
         return self.halt
 
     def check_awaited(self) -> None:
@@ -71,71 +144,128 @@ class NestedCalls:
                 raise TenutoError("A tool was called from async code without `await`.")
 
     def blamed_for(self, error: BaseException) -> list[str]:
-        raised = (link.node.path for link in failures.chain(error) if isinstance(link, NodeFailed))
-        return [*self._unhandled, *(path for path in raised if path in self._claimed)]
+        """The calls that `retry` is to try afresh, now that the code has raised this."""
+        if any(isinstance(link, TimeoutError) for link in failures.chain(error)):
+            self._forget_given_up()
+        raised = self._raised_in(error)
+        suspects = [] if raised or self._is_restartable else self._failed
+        return [*sorted(self._unhandled), *(call.path for call in (*raised, *suspects))]
 
-    def _check_open(self) -> None:
-        if self.halt:
-            raise self.halt
-        if self._is_closed:
-            raise TenutoError(
-                "This call was made after its step or tool had ended. Await it there, or pass "
-                "detach=True to make it a run of its own."
-            )
+    async def restart(self, error: BaseException) -> bool:
+        """Whether to call the code again, having reopened the failures that it had caught.
 
-    async def _marking_halts(self, work: Callable[[], Awaitable[T]]) -> T:
-        try:
-            return await work()
-        except Halt as halt:
-            self.halt = most_urgent(filter(None, (self.halt, halt)))
-            raise
-
-    @cached_property
-    def _saved(self) -> dict[str, list[Node]]:
-        """The calls of earlier walks that this one has not repeated yet, by name."""
-        saved: dict[str, list[Node]] = {}
-        for node in self._tree.children(self._path):
-            if node.segment.find(NESTED) > 0:
-                saved.setdefault(node.name, []).append(node)
-        return saved
-
-    @cached_property
-    def _last_number(self) -> Counter[str]:
-        numbers: Counter[str] = Counter()
-        for name, calls in self._saved.items():
-            numbers[name] = max(int(call.segment.partition(NESTED)[2]) for call in calls)
-        return numbers
-
-    def _by_step(self, step: str) -> str:
-        path = join(self._path, NESTED + step)
-        if path in self._claimed:
-            raise InputError(f"Two calls here have step={step!r}. Give each its own name.")
-        return path
-
-    async def _by_input(self, name: str, input_hash: str) -> str:
-        numbers, saved = self._last_number, self._saved.get(name, [])
-        for call in saved:
-            if call.input and call.input.hash == input_hash:
-                saved.remove(call)
-                return call.path
-        await self._wait_until_repeated(saved)
-        numbers[name] += 1
-        return join(self._path, f"{name}{NESTED}{numbers[name]}")
-
-    async def _wait_until_repeated(self, saved: list[Node]) -> None:
-        """A call with unseen input is new only if the saved ones all turn up as well.
-
-        Otherwise it is one of them with changed input, and running it could repeat a side effect.
+        A retry first replays those, so that a fallback which has acted is not joined by the call
+        that it stood in for. Only if the code then fails again were they the cause.
         """
-        left, give_up = 0, 0.0
-        while missing := [call for call in saved if not call.reopened]:
-            self._check_open()
-            if len(missing) != left:
-                left, give_up = len(missing), time.monotonic() + settings().match_seconds
-            elif time.monotonic() > give_up:
-                raise Changed(
-                    f"{missing[0].path!r} was called with other input than it is now. Code "
-                    "around a nested call runs again on replay: compute what varies in a tool "
-                    "or an earlier step, or name the call with step="
-                )
-            await asyncio.sleep(0.01)
+        if self._node.attempt == 1 or not self._is_restartable:
+            return False
+        await self._wait_for_threads()
+        await self._wait_for_calls()
+        replayed = [call for call in self._failed if call in self._saved]
+        is_fresh = any(call not in replayed for call in self._raised_in(error))
+        if self.halt or is_fresh or not (replayed or self._node.noted("given_up")):
+            return False
+        self._forget_given_up()
+        for call in replayed:
+            self._reopen(call)
+        self._failed, self._unhandled, self.promised = [], set(), []
+        self.counts.clear()
+        self._traits.clear()
+        for name in ("_saved", "_optional", "matcher", "order"):
+            vars(self).pop(name, None)
+        return True
+
+    @property
+    def _is_restartable(self) -> bool:
+        return self.can_restart and not self._is_wrapped
+
+    @cached_property
+    def _saved(self) -> dict[Node, None]:
+        """The calls of earlier walks."""
+        children = self._walk.tree.children(self._node.path)
+        return dict.fromkeys(node for node in children if NESTED in node.segment)
+
+    @cached_property
+    def _optional(self) -> set[str]:
+        """The saved calls that are tried afresh, and those made in view of their failure."""
+        if reopened := [call for call in self._saved if call.reopened]:
+            self._outdate(min(call.ended_at or 0 for call in reopened))
+        outdated = set(self._node.noted("outdated") or ())
+        return {call.path for call in self._saved if call.reopened or call.segment in outdated}
+
+    def _outdate(self, since: float) -> None:
+        calls = self._walk.tree.children(self._node.path)
+        later = {call.segment for call in calls if call.started_at >= since}
+        self._note(outdated=sorted(later.union(self._node.noted("outdated") or ())))
+
+    def _reopen(self, node: Node) -> None:
+        node.reopened = True
+        self._walk.stage(node)
+        for cause in node.error.get("causes", []) if node.error else []:
+            if child := self._walk.tree.get(cause):
+                self._reopen(child)
+
+    def _raised_in(self, error: BaseException) -> list[Node]:
+        links = (link for link in failures.chain(error) if isinstance(link, NodeFailed))
+        return [link.node for link in links if link.node in self._failed]
+
+    async def _take_turn(self, path: str, task: asyncio.Task[Any], began: float) -> None:
+        error = None if task.cancelled() else task.exception()
+        if isinstance(error, Halt) and not isinstance(error, Waiting):
+            return
+        given_up = (self._node.noted("given_up") or {}).get(path.rpartition("/")[2])
+        if given_up and not isinstance(error, Halt):  # So that its timeout runs out again.
+            self.order.leave(path)
+            await asyncio.sleep(began + given_up[0] + settings().match_seconds - time.monotonic())
+        while time.monotonic() < min(self.busy_until, began + _LONGEST_BUSY_SECONDS):  # noqa: ASYNC110
+            await asyncio.sleep(0.005)
+        caller = receiver()
+        is_own_thread = isinstance(caller, BlockedCall) and not self.threads
+        is_alone = caller is self._own_task or is_own_thread
+        await self.order.turn_of(path, is_alone=is_alone, is_waiting=isinstance(error, Waiting))
+
+    def _note_given_up(self, path: str, seconds: float) -> None:
+        if not (self._walk.host.is_stopping or self.is_closed):
+            calls = {path.rpartition("/")[2]: [seconds, time.time()]}
+            self._note(given_up=calls | (self._node.noted("given_up") or {}))
+
+    def _forget_given_up(self) -> None:
+        if given_up := self._node.noted("given_up"):
+            self._outdate(min(at for _, at in given_up.values()))
+            self._note(given_up=None)
+
+    def _note(self, **detail: Any) -> None:
+        self._node.note(**detail)
+        self._walk.stage(self._node)
+
+    def _start(self, work: Callable[[], Awaitable[T]]) -> asyncio.Task[T]:
+        async def marking_halts() -> T:
+            try:
+                return await work()
+            except Halt as halt:
+                self.halt = most_urgent(filter(None, (self.halt, halt)))
+                raise
+
+        task = asyncio.create_task(marking_halts())
+        self._tasks.add(task)
+        task.add_done_callback(self._forget)
+        return task
+
+    def _forget(self, task: asyncio.Task[Any]) -> None:
+        self._tasks.discard(task)
+        with contextlib.suppress(asyncio.CancelledError):
+            task.exception()
+
+    async def _wait_for_calls(self) -> None:
+        while self._tasks:
+            await asyncio.gather(*self._tasks, return_exceptions=True)
+            await asyncio.sleep(0)
+
+    async def _wait_for_threads(self) -> None:
+        """A thread that keeps making calls is doing this node's work. One that is idle is not."""
+        last_call = time.monotonic()
+        while self.threads and time.monotonic() < last_call + _IDLE_THREAD_SECONDS:
+            await asyncio.sleep(0.002)
+            if self._tasks and not self.halt:
+                await self._wait_for_calls()
+                last_call = time.monotonic()

@@ -10,14 +10,14 @@ from tenuto.errors import BudgetExceeded, DefinitionChanged, RunError, RunFailed
 from tenuto.events import RunStatus
 from tenuto.journal.nodes import Failure, Node
 from tenuto.journal.runs import Snapshot
-from tenuto.journal.tree import parent_of
-from tenuto.messages import Citation, Reply
+from tenuto.journal.tree import is_under, parent_of
+from tenuto.messages import Citation, Reply, Text
 from tenuto.runtime import shape
 from tenuto.runtime.halts import Changed
 from tenuto.runtime.runnable import Runnable
 from tenuto.runtime.views import Progress, ToolUse, TreeNode, Wait
 from tenuto.usage import Usage
-from tenuto.values import Codec
+from tenuto.values import Codec, as_text
 
 T = TypeVar("T", covariant=True)
 
@@ -191,8 +191,17 @@ class Report(Generic[T]):
     @cached_property
     def _replies(self) -> list[Reply]:
         """Each in the order of the tree, so that a sub-agent's follow the turn that called it."""
-        turns = (node for node in self._latest("model", "turn") if shape.is_turn(node))
-        return [REPLIES.load(turn.result) for turn in turns if turn.status == "completed"]
+        replies, hidden = [], None
+        for node in self._latest("agent", "model", "turn"):
+            if hidden is not None and is_under(node.path, hidden):
+                continue
+            is_done = node.status == "completed"
+            if node.noted("withheld"):  # What middleware answered stands for all that was said.
+                hidden = node.path
+                replies += [Reply((Text(as_text(node.result)),))] if is_done else []
+            elif is_done and shape.is_turn(node):
+                replies.append(REPLIES.load(node.result))
+        return replies
 
     def _latest(self, *kinds: str) -> list[Node]:
         tree = self.snapshot.tree

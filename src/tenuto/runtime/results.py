@@ -49,7 +49,14 @@ async def result_of(
     async def awaiting() -> Any:
         return await function(*args, **kwargs)
 
-    result = await scope.call(awaiting if is_async(function) else blocking)
+    code = awaiting if is_async(function) else blocking
+    scope.nested.can_restart = not any(map(is_generator, (*args, *kwargs.values())))
+    try:
+        result = await scope.call(code)
+    except Exception as error:
+        if not await scope.nested.restart(error):
+            raise
+        result = await scope.call(code)
     if isinstance(result, Returned):
         return result
     if isinstance(result, AsyncIterable):

@@ -249,7 +249,7 @@ class Run(Report[T]):
                 await line.serve(self._db, behind, host)
                 return self._at(snapshot, host).checked()
             if record.status == "queued":
-                missing = "its deps (pass deps= to load) or model" if host else "its definition"
+                missing = "its own deps (pass deps= to load) or model" if host else "its definition"
                 message = (
                     f"Saved, but run {self.id} cannot go on here without {missing}. "
                     "A worker, or the next run(id=...), continues it."

@@ -13,6 +13,7 @@ from tenuto.errors import InputError
 from tenuto.journal.nodes import Node
 from tenuto.journal.tree import Tree
 from tenuto.values import Codec, Saved, explain, in_order, jsonable
+from tenuto.values.encoding import LooseEncoder
 
 if TYPE_CHECKING:
     from tenuto.models.model import Model
@@ -24,7 +25,11 @@ class Runnable(ABC):
     name: str
     caps: Caps = Caps()
     """The budget of each invocation."""
-    make_deps: Callable[[], Any] | None = None
+    make_deps: Callable[..., Any] | None = None
+    rebuilds_deps = False
+    """Whether `make_deps` takes the context, and so may stand in for deps that were passed."""
+    allows_clock = False
+    """Whether a nested call to it is the same call on a replay that reads a later time."""
     output_codec: Codec[Any] = Codec()
 
     @abstractmethod
@@ -37,6 +42,21 @@ class Runnable(ABC):
     def accept(self, input: Any) -> Saved:
         """Check an input, and return the form in which to store it."""
         return Saved(in_order(jsonable(input), input))
+
+    def compared_input(self, input: Any) -> tuple[Any, list[Any]]:
+        """JSON data that is equal for the same input, and the parts that it does not describe."""
+        if isinstance(input, Saved):
+            return [input.data, (input.exact or {}).get("value")], []
+        encoder = LooseEncoder(allow_secrets=True)
+        return encoder.encode(input), encoder.hidden
+
+    def traits(self) -> tuple[Any, ...]:
+        """What could make it behave unlike another of its name."""
+        return tuple(self.parts().values())
+
+    async def build_deps(self, scope: Scope) -> Any:
+        """Call `make_deps`."""
+        return None
 
     def save_output(self, value: Any, *, is_valid: bool = False) -> Saved:
         """Raises `InputError` for a value that is not of the declared type or cannot be saved."""

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import inspect
 import time
-from collections.abc import Callable
-from contextvars import ContextVar
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -15,16 +15,17 @@ from tenuto.journal import accounts
 from tenuto.journal.blobs import Blob
 from tenuto.journal.nodes import Node
 from tenuto.journal.tree import Tree, is_under, join, parent_of
-from tenuto.runtime import failures, shape, tracing
-from tenuto.runtime.blocking import call_either, is_async
+from tenuto.runtime import failures, shape, threads, tracing
+from tenuto.runtime.blocking import blocked_call, is_async, start_thread, to_the_end
 from tenuto.runtime.halts import Aborted, Halt, NodeFailed, OverBudget, Stopped
 from tenuto.runtime.host import Listener
 from tenuto.runtime.nested import NestedCalls
 from tenuto.runtime.runnable import Runnable
+from tenuto.runtime.threads import current_scope
 from tenuto.runtime.walk import Walk
 from tenuto.values import Saved
 
-current_scope: ContextVar[Scope | None] = ContextVar("tenuto_scope", default=None)
+__all__ = ["Scope", "current_scope"]
 
 _UNANNOUNCED = ("decision", "tool_call", "turn")
 
@@ -47,6 +48,9 @@ class Scope:
     """Model text is not streamed, because middleware above has yet to pass it."""
     is_new: bool = False
     """Whether this walk began the attempt."""
+    has_local_deps: bool = False
+    """Its deps were passed to a nested call, so no other process can build them."""
+    runs_user_code: bool = field(default=False, init=False)
     causes: list[str] = field(default_factory=list, init=False)
     """Should it fail, the children that `retry` is to try afresh."""
     ending: list[Event] = field(default_factory=list, init=False)
@@ -58,7 +62,7 @@ class Scope:
     """Its side effect is over, so a failure from here on is no reason to repeat that."""
 
     def __post_init__(self) -> None:
-        self.nested = NestedCalls(self.tree, self.path)
+        self.nested = NestedCalls(self.walk, self.node)
 
     @property
     def path(self) -> str:
@@ -91,17 +95,26 @@ class Scope:
         *,
         name: str | None = None,
         caps: Caps | None = None,
-        label: str | None = None,
+        accepted: Saved | None = None,
+        notes: Mapping[str, Any] | None = None,
         **inherited: Any,
     ) -> Any:
+        """`enter`, at any path.
+
+        Args:
+            name, caps: In the place of the runnable's own.
+            accepted: What `runnable.accept` has already made of the input.
+            notes: For the node's detail.
+            inherited: The fields in which the child's scope differs from this one.
+        """
         saved = self.tree.get(path)
         if saved and saved.is_settled:
             if saved.status == "failed":
                 raise NodeFailed(saved)
             return shape.restore(runnable, self.tree, saved)
-        node = self.open(path, runnable, input, name or runnable.name)
-        if label:
-            node.note(label=label)
+        node = self.open(path, runnable, accepted or input, name or runnable.name)
+        if notes:
+            node.note(**notes)
         is_new = node is not saved or node.status == "queued"
         child = replace(self, node=node, is_new=is_new, **inherited)
         with tracing.span(self.walk.run, self.tree, node):
@@ -156,12 +169,14 @@ class Scope:
     async def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call the user's code. If it swallows a nested call's halt, that is raised here."""
         await self.walk.save_results()
+        self.runs_user_code = True
         try:
             if is_async(function):
                 async with self.walk.host.abortable():
                     result = await function(*args, **kwargs)
             else:
-                result = await call_either(function, *args, **kwargs)
+                result = await to_the_end(start_thread(function, *args, **kwargs))
+                result = await result if inspect.isawaitable(result) else result
         except (SystemExit, asyncio.CancelledError) as error:
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
@@ -174,7 +189,7 @@ class Scope:
         node, above = self.node, self.accounts
         node.status = "running"
         self.walk.stage(node)
-        token = current_scope.set(self)
+        token, caller = current_scope.set(self), blocked_call.set(None)
         try:
             await self._begin(runnable, caps)
             return await self._complete(runnable, await self._execute(runnable, input))
@@ -187,6 +202,7 @@ class Scope:
             raise await self._fail(error) from error
         finally:
             current_scope.reset(token)
+            blocked_call.reset(caller)
 
     async def _begin(self, runnable: Runnable, caps: Caps) -> None:
         node, host = self.node, self.walk.host
@@ -200,7 +216,7 @@ class Scope:
             keys = await self.walk.db.insist(accounts.declare, own, node.run_id, caps)
             self.accounts = tuple(dict.fromkeys([*self.accounts, *keys]))
         if self.deps is None and runnable.make_deps:
-            self.deps = await self.call(runnable.make_deps)
+            self.deps = await runnable.build_deps(self)
 
     async def _execute(self, runnable: Runnable, input: Any) -> Any:
         try:
@@ -227,6 +243,7 @@ class Scope:
         node.output = Blob.of(saved, f"The output of {node.name!r}")
         output = runnable.restore(self.tree, node)  # A first run sees what a replay will.
         node.status = "completed"
+        threads.release(self)
         for wait in self.walk.waits:
             if wait.status == "waiting" and is_under(wait.path, node.path):
                 wait.status = "withdrawn"
@@ -248,6 +265,9 @@ class Scope:
     async def _end(self, error: str | None) -> None:
         node = self.node
         node.ended_at = time.time()
+        if shape.NESTED in node.segment and not node.noted("order"):
+            self.walk.finished_calls += 1
+            node.note(order=self.walk.finished_calls)
         node.acting = node.acting and not self.is_acting and error is not None
         if node.kind not in _UNANNOUNCED and node.path:
             self.ending.append(

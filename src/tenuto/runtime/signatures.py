@@ -8,6 +8,7 @@ from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any, get_origin, get_type_hints
 
+from tenuto.errors import ConfigError
 from tenuto.runtime.context import Context
 from tenuto.runtime.runnable import Runnable
 from tenuto.values import Codec
@@ -71,3 +72,21 @@ def parameter_for(function: Callable[..., Any], kind: type, usual_name: str) -> 
 
 def context_parameter(function: Callable[..., Any]) -> str | None:
     return parameter_for(function, Context, "ctx")
+
+
+def factory_context(factory: Callable[..., Any], owner: str) -> inspect.Parameter | None:
+    """The parameter in which a `deps=` function takes the context, if it has one."""
+    try:
+        parameters = inspect.signature(factory).parameters
+    except ValueError:  # A built-in type, such as `dict`.
+        return None
+    required = [
+        name
+        for name, p in parameters.items()
+        if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+    ]
+    untyped = (name for name in required if parameters[name].annotation is inspect.Parameter.empty)
+    name = context_parameter(factory) or next(untyped, None)
+    if set(required) - {name}:
+        raise ConfigError(f"The deps= function of {owner!r} may take a Context, and nothing else.")
+    return parameters[name] if name else None

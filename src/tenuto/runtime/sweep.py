@@ -8,13 +8,14 @@ import traceback
 from collections.abc import AsyncIterator, Sequence
 from typing import TYPE_CHECKING
 
-from tenuto.journal import feed, owners, wakeups
+from tenuto.journal import feed, lifecycle, owners, wakeups
 from tenuto.journal.database import Database, DatabaseUnreachable
 from tenuto.redaction import redact
 from tenuto.runtime.blocking import in_thread
 from tenuto.runtime.catalog import Definitions
 from tenuto.runtime.hooks import Courier
 from tenuto.runtime.lease import may_judge_others
+from tenuto.settings import settings
 
 if TYPE_CHECKING:
     from tenuto.engine.consumer import Consumer
@@ -33,12 +34,12 @@ class Sweep:
         self._catalog = catalog
         self._abilities = wakeups.Abilities(
             definitions=list(catalog),
-            with_deps=[key for key, each in catalog.items() if each.make_deps],
+            with_deps=[key for key, each in catalog.items() if each.rebuilds_deps],
             queues=queues,
         )
         self._deliveries: dict[str, asyncio.Task[None]] = {}
         self._known_lapses: tuple[int, float | None] | None = None
-        self._next_roll_call = 0.0
+        self._next_roll_call = self._next_clearing = 0.0
 
     @contextlib.asynccontextmanager
     async def going(self) -> AsyncIterator[None]:
@@ -56,6 +57,7 @@ class Sweep:
             try:
                 await self._recover_dead_workers()
                 await self._queue_due_runs()
+                await self._clear_conversations()
                 await self._deliver_notices()
             except DatabaseUnreachable:
                 pass  # It has been logged, and the next round tries again.
@@ -84,6 +86,19 @@ class Sweep:
             await self._db.write(wakeups.requeue, run, queue)
             # First in line for it, as another worker may lack its definition.
             self._consumer.poll_now(queue)
+
+    async def _clear_conversations(self) -> None:
+        """Offer each abandoned message to the workers, and drop it if none of them can walk it."""
+        if time.monotonic() < self._next_clearing or not may_judge_others(self._db):
+            return
+        self._next_clearing = time.monotonic() + settings().lease_seconds
+        for message in await self._db.read(wakeups.stranded_messages):
+            if time.time() < lifecycle.left_to_workers_until(message):
+                continue
+            if message.wake_at is None:
+                await self._db.write(lifecycle.pass_on, message, None, 0)
+            else:
+                await self._db.write(lifecycle.drop_message, message)
 
     async def _deliver_notices(self) -> None:
         self._deliveries = {id: task for id, task in self._deliveries.items() if not task.done()}

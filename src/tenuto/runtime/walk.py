@@ -41,6 +41,8 @@ class Walk:
         saved = list(self.tree.below())
         self.waits = [node for node in saved if node.status == "waiting"]
         self._stored = {blob.hash for node in saved for blob in (node.input, node.output) if blob}
+        self.finished_calls = max((node.noted("order") or 0 for node in saved), default=0)
+        """Numbers the nested calls in the order in which they finish."""
         self.courier = courier
         self._nodes: dict[Node, None] = {}
         self._blobs: list[Blob] = []

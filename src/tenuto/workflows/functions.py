@@ -55,6 +55,9 @@ class Function(Runnable):
         self._value = others[0] if others else None
         self._value_codec = signatures.codec_for(function, others[0].annotation) if others else None
 
+    def traits(self) -> tuple[Any, ...]:
+        return (self.function,)
+
     def follows(self, annotations: Iterable[Any]) -> None:
         """It may hand on values of these types without naming them."""
         self._earlier_types += annotations

@@ -31,6 +31,9 @@ class StepSequence(Definition[T]):
     def parts(self) -> Mapping[str, Runnable]:
         return {name: step.runnable for name, step in self.steps.items()}
 
+    def traits(self) -> tuple[Any, ...]:
+        return self.make_deps, *self.steps.values()
+
     async def prepare(self, model: Any) -> None:
         if not self.steps:
             raise ConfigError(

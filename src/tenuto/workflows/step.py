@@ -42,6 +42,9 @@ class Source:
     def check(self, known: Known) -> set[str]:
         return self.template.check(known) if self.template else set()
 
+    def traits(self) -> tuple[Any, ...]:
+        return (self._prompt,)
+
     async def value(self, scope: Scope, state: State) -> Any:
         if self.template:
             return self.template.render(state)
@@ -95,6 +98,9 @@ class Step:
             self.runnable.check(known) if isinstance(self.runnable, Control) else set()
         )
 
+    def traits(self) -> tuple[Any, ...]:
+        return self.name, self.source, self.runnable
+
     def with_source(self, source: Source | None) -> Step:
         other = copy.copy(self)
         other.source = source
@@ -113,7 +119,8 @@ class Step:
         path = join(scope.path, segment or self.name)
         state = replace(scope.state, local={**scope.state.local, **local})
         saved = scope.tree.get(path)
-        enter = partial(scope.enter_at, path, name=self.name, label=self.label, state=state)
+        notes = {"label": self.label} if self.label else None
+        enter = partial(scope.enter_at, path, name=self.name, notes=notes, state=state)
         try:
             input = await self._input(scope, state, default) if self._needs_input(saved) else None
         except Exception as error:
@@ -196,6 +203,10 @@ class Control(Runnable):
             *(source.check(known) for source in self.sources if source),
             *(step.check(inner) for step in self.steps.values()),
         )
+
+    def traits(self) -> tuple[Any, ...]:
+        settings = (v for v in vars(self).values() if callable(v) or isinstance(v, str | int))
+        return *self.steps.values(), *self.sources, *settings
 
     def output_of(self, tree: Tree, child: Node) -> Any:
         return shape.restore_part(self, tree, child)

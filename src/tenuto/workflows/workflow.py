@@ -44,7 +44,7 @@ class Workflow(StepSequence[T]):
         input: Any = None,
         description: str = "",
         budget: Budgets = None,
-        deps: Callable[[], Any] | None = None,
+        deps: Callable[..., Any] | None = None,
         hooks: Sequence[Hook] = (),
     ) -> None:
         super().__init__(

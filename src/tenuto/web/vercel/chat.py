@@ -23,7 +23,7 @@ from tenuto.journal.tree import parent_of
 from tenuto.redaction import redact
 from tenuto.runtime.following import read_current
 from tenuto.runtime.launch import RunOptions
-from tenuto.values import as_text
+from tenuto.values import as_text, jsonable
 from tenuto.web.sse import EventStream, frame
 from tenuto.web.vercel.chunks import Chunks, call_id
 from tenuto.web.vercel.request import ChatRequest, ClientMessage, read_request
@@ -59,6 +59,8 @@ async def vercel_chat(
         run_id, denied = await _run_for(chat, agent, conversation, deps), list[str]()
     else:
         input = None
+        if not await _is_senders(conversation, metadata):  # The approver lends the run nothing.
+            options, deps = RunOptions(conversation=conversation), None
         run_id, denied = await _save_answers(message, agent, conversation, approver, deps)
     chunks = Chunks(
         run_id,
@@ -115,6 +117,12 @@ async def _run_for(chat: ChatRequest, agent: Agent[Any], conversation: str, deps
     return secrets.token_hex(10)
 
 
+async def _is_senders(conversation: str, metadata: Mapping[str, Any] | None) -> bool:
+    """Whether this request is from the sender of the message that waits."""
+    head = await database().read(creation.head_of, conversation)
+    return head is None or jsonable(metadata or {}).items() <= head.metadata.items()
+
+
 async def _save_answers(
     message: ClientMessage, agent: Agent[Any], conversation: str, approver: str | None, deps: Any
 ) -> tuple[str, list[str]]:
@@ -129,6 +137,8 @@ async def _save_answers(
     waits = [w for w in run.waits if w.kind == "approval" and w.id in answers] if run else []
     if not (run and waits):
         raise HTTPException(409, "That approval is not open in this conversation.")
+    if agent.host({"deps": deps}).lacks_objects_of(run.snapshot.record):
+        raise HTTPException(409, "That message can go on only for the person who sent it.")
     try:
         for wait in waits:
             answer = answers[wait.id]

@@ -1,0 +1,258 @@
+"""Work runs as whoever asked for it, and never with another caller's deps, model or tools."""
+
+import asyncio
+import contextvars
+from dataclasses import replace
+
+import pytest
+
+from tenuto import (
+    Agent,
+    ConfigError,
+    Context,
+    InputError,
+    Middleware,
+    NotContinued,
+    RunFailed,
+    Worker,
+    Workflow,
+    configure,
+    conversations,
+    runs,
+    tool,
+)
+from tenuto.messages import Prompt
+from tenuto.testing import FakeModel, call, say
+from tests.support.processes import until
+
+pytestmark = pytest.mark.both_databases
+
+ROLE = contextvars.ContextVar("role", default="guest")
+
+
+@pytest.fixture(autouse=True)
+def _short_waits(monkeypatch):
+    monkeypatch.setattr("tenuto.journal.wakeups._HEAD_START_SECONDS", 0.2)
+    configure(lease_seconds=2)
+
+
+@tool(approval=True)
+def refund(ctx: Context) -> str:
+    return f"refunded as {ctx.deps}"
+
+
+def whoami(ctx: Context) -> str:
+    return f"as {ctx.deps}"
+
+
+def obey(request):
+    """Calls the tool that the prompt names, and answers with its result."""
+    last = request.messages[-1]
+    return call(last.text) if isinstance(last, Prompt) else last.content
+
+
+def from_metadata(ctx):
+    return ctx.metadata["user"]
+
+
+def sent_by(user):
+    return {"conversation": "room", "deps": user, "metadata": {"user": user}}
+
+
+async def test_a_queued_message_is_rebuilt_as_its_own_sender(fake):
+    agent = Agent("support", tools=[refund, whoami], deps=from_metadata)
+    fake(agent, obey)
+    admins = await agent.run("refund", **sent_by("admin"))
+    guests = await agent.run("whoami", **sent_by("guest"))
+
+    await admins.approve()
+
+    assert (await guests.refresh()).output == "as guest"
+
+
+@pytest.mark.parametrize("factory", [None, lambda: "default"])
+async def test_a_queued_message_is_left_for_its_sender_or_else_dropped(fake, factory):
+    agent = Agent("support", tools=[refund, whoami], deps=factory)
+    fake(agent, obey)
+    admins = await agent.run("refund", **sent_by("admin"))
+    returning, gone = [await agent.run("whoami", **sent_by(user)) for user in ("ana", "bob")]
+
+    await admins.approve()
+    assert (await returning.refresh()).status == "queued"
+    assert (await agent.run(id=returning.id, deps="ana")).output == "as ana"
+    assert (await agent.run("whoami", **sent_by("admin"))).output == "as admin"
+
+    gone = await gone.refresh()
+    assert (gone.status, gone.tool_calls) == ("failed", [])
+    assert "Its sender had gone" in gone.error
+
+
+async def abandon(agent, model, **options):
+    sending = asyncio.create_task(agent.run("whoami", id="gone", conversation="room", **options))
+    await until(lambda: model.requests)
+    sending.cancel()
+    await asyncio.wait([sending])
+
+
+def hanging():
+    return FakeModel(lambda request: asyncio.Future(), obey)
+
+
+async def test_an_abandoned_message_does_not_run_with_the_next_senders_deps():
+    agent = Agent("support", model=(model := hanging()), tools=[whoami])
+    await abandon(agent, model, deps="guest")
+
+    await agent.run("whoami", **sent_by("admin"))
+
+    assert (await runs.load("gone")).status == "failed"
+    said = await conversations.messages("room")
+    assert [m.content for m in said if m.kind == "tool_result"] == ["as admin"]
+
+
+async def test_a_message_sent_with_nothing_gets_nothing_of_the_next_senders():
+    def role(ctx: Context) -> str:
+        return f"{ctx.deps} {ROLE.get()}"
+
+    agent = Agent("support", model=(model := hanging()), tools=[tool(name="whoami")(role)])
+    await abandon(agent, model)
+    ROLE.set("admin")
+    admins_model = FakeModel("Hello.")
+
+    await agent.run("Hi.", model=admins_model, **sent_by("admin"))
+
+    assert ((await agent.load("gone")).output, len(admins_model.requests)) == ("None guest", 1)
+
+
+@pytest.mark.parametrize("name", ["support", "other"])
+async def test_an_abandoned_message_does_not_run_on_the_next_senders_agent(name):
+    guests = Agent("support", model=(model := hanging()))
+    await abandon(guests, model)
+
+    await Agent(name, model=FakeModel(obey), tools=[whoami]).run("whoami", conversation="room")
+
+    assert (await runs.load("gone")).status == "failed"
+
+
+@pytest.mark.parametrize(("factory", "status"), [(None, "failed"), (from_metadata, "completed")])
+async def test_an_abandoned_message_does_not_hold_up_one_for_a_worker(factory, status):
+    agent = Agent("support", model=(model := hanging()), tools=[whoami], deps=factory)
+    await abandon(agent, model, deps="guest", metadata={"user": "guest"})
+    later = await agent.start("whoami", conversation="room", metadata={"user": "admin"})
+
+    async with Worker([agent]):
+        await later.join()
+
+    gone = await agent.load("gone")
+    assert gone.status == status
+    assert [use.result for use in gone.tool_results] == (["as guest"] if factory else [])
+
+
+async def test_only_a_factory_that_takes_the_context_stands_in_for_passed_deps(fake):
+    fake("support", obey)
+    fixed = Agent("support", tools=[refund], deps=lambda: "default")
+    run = await fixed.run("refund", deps="acme", metadata={"user": "acme"})
+
+    with pytest.warns(NotContinued, match="its own deps"):
+        await (await fixed.load(run.id)).approve()
+    with pytest.raises(InputError, match="takes the Context"):
+        await fixed.run(id=run.id)
+
+    rebuilding = Agent("support", tools=[refund], deps=from_metadata)
+    assert (await rebuilding.run(id=run.id)).output == "refunded as acme"
+
+
+async def test_a_queued_branch_gets_its_callers_deps_or_is_refused():
+    def fan_out(factory):
+        return Workflow("flow", deps=factory).map(lambda ctx: ctx.deps, queue="default")
+
+    rebuilding = fan_out(from_metadata)
+    async with Worker([rebuilding]):
+        run = await rebuilding.run([1], deps="acme", metadata={"user": "acme"})
+
+    assert run.output == ["acme"]
+    with pytest.raises(RunFailed, match="takes the Context"):
+        await fan_out(lambda: "default").run([1], deps="acme")
+    with pytest.raises(RunFailed, match="deps of a nested call"):
+        await Workflow("outer").step(lambda: rebuilding.run_sync([1], deps="acme").output).run()
+
+
+@pytest.mark.sqlite_only
+def test_a_factory_takes_the_context_or_nothing():
+    with pytest.raises(ConfigError, match="may take a Context, and nothing else"):
+        Agent("support", deps=lambda ctx, pool: pool)
+
+
+def by_role():
+    return [refund, whoami] if ROLE.get() == "admin" else [refund]
+
+
+async def test_tools_are_listed_for_each_invocation(fake):
+    agent = Agent("support", tools=by_role)
+    model = fake(agent, obey)
+    answers = []
+    for role in "admin", "guest":
+        ROLE.set(role)
+        answers.append((await agent.run("whoami", deps=role)).output)
+
+    assert answers == ["as admin", "There is no such tool. Your tools: refund."]
+    assert [spec.name for spec in model.requests[-1].tools] == ["refund"]
+
+
+async def test_an_invocation_gains_no_tool_from_its_approver(fake):
+    agent = Agent("support", tools=by_role)
+    fake(agent, call(refund), call(whoami), obey)
+    run = await agent.run("Refund me.")
+    ROLE.set("admin")
+
+    assert (await run.approve()).output == "There is no such tool. Your tools: refund."
+
+
+class Hide(Middleware):
+    async def model(self, ctx, request, proceed):
+        return await proceed(replace(request, tools=request.tools[:1]))
+
+
+async def test_a_tool_that_middleware_left_out_is_unknown_on_replay_too(fake):
+    agent = Agent("support", tools=[refund, tool(alone=True)(whoami)], middleware=[Hide()])
+    fake(agent, [call(refund), call(whoami), call("typo")], "Done.")
+
+    run = await (await agent.run("Go.")).approve()
+
+    unknown = "There is no such tool. Your tools: refund."
+    assert [use.result for use in run.tool_results] == ["refunded as None", unknown, unknown]
+
+
+@pytest.mark.parametrize("same", [{"id": "report-12"}, {"key": "report"}])
+async def test_another_tenant_does_not_get_a_run_by_its_id_or_key(fake, same):
+    agent = Agent("support", tools=[refund])
+    fake(agent, obey)
+    run = await agent.run("refund", metadata={"tenant": "acme"}, **same)
+
+    for begin in agent.run, agent.start:
+        with pytest.raises(InputError, match="other metadata under 'tenant'") as refused:
+            await begin("refund", metadata={"tenant": "globex"}, **same)
+        assert "acme" not in str(refused.value)
+    with pytest.raises(InputError, match="other metadata"):
+        await agent.run(id=run.id, metadata={"tenant": "globex"})
+    assert (await agent.run("refund", metadata={"tenant": "acme"}, **same)).id == run.id
+
+
+class Guard(Middleware):
+    async def run(self, ctx, prompt, proceed):
+        answer = await proceed(prompt)
+        if prompt.text == "raise":
+            raise ValueError("Blocked.")
+        return answer if prompt.text == "pass" else "Withheld."
+
+
+async def test_a_reply_that_a_guardrail_withholds_is_not_in_the_runs_text(fake):
+    agent = Agent("support", middleware=[Guard()])
+    fake(agent, lambda request: say("The code is 1234.", reasoning="It is 1234."))
+
+    replaced, passed = await agent.run("replace"), await agent.run("pass")
+    with pytest.raises(RunFailed) as failed:
+        await agent.run("raise")
+
+    assert (replaced.text, replaced.reasoning) == ("Withheld.", "")
+    assert (await runs.load(replaced.id)).text == "Withheld."
+    assert (passed.text, failed.value.run.text) == ("The code is 1234.", "")

@@ -1,0 +1,436 @@
+"""A replay gives each nested call its own result, in the order in which the first walk saw them."""
+
+import asyncio
+import contextvars
+import time
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import dataclass, field
+from datetime import datetime
+
+import pytest
+
+from tenuto import (
+    Agent,
+    Budget,
+    BudgetExceeded,
+    Context,
+    DefinitionChanged,
+    RunFailed,
+    ToolError,
+    Worker,
+    Workflow,
+    budgets,
+    configure,
+    conversations,
+    prune,
+    runs,
+    tool,
+)
+from tenuto.testing import call
+from tests.support.ledger import CENT_A_TOKEN, costing
+
+pytestmark = pytest.mark.sqlite_only
+both = pytest.mark.parametrize("tenuto_database_url", ["sqlite", "postgres"], indirect=True)
+
+clerk = Agent("clerk", instructions=lambda ctx: str(getattr(ctx.deps, "name", ctx.deps)))
+writer = Agent("writer")
+
+
+@tool(approval=True)
+async def gate(*, about: list[str] | None = None) -> list[str] | None:
+    return about
+
+
+def flow(function):
+    return Workflow("flow").step(function, name="work")
+
+
+@dataclass
+class Tenant:
+    name: str
+    api_key: str = field(default_factory=lambda: str(time.time_ns()))
+    connection: object = field(default_factory=object)
+    log: list = field(default_factory=list)
+
+
+async def by_text(tenant):
+    return (await clerk.run("Sum up.", deps=tenant)).output
+
+
+async def by_object(tenant):
+    return (await clerk.run("Sum up.", deps=Tenant(tenant))).output
+
+
+async def by_instructions(tenant):
+    return (await Agent("clerk", instructions=tenant).run("Sum up.")).output
+
+
+async def by_closure(tenant):
+    async def whose() -> str:
+        return tenant
+
+    return await tool(whose)()
+
+
+async def by_metadata(tenant):
+    own = Agent("clerk", instructions=lambda ctx: ctx.metadata["tenant"])
+    return (await own.run("Sum up.", detach=True, metadata={"tenant": tenant})).output
+
+
+@both
+@pytest.mark.parametrize("ask", [by_text, by_object, by_instructions, by_closure, by_metadata])
+async def test_calls_with_one_input_keep_their_own_results_in_any_order(fake, ask):
+    model = fake(clerk, lambda request: request.instructions)
+    tenants = ["acme", "globex"]
+
+    async def work():
+        answers = {tenant: await ask(tenant) for tenant in tenants}
+        await gate()
+        return answers
+
+    configure(match_seconds=0.05)
+    run = await flow(work).run()
+    sent = len(model.requests)
+    tenants.reverse()
+
+    assert (await run.approve()).output == {"acme": "acme", "globex": "globex"}
+    assert len(model.requests) == sent
+
+
+async def test_a_call_never_continues_the_unfinished_one_of_another_caller(fake):
+    @tool(approval=True)
+    def pay(ctx: Context) -> str:
+        return ctx.deps
+
+    payer, tenants = Agent("payer", tools=[pay]), ["acme", "globex"]
+    fake(payer, lambda r: r.messages[-1].content if r.messages[1:] else call(pay))
+
+    async def work():
+        return {tenant: (await payer.run("Pay.", deps=tenant)).output for tenant in tenants}
+
+    configure(match_seconds=0.05)
+    run = await flow(work).run(id="r")
+    tenants.reverse()
+    with pytest.raises(DefinitionChanged, match=r"other deps.*step="):
+        await run.approve()
+
+    tenants.reverse()
+    run = await (await flow(work).run(id="r")).approve()
+    assert run.output == {"acme": "acme", "globex": "globex"}
+
+
+TENANT = contextvars.ContextVar("tenant")
+
+
+async def with_connection(tenant, **options):
+    await clerk.run("Sum up.", deps=object(), **options)
+
+
+async def with_variable(tenant, **options):
+    TENANT.set(tenant)
+    await clerk.run("Sum up.", **options)
+
+
+@pytest.mark.parametrize("ask", [with_connection, with_variable])
+async def test_calls_that_differ_in_what_is_not_saved_are_refused_before_the_second(fake, ask):
+    model = fake(clerk, lambda request: "Done.")
+
+    async def work(named: bool):
+        for tenant in "acme", "globex":
+            await ask(tenant, step=tenant if named else None)
+
+    with pytest.raises(RunFailed, match="Give each a step="):
+        await flow(work).run(False)
+    assert len(model.requests) == 1
+    assert (await flow(work).run(True)).usage.calls == 2
+
+
+async def test_deps_that_a_tool_has_changed_still_find_their_calls(fake):
+    def rename(ctx: Context) -> None:
+        ctx.deps.name = "renamed"
+        ctx.deps.log.append(1)
+
+    agent = Agent("agent", tools=[rename])
+    fake(agent, call(rename), "One.", "Two.")
+
+    async def work():
+        tenant = Tenant("acme")
+        said = [(await agent.run(prompt, deps=tenant)).output for prompt in "ab"]
+        return await gate(about=said)
+
+    assert (await (await flow(work).run()).approve()).output == ["One.", "Two."]
+
+
+async def test_a_nested_call_survives_an_edit_to_its_agent(fake):
+    configure(match_seconds=0.05)
+    instructions = ["Be brief."]
+    model = fake(writer, lambda request: request.messages[0].text.upper())
+
+    async def work():
+        agent = Agent("writer", instructions=instructions[0])
+        return await gate(about=[(await agent.run(prompt)).output for prompt in "ab"])
+
+    run = await flow(work).run()
+    instructions[0] = "Be kind."
+
+    assert ((await run.approve()).output, len(model.requests)) == (["A", "B"], 2)
+
+
+async def in_tasks(prompts):
+    tasks = [asyncio.create_task(writer.run(prompt)) for prompt in prompts]
+    return [(await task).output for task in asyncio.as_completed(tasks)]
+
+
+async def by_waiting(prompts):
+    pending, done = {asyncio.create_task(writer.run(prompt)) for prompt in prompts}, []
+    while pending:
+        ready, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
+        done += [task.result().output for task in ready]
+    return done
+
+
+async def detached(prompts):
+    calls = [writer.run(prompt, detach=True) for prompt in prompts]
+    return [(await task).output for task in asyncio.as_completed(calls)]
+
+
+async def in_threads(prompts):
+    def collect():
+        with ThreadPoolExecutor(len(prompts)) as pool:
+            futures = [pool.submit(writer.run_sync, prompt) for prompt in prompts]
+            return [future.result().output for future in as_completed(futures)]
+
+    return await asyncio.to_thread(collect)
+
+
+@both
+@pytest.mark.parametrize("collect", [in_tasks, by_waiting, detached, in_threads])
+async def test_saved_calls_finish_in_the_order_in_which_they_first_did(fake, collect):
+    first = list("dbeac")
+    turns = {prompt: asyncio.Event() for prompt in first}
+    turns["d"].set()
+
+    async def reply(request):
+        await turns[prompt := request.messages[0].text].wait()
+        await asyncio.sleep(0.03)
+        for following in first[first.index(prompt) + 1 :][:1]:
+            turns[following].set()
+        return prompt
+
+    async def work():
+        return await gate(about=await collect("abcde"))
+
+    fake(writer, reply)
+    run = await flow(work).run()
+    shown = run.waits[0].arguments["about"]
+
+    assert (await run.approve()).output == shown
+    assert sorted(shown) == list("abcde")
+
+
+async def test_a_call_that_timed_out_times_out_again_until_a_retry_needs_it(fake):
+    released = asyncio.Event()
+
+    async def slow(request):
+        await released.wait()
+        return "Late."
+
+    async def within_time():
+        try:
+            return (await asyncio.wait_for(writer.run("a"), 0.3)).output
+        finally:
+            released.set()
+
+    async def with_fallback():
+        try:
+            return await gate(about=[await within_time()])
+        except TimeoutError:
+            return await gate(about=["fallback"])
+
+    model = fake(writer, slow)
+    assert (await (await flow(with_fallback).run()).approve()).output == ["fallback"]
+
+    released.clear()
+    with pytest.raises(RunFailed, match="TimeoutError") as failed:
+        await flow(within_time).run()
+    assert ((await failed.value.run.retry()).output, len(model.requests)) == ("Late.", 2)
+
+
+async def test_an_answered_call_goes_on_while_its_sibling_still_waits(fake):
+    fake(writer, lambda request: "Text.")
+    ready, paid = asyncio.Event(), []
+
+    @tool(approval=True)
+    async def pay(name: str) -> None:
+        paid.append(name)
+
+    async def first():
+        await ready.wait()
+        await pay("first")
+
+    async def second():
+        await writer.run("a")
+        ready.set()
+        await asyncio.sleep(0.05 * len(answered))
+        await pay("second")
+
+    async def work():
+        await asyncio.gather(first(), second())
+
+    answered = []
+    run = await flow(work).run()
+    answered += [wait for wait in run.waits if wait.arguments == {"name": "second"}]
+    run = await run.approve(answered[0])
+
+    assert (paid, [wait.arguments for wait in run.waits]) == (["second"], [{"name": "first"}])
+
+
+class Service:
+    def __init__(self):
+        self.is_down, self.calls = True, []
+
+        @tool
+        async def fetch(n: int) -> int:
+            self.calls.append(f"fetch {n}")
+            if self.is_down:
+                raise ConnectionError("503")
+            return n
+
+        @tool
+        async def audit(note: str) -> str:
+            self.calls.append(note)
+            if note == "nothing":
+                raise ToolError("There is nothing to audit.")
+            return note
+
+        self.fetch, self.audit = fetch, audit
+
+
+@both
+@pytest.mark.parametrize("note", ["fixed", "{} fetched", "nothing"])
+async def test_a_retry_tries_afresh_the_failures_that_later_calls_followed(note):
+    service = Service()
+
+    async def work():
+        got = await asyncio.gather(service.fetch(1), service.fetch(2), return_exceptions=True)
+        good = [n for n in got if isinstance(n, int)]
+        await service.audit("all" if good and note == "nothing" else note.format(len(good)))
+        if not good:
+            raise RuntimeError("No fetch worked.")
+        await gate()
+        return sum(good)
+
+    with pytest.raises(RunFailed) as failed:
+        await flow(work).run()
+    service.is_down = False
+
+    assert (await (await failed.value.run.retry()).approve()).output == 3
+    assert service.calls.count("fetch 1") == 2
+    assert service.calls.count("fixed") <= 1
+
+
+async def test_a_retry_leaves_a_failure_for_which_a_fallback_has_acted():
+    service, bugs = Service(), [ValueError("A bug further down.")]
+
+    async def work():
+        try:
+            result = await service.fetch(1)
+        except RunFailed:
+            result = await service.audit("fallback")
+        if bugs:
+            raise bugs.pop()
+        return result
+
+    with pytest.raises(RunFailed) as failed:
+        await flow(work).run()
+    service.is_down = False
+
+    assert (await failed.value.run.retry()).output == "fallback"
+    assert service.calls == ["fetch 1", "fallback"]
+
+
+@both
+async def test_pruning_keeps_a_detached_run_until_its_parent_is_over(fake):
+    model = fake(writer, "Paid.")
+
+    async def work():
+        return await gate(about=[(await writer.run("Pay.", detach=True)).output])
+
+    run = await flow(work).run()
+
+    assert await prune(0) == 0
+    assert ((await run.approve()).output, len(model.requests)) == (["Paid."], 1)
+    assert await prune(0) == 2
+
+
+async def test_a_detached_run_that_was_deleted_is_not_begun_again(fake):
+    model = fake(writer, "Paid.")
+
+    async def work():
+        await writer.run("Pay.", detach=True, conversation="c")
+        await gate()
+
+    run = await flow(work).run()
+    await conversations.delete("c")
+
+    with pytest.raises(RunFailed, match="no run with the id"):
+        await run.approve()
+    assert len(model.requests) == 1
+
+
+@pytest.mark.parametrize("clock", [time.time, time.time_ns, datetime.now])
+async def test_a_detached_run_with_a_clock_in_its_input_is_begun_once(fake, clock):
+    configure(match_seconds=0.05)
+    model = fake(writer, lambda request: request.messages[0].text[0])
+
+    async def work():
+        said = [(await writer.run(f"{n} at {clock()}.", detach=True)).output for n in "ab"]
+        return await gate(about=said)
+
+    assert (await (await flow(work).run()).approve()).output == ["a", "b"]
+    assert len(model.requests) == 2
+
+
+async def test_a_detached_run_is_not_taken_for_one_with_other_data(fake):
+    configure(match_seconds=0.05)
+    model, invoices = fake(writer, "Paid."), iter([100007, 100008])
+
+    async def work():
+        await writer.run(f"Pay invoice {next(invoices)}", detach=True)
+        await gate()
+
+    with pytest.raises(DefinitionChanged, match="other input"):
+        await (await flow(work).run()).approve()
+    assert len(model.requests) == 1
+
+
+async def test_a_detached_run_under_a_key_is_begun_once(fake):
+    model = fake(writer, lambda request: "Done.")
+    holder = await writer.start("First.", key="daily")
+
+    async def work():
+        return await gate(about=[(await writer.start("Second.", key="daily", detach=True)).id])
+
+    run = await flow(work).run()
+    async with Worker([writer]):
+        await holder.join()
+
+    assert (await run.approve()).output == [holder.id]
+    assert (model.prompts, len(await runs.list(name="writer"))) == (["First."], 1)
+
+
+@both
+async def test_a_detached_run_keeps_the_shared_budgets_and_metadata(fake):
+    child = Agent("child", max_tokens=4)
+    fake(child, lambda request: costing(4), price=CENT_A_TOKEN)
+
+    async def work():
+        await child.run("a", detach=True, metadata={"part": 1})
+        await child.run("b", detach=True)
+
+    with pytest.raises(BudgetExceeded, match="'acme'"):
+        await flow(work).run(budget=[0.01, Budget(0.05, name="acme")], metadata={"tenant": "acme"})
+
+    found = await runs.list(name="child", metadata={"tenant": "acme"})
+    assert [run.metadata for run in found] == [{"tenant": "acme"}, {"tenant": "acme", "part": 1}]
+    assert str((await budgets.list())[0].spent) == "0.04"

@@ -1,0 +1,315 @@
+"""Threads join the run that starts them, and child processes are refused."""
+
+import asyncio
+import contextlib
+import contextvars
+import multiprocessing
+import os
+import queue
+import threading
+import time
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from multiprocessing.pool import ThreadPool
+from pathlib import Path
+
+import pytest
+
+from tenuto import Agent, Budget, BudgetExceeded, TenutoError, Workflow, budgets, runs, tool
+from tenuto.runtime import driver
+from tests.support.processes import spawned, until
+from tests.support.provider_server import MODELS, Say
+
+pytestmark = pytest.mark.sqlite_only
+
+writer = Agent("writer", model=MODELS["chat"], max_tokens=2000)
+
+
+@tool(approval=True)
+def gate() -> None: ...
+
+
+def flow(function):
+    return Workflow("flow").step(function, name="work")
+
+
+async def in_a_pool(work, items):
+    def blocking():
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(work, items))
+
+    await asyncio.to_thread(blocking)
+
+
+async def in_the_executor(work, items):
+    loop = asyncio.get_running_loop()
+    await asyncio.gather(*(loop.run_in_executor(None, work, item) for item in items))
+
+
+async def in_threads(work, items):
+    threads = [threading.Thread(target=work, args=[item]) for item in items]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        await asyncio.to_thread(thread.join)
+
+
+async def in_a_thread_pool(work, items):
+    with ThreadPool(4) as pool:
+        await asyncio.to_thread(pool.map, work, items)
+
+
+async def from_a_queue(work, items):
+    jobs = queue.Queue()
+
+    def serve():
+        while (item := jobs.get()) is not None:
+            with contextlib.suppress(Exception):
+                work(item)
+
+    for item in *items, None:
+        jobs.put(item)
+    await in_threads(lambda _: serve(), [0])
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
+@pytest.mark.parametrize("tenuto_database_url", ["sqlite", "postgres"], indirect=True)
+@pytest.mark.parametrize(
+    "spread", [in_a_pool, in_the_executor, in_threads, in_a_thread_pool, from_a_queue]
+)
+async def test_work_in_threads_is_inside_the_budget_and_done_once(server, spread):
+    server.respond = lambda seen: Say("Done.", output_tokens=2000)
+    paid = []
+
+    @tool
+    def pay(n: int) -> None:
+        paid.append(n)
+
+    def one(n):
+        pay(n)
+        writer.run_sync(f"Item {n}")
+
+    async def work():
+        await spread(one, range(12))
+        await gate()
+
+    cap = (await writer.run("What does one cost?")).cost * 5
+    before = server.bill
+    with pytest.raises(BudgetExceeded) as stopped:
+        await flow(work).run(budget=cap)
+    assert 0 < server.bill - before == stopped.value.run.cost <= cap
+
+    run = await (await stopped.value.run.retry(budget=5)).approve()
+
+    assert (run.status, sorted(paid), run.usage.calls) == ("completed", list(range(12)), 12)
+    assert (run.cost, len(await runs.list())) == (server.bill - before, 2)
+
+
+async def test_a_tool_in_a_thread_waits_for_its_approval():
+    def work():
+        with ThreadPoolExecutor() as pool:
+            pool.submit(gate).result()
+        return "Done."
+
+    run = await flow(work).run()
+
+    assert (run.waits[0].name, (await run.approve()).output) == ("gate", "Done.")
+    with pytest.raises(TenutoError, match="needs approval"):
+        await gate.acall()
+
+
+async def test_threads_that_a_step_leaves_behind_finish_their_calls_inside_it(fake):
+    fake(writer, lambda request: "Done.")
+
+    def work():
+        threading.Thread(target=lambda: [writer.run_sync(text) for text in "abc"]).start()
+
+    assert ((await flow(work).run()).usage.calls, len(await runs.list())) == (3, 1)
+
+
+async def test_a_pools_thread_keeps_no_run_for_the_next_caller(fake):
+    fake(writer, lambda request: "Done.")
+    mine, held = contextvars.ContextVar("mine", default="unset"), asyncio.Event()
+    seen = []
+
+    async def work():
+        mine.set("the step's")
+        seen.append(await asyncio.wrap_future(pool.submit(mine.get)))
+        await held.wait()
+
+    with ThreadPoolExecutor(1) as pool:
+        first = asyncio.create_task(flow(work).run())
+        await until(lambda: seen)
+        other = await asyncio.wrap_future(pool.submit(writer.run_sync, "a"))
+        held.set()
+
+    assert (seen, other.path, (await first).usage.calls) == (["unset"], "", 0)
+
+
+@pytest.mark.parametrize("waits", [False, True])
+async def test_a_long_lived_thread_that_a_step_started_begins_runs_later(fake, waits):
+    fake(writer, lambda request: "Done.")
+    jobs, results = queue.Queue(), queue.Queue()
+
+    def serve():
+        while prompt := jobs.get():
+            results.put(writer.run_sync(prompt).path)
+
+    def work():
+        threading.Thread(target=serve).start()
+        if waits:
+            return gate()
+        jobs.put("Inside.")
+        return results.get()
+
+    run = await flow(work).run()
+    for job in "Later.", None:
+        jobs.put(job)
+
+    assert await asyncio.to_thread(results.get, timeout=60) == ""
+    assert (run.usage.calls, len(await runs.list())) == (0 if waits else 1, 2)
+
+
+async def test_work_that_outlives_a_waiting_step_does_not_become_a_run_of_its_own(fake):
+    fake(writer, lambda request: "Done.")
+    is_over, futures = threading.Event(), []
+
+    def late():
+        is_over.wait()
+        writer.run_sync("Late.")
+
+    with ThreadPoolExecutor(1) as pool:
+        await flow(lambda: [futures.append(pool.submit(late)), gate()]).run()
+        is_over.set()
+        await asyncio.to_thread(futures[0].exception)
+
+    assert futures[0].exception() is not None
+    assert len(await runs.list()) == 1
+
+
+@tool
+def square(n: int) -> int:
+    return n * n
+
+
+def attempts(n):
+    outcomes = []
+    for attempt in (
+        lambda: writer.run_sync("Joined."),
+        lambda: square(n),
+        lambda: writer.run_sync("Detached.", detach=True).metadata,
+    ):
+        try:
+            outcomes.append(attempt())
+        except TenutoError as error:
+            outcomes.append("child process" in str(error))
+    return outcomes
+
+
+def report(results):
+    results.put(attempts(1))
+
+
+def in_processes(way, method):
+    context = multiprocessing.get_context(method)
+    if way == "pool":
+        with context.Pool(1) as pool:
+            return pool.map(attempts, [1, 1], chunksize=1)
+    if way == "executor":
+        with ProcessPoolExecutor(1, context) as pool:
+            return list(pool.map(attempts, [1, 1]))
+    results, found = context.SimpleQueue(), []
+    for _ in range(2):
+        if way == "process":
+            (child := context.Process(target=report, args=[results])).start()
+            child.join()
+        elif pid := os.fork():
+            os.waitpid(pid, 0)
+        else:
+            report(results)
+            os._exit(0)
+        found.append(results.get())
+    return found
+
+
+def parent(way, method):
+    def work():
+        found = in_processes(way, method)
+        gate()
+        return found
+
+    run = flow(work).run_sync(budget=Budget(1, name="acme"), metadata={"tenant": "acme"})
+    return run.approve_sync().output
+
+
+@pytest.mark.parametrize(
+    ("way", "method"),
+    [("pool", "fork"), ("process", "fork"), ("os", "fork"), ("executor", "spawn")],
+)
+async def test_a_child_process_is_refused_unless_it_detaches(server, way, method):
+    server.respond = lambda seen: "Done."
+
+    with spawned(parent, way, method) as process:
+        assert await process.result() == [[True, True, {"tenant": "acme"}]] * 2
+
+    assert [seen.prompt for seen in server.requests] == ["Detached."] * 2
+    assert (await budgets.list())[0].spent == server.bill
+
+
+def with_a_shared_pool():
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        inside = flow(lambda: pool.submit(attempts, 3).result()[1]).run_sync().output
+        return inside, pool.submit(squared, 3).result()
+
+
+def squared(n):
+    return square(n)
+
+
+async def test_a_pools_process_keeps_no_run_for_the_next_caller(server):
+    with spawned(with_a_shared_pool) as process:
+        assert await process.result() == [True, 9]
+
+
+def timed_out(folder, shape):
+    driver._WIND_DOWN_SECONDS = 0.05
+    done, leaving = Path(folder, "done"), threading.Event()
+
+    @tool
+    def slow() -> str:
+        started.set()
+        leaving.wait()
+        time.sleep(0.3)
+        done.write_text(done.read_text() + "x" if done.exists() else "x")
+        return "Paid."
+
+    async def awaiting():
+        return await slow()
+
+    async def main():
+        task = asyncio.create_task(job.run({}, id="r"))
+        await asyncio.to_thread(started.wait)
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(task, 0.01)
+        leaving.set()
+
+    started = threading.Event()
+    job = flow({"step": slow, "blocking": lambda: slow(), "async": awaiting}[shape])
+    asyncio.run(main())
+    return job.run_sync(id="r").output, done.read_text()
+
+
+@pytest.mark.parametrize("shape", ["step", "blocking", "async"])
+async def test_a_blocking_tool_that_outlasts_its_event_loop_is_saved(tmp_path, shape):
+    with spawned(timed_out, str(tmp_path), shape) as process:
+        assert await process.result() == ["Paid.", "x"]
+
+
+def script():
+    return writer.run_sync("Hello.").output
+
+
+async def test_a_blocking_script_ends_in_silence(server):
+    server.respond = lambda seen: "Hi."
+
+    with spawned(script) as process:
+        assert (await process.ended(), process.output) == (0, '"Hi."\n')
