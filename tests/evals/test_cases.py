@@ -32,6 +32,7 @@ SAVED = {
     "header case": CLEAN.replace("text,label", '"Text", LABEL '),
     "blank rows": "\n" + CLEAN.replace("card\n", "card\n\n,\n  \n") + ",\n",
     "title": f'Text, as of "May\n\n{CLEAN}',
+    "fenced": f"```csv\n{CLEAN}```\n",
     "joined files": CLEAN.replace("card\n", "card\ntext,label\n"),
     "empty columns": CLEAN.replace("label", "label,,").replace("card", "card,,"),
     "json lines": '{"Text": "Lost, stolen; gone", "label": " card "}\n\n'

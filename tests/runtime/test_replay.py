@@ -329,6 +329,33 @@ async def test_a_retry_tries_afresh_the_failures_that_later_calls_followed(note)
     assert service.calls.count("fixed") <= 1
 
 
+async def test_calls_beside_a_retried_one_keep_their_order():
+    service, delays = Service(), {1: 0, 2: 0.1, 3: 0.2}
+
+    async def later(n):
+        await asyncio.sleep(delays[n])
+        return await (service.fetch(n) if n == 1 else service.audit(str(n)))
+
+    async def others():
+        return await service.audit(
+            str([await n for n in asyncio.as_completed([later(2), later(3)])])
+        )
+
+    async def work():
+        first, seen = await asyncio.gather(later(1), others(), return_exceptions=True)
+        if isinstance(first, Exception):
+            raise first
+        return await gate(about=[seen])
+
+    with pytest.raises(RunFailed) as failed:
+        await flow(work).run()
+    service.is_down = False
+    delays.update({2: 0.2, 3: 0.1})
+
+    assert (await (await failed.value.run.retry()).approve()).output == service.calls[3:4]
+    assert service.calls[4:] == ["fetch 1"]
+
+
 async def test_a_retry_leaves_a_failure_for_which_a_fallback_has_acted():
     service, bugs = Service(), [ValueError("A bug further down.")]
 

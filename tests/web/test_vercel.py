@@ -11,7 +11,18 @@ import httpx2
 import pytest
 from fastapi import FastAPI, Request
 
-from tenuto import Agent, Attachment, Budget, InputError, Middleware, Workflow, budgets, runs, tool
+from tenuto import (
+    Agent,
+    Attachment,
+    Budget,
+    Context,
+    InputError,
+    Middleware,
+    Workflow,
+    budgets,
+    runs,
+    tool,
+)
 from tenuto.mcp import MCPServer
 from tenuto.testing import call, say
 from tenuto.web import vercel_chat, vercel_messages
@@ -302,3 +313,28 @@ async def test_an_approver_sees_the_arguments_that_an_mcp_tool_will_get(fake, tm
 
     shown = [chunk["input"] for chunk in chunks if chunk["type"] == "tool-input-available"]
     assert shown == [{"text": "MILK"}]
+
+
+@pytest.mark.parametrize("factory", [None, lambda ctx: ctx.metadata["user"]])
+async def test_an_approver_lends_the_senders_run_no_deps(fake, factory):
+    @tool(approval=True)
+    def refund(ctx: Context) -> str:
+        return f"as {ctx.deps}"
+
+    agent, app = Agent("support", tools=[refund], deps=factory), FastAPI()
+    fake(agent, call(refund), lambda request: request.messages[-1].content)
+
+    @app.post("/chat")
+    async def chat(request: Request, user: str):
+        caller = {"approver": user, "deps": user, "metadata": {"user": user}}
+        return await vercel_chat(request, agent, conversation="room", **caller)
+
+    async with serving_app(app) as url, httpx2.AsyncClient(base_url=url, timeout=60) as http:
+        await post(http, user("Refund"), user="guest")
+        (wait,) = await runs.waits()
+        status, chunks = await post(http, approval(wait.id), user="admin")
+        if factory is None:
+            assert status == 409
+            _, chunks = await post(http, approval(wait.id), user="guest")
+
+    assert text_of(chunks) == "as guest"

@@ -127,7 +127,8 @@ def _rows(text: str, delimiter: str, first: int) -> Iterator[tuple[int, list[str
     line = first
     try:
         for row in reader:
-            if any(cells := [cell.strip() for cell in row]):
+            cells = [cell.strip() for cell in row]
+            if any(cells) and cells != ["```"]:  # The end of a table pasted from a chat.
                 yield line, cells
             line = first + reader.line_num
     except csv.Error as error:

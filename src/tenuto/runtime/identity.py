@@ -98,7 +98,7 @@ def traits_of_deps(deps: Any) -> Traits:
 
 
 def traits_of(definition: Any) -> Traits:
-    return Traits.of(_definition_parts(definition, set(), 0))
+    return Traits.of(_definition_parts(definition, {}, 0))
 
 
 def _deps_parts(value: Any, field: str, depth: int) -> Iterator[tuple[bool, Any]]:
@@ -126,7 +126,7 @@ def _fields_of(value: Any, *, is_top: bool) -> Mapping[str, Any]:
     return attributes_of(value) if is_top or is_record(value) else {}
 
 
-def _definition_parts(value: Any, seen: set[int], depth: int) -> Iterator[tuple[bool, Any]]:
+def _definition_parts(value: Any, seen: dict[int, Any], depth: int) -> Iterator[tuple[bool, Any]]:
     if isinstance(value, _NAMES):
         yield True, value
         return
@@ -136,10 +136,10 @@ def _definition_parts(value: Any, seen: set[int], depth: int) -> Iterator[tuple[
     if parts is None:
         yield False, value
         return
-    # Only what lasts has an id of its own, and only that can refer to itself.
-    within = seen | {id(value)} if isinstance(value, Runnable | FunctionType) else seen
+    if isinstance(value, Runnable | FunctionType):  # Agents may name each other.
+        seen[id(value)] = value
     for part in parts:
-        yield from _definition_parts(part, within, depth + 1)
+        yield from _definition_parts(part, seen, depth + 1)
 
 
 def _parts_of(value: Any) -> Any:

@@ -13,8 +13,8 @@ from tenuto.errors import TenutoError
 from tenuto.journal.nodes import Node
 from tenuto.runtime import failures
 from tenuto.runtime.blocking import BlockedCall
-from tenuto.runtime.halts import Halt, NodeFailed, Waiting, most_urgent
-from tenuto.runtime.identity import Traits
+from tenuto.runtime.halts import Changed, Halt, NodeFailed, Waiting, most_urgent
+from tenuto.runtime.identity import Identity, Traits
 from tenuto.runtime.matching import Matcher
 from tenuto.runtime.ordering import FinishOrder, receiver
 from tenuto.runtime.shape import NESTED
@@ -66,7 +66,8 @@ class NestedCalls:
         kept = [call for call in self._saved if call.segment not in given_up]
         ended = [call for call in kept if call.status in ("completed", "failed")]
         ended.sort(key=lambda call: (call.noted("order") or 0, call.ended_at or 0))
-        expected = {call.path for call in kept} - self._optional
+        dropped = set(self._node.noted("dropped") or ())
+        expected = {call.path for call in kept if call.segment not in dropped}
         return FinishOrder((call.path for call in ended), expected)
 
     def traits(self, value: Any, describe: Callable[[Any], Traits]) -> Traits:
@@ -117,6 +118,13 @@ class NestedCalls:
         self.check_open()
         return await asyncio.shield(self._start(work))
 
+    def check_distinct(self, call: Identity) -> None:
+        try:
+            self.matcher.check_distinct(call)
+        except Changed as change:
+            self.halt = most_urgent(filter(None, (self.halt, change)))
+            raise
+
     def check_halt(self) -> None:
         if self.halt:
             raise self.halt
@@ -135,6 +143,7 @@ class NestedCalls:
         await self._wait_for_calls()
         if "order" in vars(self):
             self.order.stop_waiting()
+            self._note_dropped()
         return self.halt
 
     def check_awaited(self) -> None:
@@ -147,6 +156,9 @@ class NestedCalls:
         """The calls that `retry` is to try afresh, now that the code has raised this."""
         if any(isinstance(link, TimeoutError) for link in failures.chain(error)):
             self._forget_given_up()
+        elif given_up := self._node.noted("given_up"):  # Or they were cancelled by this error.
+            last = max((c.started_at for c in self._walk.tree.children(self._node.path)), default=0)
+            self._note(given_up={call: when for call, when in given_up.items() if when[1] < last})
         raised = self._raised_in(error)
         suspects = [] if raised or self._is_restartable else self._failed
         return [*sorted(self._unhandled), *(call.path for call in (*raised, *suspects))]
@@ -188,10 +200,17 @@ class NestedCalls:
     @cached_property
     def _optional(self) -> set[str]:
         """The saved calls that are tried afresh, and those made in view of their failure."""
-        if reopened := [call for call in self._saved if call.reopened]:
+        dropped = set(self._node.noted("dropped") or ())
+        if reopened := [c for c in self._saved if c.reopened and c.segment not in dropped]:
             self._outdate(min(call.ended_at or 0 for call in reopened))
         outdated = set(self._node.noted("outdated") or ())
         return {call.path for call in self._saved if call.reopened or call.segment in outdated}
+
+    def _note_dropped(self) -> None:
+        """An optional call that was made again counts once more. The others are not waited for."""
+        if self._optional:
+            left = sorted(path.rpartition("/")[2] for path in self._optional - self.matcher.claimed)
+            self._note(outdated=left, dropped=left)
 
     def _outdate(self, since: float) -> None:
         calls = self._walk.tree.children(self._node.path)

@@ -75,7 +75,7 @@ async def _call(
     nested, matcher = scope.nested, scope.nested.matcher
     call = None if step else _identify(scope, runnable, input, inherited)
     if call:
-        matcher.check_distinct(call)
+        nested.check_distinct(call)
     if nested.is_closed:
         nested.check_open()
     known = matcher.find(call) if call else matcher.by_step(step or "")
