@@ -82,7 +82,7 @@ async def test_timers_and_answers_move_a_waiting_run_on(fake):
 
 
 async def test_a_worker_serves_runs_begun_with_run_where_it_has_their_deps():
-    asking = Workflow("asking", deps=lambda: "made").await_human("ok").step(lambda s: s.deps)
+    asking = Workflow("asking", deps=lambda ctx: "made").await_human("ok").step(lambda s: s.deps)
     needy = Workflow("needy").await_human("ok").step(lambda s: s.deps)
     timed = Workflow("timed").await_human("ok", timeout=1, default="late")
     left, answered = await needy.run(deps="given"), await asking.run(deps="given")
