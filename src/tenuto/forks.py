@@ -6,14 +6,15 @@ before a fork takes a `Lock`, so a thread may fork while it holds one.
 
 import asyncio
 import contextlib
+import functools
 import os
 import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import Protocol
+from typing import Any, Protocol
 
 _LONGEST_IMPORT_SECONDS = 10
 _CALL_LIBRARIES = ("tenuto.engine", "tenuto.journal", "tenuto.mcp", "tenuto.models")
@@ -89,7 +90,21 @@ def _before() -> None:
     _forking.loop = None
     with contextlib.suppress(RuntimeError):
         _forking.loop = asyncio.get_running_loop()
+    time.sleep(0)  # Begins a fresh turn at the GIL, so that other threads stay as they are seen.
     wait_for_imports()
+    _forking.properties = list(_properties_being_computed())
+
+
+def _properties_being_computed() -> Iterator[Any]:
+    """In Python 3.11, a `cached_property` holds one lock for all instances while it computes."""
+    if sys.version_info >= (3, 12):
+        return
+    for thread, top in sys._current_frames().items():
+        frame = None if thread == threading.get_ident() else top
+        while frame:
+            if frame.f_code is functools.cached_property.__get__.__code__:
+                yield frame.f_locals["self"]
+            frame = frame.f_back
 
 
 def wait_for_imports() -> None:
@@ -122,6 +137,8 @@ def _is_importing(frame: FrameType | None) -> bool:
 def _in_child() -> None:
     if loop := getattr(_forking, "loop", None):
         _parents_loops.append(loop)
+    for cached in getattr(_forking, "properties", ()):
+        cached.lock = threading.RLock()
     for thing in list(_renewed):
         thing.after_fork()
 

@@ -1,6 +1,7 @@
 """Real forks. Each scene is a function that runs in a process of its own."""
 
 import asyncio
+import functools
 import gc
 import multiprocessing
 import os
@@ -193,6 +194,25 @@ def fork_while_a_model_gets_ready():
 async def test_a_child_inherits_neither_a_held_lock_nor_half_an_import(server):
     assert await in_own_process(fork_while_a_model_gets_ready) == [0, 0]
     assert len(server.requests) == 1
+
+
+def fork_while_a_property_is_computed():
+    is_inside = threading.Event()
+
+    class Lazy:
+        @functools.cached_property  # As Tenuto and the providers' clients have.
+        def value(self):
+            if not is_inside.is_set():
+                is_inside.set()
+                threading.Event().wait()
+
+    threading.Thread(target=lambda: Lazy().value, daemon=True).start()
+    is_inside.wait()
+    return exit_code(fork(lambda: Lazy().value))
+
+
+async def test_a_child_does_not_inherit_the_lock_of_a_cached_property():
+    assert await in_own_process(fork_while_a_property_is_computed) == 0
 
 
 def leave_normally_while_a_request_is_open(folder):
