@@ -1,0 +1,73 @@
+"""A real process for the application, with a provider of its own."""
+
+import multiprocessing
+from collections.abc import Callable
+from decimal import Decimal
+from typing import Any
+
+from tests.generated.application import Job, Standing, serve
+from tests.support.processes import PATIENCE_SECONDS
+from tests.support.provider_server import ProviderServer, Seen
+
+_FORKS = multiprocessing.get_context("forkserver")
+_FORKS.set_forkserver_preload(["tests.generated.preload"])
+
+
+class Fault(Exception):
+    """A broken promise: its kind, and the evidence."""
+
+
+class Host:
+    """Serves one job after another, and starts a new process after each one that is killed."""
+
+    def __init__(self, database_url: str) -> None:
+        self._database_url = database_url
+        self._process = None
+        self._earlier_bills = Decimal(0)
+
+    @property
+    def bill(self) -> Decimal:
+        return self._earlier_bills + (self._server.bill if self._process else 0)
+
+    def call(
+        self, job: Job, respond: Callable[[Seen], Any], method: str, *arguments: Any
+    ) -> Standing | None:
+        """Call a method of `Application`. Returns None if the process was killed."""
+        if self._process is None:
+            self._start()
+        self._server.respond = respond
+        self._server.requests.clear()
+        self._pipe.send((job, method, arguments))
+        if not self._pipe.poll(PATIENCE_SECONDS / 4):
+            raise Fault("hang", f"{method}() did not return.")
+        try:
+            result = self._pipe.recv()
+        except (EOFError, OSError):
+            self._process.join()
+            if self._process.exitcode != -9:
+                raise Fault("process died", f"Its exit code is {self._process.exitcode}.") from None
+            self.close()
+            return None
+        if isinstance(result, str):
+            raise Fault("exception", result)
+        return result
+
+    def kill(self) -> None:
+        self._process.kill()
+
+    def close(self) -> None:
+        if self._process:
+            self.kill()
+            self._process.join()
+            self._pipe.close()
+            # The server goes too, so that no late request is taken for the next process's.
+            self._server.__exit__()
+            self._earlier_bills, self._process = self.bill, None
+
+    def _start(self) -> None:
+        self._server = ProviderServer().__enter__()
+        self._pipe, theirs = _FORKS.Pipe()
+        arguments = theirs, self._server.env, self._database_url
+        self._process = _FORKS.Process(target=serve, args=arguments, daemon=True)
+        self._process.start()
+        theirs.close()
