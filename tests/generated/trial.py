@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from decimal import Decimal
-from os.path import commonprefix
+from itertools import takewhile
 from pathlib import Path
 from random import Random
 
@@ -172,8 +172,12 @@ def _counted(effects) -> Counter[str]:
 
 def _difference(got: str, allowed: list[str]) -> str:
     """From a little before where it parts from the nearest of the allowed."""
-    same, nearest = max((len(commonprefix([got, each])), each) for each in ["", *allowed])
-    start = max(0, same - 80)
+
+    def shared(other: str) -> int:
+        return sum(takewhile(bool, map(str.__eq__, got, other)))
+
+    nearest = max(allowed, key=shared, default="")
+    start = max(0, shared(nearest) - 80)
     return f"     got {got[start:]}\nexpected {nearest[start:]}"
 
 
