@@ -1,6 +1,8 @@
 """A real process for the application, with a provider of its own."""
 
 import multiprocessing
+import signal
+import threading
 from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
@@ -11,6 +13,8 @@ from tests.support.provider_server import ProviderServer, Seen
 
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(["tests.generated.preload"])
+_REAPING = threading.Lock()
+"""`Process.start` reads the exit codes of other threads' processes, and each can be read once."""
 
 
 class Fault(Exception):
@@ -43,9 +47,10 @@ class Host:
         try:
             result = self._pipe.recv()
         except (EOFError, OSError):
-            self._process.join()
-            if self._process.exitcode != -9:
-                raise Fault("process died", f"Its exit code is {self._process.exitcode}.") from None
+            with _REAPING:
+                self._process.join()
+            if (code := self._process.exitcode) != -signal.SIGKILL:
+                raise Fault("process died", f"Its exit code is {code}.") from None
             self.close()
             return None
         if isinstance(result, str):
@@ -58,7 +63,8 @@ class Host:
     def close(self) -> None:
         if self._process:
             self.kill()
-            self._process.join()
+            with _REAPING:
+                self._process.join()
             self._pipe.close()
             # The server goes too, so that no late request is taken for the next process's.
             self._server.__exit__()
@@ -69,5 +75,6 @@ class Host:
         self._pipe, theirs = _FORKS.Pipe()
         arguments = theirs, self._server.env, self._database_url
         self._process = _FORKS.Process(target=serve, args=arguments, daemon=True)
-        self._process.start()
+        with _REAPING:
+            self._process.start()
         theirs.close()

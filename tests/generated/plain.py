@@ -88,7 +88,7 @@ class Tool:
         self.name, self._function = function.__name__, function
 
     def __call__(self, *args):
-        work = self.perform({n: _listed(each) for n, each in enumerate(args)})
+        work = self.perform(dict(enumerate(args)))
         try:
             asyncio.get_running_loop()
         except RuntimeError:

@@ -140,7 +140,7 @@ class Program:
         self._define(
             f"@tool({', '.join(options)})\n{'async ' * is_async}def {name}"
             f"(ctx: Context, k: str{takes and f', value: {takes}'}){returns}:",
-            f"see({name!r}, k, ctx.deps{takes and ', value'})",
+            f"see({name!r}, k, ctx.deps{takes and ', list(value)'})",
             *body,
             "await delay()" if is_async else "delay_sync()",
             f"return act(ctx, k, {value}{', once=True' * ('idempotent=True' in options)})",
