@@ -79,7 +79,7 @@ class Program:
         self.caller = self._random.choice(["ana", "ben", "cleo"])
         self.deps = self._choose("passed_deps", "passed_deps", "factory", "factory_stands_in")
         options = "" if self.deps == "passed_deps" else f", {_FACTORY}"
-        self._workflow(self._random.randint(4, 12), name="main", options=options)
+        self._workflow(self._random.randint(3, 10), name="main", options=options)
         self.source = "\n\n".join(self._definitions)
 
     def _choose(self, *features: str) -> str:
