@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import os
+import signal
 import traceback
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -15,7 +16,7 @@ from typing import Any
 
 from tenuto import Budget, Run, RunFailed, Wait, budgets, configure, runs
 from tests.generated.values import Caller, make
-from tests.generated.world import Effect, Trouble, World
+from tests.generated.world import Effect, Trouble, World, crash
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class Standing:
 
 def serve(pipe: Connection, environment: dict[str, str], database_url: str) -> None:
     os.environ.update(environment)
+    signal.signal(signal.SIGALRM, crash)
     configure(
         database_url=database_url, lease_seconds=0.2, retry_seconds=0.001, short_sleep_seconds=0.01
     )

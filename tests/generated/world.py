@@ -60,6 +60,10 @@ def glitch() -> str:
     return f"glitch-{secrets.token_hex(3)}"
 
 
+def crash(*_: object) -> None:
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
 def decline() -> None:
     raise ValueError("declined")
 
@@ -75,7 +79,6 @@ class World:
     def __init__(self, log: Path) -> None:
         self.trouble = Trouble()
         self._log = log
-        self._fuses: list[threading.Timer] = []
         log.touch()
 
     def load(self, source: str, **replacements: Any) -> dict[str, Any]:
@@ -124,10 +127,7 @@ class World:
     def calm_down(self) -> None:
         """After this returns, no crash is on its way."""
         self.trouble = Trouble()
-        while self._fuses:
-            fuse = self._fuses.pop()
-            fuse.cancel()
-            fuse.join()
+        signal.setitimer(signal.ITIMER_REAL, 0)
 
     def logged(self, kind: type) -> list[Any]:
         lines = self._log.read_text().splitlines()
@@ -144,8 +144,7 @@ class World:
         if not self.trouble.strikes(self.trouble.crash):
             return
         if seconds := self.trouble.seconds():
-            fuse = threading.Timer(seconds, os.kill, [os.getpid(), signal.SIGKILL])
-            fuse.start()
-            self._fuses.append(fuse)
+            # A timer's thread would join the run, and hold up its step until the crash.
+            signal.setitimer(signal.ITIMER_REAL, seconds)
         else:
-            os.kill(os.getpid(), signal.SIGKILL)
+            crash()
