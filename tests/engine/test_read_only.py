@@ -7,7 +7,7 @@ import signal
 import pytest
 from sqlalchemy import event, make_url
 
-from tenuto import Agent, Budget, Worker, budgets, configure
+from tenuto import Agent, Budget, DatabaseError, Worker, Workflow, budgets, configure
 from tenuto.journal.database import database
 from tenuto.testing import FakeModel
 from tests.support.ledger import CENT_A_TOKEN, costing
@@ -81,6 +81,39 @@ async def test_a_sqlite_connection_that_stays_read_only_is_replaced():
     await assert_a_reply_outlives(
         begin, lambda: event.remove(database().engine, "begin", make_read_only)
     )
+
+
+def rename_table(old, new):
+    with database().engine.begin() as conn:
+        schema = "" if database().is_sqlite else "tenuto."
+        conn.exec_driver_sql(f"ALTER TABLE {schema}{old} RENAME TO {new}")
+
+
+async def test_a_run_whose_writes_were_refused_can_go_on_beside_live_ones():
+    began, may_end, faults = asyncio.Event(), asyncio.Event(), [("tenuto_blobs", "moved")]
+
+    async def keep_the_lease(_: str):
+        began.set()
+        await may_end.wait()
+
+    def reply(request):
+        if faults:
+            rename_table(*faults.pop())
+        return costing(3)
+
+    model = FakeModel(reply, price=CENT_A_TOKEN)
+    clerk = Agent("clerk", model=model, max_tokens=10, budget=Budget(1, name="team"))
+    other = asyncio.create_task(Workflow("other").step(keep_the_lease).run("Go"))
+    await began.wait()
+    with pytest.raises(DatabaseError, match="blobs"):
+        await clerk.run("Go", id="refused")
+    rename_table("moved", "tenuto_blobs")
+    async with asyncio.timeout(30):
+        run = await clerk.run(id="refused")
+    may_end.set()
+    await other
+    (team,) = await budgets.list()
+    assert (run.output, team.held) == ("Done.", 0)
 
 
 async def run_out_of_space():

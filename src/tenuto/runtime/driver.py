@@ -21,7 +21,7 @@ from tenuto.runtime.blocking import blocked_call, walk_loop, winding_down
 from tenuto.runtime.halts import Changed, NodeFailed, OverBudget, Stopped, Waiting
 from tenuto.runtime.hooks import Courier
 from tenuto.runtime.host import Host
-from tenuto.runtime.lease import lease_of, may_judge_others
+from tenuto.runtime.lease import abandon, lease_of, may_judge_others
 from tenuto.runtime.runnable import prepare_all
 from tenuto.runtime.scope import Scope, current_scope
 from tenuto.runtime.walk import Walk
@@ -186,7 +186,7 @@ async def walk(db: Database, run: RunRecord, host: Host, input: Blob | None = No
     """Walk a claimed run until it is released. `input` marks one that has only just been saved."""
     threads.install()
     processes.install()
-    host.run_id = run.id
+    host.run_id, claimed = run.id, run
     courier = Courier(db, run.root_id, host.hooks)
     courier.nudge()
     for listener in host.listeners:
@@ -199,6 +199,9 @@ async def walk(db: Database, run: RunRecord, host: Host, input: Blob | None = No
                 return replace(snapshot, record=run)
             snapshot = await db.insist(runs.snapshot, run.id)
         return snapshot
+    except DatabaseError:
+        abandon(db, claimed, for_workers=host.is_worker)
+        raise
     finally:
         await courier.finish()
 
