@@ -70,6 +70,31 @@ async def test_clocks_on_either_side_of_midnight_get_each_periods_money_once(set
     assert allowed == {-100: 3, 100: 3}
 
 
+@pytest.mark.both_databases
+@pytest.mark.parametrize("per", ["day", "month"])
+async def test_a_prune_with_the_clock_ahead_keeps_todays_spending(set_clock, per):
+    team, allowed = Budget(calls=3, name="team", per=per), []
+    for moment, tries in (0, 2), (365 * DAY, 1), (0, 4):
+        set_clock(moment + 3600)
+        allowed.append(await calls_allowed(team, tries))
+        await prune(1000 * DAY)
+    assert allowed == [2, 1, 1]
+
+
+async def test_a_prune_forgets_all_but_each_budgets_last_62_periods(set_clock):
+    busy, rare = (Budget(calls=1, name=name, per="day") for name in ("busy", "rare"))
+    for day in range(64):
+        set_clock(day * DAY + 3600)
+        await calls_allowed([busy, rare] if day in (0, 63) else busy, tries=1)
+    await prune(1000 * DAY)
+
+    allowed = []
+    for day, budget in (0, rare), (1, busy), (0, busy):
+        set_clock(day * DAY + 3600)
+        allowed.append(await calls_allowed(budget))
+    assert allowed == [0, 0, 1]
+
+
 @pytest.mark.parametrize("elsewhere", [-100, 365 * DAY])
 async def test_a_call_is_booked_to_its_own_day_though_another_clock_came_between(
     set_clock, elsewhere

@@ -8,14 +8,15 @@ wipe a period's spending or be given its money twice.
 from collections.abc import Collection
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Row, delete, insert, or_, select, update
+from sqlalchemy import ColumnElement, Connection, Row, delete, func, insert, or_, select, update
 
 from tenuto.budget.limits import period_around
 from tenuto.journal.tables import budgets
 
 _FIGURES = ("spent", "estimated", "calls")
 _SET_ASIDE = "\nperiod of "  # Takes the place of a run's id, none of which holds a line break.
-_KEPT_SECONDS = 62 * 86_400
+_KEPT_PERIODS = 62
+_KEPT_SECONDS = _KEPT_PERIODS * 86_400
 
 
 def covers(moment: float | ColumnElement[float]) -> ColumnElement[bool]:
@@ -53,8 +54,14 @@ def switch_to(conn: Connection, keys: Collection[str], moment: float) -> bool:
 
 
 def forget_old(conn: Connection, now: float) -> None:
+    """Each budget keeps its latest periods whatever their age, because `now` may be wrong."""
+    latest_first = budgets.c.period_start.desc()
+    place = func.row_number().over(partition_by=budgets.c.run_id, order_by=latest_first)
+    is_aside = budgets.c.run_id.startswith(_SET_ASIDE)
+    aside = select(budgets.c.key, place.label("place")).where(is_aside).subquery()
+    surplus = select(aside.c.key).where(aside.c.place > _KEPT_PERIODS)
     is_old = budgets.c.period_end < now - _KEPT_SECONDS
-    conn.execute(delete(budgets).where(budgets.c.run_id.startswith(_SET_ASIDE), is_old))
+    conn.execute(delete(budgets).where(budgets.c.key.in_(surplus), is_old))
 
 
 def _switch(conn: Connection, row: Row[Any], moment: float) -> None:
