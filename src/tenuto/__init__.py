@@ -1,8 +1,15 @@
 """Multi-agent LLM systems under a hard budget, saved call by call."""
 
+import os
 from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
+
+# The rest loads lazily, perhaps after a `chdir`, which must not lead to another database.
+try:
+    _start_folder = os.getcwd()  # noqa: PTH109 - pathlib is slow to import.
+except OSError:  # It has been deleted, which matters only to a database that is to be in it.
+    _start_folder = ""
 
 if TYPE_CHECKING:
     from tenuto.api import *  # noqa: F403

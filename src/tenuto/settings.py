@@ -10,6 +10,7 @@ from typing import Any
 from pydantic import Field, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
+from tenuto import _start_folder
 from tenuto.errors import ConfigError
 
 DEFAULT_FOLDER = ".tenuto"
@@ -45,11 +46,7 @@ def nearest_pyproject(folder: Path) -> Path | None:
 
 
 def _initial_state() -> dict[str, Any]:
-    """The folders are fixed as this module loads, so that no `chdir` leads to another database."""
-    try:
-        start = Path.cwd()
-    except OSError:  # It has been deleted, which matters only to a database that is to be in it.
-        start = Path()
+    start = Path(_start_folder)
     pyproject = None if os.path.isdir(start / DEFAULT_FOLDER) else nearest_pyproject(start)  # noqa: PTH112
     project = pyproject.parent if pyproject else start
     return {"configured": {}, "project": project, "url_base": start}

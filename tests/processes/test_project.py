@@ -73,6 +73,20 @@ def test_a_process_and_its_children_keep_one_database_through_a_chdir(
     assert list(tmp_path.rglob("*.db")) == [tmp_path / file]
 
 
+@pytest.mark.parametrize(
+    ("url", "file"), [("", "shop/.tenuto/tenuto.db"), ("sqlite:///env.db", "shop/jobs/env.db")]
+)
+def test_a_bare_import_fixes_the_folder_and_loads_nothing(python, tmp_path, url, file):
+    script = """
+import os, sys, tenuto
+print([name for name in sys.modules if name.startswith(("tenuto.", "pydantic"))])
+os.chdir(os.environ["AWAY"])
+tenuto.Workflow("echo").step(lambda state: state.input).run_sync(1)
+"""
+    assert python("shop/jobs", "-c", script, TENUTO_DATABASE_URL=url) == "[]\n"
+    assert list(tmp_path.rglob("*.db")) == [tmp_path / file]
+
+
 def test_a_folder_that_already_has_a_database_keeps_it(python, tmp_path):
     (tmp_path / "shop/jobs/.tenuto").mkdir()
     python("shop/jobs", tmp_path / "script.py")
