@@ -26,20 +26,24 @@ def messages_of(turns: list[tuple[Blob, Tree]]) -> list[Message]:
 
 
 def _after(tree: Tree) -> Iterator[Message]:
-    last = None
+    last, root = None, tree.attempts("")[-1]
     for turn in tree.children(""):
         if is_turn(turn) and turn.status == "completed":
             last = REPLIES.load(turn.result)
             if any(node.kind == "tool_call" for node in tree.children(turn.path)):
                 nodes = (tree.child(turn, f"tool:{i}") for i in range(len(last.tool_calls)))
                 results = list(map(_result, last.tool_calls, nodes))
-                yield last
+                yield _calls_alone(last) if root.noted("withheld") else last
                 yield from presented(results if _was_read(tree, turn) else _abridged(results))
-    root = tree.attempts("")[-1]
     if root.status == "completed":
         answer = as_text(root.result)
         is_verbatim = last and last.text == answer and not last.tool_calls
         yield last if last and is_verbatim else Reply((Text(answer),))
+
+
+def _calls_alone(reply: Reply) -> Reply:
+    """Without the provider's own ids too, which would refer to the reasoning that is left out."""
+    return Reply(tuple(replace(call, native=None) for call in reply.tool_calls))
 
 
 def _was_read(tree: Tree, turn: Node) -> bool:

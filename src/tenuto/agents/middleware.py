@@ -22,8 +22,9 @@ class Middleware:
     """Override any method: change what goes to `proceed`, change what comes back, or skip it."""
 
     streams = False
-    """Set this if it never changes or withholds what the model says. Otherwise, where it wraps
-    runs or model calls, a stream gets the agent's text only once the agent has finished."""
+    """Set this if it never changes or withholds what a model says. Otherwise, where it wraps
+    runs or model calls, a stream gets the agent's text only once the agent has finished. Where it
+    wraps tool calls, a stream gets a sub-agent's answer only as the call's result."""
 
     async def run(
         self, ctx: Context, prompt: Prompt, proceed: Callable[[Prompt], Awaitable[Any]]

@@ -71,7 +71,20 @@ class CallToTool(Runnable):
                 await scope.walk.save()
             return node.result
 
-        return await through(scope, self._middleware, "tool", ToolInput(self.name, arguments), once)
+        # What agents say inside the call is held back until middleware has passed its result.
+        if not all(layer.streams for layer in self._middleware):
+            scope.is_muted = True
+            node.note(withheld=True)
+            scope.walk.stage(node)
+        call = ToolInput(self.name, arguments)
+        try:
+            result = _plain(await through(scope, self._middleware, "tool", call, once))
+        except ToolError:
+            node.note(withheld=True)
+            raise
+        passed = Blob.of(_within_limit(result))
+        node.note(withheld=node.output is None or passed.hash != node.output.hash)
+        return result
 
 
 class RefusedCall(Runnable):

@@ -1,6 +1,7 @@
 """One step's exchange with the model, and the middleware around it."""
 
 from collections.abc import Sequence
+from copy import copy
 from itertools import count
 from typing import Any
 
@@ -43,12 +44,13 @@ class _WrappedTurn(Runnable):
 
     async def execute(self, scope: Scope, input: Request) -> Reply:
         numbers = count(1)
-
+        # The agent's own calls may stream. Those of an agent that middleware consults never do.
+        own, scope.is_muted = copy(scope), True
         exchanges: list[tuple[Request, Reply]] = []
 
         async def call(request: Request) -> Reply:
             path = join(scope.path, f"call:{next(numbers)}")
-            exchanges.append((request, reply := await self._calls.call(scope, path, request)))
+            exchanges.append((request, reply := await self._calls.call(own, path, request)))
             return reply
 
         reply = await through(scope, self._middleware, "model", input, call)

@@ -192,16 +192,27 @@ class Report(Generic[T]):
     def _replies(self) -> list[Reply]:
         """Each in the order of the tree, so that a sub-agent's follow the turn that called it."""
         replies, hidden = [], None
-        for node in self._latest("agent", "model", "turn"):
-            if hidden is not None and is_under(node.path, hidden):
+        for node in self._nodes:
+            is_hidden = hidden is not None and is_under(node.path, hidden)
+            if is_hidden or node is not self.snapshot.tree.get(node.path):
                 continue
             is_done = node.status == "completed"
-            if node.noted("withheld"):  # What middleware answered stands for all that was said.
+            if self._is_consulted(node):
                 hidden = node.path
-                replies += [Reply((Text(as_text(node.result)),))] if is_done else []
+            elif node.noted("withheld"):
+                hidden = node.path
+                if is_done and node.kind == "agent":  # Middleware's answer stands for all of it.
+                    replies.append(Reply((Text(as_text(node.result)),)))
             elif is_done and shape.is_turn(node):
                 replies.append(REPLIES.load(node.result))
         return replies
+
+    def _is_consulted(self, node: Node) -> bool:
+        """Whether `model` middleware made this call, which may quote a reply that it withheld."""
+        if shape.NESTED not in node.segment or node.path == self.path:
+            return False
+        caller = self.snapshot.tree.get(parent_of(node.path))
+        return caller is not None and caller.kind == "turn"
 
     def _latest(self, *kinds: str) -> list[Node]:
         tree = self.snapshot.tree
