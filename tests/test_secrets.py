@@ -9,8 +9,9 @@ import sys
 from contextlib import closing, contextmanager
 
 import pytest
+from pydantic import BaseModel
 
-from tenuto import Agent, DatabaseError, Model, RunFailed, Workflow, conversations, prune
+from tenuto import Agent, DatabaseError, Model, RunFailed, ToolError, Workflow, conversations, prune
 from tenuto.journal import sqlite
 from tenuto.journal.database import close_all, database
 from tenuto.redaction import is_secret_name
@@ -100,9 +101,56 @@ async def test_ordinary_text_is_left_as_it_is(monkeypatch, tmp_path):
         monkeypatch.setenv(name, value)
     text = (
         f"{variables} postgresql://db:5432/shop http://localhost:8000?to=ana@shop.test "
-        "Unexpected token: identifier, max_tokens=100000000, password=settings.password"
+        "Unexpected token: identifier, max_tokens=100000000, password=settings.password "
+        "Invalid token: token expired. https://registry:8443/@shop/ui@2 http://[::1]:80/a@b "
+        "postgresql://db:5432/shop?user=ana@shop"
     )
     assert text in await failure_quoting(text)
+
+
+@pytest.mark.parametrize("password", ["leak/cd+leak", "leak#kL9leak", "leak?leak", "12/leak+leak"])
+async def test_a_urls_password_may_hold_what_would_end_its_host(monkeypatch, password):
+    assert "mysql://root:[redacted]@db/x" in await failure_quoting(f"mysql://root:{password}@db/x")
+    monkeypatch.setenv("CACHE_URL", f"redis://:{password}@cache:6379")
+    assert "tried [redacted] twice" in await failure_quoting(f"tried {password} twice")
+    assert "leak" not in files()
+
+
+class Login(BaseModel):
+    port: int
+
+
+@pytest.mark.parametrize(
+    ("given", "shown"),
+    [
+        ({"port": f"leak-{'4f9a' * 20}-leak"}, "[redacted]"),
+        ({"host": "db.internal.example.com", "password": "leak-2026-is-a-leak"}, "[redacted]"),
+        ({"port": "eighty..."}, "'eighty...'"),
+    ],
+)
+async def test_the_ends_of_an_input_that_pydantic_shortened_are_not_saved(given, shown):
+    with pytest.raises(RunFailed, match=re.escape(f"input_value={shown}, input_type")):
+        await Workflow("sync").step(lambda: Login(**given), name="connect").run()
+    assert "leak" not in files()
+
+
+async def test_a_model_gets_a_tools_result_whole_and_its_error_without_real_secrets(monkeypatch):
+    monkeypatch.setenv("WORDPRESS_DB_PASSWORD", "wordpress")
+    monkeypatch.setenv("DB_PASSWORD", "s3cret-2026")
+    ordinary = "wordpress says: prior authorization: PA-2024-88123, boarding_pass=LH441-23A"
+
+    def read() -> str:
+        return f"{ordinary} s3cret-2026"
+
+    def write() -> str:
+        raise ToolError(f"{ordinary} s3cret-2026 amqp://guest:hidden@broker")
+
+    model = FakeModel(call(read), call(write), "Done.")
+    await Agent("clerk", model=model, tools=[read, write]).run("Go")
+    assert [request.messages[-1].content for request in model.requests[1:]] == [
+        f"{ordinary} s3cret-2026",
+        f"{ordinary} [redacted] amqp://guest:[redacted]@broker",
+    ]
 
 
 async def test_a_secret_header_that_a_server_repeats_is_masked(server):

@@ -1,14 +1,18 @@
-"""Keeps keys and passwords out of errors, logs and the journal."""
+"""Keeps keys and passwords out of errors, logs and the journal.
+
+The more that a text is relied on, the less of it is masked: `redact` is for errors and logs,
+`redact_certain` for what a failed tool tells a model, and `redact_keys` for results on show.
+"""
 
 import json
 import os
 import re
 from base64 import b64encode
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 from urllib.parse import parse_qsl, quote, quote_plus, unquote
 
-_MASK = "[redacted]"
+MASK = "[redacted]"
 _SHORTEST_SECRET = 8
 _SHORTEST_MIXED_SECRET = 6  # Such as "hunter2", which no ordinary word resembles.
 # Development defaults protect nothing, and masking them would mangle the words they are.
@@ -25,14 +29,23 @@ _PLAIN_TOKENS = {"bos", "continuation", "eos", "next", "pad", "page", "per", "st
 _QUALIFIERS = {"b", "base", "dev", "hash", "json", "live", "prod", "production", "staging", "value"}
 _SECRET_HEADER = re.compile("auth|key|token|secret|passw|cookie|signature", re.IGNORECASE)
 
-_URL_PASSWORD = re.compile(r"""(://[^\s/:"'<>\\]*:)([^\s/?#"'<>\\]+)(?=@)""")
+# Database drivers take a password with "/", "?" or "#" in it, though no other URL parser does.
+_URL_PASSWORD = re.compile(
+    r"""(?P<web>(?i:https?|wss?))?://(?!\[[\da-f]*:)(?P<user>[^\s/?#:"'<>\\]*):"""
+    r"""(?P<password>(?:(?!://)[^\s@"'<>\\])+(?:@[^\s/?#"'<>\\]*)?)(?=@)"""
+)
+# Pydantic cuts the middle out of a long input. The ends of a secret can then not be recognised.
+_SHORTENED_INPUT = re.compile(r"(?<=input_value=).{5,25}\.\.\..{5,25}(?=, input_type=)", re.DOTALL)
 # The value is only looked at, not consumed, because it may hold a further pair.
 _PAIR = re.compile(
     r"""(?<![\w-])(?P<name>[\w-]{3,64})(?=(?:\\?["'])?(?:\s?[:=]\s?|(?<=["']),\s)(?:b?\\?["'])?"""
     r"""(?P<scheme>(?i:bearer|basic|token)\s)?(?P<value>[^\s"'\\&<>,;()\[\]{}]{8,4096}))"""
 )
 
+_keys: set[str] = set()
+"""The credentials that Tenuto was given."""
 _secrets: set[str] = set()
+"""Those, and the parts of its settings that may be secret, in every spelling."""
 
 
 def is_secret_name(name: str) -> bool:
@@ -54,8 +67,9 @@ def is_secret_name(name: str) -> bool:
 
 
 def keep_secret(secret: str | None) -> None:
-    """Have this value masked from now on, wherever it is quoted."""
+    """Have this credential masked from now on, wherever it is quoted, even in results."""
     if secret:
+        _keys.add(secret)
         _secrets.update(_spellings(secret))
 
 
@@ -66,26 +80,26 @@ def keep_secret_headers(headers: Mapping[str, str]) -> None:
             keep_secret(value.rpartition(" ")[2])
         if "cookie" in name.lower():
             for cookie in value.split(";"):
-                keep_secret(cookie.partition("=")[2])
+                _secrets.update(_spellings(cookie.partition("=")[2]))
 
 
 def keep_url_secrets(url: str) -> None:
     """`keep_secret` for the password in a URL, and for the credentials in its query."""
-    for match in _URL_PASSWORD.finditer(url):
-        user, password = unquote(match[1][3:]), unquote(match[2])
-        basic_auth = b64encode(f"{user}{password}".encode(errors="replace")).decode()
-        for secret in match[2], password, basic_auth:
-            keep_secret(secret)
+    for match in filter(_has_password, _URL_PASSWORD.finditer(url)):
+        keep_secret(match["password"])
+        user, password = unquote(match["user"]), unquote(match["password"])
+        basic_auth = b64encode(f"{user}:{password}".encode(errors="replace")).decode()
+        _secrets.update(_spellings(password), _spellings(basic_auth))
     for name, value in parse_qsl(url.partition("?")[2]):
         if is_secret_name(name) or name.lower() in ("key", "sig", "signature"):
-            keep_secret(value)
+            _secrets.update(_spellings(value))
 
 
 def keep_secret_variables(variables: Mapping[str, str]) -> None:
     """`keep_secret` for the credentials among the variables that a program is given."""
     for name, value in variables.items():
         _secrets.update(_secrets_in_variable(name, value))
-        if name.upper().endswith("KEY"):
+        if name.upper().endswith(("KEY", "TOKEN", "SECRET", "PASSWORD")):
             keep_secret(value)
 
 
@@ -94,29 +108,56 @@ def redact(text: str) -> str:
 
     That is a password in a URL, or a value beside a secret's name. For errors and logs.
     """
-    text = _URL_PASSWORD.sub(_mask_url_password, redact_known(text))
+    text = _mask(text, _known_secrets())
     kept, position = [], 0
     for pair in _PAIR.finditer(text):
         if pair.start("value") >= position and _is_credential(pair):
-            kept += [text[position : pair.start("value")], _MASK]
+            kept += [text[position : pair.start("value")], MASK]
             position = pair.end("value")
     return "".join([*kept, text[position:]])
 
 
-def redact_known(text: str) -> str:
-    """Mask only the secrets that this process was given. For results, which are not to change."""
-    known = _secrets.union(*(_secrets_in_variable(*each) for each in os.environ.copy().items()))
-    for secret in sorted(known, key=len, reverse=True):
-        if len(secret) >= _SHORTEST_SECRET:
-            text = text.replace(secret, _MASK)
-        elif secret in text:
-            text = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", _MASK, text)
+def redact_certain(text: str) -> str:
+    """`redact` without its guesses: a value beside a secret's name stays, and so does a word."""
+    return _mask(
+        text, {secret for secret in _known_secrets() if not _is_word(secret)} | _known_keys()
+    )
+
+
+def redact_keys(text: str) -> str:
+    """Mask only the credentials given to Tenuto, and `*_API_KEY` and `*_TOKEN` variables."""
+    for key in sorted(_known_keys(), key=len, reverse=True):
+        text = text.replace(key, MASK).replace(json.dumps(key, ensure_ascii=False)[1:-1], MASK)
     return text
+
+
+def _known_keys() -> set[str]:
+    named = (os.getenv(name, "") for name in os.environ if name.endswith(("_API_KEY", "_TOKEN")))
+    keys = {key.strip() for key in (*_keys, *named)}
+    return {
+        key for key in keys if len(key) >= _SHORTEST_SECRET and key.lower() not in _PLACEHOLDERS
+    }
+
+
+def _known_secrets() -> set[str]:
+    return _secrets.union(*(_secrets_in_variable(*each) for each in os.environ.copy().items()))
+
+
+def _mask(text: str, secrets: Iterable[str]) -> str:
+    """Mask these, any URL's password and any input that Pydantic has shortened."""
+    text = _SHORTENED_INPUT.sub(MASK, text)
+    for secret in sorted(secrets, key=len, reverse=True):
+        if len(secret) >= _SHORTEST_SECRET:
+            text = text.replace(secret, MASK)
+        elif secret in text:
+            text = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", MASK, text)
+    return _URL_PASSWORD.sub(_mask_url_password, text)
 
 
 @lru_cache(maxsize=4096)
 def _secrets_in_variable(name: str, value: str) -> frozenset[str]:
-    found = [unquote(match[2]) for match in _URL_PASSWORD.finditer(value)]
+    found = [match["password"] for match in _URL_PASSWORD.finditer(value) if _has_password(match)]
+    found += [unquote(password) for password in found]
     # STRIPE_KEY is a credential and SORT_KEY is not, which only their values show.
     is_key = name.upper().endswith("_KEY") and len(value) >= 16 and _is_mixed(value)
     is_file = value.startswith("/") and os.path.exists(value)  # noqa: PTH110 - Path's can raise.
@@ -139,12 +180,25 @@ def _is_mixed(value: str) -> bool:
     return any(map(str.isdigit, value)) and any(map(str.isalpha, value))
 
 
-def _mask_url_password(match: re.Match[str]) -> str:
-    return match[0] if match[2] in ("PASSWORD", "***") else match[1] + _MASK
+def _is_word(value: str) -> bool:
+    return value.isalpha() and (value.islower() or value.istitle())
+
+
+def _has_password(url: re.Match[str]) -> bool:
+    """What comes between ":" and "@" may also be a port and a path or query, or a stand-in."""
+    after_port = r"[/?#]" if url["web"] else r"(/\w*)?\?\w+="
+    is_port = re.match(rf"\d{{1,5}}{after_port}", url["password"])
+    return not is_port and url["password"] not in ("PASSWORD", "***")
+
+
+def _mask_url_password(url: re.Match[str]) -> str:
+    return url[0].removesuffix(url["password"]) + MASK if _has_password(url) else url[0]
 
 
 def _is_credential(pair: re.Match[str]) -> bool:
     """Prose and source code also put words after "token:" and "password=", but not such ones."""
     is_path = pair["value"].startswith(("/", "./", "~/")) and "credential" in pair["name"].lower()
-    looks_secret = bool(pair["scheme"]) or (_is_mixed(pair["value"]) and not is_path)
+    scheme = (pair["scheme"] or "").strip().lower()
+    is_header = scheme == "bearer" or (bool(scheme) and "authorization" in pair["name"].lower())
+    looks_secret = is_header or (_is_mixed(pair["value"]) and not is_path)
     return looks_secret and is_secret_name(pair["name"])

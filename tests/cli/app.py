@@ -41,3 +41,12 @@ contract = (
     .await_event("payment.confirmed", schema=int)
     .step(lambda s: [s["reference"], s["payment_confirmed"]], name="filed")
 )
+
+
+@tool(approval=True)
+def fetch(page: int, key: str) -> tuple[int, str]:
+    """Fetch a page."""
+    return page, key
+
+
+caller = Agent("caller", tools=[fetch])

@@ -121,6 +121,31 @@ def test_a_broken_reply_stays_out_of_the_answer_and_in_the_bill(tenuto, server):
     assert Decimal(tenuto("show", "t1", "--json").json["cost"]) >= server.bill > 0
 
 
+def test_a_result_that_only_looks_secret_prints_as_it_was_saved(tenuto, fake, monkeypatch):
+    monkeypatch.setenv("WORDPRESS_DB_PASSWORD", "wordpress")
+    said = (
+        'prior_authorization="PA-2024-88123" boarding_pass: LH441-23A '
+        "Invalid token: token expired. wordpress ftp://anonymous:guest@files"
+    )
+    fake("helper", lambda request: said)
+
+    assert tenuto("run", f"{APP}:helper", "Read", "--id", "t1").out == f"{said}\n"
+    assert tenuto("run", f"{APP}:helper", "Read", "--json").json["output"] == said
+    assert said in tenuto("show", "t1").out
+
+
+def test_an_edit_copied_from_masked_arguments_keeps_their_key(tenuto, fake, monkeypatch):
+    monkeypatch.setenv("SOME_API_KEY", "sk-very-secret-key")
+    fake("caller", call("fetch", page=1, key="sk-very-secret-key"), "Done.")
+    tenuto("run", f"{APP}:caller", "Go", "--id", "t1")
+    shown = tenuto("waits", "--json").json[0]["arguments"]
+    assert shown == {"page": 1, "key": "[redacted]"}
+
+    tenuto("approve", "t1", "--arguments", json.dumps(shown | {"page": 2}), "--app", APP)
+
+    assert runs.load_sync("t1").tool_results[0].result == [2, "sk-very-secret-key"]
+
+
 def test_no_command_lets_text_act_on_the_terminal_or_shows_a_key(tenuto, fake, monkeypatch):
     monkeypatch.setenv("SOME_API_KEY", "sk-very-secret-key")
     said = f"{HOSTILE} sk-very-secret-key"

@@ -50,7 +50,7 @@ class CallToTool(Runnable):
         try:
             return _result(scope, input, _plain(await self._invoke(scope)))
         except ToolError as error:
-            return _result(scope, input, failures.safe(str(error)), is_error=True)
+            return _result(scope, input, failures.for_model(str(error)), is_error=True)
 
     async def _invoke(self, scope: Scope) -> Any:
         node, arguments = scope.node, scope.node.given

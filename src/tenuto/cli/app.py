@@ -13,6 +13,7 @@ import typer
 import tenuto
 from tenuto.cli.text import database_address, plain
 from tenuto.errors import RunNotFound, TenutoError
+from tenuto.redaction import redact
 
 _INTERRUPTED = 130
 _IN_HELP_ORDER = (
@@ -49,7 +50,7 @@ def main() -> None:
         # The usual cause is another project's folder, which has another database.
         sys.exit(f"Error: {plain(f'{error} Looked in {database_address()}.')}")
     except (TenutoError, OSError) as error:
-        sys.exit(f"Error: {plain(str(error))}")
+        sys.exit(f"Error: {plain(redact(str(error)))}")
     except SystemExit as exit:
         if exit.code == _INTERRUPTED:
             # Python now waits for any tool's thread. A second Ctrl-C skips that.

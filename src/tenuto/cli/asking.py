@@ -7,6 +7,8 @@ from tenuto.cli.arguments import json_of, value_of
 from tenuto.cli.console import note
 from tenuto.cli.waiting import describe
 from tenuto.errors import InputError
+from tenuto.redaction import redact
+from tenuto.runtime.edits import unmasked
 from tenuto.runtime.run import Run
 from tenuto.runtime.views import Wait
 
@@ -34,7 +36,7 @@ def ask(run: Run[Any], wait: Wait, by: str | None) -> Run[Any]:
         try:
             return _ask_once(run, wait, by)
         except InputError as error:
-            note(str(error), "red")
+            note(redact(str(error)), "red")
             run = run.refresh_sync()
     return run
 
@@ -52,7 +54,7 @@ def _ask_once(run: Run[Any], wait: Wait, by: str | None) -> Run[Any]:
         case True, "n" | "no" | "no,", reason:
             return run.deny_sync(wait, reason=reason, by=by, proceed=False)
         case True, "e" | "edit", arguments:
-            return run.approve_sync(wait, arguments=edited(arguments), by=by, proceed=False)
+            return approved(run, wait.id, edited(arguments), by, proceed=False)
         case False, "r" | "rerun", "":
             return run.rerun_sync(wait, by=by, proceed=False)
         case False, "s" | "supply", result if result:
@@ -60,6 +62,16 @@ def _ask_once(run: Run[Any], wait: Wait, by: str | None) -> Run[Any]:
                 wait, result=value_of(result, "The result"), by=by, proceed=False
             )
     raise InputError("That is not one of the choices.")
+
+
+def approved(
+    run: Run[Any], wait: str | None, edit: dict[str, Any] | None, by: str | None, *, proceed: bool
+) -> Run[Any]:
+    """The edit may have been copied from arguments that were printed with their keys masked."""
+    approvals = (each for each in run.waits if each.kind == "approval")
+    meant = [each for each in approvals if wait in (None, each.id, each.name, each.path)]
+    arguments = unmasked(edit, meant[0].arguments if len(meant) == 1 else None)
+    return run.approve_sync(wait, arguments=arguments, by=by, proceed=proceed)
 
 
 def edited(text: str) -> dict[str, Any]:

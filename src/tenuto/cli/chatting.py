@@ -20,6 +20,7 @@ from tenuto.cli.progress import Display
 from tenuto.cli.watching import prepare_models, watch
 from tenuto.errors import InputError, RunError, RunNotFound
 from tenuto.journal.runs import UNFINISHED
+from tenuto.redaction import redact
 from tenuto.runtime.definition import Definition
 from tenuto.runtime.launch import RunOptions
 from tenuto.runtime.run import Run
@@ -76,7 +77,7 @@ class Chat:
             if not sys.stdin.isatty():
                 raise
         except (InputError, RunError) as error:
-            note(f"Error: {error}", "red")
+            note(redact(f"Error: {error}"), "red")
             self._has_failed = True
             return text is not None or isinstance(error, RunError)
         else:

@@ -4,19 +4,20 @@ import json
 import re
 from typing import Any
 
-from tenuto.redaction import redact
+from tenuto.redaction import redact_keys
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def plain(text: str) -> str:
     """Control characters show as escapes. Give the result to Rich as `Text`, never as markup."""
-    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], redact(text).replace("\r\n", "\n"))
+    text = redact_keys(text).replace("\r\n", "\n")
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def plain_json(data: Any, indent: int | None = None) -> str:
     """Safe in the same way, and still JSON."""
-    text = redact(json.dumps(data, ensure_ascii=False, indent=indent))
+    text = redact_keys(json.dumps(data, ensure_ascii=False, indent=indent))
     return _CONTROLS.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
 
 

@@ -10,6 +10,7 @@ from tenuto.agents.agent import Agent
 from tenuto.agents.delegation import MAX_DEPTH, Delegate
 from tenuto.budget.bounds import tool_tokens
 from tenuto.errors import ConfigError
+from tenuto.redaction import redact
 from tenuto.runtime.definition import Definition
 from tenuto.runtime.runnable import Runnable, reachable
 
@@ -56,13 +57,13 @@ def _unpriced(agent: Agent[Any], override: str | None) -> Iterator[Finding]:
     try:
         models = agent.real_models(override)
     except ConfigError as error:
-        yield Finding("no-model", agent.name, str(error))
+        yield Finding("no-model", agent.name, redact(str(error)))
         return
     for model in models:
         try:
             model.worst_case(1, 1)
         except ConfigError as error:
-            yield Finding("unpriced-model", agent.name, str(error))
+            yield Finding("unpriced-model", agent.name, redact(str(error)))
 
 
 def _undescribed(parent: Agent[Any], delegate: Delegate) -> Iterator[Finding]:

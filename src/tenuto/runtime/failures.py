@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from tenuto.errors import RunFailed, TenutoError
 from tenuto.journal.nodes import Failure
-from tenuto.redaction import redact
+from tenuto.redaction import redact, redact_certain
 from tenuto.runtime.halts import NodeFailed, OverBudget
 from tenuto.values import clean_text
 
@@ -30,7 +30,12 @@ def describe(error: BaseException, path: str) -> Failure:
 
 
 def safe(text: str) -> str:
-    return clean_text(redact(text)[:_LONGEST_TEXT]).replace("\0", "\ufffd")
+    return _storable(redact(text))
+
+
+def for_model(text: str) -> str:
+    """A `ToolError`'s message. The model acts on it, so ids that only look secret must stay."""
+    return _storable(redact_certain(text))
 
 
 def chain(error: BaseException) -> Iterator[BaseException]:
@@ -50,6 +55,10 @@ def origin(error: BaseException) -> BaseException | None:
     while isinstance(found, NodeFailed | RunFailed):
         found = found.__cause__
     return found if isinstance(found, Exception) else None
+
+
+def _storable(text: str) -> str:
+    return clean_text(text[:_LONGEST_TEXT]).replace("\0", "\ufffd")
 
 
 def _members(error: BaseException) -> tuple[BaseException, ...]:

@@ -1,8 +1,12 @@
 import asyncio
+import html
+import json
 import os
+import re
 from decimal import Decimal
 
 import pytest
+from pydantic import BaseModel
 
 from tenuto import Agent, Workflow, runs, tool
 from tenuto.testing import FakeModel, call
@@ -26,6 +30,75 @@ async def test_edited_arguments_are_checked_and_a_second_answer_is_refused(conne
         await until(lambda: desk.paid)
         assert "already been answered by ana" in text_of(await answer(client, run, do="deny"), 400)
     assert desk.paid == [Decimal(50)]
+
+
+KEY, OTHER_KEY = "sk-live&0001", "sk-live-0002"
+ORDER = {
+    "amount": 250,
+    "note": "Prior authorization: PA-2024-88123 for wordpress, name [redacted]",
+    "card_token": "tok_1Abc2345",
+    "link": f"https://shop.example/return?key={KEY}",
+    "keys": [KEY, OTHER_KEY],
+    "hosts": [{"name": "a", "key": KEY}, {"name": "b", "key": OTHER_KEY}],
+}
+
+
+@pytest.fixture
+def keys(monkeypatch):
+    monkeypatch.setenv("SHOP_API_KEY", KEY)
+    monkeypatch.setenv("SHOP_TOKEN", OTHER_KEY)
+    monkeypatch.setenv("WORDPRESS_DB_PASSWORD", "wordpress")
+
+
+async def text_to_edit(client):
+    page = (await client.get("/inbox")).text
+    return html.unescape(re.search("<textarea[^>]*>(.*?)</textarea>", page, re.DOTALL)[1])
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda order: order | {"amount": 200},
+        lambda order: order | {"note": order["note"] + "!"},
+        lambda order: order | {"hosts": order["hosts"][::-1]},
+        lambda order: order | {"hosts": order["hosts"][1:]},
+        lambda order: order | {"hosts": [order["hosts"][0] | {"name": "c"}, order["hosts"][1]]},
+    ],
+    ids=["number", "text", "reordered", "removed", "beside a key"],
+)
+async def test_what_an_approver_leaves_alone_reaches_the_tool_unchanged(connect, keys, edit):
+    placed = []
+
+    @tool(approval=True)
+    def place(order: dict) -> None:
+        placed.append(order)
+
+    agent = Agent("shop", tools=[place], model=FakeModel(call(place, order=ORDER), "Done."))
+    run = await agent.run("Order")
+    async with connect(agent) as client:
+        text = await text_to_edit(client)
+        shown = json.loads(text)["order"]
+        assert "sk-live" not in text
+        assert (shown["note"], shown["card_token"]) == (ORDER["note"], ORDER["card_token"])
+
+        for unclear in {"link": shown["link"] + "&a"}, {"keys": ["[redacted]"]}:
+            arguments = json.dumps({"order": shown | unclear})
+            refusal = await answer(client, run, do="edit", arguments=arguments)
+            assert "write that value out in full" in text_of(refusal, 400)
+        await answer(client, run, do="edit", arguments=json.dumps({"order": edit(shown)}))
+        await until(lambda: placed)
+    assert placed == [edit(ORDER)]
+
+
+async def test_a_default_that_is_masked_in_a_form_is_submitted_whole(connect, keys):
+    class Access(BaseModel):
+        key: str = OTHER_KEY
+
+    run = await Workflow("grant").await_human("access", schema=Access).run()
+    async with connect() as client:
+        assert await text_to_edit(client) == "[redacted]"
+        await answer(client, run, do="submit", **{'["key"]': "[redacted]"})
+    assert (await runs.load(run.id)).answers[0].answer == {"key": OTHER_KEY}
 
 
 async def test_the_run_goes_on_outside_the_request_and_a_stop_saves_the_call_under_way(connect):

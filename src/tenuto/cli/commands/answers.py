@@ -28,16 +28,11 @@ def approve(
     as_json: AsJson = False,
 ) -> None:
     """Let a tool call go ahead."""
-    from tenuto.cli.asking import edited
+    from tenuto.cli.asking import approved, edited
     from tenuto.cli.outcome import change
 
     given = None if arguments is None else edited(arguments)
-    change(
-        id,
-        app,
-        lambda run, now: run.approve_sync(wait, arguments=given, by=by, proceed=now),
-        as_json=as_json,
-    )
+    change(id, app, lambda run, now: approved(run, wait, given, by, proceed=now), as_json=as_json)
 
 
 def deny(

@@ -7,6 +7,7 @@ from starlette.responses import RedirectResponse, Response
 
 from tenuto.budget.limits import Budget
 from tenuto.errors import AnswerRefused, InputError
+from tenuto.runtime.edits import unmasked
 from tenuto.runtime.run import Run
 from tenuto.runtime.views import Wait
 from tenuto.web.dashboard import forms
@@ -49,7 +50,7 @@ async def _answered(run: Run[Any], wait: Wait, form: dict[str, str], user: str) 
             arguments = forms.read_json(form.get("arguments", ""), "The arguments")
             if not isinstance(arguments, dict):
                 raise InputError("The arguments must be a JSON object.")
-            return await run.approve(wait, arguments=arguments, **how)
+            return await run.approve(wait, arguments=unmasked(arguments, wait.arguments), **how)
         case "approval", "deny":
             return await run.deny(wait, reason=form.get("reason", "").strip(), **how)
         case "outcome", "rerun":

@@ -1,6 +1,5 @@
 """A wait as the card on which it is answered."""
 
-import json
 import time
 from dataclasses import dataclass
 
@@ -9,6 +8,7 @@ from tenuto.journal.nodes import Node
 from tenuto.runtime.views import Wait
 from tenuto.web.dashboard import forms
 from tenuto.web.dashboard.formats import visible
+from tenuto.web.dashboard.values import in_full
 
 _LONGEST_EDITABLE = 20_000
 
@@ -34,7 +34,7 @@ class Card:
 
     @property
     def editable_arguments(self) -> str | None:
-        text = visible(json.dumps(self.wait.arguments, ensure_ascii=False, indent=2))
+        text = visible(in_full(self.wait.arguments))
         return text if len(text) <= _LONGEST_EDITABLE else None
 
     @property

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NoReturn
 
 from tenuto.errors import InputError
+from tenuto.redaction import redact_keys
 from tenuto.values import as_text
 
 Control = Literal["choice", "integer", "number", "date", "line", "text", "json", "any"]
@@ -46,6 +47,8 @@ class Field:
         return json.dumps(default) if is_json else as_text(default)
 
     def read(self, text: str) -> Any:
+        if text == redact_keys(self.initial):  # Untouched, though the page may have masked it.
+            text = self.initial
         if self.control == "text":
             return text
         text = text.strip()

@@ -13,7 +13,7 @@ from starlette.responses import HTMLResponse, Response
 from tenuto.errors import InputError
 from tenuto.journal import browsing
 from tenuto.journal.database import database
-from tenuto.redaction import redact
+from tenuto.redaction import redact, redact_keys
 from tenuto.web.dashboard import formats, values
 
 _LONGEST_PARAMETER = 8_000
@@ -45,14 +45,14 @@ async def page(request: Request, template: str, **context: Any) -> Response:
 
 def problem(request: Request, status: int, message: str) -> Response:
     """It reads nothing from the database, so anyone may see it."""
-    title = HTTPStatus(status).phrase
-    return _render(request, "problem.html", status, waiting=0, user="", title=title, why=message)
+    title, why = HTTPStatus(status).phrase, redact(message)
+    return _render(request, "problem.html", status, waiting=0, user="", title=title, why=why)
 
 
 def _render(request: Request, template: str, status: int, /, **context: Any) -> Response:
     notice = request.query_params.get("notice")
     html = _templates(_prefix(request)).get_template(template).render(context, notice=notice)
-    return HTMLResponse(redact(html), status)
+    return HTMLResponse(redact_keys(html), status)
 
 
 def _prefix(request: Request) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from tenuto.redaction import redact
+from tenuto.redaction import redact_keys
 from tenuto.web.dashboard.formats import visible
 
 RASTER_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
@@ -37,7 +37,8 @@ def is_attachment(data: Any) -> bool:
 
 
 def in_full(data: Any) -> str:
-    return redact(data if isinstance(data, str) else json.dumps(data, ensure_ascii=False, indent=2))
+    text = data if isinstance(data, str) else json.dumps(data, ensure_ascii=False, indent=2)
+    return redact_keys(text)
 
 
 def present(data: Any, *at: str | int, **source: Any) -> Shown:
