@@ -133,6 +133,38 @@ async def test_an_abandoned_message_does_not_run_on_the_next_senders_agent(name)
     assert (await runs.load("gone")).status == "failed"
 
 
+@pytest.mark.parametrize("user", [int, lambda n: {"n": n}, lambda n: object()])
+async def test_a_queued_message_does_not_run_on_an_agent_built_for_another_request(fake, user):
+    def build(sender):
+        def whoami() -> str:
+            return str(sender)
+
+        return Agent("support", tools=[refund, whoami])
+
+    fake("support", obey)
+    admins = await build(user(1)).run("refund", conversation="room")
+    guests = await build(user(2)).run("whoami", conversation="room")
+
+    await admins.approve()
+
+    assert (await guests.refresh()).status == "queued"
+
+
+async def test_a_message_that_no_longer_fits_the_code_is_dropped(fake):
+    @tool(idempotent=True)
+    async def sign() -> None:
+        await sign_off.run()
+
+    agent, sign_off = Agent("support", tools=[sign]), Workflow("sign_off").await_human("ask")
+    fake(agent, call(sign), "Hello.")
+    old = await agent.run("Sign.", conversation="room")
+    await old.resume("Yes.", proceed=False)
+    sign_off = Workflow("sign_off").await_human("renamed")
+
+    assert (await agent.run("Hi.", conversation="room")).output == "Hello."
+    assert (await runs.load(old.id)).status == "failed"
+
+
 @pytest.mark.parametrize(("factory", "status"), [(None, "failed"), (from_metadata, "completed")])
 async def test_an_abandoned_message_does_not_hold_up_one_for_a_worker(factory, status):
     agent = Agent("support", model=(model := hanging()), tools=[whoami], deps=factory)
@@ -152,7 +184,7 @@ async def test_only_a_factory_that_takes_the_context_stands_in_for_passed_deps(f
     fixed = Agent("support", tools=[refund], deps=lambda: "default")
     run = await fixed.run("refund", deps="acme", metadata={"user": "acme"})
 
-    with pytest.warns(NotContinued, match="its own deps"):
+    with pytest.warns(NotContinued, match="its deps"):
         await (await fixed.load(run.id)).approve()
     with pytest.raises(InputError, match="takes the Context"):
         await fixed.run(id=run.id)
@@ -207,6 +239,46 @@ async def test_an_invocation_gains_no_tool_from_its_approver(fake):
     assert (await run.approve()).output == "There is no such tool. Your tools: refund."
 
 
+async def test_an_approver_lends_no_tool_to_a_later_delegate_or_under_the_same_name(fake):
+    def tools():
+        role = ROLE.get()
+
+        @tool(approval=True)
+        def mail() -> str:
+            return f"sent as {role}"
+
+        return [mail, helper]
+
+    helper, agent = Agent("helper", tools=by_role), Agent("support", tools=tools)
+    fake(helper, obey)
+    fake(agent, call("mail"), call("helper", task="whoami"), "Done.")
+    run = await agent.run("Go.")
+    ROLE.set("admin")
+
+    run = await (await agent.load(run.id)).approve()
+
+    results = [use.result for use in run.tool_results]
+    assert results[:2] == ["sent as guest", "There is no such tool. Your tools: refund."]
+
+
+async def test_a_run_waits_for_the_tools_that_only_its_sender_is_given(fake):
+    clerk = contextvars.ContextVar("clerk")
+    agent = Agent("support", tools=lambda: [refund] if clerk.get() else [])
+    fake(agent, obey)
+
+    async def as_a_clerk(work):
+        clerk.set(True)
+        return await work
+
+    run = await asyncio.create_task(as_a_clerk(agent.run("refund")))
+    with pytest.warns(NotContinued, match="the tools that its sender was given"):
+        assert (await (await agent.load(run.id)).approve()).status == "queued"
+    with pytest.raises(InputError, match="a worker does not have"):
+        await asyncio.create_task(as_a_clerk(agent.start("refund")))
+
+    assert (await as_a_clerk(agent.run(id=run.id))).output == "refunded as None"
+
+
 class Hide(Middleware):
     async def model(self, ctx, request, proceed):
         return await proceed(replace(request, tools=request.tools[:1]))
@@ -235,6 +307,21 @@ async def test_another_tenant_does_not_get_a_run_by_its_id_or_key(fake, same):
     with pytest.raises(InputError, match="other metadata"):
         await agent.run(id=run.id, metadata={"tenant": "globex"})
     assert (await agent.run("refund", metadata={"tenant": "acme"}, **same)).id == run.id
+
+
+async def test_an_id_belongs_to_the_caller_in_the_deps_and_not_to_one_request(fake):
+    agent = Agent("support", tools=[whoami])
+    fake(agent, lambda request: "Done.")
+
+    async def deliver(tenant, number):
+        deps = {"tenant": tenant, "note": f"try {number}"}
+        return await agent.run("Go.", id="hook", deps=deps, metadata={"request_id": number})
+
+    await deliver("acme", 1)
+
+    assert (await deliver("acme", 2)).usage.calls == 1
+    with pytest.raises(InputError, match=r"other deps\.tenant"):
+        await deliver("globex", 3)
 
 
 class Guard(Middleware):

@@ -2,10 +2,15 @@
 
 import asyncio
 import contextvars
+import importlib.util
+import sys
+import tempfile
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, field
 from datetime import datetime
+from uuid import uuid4
 
 import pytest
 
@@ -163,17 +168,139 @@ async def test_deps_that_a_tool_has_changed_still_find_their_calls(fake):
 
 async def test_a_nested_call_survives_an_edit_to_its_agent(fake):
     configure(match_seconds=0.05)
-    instructions = ["Be brief."]
+    agent = Agent("writer", instructions="Be brief.")
     model = fake(writer, lambda request: request.messages[0].text.upper())
 
     async def work():
-        agent = Agent("writer", instructions=instructions[0])
-        return await gate(about=[(await agent.run(prompt)).output for prompt in "ab"])
+        said = await asyncio.gather(*map(agent.run, "ab"))
+        return await gate(about=[run.output for run in said])
 
     run = await flow(work).run()
-    instructions[0] = "Be kind."
+    agent = Agent("writer", instructions="Be kind.")
 
     assert ((await run.approve()).output, len(model.requests)) == (["A", "B"], 2)
+
+
+async def test_an_agent_that_a_step_builds_survives_an_edit_to_its_module(fake, tmp_path):
+    def deploy(instructions):
+        file = tmp_path / f"{instructions}.py"
+        file.write_text(BUILDS_AN_AGENT.format(instructions))
+        spec = importlib.util.spec_from_file_location("builds_an_agent", file)
+        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+        module.gate = gate
+        return flow(module.work)
+
+    configure(match_seconds=0.05)
+    model = fake(writer, "Text.")
+    await deploy("brief").run(id="r")
+
+    assert (await (await deploy("kind").load("r")).approve()).output == ["Text."]
+    assert len(model.requests) == 1
+
+
+BUILDS_AN_AGENT = """
+from tenuto import Agent
+
+async def work():
+    return await gate(about=[(await Agent("writer", instructions={!r}).run("a")).output])
+"""
+
+
+@pytest.mark.parametrize("is_prebuilt", [False, True])
+async def test_a_namesake_is_not_taken_for_an_edited_agent(fake, is_prebuilt):
+    configure(match_seconds=0.05)
+    fake(writer, lambda request: request.instructions)
+    languages, seen = ["fr", "de"], []
+    built = {language: Agent("writer", instructions=language) for language in languages}
+
+    async def work():
+        for language in languages:
+            agent = built[language] if is_prebuilt else Agent("writer", instructions=language)
+            seen.append((language, (await agent.run("Translate.")).output))
+            await gate()
+
+    run = await flow(work).run()
+    languages.reverse()
+
+    with pytest.raises(DefinitionChanged, match="other definition"):
+        await run.approve()
+    assert seen == [("fr", "fr")]
+
+
+class Row:
+    def __init__(self, **columns):
+        vars(self).update(columns)
+
+
+@pytest.mark.parametrize(
+    "deps_of",
+    [
+        lambda n: Row(user=Row(name=f"user {n}")),
+        lambda n: Row(account_number=n),
+        lambda n: Row(limit=n / 10),
+        lambda n: Row(grants=[f"area {n}"]),
+        lambda n: Row(api_key=f"key {n}"),
+        lambda n: Row(tenant=None if n else "acme"),
+    ],
+)
+async def test_an_approval_is_not_used_by_a_caller_that_the_first_walk_never_saw(fake, deps_of):
+    everyone, late, paid = [deps_of(0), deps_of(1)], [1], []
+
+    @tool(approval=True)
+    def pay(ctx: Context) -> None:
+        paid.append(everyone.index(ctx.deps))
+
+    payer = Agent("payer", tools=[pay])
+    fake(payer, lambda request: "Done." if request.messages[1:] else call(pay))
+
+    async def one(n):
+        await asyncio.sleep(delay if n in late else 0)
+        await payer.run("Pay.", deps=everyone[n])
+
+    async def work():
+        async with asyncio.TaskGroup() as group:
+            for n in range(2):
+                group.create_task(one(n))
+
+    delay = 600
+    run = await flow(work).run()
+    late, delay = [0], 0.1
+    run = await run.approve()
+
+    assert (paid, run.status) == ([0], "waiting")
+
+
+async def test_one_deps_object_that_the_code_changes_is_another_caller_each_time(fake):
+    fake(clerk, lambda request: request.instructions)
+    tenants = ["acme", "globex"]
+
+    async def work():
+        deps, answers = Tenant(""), {}
+        for deps.name in tenants:
+            answers[deps.name] = (await clerk.run("Sum up.", deps=deps)).output
+        await gate()
+        return answers
+
+    run = await flow(work).run()
+    tenants.reverse()
+
+    assert (await run.approve()).output == {"acme": "acme", "globex": "globex"}
+
+
+async def test_what_is_new_on_every_try_does_not_hide_a_call(fake):
+    model = fake(writer, "Text.")
+
+    async def work():
+        with tempfile.TemporaryDirectory() as folder:
+            deps = Row(tenant="acme", folder=folder, request_id=uuid4(), started_at=datetime.now())
+            agent = Agent("writer", instructions=f"It is {datetime.now()}.")
+            return await gate(about=[(await agent.run("a", deps=deps)).output])
+
+    assert ((await (await flow(work).run()).approve()).output, len(model.requests)) == (
+        ["Text."],
+        1,
+    )
 
 
 async def in_tasks(prompts):
@@ -254,6 +381,65 @@ async def test_a_call_that_timed_out_times_out_again_until_a_retry_needs_it(fake
     with pytest.raises(RunFailed, match="TimeoutError") as failed:
         await flow(within_time).run()
     assert ((await failed.value.run.retry()).output, len(model.requests)) == ("Late.", 2)
+
+
+async def test_futures_that_work_on_their_results_finish_in_the_same_order(fake):
+    fake(writer, lambda request: request.messages[0].text)
+    seconds = dict(zip("abcdefgh", [0.2, 0.05] * 4, strict=True))
+
+    def one(prompt):
+        output = writer.run_sync(prompt).output
+        time.sleep(seconds[prompt])
+        return output
+
+    def work():
+        with ThreadPoolExecutor(8) as pool:
+            futures = [pool.submit(one, prompt) for prompt in seconds]
+            return block(about=[future.result() for future in as_completed(futures)])
+
+    run = await flow(work).run()
+    seconds = dict(zip("abcdefgh", [0.05, 0.2] * 4, strict=True))
+
+    assert (await run.approve()).output == run.waits[0].arguments["about"]
+
+
+@tool(approval=True)
+def block(*, about: list[str]) -> list[str]:
+    return about
+
+
+@pytest.mark.parametrize("way", ["wait", "future"])
+async def test_a_timeout_that_cancels_nothing_runs_out_again(way):
+    released, booked = threading.Event(), []
+
+    @tool
+    def quote() -> str:
+        released.wait()
+        return "premium"
+
+    @tool
+    def book(what: str) -> str:
+        released.set()
+        booked.append(what)
+        return what
+
+    async def waiting():
+        done, _ = await asyncio.wait([asyncio.create_task(quote.acall())], timeout=0.7)
+        return await gate(about=[await book.acall("premium" if done else "fallback")])
+
+    def with_a_future():
+        with ThreadPoolExecutor() as pool:
+            try:
+                what = pool.submit(quote).result(timeout=0.7)
+            except TimeoutError:
+                what = "fallback"
+                released.set()
+        return block(about=[book(what)])
+
+    configure(match_seconds=0.5)
+    run = await flow(waiting if way == "wait" else with_a_future).run()
+
+    assert ((await run.approve()).output, booked) == (["fallback"], ["fallback"])
 
 
 async def test_an_answered_call_goes_on_while_its_sibling_still_waits(fake):

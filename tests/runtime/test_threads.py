@@ -8,7 +8,7 @@ import os
 import queue
 import threading
 import time
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
@@ -71,10 +71,61 @@ async def from_a_queue(work, items):
     await in_threads(lambda _: serve(), [0])
 
 
+async def from_workers_that_are_joined(work, items):
+    jobs = queue.Queue(2)
+
+    def serve():
+        while True:
+            work(jobs.get())
+            jobs.task_done()
+
+    def blocking():
+        for _ in range(3):
+            threading.Thread(target=serve, daemon=True).start()
+        for item in items:
+            jobs.put(item)
+        jobs.join()
+
+    await asyncio.to_thread(blocking)
+
+
+async def in_callbacks(work, items):
+    def blocking():
+        with ThreadPoolExecutor(4) as pool:
+            for item in items:
+                future = pool.submit(time.sleep, 0.02)
+                future.add_done_callback(lambda _, item=item: work(item))
+
+    await asyncio.to_thread(blocking)
+
+
+async def in_a_thread_pools_callbacks(work, items):
+    with ThreadPool(2) as pool:
+        for result in [pool.apply_async(int, [item], callback=work) for item in items]:
+            await asyncio.to_thread(result.get)
+
+
+async def in_initializers(work, items):
+    for item in items:
+        with ThreadPoolExecutor(1, initializer=work, initargs=[item]) as pool:
+            await asyncio.wrap_future(pool.submit(int))
+
+
 @pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
 @pytest.mark.parametrize("tenuto_database_url", ["sqlite", "postgres"], indirect=True)
 @pytest.mark.parametrize(
-    "spread", [in_a_pool, in_the_executor, in_threads, in_a_thread_pool, from_a_queue]
+    "spread",
+    [
+        in_a_pool,
+        in_the_executor,
+        in_threads,
+        in_a_thread_pool,
+        from_a_queue,
+        from_workers_that_are_joined,
+        in_callbacks,
+        in_a_thread_pools_callbacks,
+        in_initializers,
+    ],
 )
 async def test_work_in_threads_is_inside_the_budget_and_done_once(server, spread):
     server.respond = lambda seen: Say("Done.", output_tokens=2000)
@@ -169,6 +220,95 @@ async def test_a_long_lived_thread_that_a_step_started_begins_runs_later(fake, w
     assert (run.usage.calls, len(await runs.list())) == (0 if waits else 1, 2)
 
 
+class Worker:
+    """An application's thread, which its first user starts."""
+
+    def __init__(self, agent):
+        self._agent, self._jobs, self._thread = agent, queue.Queue(), None
+
+    def ask(self):
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._serve, daemon=True)
+            self._thread.start()
+        self._jobs.put(future := Future())
+        return future.result(60)
+
+    def _serve(self):
+        while future := self._jobs.get():
+            future.set_result(self._agent.run_sync("Who?").output)
+
+
+async def test_a_job_on_a_shared_thread_belongs_to_whoever_queued_it(fake):
+    clerk = Agent("clerk", instructions=lambda ctx: f"For {ctx.deps}")
+    model = fake(clerk, lambda request: request.instructions)
+    worker, may_end = Worker(clerk), threading.Event()
+
+    def admins_work():
+        said = worker.ask()
+        may_end.wait()
+        gate()
+        return said
+
+    admins = asyncio.create_task(flow(admins_work).run(deps="admin"))
+    await until(lambda: model.requests)
+    guests = await flow(lambda: worker.ask()).run(deps="guest")
+    meanwhile = await asyncio.to_thread(worker.ask)
+    may_end.set()
+    admins = await admins
+    while_it_waits = await asyncio.to_thread(worker.ask)
+
+    assert (guests.output, guests.usage.calls) == ("For guest", 1)
+    assert meanwhile == while_it_waits == "For None"
+    assert ((await admins.approve()).output, len(model.requests)) == ("For admin", 4)
+
+
+async def test_a_connection_from_a_shared_queue_brings_no_other_run_with_it(fake):
+    clerk = Agent("clerk", instructions=lambda ctx: f"For {ctx.deps}")
+    fake(clerk, lambda request: request.instructions)
+    connections, said, may_end = queue.Queue(), [], threading.Event()
+    connections.put(object())
+
+    def borrow():
+        connection = connections.get()
+        output = clerk.run_sync("Who?").output
+        connections.put(connection)
+        said.append(output)
+
+    def work(stays: bool):
+        (thread := threading.Thread(target=borrow, daemon=True)).start()
+        thread.join()
+        may_end.wait(None if stays else 0)
+
+    admins = asyncio.create_task(flow(work).run(True, deps="admin"))
+    await until(lambda: said)
+    await flow(work).run(False, deps="guest")
+    may_end.set()
+    await admins
+
+    assert said == ["For admin", "For guest"]
+
+
+async def test_a_thread_that_is_still_busy_when_its_step_waits_is_refused(fake):
+    fake(writer, lambda request: "Done.")
+    is_over, threads = [], []
+
+    def late():
+        while not is_over:
+            time.sleep(0.01)
+        writer.run_sync("Late.")
+
+    def work():
+        threads.append(threading.Thread(target=late))
+        threads[0].start()
+        gate()
+
+    await flow(work).run()
+    is_over.append(True)
+    await asyncio.to_thread(threads[0].join)
+
+    assert len(await runs.list()) == 1
+
+
 async def test_work_that_outlives_a_waiting_step_does_not_become_a_run_of_its_own(fake):
     fake(writer, lambda request: "Done.")
     is_over, futures = threading.Event(), []
@@ -253,6 +393,35 @@ async def test_a_child_process_is_refused_unless_it_detaches(server, way, method
 
     assert [seen.prompt for seen in server.requests] == ["Detached."] * 2
     assert (await budgets.list())[0].spent == server.bill
+
+
+def report_for(row):
+    clerk = Agent("clerk", model=MODELS["chat"], instructions=lambda ctx: ctx.deps)
+    return clerk.run_sync(f"Report at {time.time()}.", deps=row["tenant"], detach=True).output
+
+
+def with_rows_in_another_order():
+    rows = [{"tenant": "acme"}, {"tenant": "globex"}, {"tenant": "globex"}]
+
+    def work():
+        with multiprocessing.get_context("fork").Pool(2) as pool:
+            reports = pool.map(report_for, rows)
+        gate()
+        return reports
+
+    run = flow(work).run_sync()
+    rows.reverse()
+    return run.approve_sync().output
+
+
+@pytest.mark.parametrize("tenuto_database_url", ["sqlite", "postgres"], indirect=True)
+async def test_runs_that_child_processes_detach_are_found_in_any_order(server):
+    server.respond = lambda seen: seen.instructions
+
+    with spawned(with_rows_in_another_order) as process:
+        assert await process.result() == ["globex", "globex", "acme"]
+
+    assert len(server.requests) == 3
 
 
 def with_a_shared_pool():

@@ -326,7 +326,7 @@ async def test_an_approver_lends_the_senders_run_no_deps(fake, factory):
 
     @app.post("/chat")
     async def chat(request: Request, user: str):
-        caller = {"approver": user, "deps": user, "metadata": {"user": user}}
+        caller = {"approver": user, "deps": user, "metadata": {"user": user} if factory else None}
         return await vercel_chat(request, agent, conversation="room", **caller)
 
     async with serving_app(app) as url, httpx2.AsyncClient(base_url=url, timeout=60) as http:

@@ -9,7 +9,7 @@ from typing import Any
 from typing_extensions import TypeForm, TypeVar
 
 from tenuto.agents.conversation import messages_of
-from tenuto.agents.delegation import MAX_DEPTH
+from tenuto.agents.delegation import MAX_DEPTH, Delegate
 from tenuto.agents.loop import Loop
 from tenuto.agents.middleware import Middleware, around, through, withholds_text
 from tenuto.agents.model_calls import MESSAGES
@@ -29,11 +29,11 @@ from tenuto.runtime.blocking import in_thread
 from tenuto.runtime.context import Context
 from tenuto.runtime.definition import Definition
 from tenuto.runtime.hooks import Hook
-from tenuto.runtime.identity import traits_of_deps
 from tenuto.runtime.interception import intercepted
 from tenuto.runtime.scope import Scope
 from tenuto.settings import settings
-from tenuto.values import Saved, as_text, clean_text, in_order, jsonable
+from tenuto.values import Saved, as_text, clean_text, in_order, jsonable, traits
+from tenuto.values.classes import type_text
 
 T = TypeVar("T", default=str, covariant=True)
 
@@ -127,10 +127,18 @@ class Agent(Definition[T]):
 
     def traits(self) -> tuple[Any, ...]:
         tools = (call.tool for call in self.toolbox.calls.values())
-        limits = [self.max_steps, self.max_tokens, self.output_codec.annotation]
-        layers = [traits_of_deps(layer) for layer in self.middleware]
-        own = self.instructions, self.make_deps, limits, self.toolbox.toolsets
+        output = self.output_codec.annotation
+        limits = f"{self.max_steps} {self.max_tokens} {type_text(output)}"
+        layers = [traits.of_deps(layer) for layer in self.middleware]
+        own = self.instructions, self.make_deps, limits, [output, self.toolbox.toolsets]
         return *own, *map(_traits_of_model, self.model), *layers, *tools
+
+    def listed_parts(self) -> tuple[Any, ...] | None:
+        if not self.toolbox.is_lazy:
+            return None
+        tools = (call.tool for call in self.toolbox.calls.values())
+        listed = (tool.name if isinstance(tool, Delegate) else tool for tool in tools)
+        return self.name, *listed, *(toolset.name for toolset in self.toolbox.toolsets)
 
     def has_hidden_part(self, name: str) -> bool:
         return any(name.startswith(f"{toolset.name}_") for toolset in self.toolbox.toolsets)
@@ -227,4 +235,4 @@ def _traits_of_model(model: Any) -> Any:
     if not isinstance(model, Model):
         return model
     key = model._api_key and digest(model._api_key)
-    return model.name, model.base_url, key, [model.options, type(model) is Model or model]
+    return model.name, model.base_url, key, as_text(model.options), type(model) is Model or model

@@ -45,11 +45,11 @@ class Toolbox:
     @property
     def calls(self) -> dict[str, CallToTool]:
         """For the tools that are known without connecting to anything."""
-        return (self._fixed or self._list())[0]
+        return self._known()[0]
 
     @property
     def toolsets(self) -> list[Toolset]:
-        return (self._fixed or self._list())[1]
+        return self._known()[1]
 
     @contextlib.asynccontextmanager
     async def open(self) -> AsyncIterator[dict[str, CallToTool]]:
@@ -60,6 +60,12 @@ class Toolbox:
             for toolset in toolsets:
                 tools += await stack.enter_async_context(toolset.open())
             yield self._calls_for(tools) if toolsets else calls
+
+    def _known(self) -> tuple[dict[str, CallToTool], list[Toolset]]:
+        try:
+            return self._fixed or self._list()
+        except (LookupError, RuntimeError):  # It needs a caller's context. `open` raises this.
+            return {}, []
 
     def _list(self) -> tuple[dict[str, CallToTool], list[Toolset]]:
         items = [i if isinstance(i, Toolset) else self._tool_for(i) for i in self._listed()]

@@ -112,8 +112,8 @@ class Tool(BaseTool, Generic[P, R]):
     def editable(self) -> dict[str, Any]:
         return self._schema.lenient_parameters
 
-    def compared_input(self, input: Any) -> tuple[Any, list[Any]]:
-        return super().compared_input(input.values if isinstance(input, _DirectCall) else input)
+    def unwrap(self, input: Any) -> Any:
+        return input.values if isinstance(input, _DirectCall) else input
 
     def traits(self) -> tuple[Any, ...]:
         return self.name, self.function, self.gate.approval

@@ -2,7 +2,10 @@
 
 import json
 import time
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
+from itertools import count
+from typing import Any
 
 from sqlalchemy import Connection, func, insert, select
 
@@ -13,9 +16,10 @@ from tenuto.journal import accounts, blobs, feed, progress, runs, wakeups
 from tenuto.journal.blobs import Blob, digest
 from tenuto.journal.dialects import lock_name, upsert
 from tenuto.journal.progress import Batch
-from tenuto.journal.runs import UNFINISHED, RunRecord
+from tenuto.journal.runs import UNFINISHED, Options, RunRecord
 from tenuto.journal.tables import labels
 from tenuto.journal.tables import runs as table
+from tenuto.values.traits import differing, is_transient
 
 _IS_UNFINISHED = table.c.status.in_(UNFINISHED)
 
@@ -34,7 +38,7 @@ def create(conn: Connection, run: RunRecord, input: Blob, caps: Caps, any_input:
         return _same_run(conn, existing, run, None if any_input else input)
     if active := _holder_of_key(conn, run):
         check_definition(active, run.kind, run.name)
-        check_metadata(active, run)
+        check_caller(active, run)
         return active
 
     run = _place_in_line(conn, run)
@@ -56,6 +60,32 @@ def create(conn: Connection, run: RunRecord, input: Blob, caps: Caps, any_input:
     elif run.queue and not run.blocked:
         run = wakeups.schedule(conn, run, time.time())
     return run
+
+
+def create_or_find(
+    conn: Connection,
+    run: RunRecord,
+    input: Blob,
+    caps: Caps,
+    choose: Callable[[list[RunRecord]], RunRecord | None],
+) -> RunRecord:
+    """Save a detached run that no node records, unless an earlier walk of its parent did.
+
+    Args:
+        run: Its id is the prefix that it shares with those that it could be.
+        choose: Picks it among those that this walk has not asked for yet.
+    """
+    lock_name(conn, f"run:{run.id}")
+    asked_by = run.options["asked_by"]
+    saved = runs.where(conn, table.c.id.between(f"{run.id}0", f"{run.id}z"))
+    if repeated := next((each for each in saved if each.options["asked_by"] == asked_by), None):
+        return repeated
+    if found := choose([each for each in saved if each.options["asked_by"][0] != asked_by[0]]):
+        found = runs.lock(conn, found.id)
+        return runs.change(conn, found, options={**found.options, "asked_by": asked_by})
+    taken = {each.id for each in saved}
+    free = next(id for number in count(len(saved)) if (id := f"{run.id}{number:04x}") not in taken)
+    return create(conn, replace(run, id=free, root_id=free), input, caps, any_input=False)
 
 
 def create_part(conn: Connection, batch: Batch, part: RunRecord) -> None:
@@ -96,16 +126,22 @@ def check_definition(run: RunRecord, kind: str, name: str) -> None:
         )
 
 
-def check_metadata(run: RunRecord, wanted: RunRecord) -> None:
-    """Metadata says whose a run is, so a caller who gives other values is somebody else."""
-    if "detached_from" in wanted.options and not run.metadata:
-        return  # It was detached before metadata was handed down.
-    for key, value in wanted.metadata.items():
-        if key not in run.metadata or run.metadata[key] != value:
-            raise InputError(
-                f"Run {run.id} was begun with other metadata under {key!r}, so it may be another "
-                "caller's. Use an id or key of your own, or leave the metadata out."
-            )
+def check_caller(run: RunRecord, wanted: RunRecord) -> None:
+    """Metadata and deps say whose a run is, so whoever gives other values is somebody else."""
+    if field := other_caller(run, wanted.metadata, wanted.options):
+        raise InputError(
+            f"Run {run.id} was begun with other {field}, so it may be another caller's. Use an id "
+            "or key of your own, or load() the run."
+        )
+
+
+def other_caller(run: RunRecord, metadata: Mapping[str, Any], options: Options) -> str | None:
+    """What shows that a caller with this metadata and these options did not begin the run."""
+    is_handed_down = "detached_from" in options and not run.metadata  # Older runs lack it.
+    for key, value in () if is_handed_down else metadata.items():
+        if not is_transient(key) and (key not in run.metadata or run.metadata[key] != value):
+            return f"metadata under {key!r}"
+    return next(iter(differing(run.options.get("caller", {}), options.get("caller", {}))), None)
 
 
 def check_can_restart(conn: Connection, run: RunRecord) -> None:
@@ -154,7 +190,7 @@ def _same_run(
     conn: Connection, existing: RunRecord, wanted: RunRecord, input: Blob | None
 ) -> RunRecord:
     check_definition(existing, wanted.kind, wanted.name)
-    check_metadata(existing, wanted)
+    check_caller(existing, wanted)
     if input and (
         not blobs.fetch(conn, [existing.input])[existing.input].saved.is_like(input.saved)
         or existing.conversation != wanted.conversation

@@ -29,12 +29,19 @@ class Options(TypedDict, total=False):
     needs_deps: bool
     needs_model: bool
     """It was given a `Model` object, which like deps is not stored."""
-    definition: str
-    """For a message, a digest of its agent, since another sender's may have the same name."""
+    caller: dict[str, str]
+    """Digests of the fields in its deps that say who began it."""
+    tools: str
+    """A digest of the tools that `tools=` functions gave its caller, and would not give anyone."""
+    definition: list[str]
+    """For a message, its agent's token and digest, since another sender's may share its name."""
     sender_left: bool
     """Its sender was told that it waits in line, or stopped waiting."""
     detached_from: str
     """The run inside which it was begun."""
+    identity: dict[str, str]
+    asked_by: list[str]
+    """For a run that no node records: the walk and the call that last asked for it."""
     has_hooks: bool
     has_feed: bool
     trace: str

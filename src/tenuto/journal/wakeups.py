@@ -65,6 +65,7 @@ def due(conn: Connection, worker: Abilities) -> list[RunRecord]:
     needs_deps = table.c.options["needs_deps"].as_boolean().is_(True)
     begun_with_run = table.c.queue.is_(None) & (~needs_deps | runs.is_one_of(worker.with_deps))
     begun_with_run &= table.c.options["needs_model"].as_boolean().is_not(True)
+    begun_with_run &= table.c.options["tools"].as_string().is_(None)
     return runs.where(
         conn,
         table.c.wake_at <= time.time(),

@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Callable, Coroutine
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ParamSpec, TypeVar
 
 from tenuto.errors import TenutoError
@@ -37,8 +37,13 @@ class BlockedCall:
 
     thread: int
     returned_at: float | None = None
-    has_moved_on: bool = False
-    """The thread has since made another call, or finished its work."""
+    is_pool_work: bool = False
+    timed_out_after: float | None = None
+    """For how long its work had been going when somebody stopped waiting for that."""
+    moved_on: threading.Event = field(default_factory=threading.Event)
+    """The thread has since made another call, handed out work, or finished its own."""
+    earlier: list["BlockedCall"] = field(default_factory=list)
+    """The calls of a pool's work that returned before it, and had not moved on by then."""
 
     def is_followed_by(self, other: object) -> bool:
         return isinstance(other, BlockedCall) and other.thread == self.thread
@@ -51,7 +56,8 @@ class _ThisThread(threading.local):
 
     def move_on(self) -> None:
         if self.last_call:
-            self.last_call.has_moved_on = True
+            self.last_call.moved_on.set()
+            self.last_call.earlier = []
 
 
 this_thread = _ThisThread()
@@ -152,6 +158,8 @@ def block_on(coroutine: Coroutine[Any, Any, T]) -> T:
     done = threading.Event()
     this_thread.move_on()
     call = this_thread.last_call = BlockedCall(threading.get_ident())
+    if this_thread.member and this_thread.member.has_future:
+        call.is_pool_work, this_thread.member.last_call = True, call
 
     async def tracked() -> T:
         blocked_call.set(call)
@@ -173,10 +181,8 @@ def block_on(coroutine: Coroutine[Any, Any, T]) -> T:
             raise Stopped from None
         raise
     except Halt as halt:
-        if this_thread.member and not this_thread.member.carries_halts:
-            raise HaltedInThread(
-                "The run is stopping or has to wait, and will go on later."
-            ) from halt
+        if this_thread.member and not this_thread.member.has_future:
+            raise HaltedInThread from halt
         raise
     finally:
         call.returned_at = time.monotonic()

@@ -18,6 +18,7 @@ from tenuto.journal.database import Database, database
 from tenuto.journal.runs import RunRecord, Snapshot
 from tenuto.models.model import Model
 from tenuto.runtime import (
+    callers,
     detaching,
     driver,
     failures,
@@ -202,22 +203,26 @@ class Definition(Runnable, Generic[T]):
         record, given, caps = await self._first_row(db, launch, host, input)
         await prepare_all(self, host.model or record.options.get("model"))
         behind = await line.left_behind(db, record)
-        snapshot = await driver.hosted(host, _begin(db, record, given, caps, host, input is None))
+        work = _begin(db, record, given, caps, host, input is None)
+        context = callers.context_for(self, record) if input is None else None
+        snapshot = await driver.hosted(host, work, context)
         await line.serve(db, behind, host)
         return Run[T](db, snapshot, host)
 
     async def _detach(self, db: Database, launch: Launch, host: Host, input: Any) -> str | None:
         """Inside another run, save this one as its detached child and return its id."""
 
-        async def create(accepted: Saved, parent: processes.Parent, default_id: str) -> str:
+        async def first_row(
+            accepted: Saved, parent: processes.Parent, default_id: str
+        ) -> tuple[RunRecord, Blob, Caps]:
             if launch.queue is None:
                 await prepare_all(self, host.model)
             given = None if input is None else accepted
-            row = await self._first_row(db, launch, host, given, parent, default_id)
-            return (await db.insist(creation.create, *row, input is None)).id
+            return await self._first_row(db, launch, host, given, parent, default_id)
 
-        is_detached = launch.options.get("detach")
-        return await detaching.begin(host, launch, drained(input), create) if is_detached else None
+        if not launch.options.get("detach"):
+            return None
+        return await detaching.begin(db, host, launch, drained(input), first_row)
 
     async def _first_row(
         self,
@@ -231,7 +236,7 @@ class Definition(Runnable, Generic[T]):
         caps, run_id = launch.caps(host), launch.options.get("id")
         if input is None and run_id and (saved := await db.read(runs.find, run_id)):
             creation.check_definition(saved, self.kind, self.name)
-            creation.check_metadata(saved, launch.record(host, Blob.of(None), parent))
+            creation.check_caller(saved, launch.record(host, Blob.of(None), parent))
             return saved, Blob.of(None), caps
         given = Blob.of(input if isinstance(input, Saved) else self.accept(input), "The input")
         return launch.record(host, given, parent, default_id), given, caps
@@ -264,7 +269,7 @@ async def _begin(
         is_new = run.ticket == host.ticket
         if run.created_at == record.created_at and not run.epoch and run.queue is None:
             host.run_id = run.id  # It waits its turn in a conversation.
-        if run.queue is None and not run.is_finished and host.lacks_objects_of(run):
+        if run.queue is None and not run.is_finished and host.lacks_arguments_of(run):
             raise InputError(
                 f"Run {run.id} was begun with deps or a model object, which are not stored. "
                 "Pass deps= or model= again, or give it a deps= function that takes the Context."

@@ -1,12 +1,18 @@
 """Separate runs that are begun inside another, each once however often that one replays."""
 
+import secrets
 from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import replace
 from itertools import count
 from typing import Any
 
+from tenuto.budget.limits import Caps
 from tenuto.errors import InputError
+from tenuto.journal import creation
 from tenuto.journal.blobs import Blob, digest
-from tenuto.runtime import failures
+from tenuto.journal.database import Database
+from tenuto.journal.runs import RunRecord
+from tenuto.runtime import failures, identity
 from tenuto.runtime.decisions import Decision
 from tenuto.runtime.halts import NodeFailed
 from tenuto.runtime.host import Host
@@ -14,10 +20,10 @@ from tenuto.runtime.launch import Launch
 from tenuto.runtime.nesting import call_nested, can_nest, on_walk_loop
 from tenuto.runtime.processes import Parent, parent_process_run
 from tenuto.runtime.scope import Scope, current_scope
-from tenuto.values import Saved
+from tenuto.values import Saved, as_text, traits
 
-Create = Callable[[Saved, Parent, str], Awaitable[str]]
-"""Saves the run with this input, parent and default id, and returns the id that it has."""
+FirstRow = Callable[[Saved, Parent, str], Awaitable[tuple[RunRecord, Blob, Caps]]]
+"""Makes the run's row from this input, parent and default id."""
 
 _DISTINCTIVE = ("id", "metadata", "conversation", "key", "group")
 
@@ -27,20 +33,56 @@ class _Beginning(Decision):
 
     allows_clock = True
 
-    def __init__(self, parent: Parent, host: Host, launch: Launch, create: Create) -> None:
+    def __init__(
+        self, db: Database, parent: Parent, host: Host, launch: Launch, first_row: FirstRow
+    ) -> None:
         super().__init__(host.definition.name, self._begin)
-        self._parent, self._host, self._launch, self._create = parent, host, launch, create
+        self._db, self._parent, self._host, self._launch = db, parent, host, launch
+        self._first_row = first_row
 
     def compared_input(self, input: Any) -> tuple[Any, list[Any]]:
         data, hidden = self._host.definition.compared_input(input)
         options = {name: self._launch.options.get(name) for name in _DISTINCTIVE}
-        return ["detached", data, super().compared_input(options)[0], self._launch.after], hidden
-
-    def traits(self) -> tuple[Any, ...]:
-        return self._host.definition, self._host.model
+        metadata = dict(self._launch.options.get("metadata") or {})
+        options["metadata"] = {k: v for k, v in metadata.items() if not traits.is_transient(str(k))}
+        model = getattr(self._host.model, "name", self._host.model)
+        others = [super().compared_input(options)[0], self._launch.after, model]
+        return ["detached", data, *others], [*hidden, self._host.model]
 
     def accept(self, input: Any) -> Saved:
-        return _accepted(self._host, self._launch, input)
+        if isinstance(input, Saved) or (input is None and self._launch.options.get("id")):
+            return input or Saved(None)
+        return self._host.definition.accept(input)
+
+    async def without_a_node(self, input: Any) -> str:
+        """In a child process or a prompt's function. The run's own row says which call it is."""
+        host, parent, step = self._host, self._parent, self._launch.options.get("step")
+        deps = traits.Traits() if host.deps is None else traits.of_deps(host.deps)
+        call = identity.identify(self, input, deps, identity.traits_of(host.definition))
+        timeless = traits.CLOCK.sub("", as_text(self.compared_input(input)[0]))
+        alike = step or [timeless, traits.of_caller(host.deps)]
+        prefix = digest(as_text([parent.run_id, parent.path, self.name, alike]))[:16]
+        record, given, caps = await self._first_row(self.accept(input), parent, prefix)
+        if self._launch.options.get("id"):
+            return (await self._db.insist(creation.create, record, given, caps, input is None)).id
+
+        def differences(run: RunRecord) -> list[str]:
+            return traits.differing(run.options["identity"], call.digests)
+
+        def is_excused(run: RunRecord, name: str) -> bool:
+            if name == identity.DEFINITION:
+                return identity.is_in_a_variable(host.definition)
+            return traits.is_loose(name, run.options["identity"], call.digests)
+
+        def choose(saved: list[RunRecord]) -> RunRecord | None:
+            near = [r for r in saved if step or all(is_excused(r, n) for n in differences(r))]
+            return min(near, key=lambda run: len(differences(run)), default=None)
+
+        asked_by = [parent.walk, secrets.token_hex(4)]
+        record = replace(
+            record, options={**record.options, "identity": call.digests, "asked_by": asked_by}
+        )
+        return (await self._db.insist(creation.create_or_find, record, given, caps, choose)).id
 
     async def _begin(self, scope: Scope) -> str:
         node, input = scope.node, scope.node.saved_input
@@ -49,20 +91,23 @@ class _Beginning(Decision):
             node.note(run=_free_id(self._parent, self.name, input, taken))
         scope.walk.stage(node)
         await scope.walk.start()
-        return await self._create(input, self._parent, node.noted("run"))
+        row = await self._first_row(input, self._parent, node.noted("run"))
+        return (await self._db.insist(creation.create, *row, input.data is None)).id
 
 
-async def begin(host: Host, launch: Launch, input: Any, create: Create) -> str | None:
+async def begin(
+    db: Database, host: Host, launch: Launch, input: Any, first_row: FirstRow
+) -> str | None:
     """The id of the detached run, now saved. None if this code is not inside any run."""
     scope = current_scope.get()
     if (parent := Parent.of(scope) if scope else parent_process_run()) is None:
         return None
+    beginning = _Beginning(db, parent, host, launch, first_row)
     if not (scope and can_nest(scope)):
-        saved = _accepted(host, launch, input)
-        return await create(saved, parent, _free_id(parent, host.definition.name, saved, set()))
-    beginning = _Beginning(parent, host, launch, create)
+        return await beginning.without_a_node(input)
     try:
-        node = await call_nested(scope, beginning, input, launch.options.get("step"), host.deps)
+        step = launch.options.get("step")
+        node = await call_nested(scope, beginning, input, step, host.deps, host.definition)
     except NodeFailed as failed:
         raise failures.origin(failed) or InputError(str(failed)) from failed
     return str(node.result)
@@ -84,15 +129,7 @@ async def record_return(run_id: str) -> None:
         await on_walk_loop(scope, record(scope))
 
 
-def _accepted(host: Host, launch: Launch, input: Any) -> Saved:
-    if isinstance(input, Saved) or (input is None and launch.options.get("id")):
-        return input or Saved(None)
-    return host.definition.accept(input)
-
-
 def _free_id(parent: Parent, name: str, input: Saved, taken: set[str]) -> str:
-    call = f"{parent.run_id}\n{parent.path}{parent.child}\n{name}\n{Blob.of(input.data).hash}"
+    call = f"{parent.run_id}\n{parent.path}\n{name}\n{Blob.of(input.data).hash}"
     ids: Iterator[str] = (digest(f"{call}\n{number}")[:20] for number in count(1))
-    run_id = next(id for id in ids if id not in taken and not parent.counts[f"id {id}"])
-    parent.counts[f"id {run_id}"] = 1
-    return run_id
+    return next(id for id in ids if id not in taken)

@@ -16,7 +16,7 @@ from tenuto.journal.lifecycle import Outcome
 from tenuto.journal.nodes import Failure, Node
 from tenuto.journal.runs import RunRecord, Snapshot
 from tenuto.journal.tree import Tree
-from tenuto.runtime import failures, identity, processes, shape, threads
+from tenuto.runtime import failures, identity, processes, queues, shape, threads
 from tenuto.runtime.blocking import blocked_call, walk_loop, winding_down
 from tenuto.runtime.halts import Changed, NodeFailed, OverBudget, Stopped, Waiting
 from tenuto.runtime.hooks import Courier
@@ -25,6 +25,7 @@ from tenuto.runtime.lease import abandon, lease_of, may_judge_others
 from tenuto.runtime.runnable import prepare_all
 from tenuto.runtime.scope import Scope, current_scope
 from tenuto.runtime.walk import Walk
+from tenuto.values.traits import differing
 
 T = TypeVar("T")
 
@@ -130,9 +131,12 @@ async def _move_along(db: Database, head: RunRecord, host: Host) -> RunRecord:
         head = await db.read(runs.get, head.id)
     if not head.has_work or time.time() < lifecycle.left_to_sender_until(head):
         return head
-    if may_stand_in(host, head):
-        return await stand_in(db, head, host)
     is_over = time.time() >= lifecycle.left_to_workers_until(head)
+    if may_stand_in(host, head):
+        try:
+            return await stand_in(db, head, host)
+        except DefinitionChanged:
+            head, is_over = await db.read(runs.get, head.id), True
     if is_over and may_judge_others(db) and await db.read(lifecycle.is_claimable, head):
         return await db.write(lifecycle.drop_message, head)
     return head
@@ -141,13 +145,17 @@ async def _move_along(db: Database, head: RunRecord, host: Host) -> RunRecord:
 def may_stand_in(host: Host, message: RunRecord) -> bool:
     """Whether it can be walked here as its sender would, with nothing of this host's caller."""
     definition = host.definition
-    if message.name != definition.name or host.standing_in().lacks_objects_of(message):
+    if message.name != definition.name or "tools" in message.options:
         return False
-    try:
-        mine = contextvars.Context().run(identity.traits_of, definition).digest
-    except Exception:  # Its `tools=` needs a context that only a sender has.
+    if host.standing_in().lacks_objects_of(message):
         return False
-    return message.options.get("definition", mine) == mine
+    token, digests = message.options.get("definition", (None, None))
+    if token == definition.token:
+        return True
+    # An agent that is built for each request may close over its caller in ways that do not show.
+    mine = contextvars.Context().run(identity.traits_of, definition).digests
+    is_alike = not (digests and differing({identity.DEFINITION: digests}, mine))
+    return is_alike and identity.is_in_a_variable(definition)
 
 
 async def stand_in(db: Database, message: RunRecord, host: Host) -> RunRecord:
@@ -185,6 +193,7 @@ async def claim(db: Database, run: RunRecord, host: Host, owner: str | None = No
 async def walk(db: Database, run: RunRecord, host: Host, input: Blob | None = None) -> Snapshot:
     """Walk a claimed run until it is released. `input` marks one that has only just been saved."""
     threads.install()
+    queues.install()
     processes.install()
     host.run_id, claimed = run.id, run
     courier = Courier(db, run.root_id, host.hooks)

@@ -39,6 +39,9 @@ class Aborted(Stopped):
 class HaltedInThread(TenutoError):
     """Stands for a `Halt` in a plain thread, whose code must survive it to report back."""
 
+    def __str__(self) -> str:
+        return "The run that this thread works for is stopping or has to wait."
+
 
 class NodeFailed(Exception):
     """A child's failure, on its way up. A replay raises the same one."""

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from tenuto.events import Event
 from tenuto.journal.nodes import Node
 from tenuto.journal.runs import RunRecord
+from tenuto.runtime import callers
 from tenuto.runtime.halts import Aborted, Stopped
 from tenuto.runtime.hooks import Hook
 from tenuto.runtime.runnable import Runnable
@@ -56,7 +57,12 @@ class Host:
         return Host(self.definition, self.hooks)
 
     def lacks_objects_of(self, run: RunRecord) -> bool:
-        """Whether the run was begun with deps or a `Model` object that this host cannot supply."""
+        """Whether the run was begun with deps, a `Model` or tools that this host cannot supply."""
+        if "tools" in run.options and callers.context_for(self.definition, run) is None:
+            return True
+        return self.lacks_arguments_of(run)
+
+    def lacks_arguments_of(self, run: RunRecord) -> bool:
         if run.options.get("needs_model") and self.model is None:
             return True
         given = self.deps is not None or self.definition.rebuilds_deps

@@ -6,64 +6,31 @@ are compared in memory, so that two calls which differ only there can be refused
 
 import contextvars
 import functools
+import inspect
 import json
-import re
-import time
-from collections.abc import Iterator, Mapping
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import UTC, datetime
-from enum import Enum
-from pathlib import PurePath
-from types import FunctionType, MethodType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
-from uuid import UUID
 
 from tenuto.journal.blobs import digest
-from tenuto.redaction import is_secret_name
 from tenuto.runtime.runnable import Runnable
-from tenuto.values.classes import attributes_of, is_record
+from tenuto.values import traits
+from tenuto.values.traits import NAMES, Traits
 
-_NAMES = (str, UUID, Enum, PurePath)
-_DEEPEST_DEPS = 3
-_DEEPEST_DEFINITION = 12
-_DIGITS = 8
-"""Enough to tell callers apart, and too few to stand for what they hold."""
-_CLOCK = re.compile(
-    r"\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d[\d:.]*)?|\d\d:\d\d(?::\d\d[\d.]*)?|\d[\d.]{4,}"
-)
-_RECENT_SECONDS = 120
-
-
-@dataclass(frozen=True)
-class Traits:
-    digest: str = ""
-    others: tuple[Any, ...] = ()
-    """What the digest leaves out."""
-
-    @classmethod
-    def of(cls, parts: Iterator[tuple[bool, Any]]) -> "Traits":
-        """Each part comes with whether it is the same in every process."""
-        found = list(parts)
-        stable = [ascii(str(part)) for is_stable, part in found if is_stable]
-        others = tuple(part for is_stable, part in found if not is_stable)
-        return cls(digest("\n".join(stable))[:_DIGITS], others)
+INPUT, DEFINITION = "input", "definition"
+_DEEPEST = 12
 
 
 @dataclass(frozen=True)
 class Identity:
     name: str
-    input: str
-    deps: str
-    definition: str
-    timeless: str
-    """The input's digest without its clock readings, where those may differ on a replay."""
-    others: tuple[Any, ...]
+    digests: dict[str, str]
+    """Of its input, its definition and each field of its deps."""
+    others: list[Any]
     context: Mapping[Any, Any]
-
-    @property
-    def saved(self) -> list[str]:
-        return [self.input, self.deps, self.definition, self.timeless]
 
     def is_like(self, other: "Identity") -> bool:
         """For two calls that are saved alike: whether either could take the other's result."""
@@ -75,122 +42,99 @@ class Identity:
         )
 
 
-def identify(runnable: Runnable, input: Any, deps: Traits, definition: Traits) -> Identity:
-    data, hidden = runnable.compared_input(input)
+def identify(runnable: Runnable, input: Any, *more: Traits) -> Identity:
+    data, others = runnable.compared_input(input)
     text = json.dumps(data)
-    timeless = _CLOCK.sub(_without_clock, text) if runnable.allows_clock else text
-    context = {k: v for k, v in contextvars.copy_context().items() if isinstance(v, _NAMES)}
-    others = (*hidden, *deps.others, *definition.others)
-    return Identity(
-        runnable.name,
-        digest(text),
-        deps.digest,
-        definition.digest,
-        digest(timeless),
-        others,
-        context,
-    )
-
-
-def traits_of_deps(deps: Any) -> Traits:
-    """Its names and ids say whose they are. Counters, lists and keys change as a run goes on."""
-    return Traits.of(_deps_parts(deps, "id", 0))
+    digests = {INPUT: traits.digests_of(text, 24) if runnable.allows_clock else digest(text)}
+    for each in more:
+        digests |= each.digests
+        others += each.others
+    context = {k: v for k, v in contextvars.copy_context().items() if isinstance(v, NAMES)}
+    return Identity(runnable.name, digests, others, context)
 
 
 def traits_of(definition: Any) -> Traits:
-    return Traits.of(_definition_parts(definition, {}, 0))
+    """Of an agent, workflow or tool: its texts, its models, and what its functions close over."""
+    parts = list(_parts(definition, {}, 0))
+    text = "\n".join(str(part) for is_firm, part in parts if is_firm)
+    others = [part for is_firm, part in parts if not is_firm]
+    return Traits({DEFINITION: traits.digests_of(text)}, others)
 
 
-def _deps_parts(value: Any, field: str, depth: int) -> Iterator[tuple[bool, Any]]:
-    is_private = field.startswith("_") or is_secret_name(field)
-    is_id = type(value) is int and field.lower().endswith("id")
-    if is_private or depth > _DEEPEST_DEPS:
-        yield False, value
-    elif is_id or isinstance(value, _NAMES):
-        yield True, value
-    elif type(value) is tuple:
-        for item in value:
-            yield from _deps_parts(item, field, depth + 1)
-    elif fields := _fields_of(value, is_top=not depth):
-        yield False, type(value)
-        for name in sorted(fields):
-            yield False, name
-            yield from _deps_parts(fields[name], name, depth + 1)
-    else:
-        yield False, value
+def is_in_a_variable(runnable: Runnable, code: Callable[..., Any] | None = None) -> bool:
+    """Whether a module holds it by name, or `code` does from outside.
+
+    Then it is the only one of its kind. One that is built on the spot, or taken from a collection,
+    may have namesakes that differ from it.
+    """
+    modules = [each for each in list(sys.modules.values()) if type(each) is ModuleType]
+    outside = [value for _, value in _closure_of(getattr(code, "__func__", code))]
+    owners = [*modules, *outside, getattr(code, "__self__", None)]
+    held = (value for owner in owners for value in list(getattr(owner, "__dict__", {}).values()))
+    return any(value is runnable for value in (*outside, *held))
 
 
-def _fields_of(value: Any, *, is_top: bool) -> Mapping[str, Any]:
-    if type(value) is dict:
-        return value if is_top and all(type(key) is str for key in value) else {}
-    return attributes_of(value) if is_top or is_record(value) else {}
+def source_of(code: Callable[..., Any] | None) -> str | None:
+    """A digest of the module that this function is written in."""
+    return _source_of(sys.modules.get(getattr(code, "__module__", "")))
 
 
-def _definition_parts(value: Any, seen: dict[int, Any], depth: int) -> Iterator[tuple[bool, Any]]:
-    if isinstance(value, _NAMES):
-        yield True, value
-        return
+@functools.cache
+def _source_of(module: ModuleType | None) -> str | None:
+    with suppress(OSError, TypeError):
+        return digest(inspect.getsource(module))[:8] if module else None
+    return None
+
+
+def _parts(value: Any, seen: dict[int, Any], depth: int) -> Iterator[tuple[bool | None, Any]]:
+    """Each part comes with whether it is the same in every process."""
     if id(value) in seen:
-        return
-    parts = _parts_of(value) if depth < _DEEPEST_DEFINITION else None
-    if parts is None:
-        yield False, value
         return
     if isinstance(value, Runnable | FunctionType):  # Agents may name each other.
         seen[id(value)] = value
-    for part in parts:
-        yield from _definition_parts(part, seen, depth + 1)
+    below: Any = ()
+    if isinstance(value, NAMES) or depth > _DEEPEST:
+        yield isinstance(value, NAMES), value
+    elif hasattr(type(value), "traits") and not isinstance(value, type):
+        below = value.traits()
+    elif type(value) is tuple:
+        below = value
+    elif type(value) is FunctionType:
+        below = value.__code__, value.__defaults__
+        for name, content in _closure_of(value):
+            yield from _held(content, name)
+    elif type(value) is MethodType:
+        below = value.__func__, traits.of_deps(value.__self__)
+    elif type(value) is functools.partial:
+        below = (value.func,)
+        for name, content in (*(("", each) for each in value.args), *value.keywords.items()):
+            yield from _held(content, name)
+    elif type(value) is Traits:
+        digests = value.digests
+        yield from ((True, digests[name]) for name in digests if not traits.is_loose(name, digests))
+        yield from ((False, other) for other in value.others)
+    else:
+        yield False, value
+    for part in below:
+        yield from _parts(part, seen, depth + 1)
 
 
-def _parts_of(value: Any) -> Any:
-    if hasattr(type(value), "traits") and not isinstance(value, type):
-        return value.traits()
-    if type(value) is tuple:
-        return value
-    if type(value) is FunctionType:
-        return value.__code__, value.__defaults__, *map(_content, value.__closure__ or ())
-    if type(value) is MethodType:
-        return value.__func__, traits_of_deps(value.__self__)
-    if type(value) is functools.partial:
-        return value.func, *value.args, *value.keywords.values()
-    return (value.digest, _Opaque(value.others)) if type(value) is Traits else None
+def _held(content: Any, name: str) -> Iterator[tuple[bool | None, Any]]:
+    """An object that a function closes over may be changed by it, so only its names count."""
+    yield False, content
+    if not isinstance(content, Runnable):
+        yield from (part for part in traits.parts_of(content, name) if part[0])
 
 
-@dataclass(frozen=True, eq=False)
-class _Opaque:
-    parts: tuple[Any, ...]
-
-    def __eq__(self, other: Any) -> bool:
-        is_as_long = type(other) is _Opaque and len(self.parts) == len(other.parts)
-        return is_as_long and all(map(_is_same, self.parts, other.parts))
-
-
-def _content(cell: Any) -> Any:
-    """A function or an agent that it closes over is compared, and not looked into."""
-    with suppress(ValueError):  # The variable is not assigned yet.
-        content = cell.cell_contents
-        return content if isinstance(content, _NAMES) else _Opaque((content,))
-    return None
+def _closure_of(function: Any) -> Iterator[tuple[str, Any]]:
+    if type(function) is FunctionType:
+        names, cells = function.__code__.co_freevars, function.__closure__ or ()
+        for name, cell in zip(names, cells, strict=True):
+            with suppress(ValueError):  # The variable is not assigned yet.
+                yield name, cell.cell_contents
 
 
 def _is_same(mine: Any, theirs: Any) -> bool:
     with suppress(Exception):  # An array's `==` has no truth, and a user's may raise.
         return mine is theirs or bool(mine == theirs)
     return False
-
-
-def _without_clock(match: re.Match[str]) -> str:
-    """Masks a date, a time or a number that is a reading of a clock just now."""
-    text, now = match[0].rstrip("."), time.time()
-    with suppress(ValueError):
-        if ":" not in text and "-" not in text:
-            readings = [float(text) / scale for scale in (1, 1e3, 1e6, 1e9)]
-            clocks = (now, time.monotonic()) if "." in text else (now,)
-            is_now = any(abs(r - clock) < _RECENT_SECONDS for r in readings for clock in clocks)
-            return "<now>" if is_now else match[0]
-        for clock in (datetime.now(), datetime.now(UTC).replace(tzinfo=None)):
-            moment = datetime.fromisoformat(text if "-" in text else f"{clock.date()} {text}")
-            is_today = ":" not in text and moment.date() == clock.date()
-            if is_today or abs((moment - clock).total_seconds()) < _RECENT_SECONDS:
-                return "<now>"
-    return match[0]

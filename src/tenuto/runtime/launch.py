@@ -10,10 +10,10 @@ from tenuto.checks import check_label
 from tenuto.errors import InputError
 from tenuto.journal.blobs import Blob
 from tenuto.journal.runs import Options, RunRecord
-from tenuto.runtime import identity, tracing
+from tenuto.runtime import callers, identity, tracing
 from tenuto.runtime.host import Host
 from tenuto.runtime.processes import Parent
-from tenuto.values import Codec, as_text
+from tenuto.values import Codec, as_text, traits
 
 if TYPE_CHECKING:
     from tenuto.models.model import Model
@@ -83,8 +83,18 @@ class Launch:
             began["model"] = host.model
         elif host.model:
             began["needs_model"] = True
+        if host.deps is not None and (caller := traits.of_caller(host.deps)):
+            began["caller"] = caller
+        if tools := callers.own_tools(definition):
+            if self.queue:
+                raise InputError(
+                    "A tools= function depends on this caller's context variables, which a worker "
+                    "does not have. Use run(), or have the tools look at ctx.metadata."
+                )
+            began["tools"] = tools
         if options.get("conversation"):
-            began["definition"] = identity.traits_of(definition).digest
+            digests = identity.traits_of(definition).digests
+            began["definition"] = [definition.token, digests[identity.DEFINITION]]
         if parent:
             began["detached_from"], began["accounts"] = parent.run_id, list(parent.shared_accounts)
         if trace := tracing.traceparent():

@@ -1,5 +1,8 @@
 """A conversation's messages whose senders have gone, having been told that they wait in line."""
 
+from contextlib import suppress
+
+from tenuto.errors import DefinitionChanged
 from tenuto.journal import listing, runs
 from tenuto.journal.database import Database
 from tenuto.journal.runs import RunRecord
@@ -22,4 +25,5 @@ async def serve(db: Database, messages: list[RunRecord], host: Host) -> None:
     for message in messages:
         if host.is_stopping or not driver.may_stand_in(host, message):
             return
-        await driver.stand_in(db, await db.read(runs.get, message.id), host)
+        with suppress(DefinitionChanged):  # The next message drops it.
+            await driver.stand_in(db, await db.read(runs.get, message.id), host)

@@ -2,60 +2,71 @@
 
 import asyncio
 import time
-from collections import Counter
-from collections.abc import Callable, Collection
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable
 
 from tenuto.errors import InputError
-from tenuto.journal.blobs import Blob
 from tenuto.journal.nodes import Node
 from tenuto.journal.tree import join
 from tenuto.runtime.halts import Changed
-from tenuto.runtime.identity import Identity
+from tenuto.runtime.identity import DEFINITION, INPUT, Identity
 from tenuto.runtime.shape import NESTED
 from tenuto.settings import settings
+from tenuto.values.traits import Digests, differing, is_loose
 
 _ADVICE = (
     "Code around a nested call runs again on replay: compute what varies in a tool or an earlier "
     "step, or name the call with step="
 )
 
+_Key = tuple[str, frozenset[tuple[str, str]]]
+
 
 class Matcher:
     """Gives each saved call of one node to at most one of the calls that its code now makes.
 
     Args:
-        parent: That node's path.
+        parent: That node.
         saved: The calls of earlier walks.
         optional: The paths of those that the code need not make again.
     """
 
-    def __init__(self, parent: str, saved: Collection[Node], optional: Collection[str]) -> None:
+    def __init__(self, parent: Node, saved: Collection[Node], optional: Collection[str]) -> None:
         self.claimed: set[str] = set()
+        self.has_plain_calls = False
+        """Whether some were saved with no identity, and go by their plain input alone."""
         self._parent = parent
         self._optional = optional
         self._numbers: Counter[str] = Counter()
-        self._unclaimed: dict[str, dict[Node, None]] = {}
-        self._by_identity: dict[tuple[str, ...], list[Node]] = {}
-        self._first_of: dict[tuple[str, ...], Identity] = {}
-        self._lent: dict[tuple[str, ...], str] = {}
-        self._has_waited: set[tuple[str, str]] = set()
+        self._unclaimed = defaultdict[str, dict[Node, None]](dict)
+        self._by_key = defaultdict[_Key, list[Node]](list)
+        self._by_input = defaultdict[tuple[str, str], list[Node]](list)
+        self._first_of: dict[_Key, Identity] = {}
+        self._lent: dict[_Key, str] = {}
+        self._has_waited: set[tuple[str, ...]] = set()
         for call in saved:
             name, _, number = call.segment.partition(NESTED)
             if name:
                 self._numbers[name] = max(self._numbers[name], int(number))
-                self._unclaimed.setdefault(name, {})[call] = None
-                self._by_identity.setdefault(_key_of(call), []).append(call)
+                self._unclaimed[name][call] = None
+                self._by_key[_key(name, _digests(call))].append(call)
+                for input in _digests(call).get(INPUT, "").split():
+                    self._by_input[name, input].append(call)
+                self.has_plain_calls |= not call.noted("identity")
 
     def by_step(self, step: str) -> str:
-        path = join(self._parent, NESTED + step)
+        path = join(self._parent.path, NESTED + step)
         if path in self.claimed:
             raise InputError(f"Two calls here have step={step!r}. Give each its own name.")
         self.claimed.add(path)
         return path
 
+    def by_plain_input(self, name: str, input_hash: str) -> str | None:
+        return self._claim_first(self._by_key.get(_key(name, {"plain": input_hash}), ()))
+
     def check_distinct(self, call: Identity) -> None:
         """Refuse a call that a replay could not tell from an earlier one that differs from it."""
-        key = (call.name, *call.saved[:3])
+        key = _key(call.name, call.digests)
         if not call.is_like(self._first_of.setdefault(key, call)):
             raise InputError(
                 f"Two calls to {call.name!r} here have the same input, and differ in their deps, "
@@ -66,69 +77,100 @@ class Matcher:
             raise Changed(f"{path!r} was taken for another call with the same input. {_ADVICE}")
 
     def find(self, call: Identity) -> str | None:
-        return self._claim((call.name, *call.saved[:3]))
+        """The saved call that differs in nothing but the clock, and what tools have changed."""
+        return self._claim_first(self._by_key.get(_key(call.name, call.digests), ())) or (
+            self._claim_first(n for n in self._with_input(call) if not self._differences(n, call))
+        )
 
-    async def find_or_add(self, call: Identity, input: Blob, check: Callable[[], None]) -> str:
-        """For a call that `find` does not know. `check` raises if the walk is to go no further.
+    async def find_or_add(
+        self,
+        call: Identity,
+        *,
+        is_alone: bool,
+        was_edited: Callable[[], bool],
+        check: Callable[[], None],
+    ) -> str:
+        """For a call that `find` does not know.
 
         It is new only if the saved calls of its name all turn up as well. Otherwise it is one of
         them in another form, and to run it could repeat a side effect.
+
+        Args:
+            is_alone: The code can make no other call until this one returns.
+            was_edited: Whether a change in its definition comes from a deploy.
+            check: Raises if the walk is to go no further.
         """
-        if path := self._claim((call.name, Blob.of(input.value).hash)):
-            return path
         left, give_up = 0, 0.0
-        while missing := [n for n in self._unclaimed.get(call.name, ()) if self._is_due(n)]:
+        while missing := [n for n in self._unclaimed[call.name] if self._is_due(n)]:
             check()
             if len(missing) != left:
                 left, give_up = len(missing), time.monotonic() + settings().match_seconds
             is_late = time.monotonic() > give_up
-            if path := self._adopt(call, missing, has_waited=is_late):
+            if path := self._adopt(call, was_edited, has_waited=is_alone or is_late):
                 return path
             if is_late:
-                is_same = any(_saved(each)[:1] == [call.input] for each in missing)
-                other = "deps than it is now" if is_same else "input than it is now"
-                raise Changed(f"{missing[0].path!r} was called with other {other}. {_ADVICE}")
+                raise Changed(self._mismatch(call, missing))
             await asyncio.sleep(0.01)
-        if path := self._adopt(call, self._unclaimed.get(call.name, ()), has_waited=False):
+        if path := self._adopt(call, was_edited, has_waited=is_alone):
             return path
         check()
         self._numbers[call.name] += 1
-        path = join(self._parent, f"{call.name}{NESTED}{self._numbers[call.name]}")
+        path = join(self._parent.path, f"{call.name}{NESTED}{self._numbers[call.name]}")
         self.claimed.add(path)
         return path
 
     def _is_due(self, call: Node) -> bool:
         return call.path not in self._optional
 
-    def _adopt(self, call: Identity, among: Collection[Node], *, has_waited: bool) -> str | None:
-        """The saved call from before an edit to its agent, or with an earlier clock reading."""
-        alike = [each for each in among if _saved(each)[1::2] == [call.deps, call.timeless]]
-        definitions = {_saved(each)[2] for each in alike}
-        if len(definitions) != 1:
+    def _with_input(self, call: Identity) -> list[Node]:
+        found = (self._by_input.get((call.name, each), ()) for each in call.digests[INPUT].split())
+        return [node for nodes in found for node in nodes if node.path not in self.claimed]
+
+    def _differences(self, saved: Node, call: Identity) -> list[str]:
+        changing = self._parent.noted("changing") or ()
+        return [name for name in differing(_digests(saved), call.digests) if name not in changing]
+
+    def _adopt(
+        self, call: Identity, was_edited: Callable[[], bool], *, has_waited: bool
+    ) -> str | None:
+        """The one saved call that differs only in loose data, or by an edit to its definition."""
+
+        def is_excused(saved: Node, name: str) -> bool:
+            return was_edited() if name == DEFINITION else is_loose(name, _digests(saved), digests)
+
+        digests = call.digests
+        every = {saved: self._differences(saved, call) for saved in self._with_input(call)}
+        near = {n: names for n, names in every.items() if all(is_excused(n, x) for x in names)}
+        fewest = min(map(len, near.values()), default=0)
+        nearest = [saved for saved, names in near.items() if len(names) == fewest]
+        versions = {tuple(_digests(saved)[name] for name in near[saved]) for saved in nearest}
+        if len(versions) != 1:
             return None
-        change = definitions.pop(), call.definition
-        if not (has_waited or change in self._has_waited or not any(map(self._is_due, alike))):
+        change = call.name, *near[nearest[0]]
+        if not (has_waited or change in self._has_waited or not any(map(self._is_due, nearest))):
             return None
         self._has_waited.add(change)
-        key = _key_of(alike[0])
-        path = self._claim(key)
-        if path and not self._by_identity[key]:
+        path, key = self._claim_first(nearest), _key(call.name, _digests(nearest[0]))
+        if path and all(twin.path in self.claimed for twin in self._by_key[key]):
             self._lent[key] = path
         return path
 
-    def _claim(self, key: tuple[str, ...]) -> str | None:
-        if not (calls := self._by_identity.get(key)):
-            return None
-        call = calls.pop(0)
-        del self._unclaimed[key[0]][call]
-        self.claimed.add(call.path)
-        return call.path
+    def _claim_first(self, calls: Iterable[Node]) -> str | None:
+        if call := next((each for each in calls if each.path not in self.claimed), None):
+            del self._unclaimed[call.name][call]
+            self.claimed.add(call.path)
+        return call.path if call else None
+
+    def _mismatch(self, call: Identity, missing: list[Node]) -> str:
+        saved = next(filter(self._is_due, self._with_input(call)), None)
+        other = " and ".join(self._differences(saved, call)) if saved else INPUT
+        path = (saved or missing[0]).path
+        return f"{path!r} was called with other {other} than it is now. {_ADVICE}"
 
 
-def _saved(call: Node) -> list[str]:
-    return list(call.noted("identity") or ())
+def _digests(call: Node) -> Digests:
+    return call.noted("identity") or {"plain": call.input.hash if call.input else ""}
 
 
-def _key_of(call: Node) -> tuple[str, ...]:
-    """A call that was saved with no identity goes by its plain input alone."""
-    return call.name, *(_saved(call)[:3] or [call.input.hash if call.input else ""])
+def _key(name: str, digests: Digests) -> _Key:
+    return name, frozenset(digests.items())

@@ -3,23 +3,26 @@
 import asyncio
 import contextlib
 import inspect
+import secrets
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from tenuto.errors import TenutoError
 from tenuto.journal.nodes import Node
-from tenuto.runtime import failures
+from tenuto.runtime import failures, identity
 from tenuto.runtime.blocking import BlockedCall
 from tenuto.runtime.halts import Changed, Halt, NodeFailed, Waiting, most_urgent
-from tenuto.runtime.identity import Identity, Traits
+from tenuto.runtime.identity import Identity
 from tenuto.runtime.matching import Matcher
 from tenuto.runtime.ordering import FinishOrder, receiver
+from tenuto.runtime.runnable import Runnable
 from tenuto.runtime.shape import NESTED
 from tenuto.runtime.walk import Walk
 from tenuto.settings import settings
+from tenuto.values.traits import Traits
 
 if TYPE_CHECKING:
     from tenuto.runtime.threads import Member
@@ -29,6 +32,15 @@ T = TypeVar("T")
 _IDLE_THREAD_SECONDS = 0.25
 """How long a node that is ending waits for the next call from a thread that it started."""
 _LONGEST_BUSY_SECONDS = 1
+_MARGIN_SECONDS = 0.25
+
+
+class _Timeout(NamedTuple):
+    """The code stopped waiting for a call. A replay holds the result back until it does again."""
+
+    seconds: float
+    at: float
+    is_cancelled: bool
 
 
 class NestedCalls:
@@ -43,8 +55,12 @@ class NestedCalls:
         self.busy_until = 0.0
         """While its code is still handing out work, results wait for it to begin collecting."""
         self.counts: Counter[str] = Counter()
-        """Numbers the separate runs and child processes that its code starts."""
+        """How often each detached run has returned."""
+        self.has_lost_thread = False
+        """A halt has ended one of its threads, whose work will now never be done."""
         self.is_closed = False
+        self.code: Callable[..., Any] | None = None
+        """The function of its step or tool."""
         self.can_restart = False
         """Whether its code is a function that may simply be called again."""
         self._walk = walk
@@ -55,29 +71,50 @@ class NestedCalls:
         self._failed: list[Node] = []
         self._unhandled: set[str] = set()
         self._is_wrapped = False
+        self._began = time.monotonic()
+
+    @cached_property
+    def token(self) -> str:
+        """Tells this call of its code from every other."""
+        return secrets.token_hex(8)
 
     @cached_property
     def matcher(self) -> Matcher:
-        return Matcher(self._node.path, self._saved, self._optional)
+        return Matcher(self._node, self._saved, self._optional)
 
     @cached_property
     def order(self) -> FinishOrder:
-        given_up = self._node.noted("given_up") or {}
-        kept = [call for call in self._saved if call.segment not in given_up]
-        ended = [call for call in kept if call.status in ("completed", "failed")]
-        ended.sort(key=lambda call: (call.noted("order") or 0, call.ended_at or 0))
+        cancelled = {call for call, timeout in self._timeouts.items() if timeout.is_cancelled}
+        kept = [call for call in self._saved if call.segment not in cancelled]
         dropped = set(self._node.noted("dropped") or ())
-        expected = {call.path for call in kept if call.segment not in dropped}
-        return FinishOrder((call.path for call in ended), expected)
+        expected = [call for call in kept if call.segment not in dropped]
+        return FinishOrder(kept, expected, self._optional, self._began)
 
-    def traits(self, value: Any, describe: Callable[[Any], Traits]) -> Traits:
+    def traits_of(self, definition: Runnable) -> Traits:
         """As at its first call, since a replay skips the tools that have changed it since."""
-        if id(value) not in self._traits:
-            self._traits[id(value)] = value, describe(value)
-        return self._traits[id(value)][1]
+        if id(definition) not in self._traits:
+            self._traits[id(definition)] = definition, identity.traits_of(definition)
+            if not self._node.noted("source") and (source := identity.source_of(self.code)):
+                self._note(source=source)
+        return self._traits[id(definition)][1]
+
+    def was_edited(self, definition: Runnable) -> bool:
+        """Whether it can differ from a saved call's only through a deploy, and not through data."""
+        has_new_source = self._node.noted("source") != identity.source_of(self.code)
+        return has_new_source or identity.is_in_a_variable(definition, self.code)
+
+    def note_changing(self, fields: list[str]) -> None:
+        """These fields of a call's deps were changed by its tools, which a replay skips."""
+        if set(fields) - (known := set(self._node.noted("changing") or ())):
+            self._note(changing=sorted(known.union(fields)))
+
+    def is_alone(self) -> bool:
+        """Whether the current caller is the code itself, which can make no other call meanwhile."""
+        caller = receiver()
+        return caller is self._own_task or (isinstance(caller, BlockedCall) and not self.threads)
 
     async def run(
-        self, find: Callable[[], Awaitable[str]], enter: Callable[[str], Awaitable[T]]
+        self, find: Callable[[], Awaitable[str]], enter: Callable[[str, float | None], Awaitable[T]]
     ) -> T:
         """`find` this call's path, `enter` it, and return in its turn."""
         path, began, earlier = "", time.monotonic(), set(self._unhandled)
@@ -86,11 +123,11 @@ class NestedCalls:
         async def call() -> T:
             nonlocal path
             path = await find()
-            order.arrive(path)
+            pause = order.arrive(path)
             if not is_wanted:
                 order.leave(path)
             try:
-                result = await enter(path)
+                result = await enter(path, pause)
             except NodeFailed as failed:
                 self._failed.append(failed.node)
                 self._unhandled.add(path)
@@ -106,7 +143,8 @@ class NestedCalls:
         except asyncio.CancelledError:
             is_wanted = False
             if path and not (self.halt or self._failed[failed_before:]):
-                self._note_given_up(path, time.monotonic() - began)
+                seconds = time.monotonic() - began + settings().match_seconds
+                self._note_timeout(path, seconds, is_cancelled=True)
             raise
         finally:
             order.leave(path)
@@ -140,6 +178,8 @@ class NestedCalls:
     async def close(self) -> BaseException | None:
         await self._wait_for_threads()
         self.is_closed = True
+        for member in list(self.threads):
+            member.stay_if_busy()
         await self._wait_for_calls()
         if "order" in vars(self):
             self.order.stop_waiting()
@@ -155,10 +195,10 @@ class NestedCalls:
     def blamed_for(self, error: BaseException) -> list[str]:
         """The calls that `retry` is to try afresh, now that the code has raised this."""
         if any(isinstance(link, TimeoutError) for link in failures.chain(error)):
-            self._forget_given_up()
-        elif given_up := self._node.noted("given_up"):  # Or they were cancelled by this error.
+            self._forget_timeouts()
+        elif timeouts := self._timeouts:  # Or they were cancelled by this error.
             last = max((c.started_at for c in self._walk.tree.children(self._node.path)), default=0)
-            self._note(given_up={call: when for call, when in given_up.items() if when[1] < last})
+            self._note(timeouts={call: each for call, each in timeouts.items() if each.at < last})
         raised = self._raised_in(error)
         suspects = [] if raised or self._is_restartable else self._failed
         return [*sorted(self._unhandled), *(call.path for call in (*raised, *suspects))]
@@ -175,15 +215,15 @@ class NestedCalls:
         await self._wait_for_calls()
         replayed = [call for call in self._failed if call in self._saved]
         is_fresh = any(call not in replayed for call in self._raised_in(error))
-        if self.halt or is_fresh or not (replayed or self._node.noted("given_up")):
+        if self.halt or is_fresh or not (replayed or self._timeouts):
             return False
-        self._forget_given_up()
+        self._forget_timeouts()
         for call in replayed:
             self._reopen(call)
         self._failed, self._unhandled, self.promised = [], set(), []
         self.counts.clear()
         self._traits.clear()
-        for name in ("_saved", "_optional", "matcher", "order"):
+        for name in ("_saved", "_optional", "matcher", "order", "token"):
             vars(self).pop(name, None)
         return True
 
@@ -232,26 +272,32 @@ class NestedCalls:
         error = None if task.cancelled() else task.exception()
         if isinstance(error, Halt) and not isinstance(error, Waiting):
             return
-        given_up = (self._node.noted("given_up") or {}).get(path.rpartition("/")[2])
-        if given_up and not isinstance(error, Halt):  # So that its timeout runs out again.
-            self.order.leave(path)
-            await asyncio.sleep(began + given_up[0] + settings().match_seconds - time.monotonic())
+        timeout = self._timeouts.get(path.rpartition("/")[2])
+        if timeout and not isinstance(error, Halt):
+            if timeout.is_cancelled:
+                self.order.leave(path)
+            await asyncio.sleep(began + timeout.seconds - time.monotonic())
+        if isinstance(caller := receiver(), BlockedCall) and caller.timed_out_after:
+            self._note_timeout(path, caller.timed_out_after + _MARGIN_SECONDS, is_cancelled=False)
         while time.monotonic() < min(self.busy_until, began + _LONGEST_BUSY_SECONDS):  # noqa: ASYNC110
             await asyncio.sleep(0.005)
-        caller = receiver()
-        is_own_thread = isinstance(caller, BlockedCall) and not self.threads
-        is_alone = caller is self._own_task or is_own_thread
-        await self.order.turn_of(path, is_alone=is_alone, is_waiting=isinstance(error, Waiting))
+        is_waiting = isinstance(error, Waiting)
+        await self.order.turn_of(path, is_alone=self.is_alone(), is_waiting=is_waiting)
 
-    def _note_given_up(self, path: str, seconds: float) -> None:
+    @property
+    def _timeouts(self) -> dict[str, _Timeout]:
+        """By each call's segment."""
+        return {call: _Timeout(*row) for call, row in (self._node.noted("timeouts") or {}).items()}
+
+    def _note_timeout(self, path: str, seconds: float, *, is_cancelled: bool) -> None:
         if not (self._walk.host.is_stopping or self.is_closed):
-            calls = {path.rpartition("/")[2]: [seconds, time.time()]}
-            self._note(given_up=calls | (self._node.noted("given_up") or {}))
+            timeout = _Timeout(seconds, time.time(), is_cancelled)
+            self._note(timeouts={path.rpartition("/")[2]: timeout} | self._timeouts)
 
-    def _forget_given_up(self) -> None:
-        if given_up := self._node.noted("given_up"):
-            self._outdate(min(at for _, at in given_up.values()))
-            self._note(given_up=None)
+    def _forget_timeouts(self) -> None:
+        if timeouts := self._timeouts:
+            self._outdate(min(timeout.at for timeout in timeouts.values()))
+            self._note(timeouts=None)
 
     def _note(self, **detail: Any) -> None:
         self._node.note(**detail)

@@ -1,9 +1,13 @@
 """Joins an agent, workflow or tool that plain Python calls to the run around it."""
 
 import asyncio
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Mapping
+from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from typing import Any, TypeVar
+
+from pydantic_core import from_json, to_json
 
 from tenuto.budget.limits import Caps
 from tenuto.checks import check_name
@@ -14,11 +18,12 @@ from tenuto.journal.runs import Snapshot
 from tenuto.runtime import identity, shape
 from tenuto.runtime.halts import Changed
 from tenuto.runtime.host import Host
-from tenuto.runtime.identity import Identity, Traits
+from tenuto.runtime.identity import Identity
 from tenuto.runtime.run import Run
 from tenuto.runtime.runnable import Runnable, prepare_all
 from tenuto.runtime.scope import Scope
-from tenuto.values import Saved, drained
+from tenuto.values import Saved, drained, in_order, traits
+from tenuto.values.traits import Traits
 
 T = TypeVar("T")
 
@@ -46,6 +51,7 @@ async def call_nested(
     input: Any,
     step: str | None = None,
     deps: Any = None,
+    definition: Runnable | None = None,
     **inherited: Any,
 ) -> Node:
     """The completed node. Raises `NodeFailed` or a `Halt`.
@@ -53,6 +59,7 @@ async def call_nested(
     Args:
         step: Names the call, which is otherwise known by its `Identity`.
         deps: In the place of the scope's own.
+        definition: What the caller named, if `runnable` only stands for that.
         inherited: Further arguments for `Scope.enter_at`.
     """
     if scope.node.kind not in _RUNS_CODE:
@@ -66,33 +73,45 @@ async def call_nested(
         check_name(step, "A step")
     if deps is not None and deps is not scope.deps:
         inherited |= {"deps": deps, "has_local_deps": True}
-    return await on_walk_loop(scope, _call(scope, runnable, drained(input), step, inherited))
+    work = _call(scope, runnable, definition or runnable, drained(input), step, inherited)
+    return await on_walk_loop(scope, work)
 
 
 async def _call(
-    scope: Scope, runnable: Runnable, input: Any, step: str | None, inherited: dict[str, Any]
+    scope: Scope,
+    runnable: Runnable,
+    definition: Runnable,
+    input: Any,
+    step: str | None,
+    inherited: dict[str, Any],
 ) -> Node:
     nested, matcher = scope.nested, scope.nested.matcher
-    call = None if step else _identify(scope, runnable, input, inherited)
+    is_alone = nested.is_alone()
+    call = None if step else _identify(scope, runnable, definition, input, inherited)
     if call:
         nested.check_distinct(call)
     if nested.is_closed:
         nested.check_open()
     known = matcher.find(call) if call else matcher.by_step(step or "")
+    if not known and matcher.has_plain_calls:
+        known = matcher.by_plain_input(runnable.name, _plain_hash(runnable.unwrap(input)))
     accepted = None
     if not (known and scope.tree.get(known)):  # A saved call goes on beside one that waits.
         nested.check_open()
         accepted = input if isinstance(input, Saved) else runnable.accept(input)
     given = Blob.of(accepted, f"The input of {runnable.name!r}")
+    if not known and matcher.has_plain_calls:
+        known = matcher.by_plain_input(runnable.name, Blob.of(given.value).hash)
 
     async def find() -> str:
-        return (
-            await matcher.find_or_add(call, given, nested.check_halt)
-            if call and not known
-            else known or ""
+        if known or not call:
+            return known or ""
+        was_edited = cache(lambda: nested.was_edited(definition))
+        return await matcher.find_or_add(
+            call, is_alone=is_alone, was_edited=was_edited, check=nested.check_halt
         )
 
-    async def enter(path: str) -> Node:
+    async def enter(path: str, pause: float | None) -> Node:
         saved = scope.tree.get(path)
         if saved:
             if saved.name != runnable.name:
@@ -100,24 +119,46 @@ async def _call(
             shape.verify(runnable, scope.tree, saved)
         if not (saved and saved.is_settled):
             await prepare_all(runnable, scope.walk.model)
-        notes = {"identity": call.saved} if call else {}
-        await scope.enter_at(
-            path, runnable, input, accepted=accepted, notes=notes, state=None, **inherited
-        )
+        notes: dict[str, Any] = {"identity": call.digests} if call else {}
+        notes |= {"pause": pause} if pause and not saved else {}
+        try:
+            await scope.enter_at(
+                path, runnable, input, accepted=accepted, notes=notes, state=None, **inherited
+            )
+        finally:
+            if call and "deps" in inherited:
+                now = traits.of_deps(inherited["deps"]).digests
+                nested.note_changing(traits.differing(call.digests, now))
         return scope.tree.attempts(path)[-1]
 
     return await nested.run(find, enter)
 
 
-def _identify(scope: Scope, runnable: Runnable, input: Any, inherited: dict[str, Any]) -> Identity:
-    traits = scope.nested.traits
-    deps = traits(inherited["deps"], identity.traits_of_deps) if "deps" in inherited else Traits()
-    definition = traits(runnable, identity.traits_of)
+def _identify(
+    scope: Scope, runnable: Runnable, definition: Runnable, input: Any, inherited: dict[str, Any]
+) -> Identity:
+    own = Traits({"own deps": str("deps" in inherited)})
+    deps = traits.of_deps(inherited["deps"]) if "deps" in inherited else Traits()
     caps: Caps = inherited.get("caps", runnable.caps)
-    if caps != runnable.caps:
+    if caps.has_own or caps.shared:
         shared = sorted(budget.name or "" for budget in caps.shared)
-        definition = identity.traits_of((definition, str([caps.usd, caps.calls, shared])))
-    return identity.identify(runnable, input, deps, definition)
+        own.digests["shared budgets"] = traits.digests_of(str(shared))
+        own.digests["budget"] = traits.loosened(f"{caps.usd},{caps.calls}")
+    return identity.identify(runnable, input, own, deps, scope.nested.traits_of(definition))
+
+
+def _plain_hash(input: Any) -> str:
+    """Calls with no identity were saved with the `str()` of whatever JSON has no form for."""
+
+    def unknown(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return dict(value)
+        return value.tolist() if hasattr(value, "tolist") else str(value)
+
+    with suppress(ValueError):
+        text = to_json(input, bytes_mode="base64", inf_nan_mode="strings", fallback=unknown)
+        return Blob.of(in_order(from_json(text), input)).hash
+    return ""
 
 
 def nested_run(scope: Scope, host: Host, path: str) -> Run[Any]:

@@ -1,20 +1,18 @@
 """Tells a child process which run started it. It cannot join that run, only begin detached ones."""
 
 import functools
+import inspect
 import os
 import sys
-from collections import Counter
 from collections.abc import Callable
 from contextvars import ContextVar
-from dataclasses import dataclass, field, replace
-from itertools import count
+from dataclasses import dataclass
 from typing import Any
 
 from tenuto.errors import TenutoError
 from tenuto.runtime.blocking import this_thread, walk_loop
-from tenuto.runtime.identity import traits_of_deps
 from tenuto.runtime.scope import Scope
-from tenuto.runtime.threads import Member, current_scope, scope_to_carry
+from tenuto.runtime.threads import as_callback, as_pool_work, current_scope, scope_to_carry, wrap
 
 _POOL_METHODS = "apply_async map map_async starmap starmap_async imap imap_unordered"
 
@@ -27,21 +25,14 @@ class Parent:
     path: str
     shared_accounts: tuple[str, ...]
     metadata: dict[str, Any]
-    child: str = ""
-    """Which child process or piece of a pool's work this is, in the same way on every replay."""
-    counts: Counter[str] = field(default_factory=Counter)
-    """How often each detached run has been asked for."""
+    walk: str
+    """Tells this call of the parent's code from its replays."""
 
     @classmethod
     def of(cls, scope: Scope) -> "Parent":
         shared = tuple(key for key in scope.accounts if key.startswith("shared:"))
         metadata = scope.walk.run.metadata
-        return cls(scope.node.run_id, scope.path, shared, metadata, counts=scope.nested.counts)
-
-    def for_child(self, *arguments: Any) -> "Parent":
-        work = traits_of_deps(arguments).digest
-        self.counts[work] += 1
-        return replace(self, child=f"{self.child}/{work}.{self.counts[work]}", counts=Counter())
+        return cls(scope.node.run_id, scope.path, shared, metadata, scope.nested.token)
 
 
 class _ThisProcess:
@@ -73,27 +64,17 @@ def _parent_here() -> Parent | None:
     return Parent.of(scope) if scope else parent_process_run()
 
 
-class _Work:
-    """A pool's function, with the run that it was given in. It is pickled once for each chunk."""
-
-    def __init__(self, function: Callable[..., Any], parent: Parent) -> None:
-        self._function, self._parent, self._chunks = function, parent, count()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        chunk = replace(self._parent, child=f"{self._parent.child}.{next(self._chunks)}")
-        return _Work, (self._function, chunk)
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        _ThisProcess.working_for = self._parent
-        try:
-            return self._function(*args, **kwargs)
-        finally:
-            _ThisProcess.working_for = None
+def _work_for(parent: Parent, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    _ThisProcess.working_for = parent
+    try:
+        return function(*args, **kwargs)
+    finally:
+        _ThisProcess.working_for = None
 
 
 def _before_fork() -> None:
     scope = scope_to_carry()
-    _forking.set(Parent.of(scope).for_child() if scope else None)
+    _forking.set(Parent.of(scope) if scope else None)
 
 
 def _after_fork() -> None:
@@ -112,37 +93,38 @@ def install() -> None:
 
     def start(original: Callable[..., Any], process: Any) -> Any:
         if parent := _parent_here():
-            process._tenuto_parent = parent.for_child(*getattr(process, "_args", ()))
+            process._tenuto_parent = parent
         return apart(original, process)
 
     def apart(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with current_scope.hidden():
             return original(*args, **kwargs)
 
+    def create(original: Callable[..., Any], pool: Any, /, *args: Any, **kwargs: Any) -> Any:
+        given = inspect.signature(original).bind(pool, *args, **kwargs)
+        if isinstance(pool, ThreadPool) and (initializer := given.arguments.get("initializer")):
+            given.arguments["initializer"] = as_callback(initializer, is_thread=True)
+        return apart(original, *given.args, **given.kwargs)
+
+    def submit(original: Callable[..., Any], pool: Any, fn: Any, /, *args: Any, **kw: Any) -> Any:
+        parent = _parent_here()
+        work = functools.partial(_work_for, parent, fn) if parent else fn
+        return apart(original, pool, work, *args, **kw)
+
     def hand_over(original: Callable[..., Any], pool: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not (args or "func" in kwargs) or not (parent := _parent_here()):
+        if not (parent := _parent_here()):
             return original(pool, *args, **kwargs)
-        function, *rest = args or [kwargs.pop("func")]
-        if not isinstance(pool, ThreadPool):
-            function = _Work(function, parent.for_child(*rest))
-        elif scope := scope_to_carry():
-            member = Member(scope, is_thread=False, carries_halts=False)
-            function = functools.partial(member.run, function)
-        return apart(original, pool, function, *rest, **kwargs)
+        given = inspect.signature(original).bind(pool, *args, **kwargs)
+        named, function = given.arguments, given.arguments["func"]
+        in_process = functools.partial(_work_for, parent, function)
+        named["func"] = as_pool_work(function) if isinstance(pool, ThreadPool) else in_process
+        for name in filter(named.get, ("callback", "error_callback")):
+            named[name] = as_callback(named[name])
+        return apart(original, *given.args, **given.kwargs)
 
-    _wrap(BaseProcess, "start", start)
-    _wrap(Pool, "__init__", apart)
-    _wrap(ProcessPoolExecutor, "submit", hand_over)
+    wrap(BaseProcess, "start", start)
+    wrap(Pool, "__init__", create)
+    wrap(ProcessPoolExecutor, "submit", submit)
     for name in _POOL_METHODS.split():
-        _wrap(Pool, name, hand_over)
+        wrap(Pool, name, hand_over)
     os.register_at_fork(before=_before_fork, after_in_child=_after_fork)
-
-
-def _wrap(owner: type, name: str, wrapper: Callable[..., Any]) -> None:
-    original = getattr(owner, name)
-
-    @functools.wraps(original)
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(original, *args, **kwargs)
-
-    setattr(owner, name, wrapped)

@@ -50,6 +50,7 @@ async def result_of(
         return await function(*args, **kwargs)
 
     code = awaiting if is_async(function) else blocking
+    scope.nested.code = function
     scope.nested.can_restart = not any(map(is_generator, (*args, *kwargs.values())))
     try:
         result = await scope.call(code)

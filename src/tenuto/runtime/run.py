@@ -5,7 +5,9 @@ from __future__ import annotations
 import asyncio
 import uuid
 import warnings
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextvars import Context
+from functools import partial
 from typing import Any, TypeVar
 
 from tenuto.budget.limits import Budgets, Caps
@@ -15,9 +17,9 @@ from tenuto.events import Event, WaitKind
 from tenuto.journal import history, lifecycle, runs, waits
 from tenuto.journal.blobs import Blob
 from tenuto.journal.database import Database
-from tenuto.journal.runs import Snapshot
+from tenuto.journal.runs import RunRecord, Snapshot
 from tenuto.messages import Request
-from tenuto.runtime import answers, driver, following, line, queueing
+from tenuto.runtime import answers, callers, driver, following, line, queueing
 from tenuto.runtime.blocking import twin
 from tenuto.runtime.following import read_current
 from tenuto.runtime.hooks import Courier
@@ -125,7 +127,7 @@ class Run(Report[T]):
             event,
             Blob.of(data, "The event"),
             _checked_name(by),
-            check=lambda wait: answers.check_answer(snapshot, self.definition, wait, data),
+            check=partial(self._checker(snapshot), value=data),
         )
         record = await self._db.read(runs.get, self.id)
         return await self._go_on(proceed and record.status == "queued")
@@ -196,14 +198,26 @@ class Run(Report[T]):
         """Refuse now, while the run is untouched, whatever would stop it from going on."""
         snapshot = await self._read()
         record = snapshot.record
-        if self._host and record.status not in ("completed", "cancelled"):
-            driver.check_definition(self._host, snapshot)
+        context = self._context_for(record)
+        if self._host and context is not None and record.status not in ("completed", "cancelled"):
+            context.run(driver.check_definition, self._host, snapshot)
             if record.queue is None:
                 model = self._host.model or record.options.get("model")
-                await prepare_all(self._host.definition, model)
+                preparing = prepare_all(self._host.definition, model)
+                await asyncio.create_task(preparing, context=context)
         if record.queue or snapshot.parts:
             await queueing.attach(self._db)
         return snapshot
+
+    def _context_for(self, record: RunRecord) -> Context | None:
+        return callers.context_for(self._host.definition, record) if self._host else None
+
+    def _checker(self, snapshot: Snapshot) -> Callable[..., None]:
+        """Checks an answer to a wait. Without its sender's tools, the saved schema has to do."""
+        if (context := self._context_for(snapshot.record)) is None:
+            return partial(answers.check_answer, snapshot, None)
+        check: Callable[..., None] = partial(answers.check_answer, snapshot, self.definition)
+        return partial(context.run, check)
 
     async def _answer(
         self,
@@ -220,7 +234,7 @@ class Run(Report[T]):
         snapshot = await self._read_to_change()
         wait = answers.find_wait(self.snapshot, snapshot, wanted, kinds)
         if wait.status == "waiting":
-            answers.check_answer(snapshot, self.definition, wait, saved)
+            self._checker(snapshot)(wait, saved)
         if refusal := await self._db.write(waits.answer, wait, answer):
             await self._apply_deadline(proceed)
             raise AnswerRefused(refusal)
@@ -245,14 +259,20 @@ class Run(Report[T]):
         if proceed and record.queue is None and not record.is_finished:
             if host and not host.lacks_objects_of(record):
                 behind = await line.left_behind(self._db, record)
-                snapshot = await driver.hosted(host, driver.drive(self._db, record, host))
+                snapshot = await driver.hosted(
+                    host, driver.drive(self._db, record, host), self._context_for(record)
+                )
                 await line.serve(self._db, behind, host)
                 return self._at(snapshot, host).checked()
             if record.status == "queued":
-                missing = "its own deps (pass deps= to load) or model" if host else "its definition"
+                missing, who = "its definition", "A worker, or the next run(id=...),"
+                if host and host.lacks_arguments_of(record):
+                    missing = "its deps (pass deps= to load) or model"
+                elif host:
+                    missing, who = "the tools that its sender was given", "Their next run(id=...)"
                 message = (
                     f"Saved, but run {self.id} cannot go on here without {missing}. "
-                    "A worker, or the next run(id=...), continues it."
+                    f"{who} continues it."
                 )
                 warnings.warn(message, NotContinued, stacklevel=stacklevel)
         await Courier(self._db, self.id, host.hooks if host else ()).finish()

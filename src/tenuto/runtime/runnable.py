@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic import ValidationError
@@ -32,6 +34,11 @@ class Runnable(ABC):
     """Whether a nested call to it is the same call on a replay that reads a later time."""
     output_codec: Codec[Any] = Codec()
 
+    @cached_property
+    def token(self) -> str:
+        """Tells this very object from every other, in any process."""
+        return secrets.token_hex(8)
+
     @abstractmethod
     async def execute(self, scope: Scope, input: Any) -> Any:
         """Do the work. It may be called again for the same node, and its children then replay.
@@ -48,11 +55,19 @@ class Runnable(ABC):
         if isinstance(input, Saved):
             return [input.data, (input.exact or {}).get("value")], []
         encoder = LooseEncoder(allow_secrets=True)
-        return encoder.encode(input), encoder.hidden
+        return encoder.encode(self.unwrap(input)), encoder.hidden
+
+    def unwrap(self, input: Any) -> Any:
+        """The caller's own value, where a call wraps it in more."""
+        return input
 
     def traits(self) -> tuple[Any, ...]:
         """What could make it behave unlike another of its name."""
         return tuple(self.parts().values())
+
+    def listed_parts(self) -> tuple[Any, ...] | None:
+        """The traits of its parts, if a function of the user's lists them for each caller."""
+        return None
 
     async def build_deps(self, scope: Scope) -> Any:
         """Call `make_deps`."""

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
+import sys
 import threading
 import time
 import weakref
@@ -16,7 +18,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar, Token
 from typing import TYPE_CHECKING, Any
 
-from tenuto.runtime.blocking import this_thread, walk_loop
+from tenuto.runtime.blocking import BlockedCall, this_thread, walk_loop
 from tenuto.runtime.halts import Halt, HaltedInThread
 from tenuto.runtime.host import must_finish
 
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
     from tenuto.runtime.scope import Scope
 
 _SUBMITTING_SECONDS = 0.01
+_LONGEST_TURN_SECONDS = 1
 
 
 class _CurrentScope:
@@ -57,19 +60,23 @@ current_scope = _CurrentScope()
 
 
 class Member:
-    """A thread, or one piece of a pool's work, that a node's code has started.
+    """A thread, a callback or one piece of a pool's work, that a node's code has started.
 
     Args:
         is_thread: It may live on to do other work, as a pool's piece of work does not.
-        carries_halts: What runs it hands on any `BaseException`, as a future does.
+        has_future: Its outcome goes to a future, which hands on any `BaseException`.
     """
 
-    def __init__(self, scope: Scope, *, is_thread: bool, carries_halts: bool) -> None:
+    def __init__(self, scope: Scope, *, is_thread: bool = False, has_future: bool = False) -> None:
         self.scope = scope
-        self.carries_halts = carries_halts
-        self._is_thread = is_thread
+        self.is_thread = is_thread
+        self.has_future = has_future
+        self.began = time.monotonic()
+        self.last_call: BlockedCall | None = None
         self._must_finish = must_finish.get()
-        self._has_called = False
+        self._thread: threading.Thread | None = None
+        self._has_worked = False
+        self._has_own_job = True
         self._is_released = False
         if is_thread:
             _threads.setdefault(_place(scope), weakref.WeakSet()).add(self)
@@ -80,42 +87,88 @@ class Member:
         One that was working for a node which did not finish stays, and is refused its calls,
         because the node's next attempt will make them.
         """
-        if not self.scope.nested.is_closed:
-            self._has_called = True
+        scope = current_scope.variable.get()
+        if scope is None or (self._has_own_job and scope is not self.scope):
             return
-        is_free = self._is_thread and (self._is_released or not self._has_called)
-        if is_free and current_scope.variable.get() is self.scope:
+        if not scope.nested.is_closed:
+            self._has_worked |= self._has_own_job
+        elif self.is_thread and (scope.node.status == "completed" or self._is_free):
             current_scope.set(None)
             must_finish.set(False)
 
+    @property
+    def _is_free(self) -> bool:
+        return self._has_own_job and (self._is_released or not self._has_worked)
+
+    def stay_if_busy(self) -> None:
+        """As its node ends. A daemon, or a thread that waits for work, may serve anybody."""
+        if (thread := self._thread) and not thread.daemon:
+            frame = sys._current_frames().get(thread.ident or 0)
+            self._has_worked |= bool(frame and frame.f_code.co_filename != threading.__file__)
+
+    def work_for(self, *sender: Scope | None) -> None:
+        """Its thread has taken a job from this scope or from none, or else from an unknown one."""
+        scope = sender[0] if sender else self.scope
+        self._has_own_job = not sender
+        current_scope.set(scope)
+        must_finish.set(self._must_finish and scope is self.scope)
+
     def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        loop = None if self._is_thread else self.scope.walk.loop
+        loop = None if self.is_thread else self.scope.walk.loop
         scope, finish = current_scope.set(self.scope), must_finish.set(self._must_finish)
         loop_token, outer = walk_loop.set(loop), this_thread.member
-        this_thread.member = self
+        this_thread.member, self._thread = self, threading.current_thread()
         try:
             return function(*args, **kwargs)
         finally:
-            this_thread.move_on()
+            if self.has_future:
+                _wait_for_earlier_work()
+            else:
+                this_thread.move_on()
             this_thread.member = outer
             walk_loop.reset(loop_token)
             must_finish.reset(finish)
             current_scope.reset(scope)
 
+    def run_to_end(self, function: Callable[..., Any], /, *args: Any) -> None:
+        """`run`, where nothing is there to hand on a halt. The node raises that itself."""
+
+        def work() -> None:
+            try:
+                function(*args)
+            except (Halt, HaltedInThread):
+                (current_scope.variable.get() or self.scope).nested.has_lost_thread = True
+
+        try:
+            self.run(work)
+        finally:
+            self.leave()
+
     def join(self) -> None:
+        this_thread.move_on()
         self.scope.nested.threads.add(self)
         if len(self.scope.nested.threads) > 1:
             self.scope.nested.busy_until = time.monotonic() + _SUBMITTING_SECONDS
 
     def leave(self, *_: object) -> None:
+        if self._thread is threading.current_thread():
+            this_thread.move_on()
         self.scope.nested.threads.discard(self)
-        if self._is_thread and (members := _threads.get(place := _place(self.scope))) is not None:
+        if self.is_thread and (members := _threads.get(place := _place(self.scope))) is not None:
             members.discard(self)
             if not members:
                 _threads.pop(place, None)
 
 
 _threads: dict[tuple[str, str], weakref.WeakSet[Member]] = {}
+_work_of = weakref.WeakKeyDictionary[Future[Any], weakref.ref[Member]]()
+
+
+def _wait_for_earlier_work() -> None:
+    """A pool's futures finish in the order of their last calls, however long they then work."""
+    give_up = time.monotonic() + _LONGEST_TURN_SECONDS
+    for call in this_thread.last_call.earlier if this_thread.last_call else ():
+        call.moved_on.wait(give_up - time.monotonic())
 
 
 def _place(scope: Scope) -> tuple[str, str]:
@@ -134,50 +187,97 @@ def scope_to_carry() -> Scope | None:
     return scope if scope and scope.runs_user_code else None
 
 
-@functools.cache
-def install() -> None:
-    """Wrap `Thread.start` and `ThreadPoolExecutor.submit`, once."""
-    start = threading.Thread.start
-    submit: Callable[..., Future[Any]] = ThreadPoolExecutor.submit
+def as_pool_work(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, so that it joins the current run in whichever thread it is called."""
+    scope = scope_to_carry()
+    return functools.partial(Member(scope).run, function) if scope else function
 
-    @functools.wraps(start)
-    def start_in_run(thread: threading.Thread) -> None:
-        if thread.name.startswith("tenuto-") or not (scope := scope_to_carry()):
-            return start(thread)
-        member, run = Member(scope, is_thread=True, carries_halts=False), thread.run
 
-        def run_as_member() -> None:
-            try:
-                with contextlib.suppress(Halt, HaltedInThread):  # The node raises it itself.
-                    member.run(run)
-            finally:
-                member.leave()
-                vars(thread).pop("run", None)
+def as_callback(function: Callable[..., Any], *, is_thread: bool = False) -> Callable[..., Any]:
+    """`as_pool_work`, for a function whose outcome nobody reads."""
+    if not (scope := scope_to_carry()):
+        return function
+    return lambda *args: Member(scope, is_thread=is_thread).run_to_end(function, *args)
 
-        vars(thread)["run"] = run_as_member
-        member.join()
+
+def wrap(owner: type, name: str, wrapper: Callable[..., Any]) -> None:
+    """Replace a method with `wrapper`, which is passed the original first."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    setattr(owner, name, wrapped)
+
+
+def _start(original: Callable[..., Any], /, thread: threading.Thread) -> Any:
+    if thread.name.startswith("tenuto-") or not (scope := scope_to_carry()):
+        return original(thread)
+    member, run = Member(scope, is_thread=True), thread.run
+
+    def run_as_member() -> None:
+        del vars(thread)["run"]
+        member.run_to_end(run)
+
+    vars(thread)["run"] = run_as_member
+    member.join()
+    try:
+        return original(thread)
+    except BaseException:
+        member.leave()
+        raise
+
+
+def _submit(
+    original: Callable[..., Any], pool: Any, function: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    if str(pool._thread_name_prefix).startswith("tenuto-") or not (scope := scope_to_carry()):
+        return original(pool, function, *args, **kwargs)
+    member = Member(scope, has_future=True)
+    member.join()
+    with current_scope.hidden():
         try:
-            start(thread)
-        except BaseException:
-            member.leave()
-            raise
-
-    @functools.wraps(submit)
-    def submit_in_run(
-        pool: ThreadPoolExecutor, function: Callable[..., Any], /, *args: Any, **kwargs: Any
-    ) -> Future[Any]:
-        if str(pool._thread_name_prefix).startswith("tenuto-") or not (scope := scope_to_carry()):
-            return submit(pool, function, *args, **kwargs)
-        member = Member(scope, is_thread=False, carries_halts=True)
-        member.join()
-        try:
-            with current_scope.hidden():
-                future = submit(pool, member.run, function, *args, **kwargs)
+            future = original(pool, member.run, function, *args, **kwargs)
         except BaseException:
             member.leave()
             raise
         future.add_done_callback(member.leave)
-        return future
+    _work_of[future] = weakref.ref(member)
+    return future
 
-    threading.Thread.start = start_in_run  # type: ignore[method-assign, assignment]
-    ThreadPoolExecutor.submit = submit_in_run  # type: ignore[method-assign, assignment]
+
+def _result(original: Callable[..., Any], /, future: Future[Any], timeout: Any = None) -> Any:
+    try:
+        return original(future, timeout)
+    except TimeoutError:
+        member = _work_of[future]() if future in _work_of and not future.done() else None
+        if member and member.last_call:
+            member.last_call.timed_out_after = time.monotonic() - member.began
+        raise
+
+
+def _create_pool(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    given = inspect.signature(original).bind(*args, **kwargs)
+    if callable(initializer := given.arguments.get("initializer")):
+        given.arguments["initializer"] = as_callback(initializer, is_thread=True)
+    return original(*given.args, **given.kwargs)
+
+
+def _add_done_callback(original: Callable[..., Any], /, future: Future[Any], fn: Any) -> Any:
+    is_plumbing = str(getattr(fn, "__module__", "")).startswith("asyncio.")
+    if is_plumbing or future.done() or not (scope := scope_to_carry()):
+        return original(future, fn)
+    member = Member(scope)
+    member.join()
+    return original(future, functools.partial(member.run_to_end, fn))
+
+
+@functools.cache
+def install() -> None:
+    """Wrap the ways to start a thread, or to hand work to one, once."""
+    wrap(threading.Thread, "start", _start)
+    wrap(ThreadPoolExecutor, "__init__", _create_pool)
+    wrap(ThreadPoolExecutor, "submit", _submit)
+    wrap(Future, "result", _result)
+    wrap(Future, "add_done_callback", _add_done_callback)

@@ -23,7 +23,7 @@ from tenuto.journal.tree import parent_of
 from tenuto.redaction import redact
 from tenuto.runtime.following import read_current
 from tenuto.runtime.launch import RunOptions
-from tenuto.values import as_text, jsonable
+from tenuto.values import as_text, jsonable, traits
 from tenuto.web.sse import EventStream, frame
 from tenuto.web.vercel.chunks import Chunks, call_id
 from tenuto.web.vercel.request import ChatRequest, ClientMessage, read_request
@@ -59,7 +59,7 @@ async def vercel_chat(
         run_id, denied = await _run_for(chat, agent, conversation, deps), list[str]()
     else:
         input = None
-        if not await _is_senders(conversation, metadata):  # The approver lends the run nothing.
+        if not await _is_senders(conversation, metadata, deps):  # The approver lends it nothing.
             options, deps = RunOptions(conversation=conversation), None
         run_id, denied = await _save_answers(message, agent, conversation, approver, deps)
     chunks = Chunks(
@@ -117,10 +117,11 @@ async def _run_for(chat: ChatRequest, agent: Agent[Any], conversation: str, deps
     return secrets.token_hex(10)
 
 
-async def _is_senders(conversation: str, metadata: Mapping[str, Any] | None) -> bool:
+async def _is_senders(conversation: str, metadata: Mapping[str, Any] | None, deps: Any) -> bool:
     """Whether this request is from the sender of the message that waits."""
     head = await database().read(creation.head_of, conversation)
-    return head is None or jsonable(metadata or {}).items() <= head.metadata.items()
+    options = runs.Options(caller={} if deps is None else traits.of_caller(deps))
+    return head is None or not creation.other_caller(head, jsonable(metadata or {}), options)
 
 
 async def _save_answers(
