@@ -542,6 +542,36 @@ async def test_calls_beside_a_retried_one_keep_their_order():
     assert service.calls[4:] == ["fetch 1"]
 
 
+async def test_a_retried_call_that_then_waits_keeps_its_later_place():
+    service = Service()
+
+    async def check():
+        return str(await service.fetch(1))
+
+    slow = Workflow("slow").step(check).await_human("go")
+
+    async def first():
+        return (await slow.run()).output
+
+    async def second():
+        await asyncio.sleep(0.1)
+        return await service.audit("second")
+
+    async def work():
+        tasks, seen = [asyncio.create_task(each()) for each in (first, second)], []
+        for task in tasks:
+            task.add_done_callback(seen.append)
+        await asyncio.wait(tasks)
+        return await gate(about=[task.result() for task in seen])
+
+    with pytest.raises(RunFailed) as failed:
+        await flow(work).run()
+    service.is_down = False
+    run = await (await failed.value.run.retry()).resume("first")
+
+    assert (await run.approve()).output == ["second", "first"]
+
+
 async def test_a_retry_leaves_a_failure_for_which_a_fallback_has_acted():
     service, bugs = Service(), [ValueError("A bug further down.")]
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import inspect
+import math
 import secrets
 import time
 from collections import Counter
@@ -72,6 +73,7 @@ class NestedCalls:
         self._unhandled: set[str] = set()
         self._is_wrapped = False
         self._began = time.monotonic()
+        self._last_turn = 0.0
 
     @cached_property
     def token(self) -> str:
@@ -86,6 +88,7 @@ class NestedCalls:
     def order(self) -> FinishOrder:
         cancelled = {call for call, timeout in self._timeouts.items() if timeout.is_cancelled}
         kept = [call for call in self._saved if call.segment not in cancelled]
+        kept.sort(key=lambda call: (self._turn_of(call), call.ended_at or 0))
         dropped = set(self._node.noted("dropped") or ())
         expected = [call for call in kept if call.segment not in dropped]
         return FinishOrder(kept, expected, self._optional, self._began)
@@ -118,11 +121,13 @@ class NestedCalls:
     ) -> T:
         """`find` this call's path, `enter` it, and return in its turn."""
         path, began, earlier = "", time.monotonic(), set(self._unhandled)
+        was_settled = False
         order, failed_before, is_wanted = self.order, len(self._failed), True
 
         async def call() -> T:
-            nonlocal path
+            nonlocal path, was_settled
             path = await find()
+            was_settled = bool((saved := self._walk.tree.get(path)) and saved.is_settled)
             pause = order.arrive(path)
             if not is_wanted:
                 order.leave(path)
@@ -140,6 +145,7 @@ class NestedCalls:
             await asyncio.wait([task])
             if path:
                 await self._take_turn(path, task, began)
+                self._note_turn(path, was_settled=was_settled)
         except asyncio.CancelledError:
             is_wanted = False
             if path and not (self.halt or self._failed[failed_before:]):
@@ -221,6 +227,7 @@ class NestedCalls:
         for call in replayed:
             self._reopen(call)
         self._failed, self._unhandled, self.promised = [], set(), []
+        self._last_turn = 0
         self.counts.clear()
         self._traits.clear()
         for name in ("_saved", "_optional", "matcher", "order", "token"):
@@ -283,6 +290,17 @@ class NestedCalls:
             await asyncio.sleep(0.005)
         is_waiting = isinstance(error, Waiting)
         await self.order.turn_of(path, is_alone=self.is_alone(), is_waiting=is_waiting)
+
+    def _note_turn(self, path: str, *, was_settled: bool) -> None:
+        """A call is numbered as it ends. If it reached the code later, that is what counts."""
+        if (call := self._walk.tree.get(path)) and call.is_settled:
+            if not was_settled and self._turn_of(call) < self._last_turn:
+                turn = math.nextafter(self._last_turn, math.inf)
+                self._note(turns={**(self._node.noted("turns") or {}), call.segment: turn})
+            self._last_turn = max(self._last_turn, self._turn_of(call))
+
+    def _turn_of(self, call: Node) -> float:
+        return float((self._node.noted("turns") or {}).get(call.segment, call.noted("order") or 0))
 
     @property
     def _timeouts(self) -> dict[str, _Timeout]:

@@ -34,7 +34,7 @@ class FinishOrder:
     """The turns of one node's nested calls.
 
     Args:
-        saved: The calls of earlier walks.
+        saved: The calls of earlier walks, in the order in which they finished.
         expected: Those that are waited for, finished or not.
         optional: The paths of those that a retry may make later than at first, or not at all.
         began: When the node began in this walk, on the monotonic clock.
@@ -48,7 +48,6 @@ class FinishOrder:
         began: float,
     ) -> None:
         ended = [call for call in saved if call.status in ("completed", "failed")]
-        ended.sort(key=lambda call: (call.noted("order") or 0, call.ended_at or 0))
         self._recorded = deque(call.path for call in ended)
         self._absent = {call.path for call in expected}
         sure = [call for call in expected if call.path not in optional]
