@@ -1,16 +1,14 @@
-"""The user's classes in a saved value: what they hold, and finding them again by name."""
+"""The user's classes in a saved value: what they declare, and what their instances hold."""
 
 import dataclasses
-import sys
 import types
 import typing
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import cached_property, lru_cache, reduce
-from pathlib import Path
+from functools import cached_property, lru_cache
 from typing import Annotated, Any, Literal, get_args, get_origin
 
-from pydantic import BaseModel, PydanticUserError, TypeAdapter
+from pydantic import BaseModel, TypeAdapter
 from pydantic.fields import FieldInfo
 from typing_extensions import is_typeddict
 
@@ -26,7 +24,7 @@ def is_record(value: Any) -> bool:
 
 def attributes_of(value: Any) -> dict[str, Any]:
     """An object's fields and other state, without what it only caches."""
-    kind = type(value)
+    kind: Any = type(value)
     is_named_tuple = isinstance(value, tuple) and hasattr(kind, "_fields")
     slots = () if isinstance(value, BaseModel) else _slots_of(kind)
     state = dict(value._asdict()) if is_named_tuple else {}
@@ -34,8 +32,53 @@ def attributes_of(value: Any) -> dict[str, Any]:
     return state | {
         name: item
         for name, item in getattr(value, "__dict__", {}).items()
-        if not (name.startswith("__") or isinstance(getattr(kind, name, None), cached_property))
+        if not _is_cached(kind, name) and (name[:2] != "__" or name in declared_fields(kind))
     }
+
+
+def state_of(value: Any) -> dict[str, Any]:
+    """`attributes_of`, with a model's extra fields and private attributes."""
+    if not isinstance(value, BaseModel):
+        return attributes_of(value)
+    return attributes_of(value) | (value.model_extra or {}) | (value.__pydantic_private__ or {})
+
+
+def cached_of(value: Any) -> dict[str, Any]:
+    """The values that its cached properties have been given or have computed."""
+    kind: Any = type(value)
+    for name in getattr(kind, "__pydantic_computed_fields__", ()):
+        if _is_cached(kind, name):  # Showing the value would compute it, after it was saved.
+            with suppress(Exception):
+                getattr(value, name)
+    return {k: item for k, item in getattr(value, "__dict__", {}).items() if _is_cached(kind, k)}
+
+
+@lru_cache(_CACHED)
+def _is_cached(kind: type, name: str) -> bool:
+    return any(isinstance(vars(base).get(name), cached_property) for base in kind.__mro__)
+
+
+def defaults_of(kind: Any, names: Iterable[str], others: dict[str, Any]) -> dict[str, Any]:
+    """The defaults of those of these fields that have one. A factory may read the `others`."""
+    found: dict[str, Any] = {}
+    for name in names:
+        if not (field := _field_info(kind, name)).is_required():
+            found[name] = field.get_default(
+                call_default_factory=True, validated_data=others | found
+            )
+    return found
+
+
+def _field_info(kind: Any, name: str) -> FieldInfo:
+    if fields := getattr(kind, "__pydantic_fields__", None):
+        return fields[name]  # type: ignore[no-any-return]
+    if issubclass(kind, tuple):
+        return FieldInfo(default=getattr(kind, "_field_defaults", {}).get(name, ...))
+    field = kind.__dataclass_fields__[name]
+    if isinstance(field.default, FieldInfo):
+        return field.default
+    given = {"default": field.default, "default_factory": field.default_factory}
+    return FieldInfo(**{k: item for k, item in given.items() if item is not dataclasses.MISSING})
 
 
 def _slots_of(kind: type) -> Iterator[str]:
@@ -84,81 +127,3 @@ def _limits(metadata: Iterable[Any]) -> str:
 @lru_cache(_CACHED)
 def adapter_of(kind: Any) -> TypeAdapter[Any]:
     return TypeAdapter(kind)
-
-
-def module_of(kind: type) -> str:
-    """A script goes by the name under which a worker would import it."""
-    if kind.__module__ not in ("__main__", "__mp_main__"):
-        return kind.__module__
-    return _script_name()
-
-
-def _script_name() -> str:
-    main = sys.modules["__main__"]
-    spec = getattr(main, "__spec__", None)
-    return str(spec.name) if spec else Path(getattr(main, "__file__", "__main__")).stem
-
-
-def classes_in(schema: Any) -> Iterator[type]:
-    """Those that a Pydantic core schema names."""
-    stack, seen = [schema], set()
-    while stack:
-        part = stack.pop()
-        if isinstance(part, type):
-            yield part
-        elif isinstance(part, dict | list | tuple) and id(part) not in seen:
-            seen.add(id(part))
-            stack.extend(part.values() if isinstance(part, dict) else part)
-
-
-class Finder:
-    """Finds a class among those at hand, or in a module that is loaded. It imports nothing."""
-
-    def __init__(self, at_hand: Callable[[], Iterable[type]]) -> None:
-        self._at_hand = at_hand
-
-    def find(self, module: str, name: str) -> type | None:
-        def is_it(kind: type) -> bool:
-            return kind.__qualname__ == name and module_of(kind) == module
-
-        return (
-            next(filter(is_it, self._known), None)
-            or next(filter(is_it, _loaded(module, name)), None)
-            or next(filter(is_it, self._related()), None)
-            or self._moved(name)
-        )
-
-    @cached_property
-    def _known(self) -> list[type]:
-        return list(dict.fromkeys(self._at_hand()))
-
-    def _related(self) -> Iterator[type]:
-        """The fields' types and the subclasses of those at hand, which may be local classes."""
-        for kind in self._known:
-            if kind.__module__ not in ("builtins", "typing"):
-                with suppress(PydanticUserError):
-                    yield from classes_in(adapter_of(kind).core_schema)
-                yield from _subclasses(kind)
-
-    def _moved(self, name: str) -> type | None:
-        namesakes = [kind for kind in self._known if kind.__name__ == name.rpartition(">.")[2]]
-        return namesakes[0] if len(namesakes) == 1 else None
-
-
-def _loaded(module: str, name: str) -> Iterator[type]:
-    generic, _, parameters = name.partition("[")
-    for each in ("__main__", module) if module == _script_name() else (module,):
-        found: Any = reduce(_member, generic.split("."), sys.modules.get(each))
-        if isinstance(found, type):
-            yield from _subclasses(found) if parameters else [found]
-
-
-def _member(owner: Any, name: str) -> Any:
-    return getattr(owner, "__dict__", {}).get(name)  # `getattr` could import a lazy module.
-
-
-def _subclasses(kind: type) -> Iterator[type]:
-    direct: list[type] = type.__subclasses__(kind)
-    for subclass in direct:
-        yield subclass
-        yield from _subclasses(subclass)

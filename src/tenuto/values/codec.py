@@ -1,6 +1,8 @@
 """Checks values against a declared type, saves them and reads them back."""
 
 import json
+import re
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,12 +13,15 @@ from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import PydanticSerializationError
 
-from tenuto.values.classes import Finder, attributes_of, classes_in, is_record, type_text
+from tenuto.values.classes import attributes_of, is_record, type_text
 from tenuto.values.comparing import difference
-from tenuto.values.decoding import Decoder, Unreadable
+from tenuto.values.core_schemas import classes_in
+from tenuto.values.decoding import Decoder
 from tenuto.values.encoding import Encoder, LooseEncoder, Unsavable
+from tenuto.values.finding import Finder
 from tenuto.values.plain import drained, in_order, jsonable
-from tenuto.values.unions import validator_for, with_named_members
+from tenuto.values.unions import with_named_members
+from tenuto.values.validation import Validators
 
 T = TypeVar("T")
 
@@ -37,7 +42,7 @@ class Saved:
 
     def is_like(self, other: "Saved") -> bool:
         """Whether both stand for one value. Without two exact forms, the plain ones decide."""
-        mine, theirs = ((each.exact or {}).get("value") for each in (self, other))
+        mine, theirs = (_uncached((each.exact or {}).get("value")) for each in (self, other))
         return bool(self.data == other.data and (mine == theirs or None in (mine, theirs)))
 
 
@@ -84,8 +89,8 @@ class Codec(Generic[T]):
         return generator().generate(named) if named else plain
 
     def load(self, data: Any) -> T:
-        """From JSON data that `dump` wrote."""
-        return self._adapter.validate_json(json.dumps(data), by_name=True)
+        """From JSON data that `dump` wrote. A validator that now raises is passed over."""
+        return self._validators.load(json.dumps(data))  # type: ignore[no-any-return]
 
     def dump(self, value: Any) -> Any:
         """As plain JSON data. `value` need not be valid."""
@@ -96,12 +101,12 @@ class Codec(Generic[T]):
                 self._adapter.dump_json(value, by_alias=True, round_trip=True, warnings=False),
                 parse_constant=str,
             )
-        except (PydanticSerializationError, UnicodeError):
+        except (PydanticSerializationError, UnicodeError, TypeError):
             return jsonable(value)
 
     def read(self, data: Any, *, by_name: bool = True) -> T:
         """From JSON data that a model or a person wrote. Raises `ValidationError`."""
-        value: T = self._validator.validate_json(json.dumps(data), by_name=by_name)
+        value: T = self._validators.full.validate_json(json.dumps(data), by_name=by_name)
         return value
 
     def validate(self, value: Any) -> T:
@@ -109,15 +114,18 @@ class Codec(Generic[T]):
 
         An instance of a model or dataclass stands as it is, and never becomes one of another class.
         """
+        return self._validate(value, self._validators.full)
+
+    def _validate(self, value: Any, validator: Any) -> T:
         value = drained(value)
         if self.annotation is Any:
             return value  # type: ignore[no-any-return]
         try:
-            return self._validator.validate_python(value, by_name=True)  # type: ignore[no-any-return]
+            return validator.validate_python(value, by_name=True)  # type: ignore[no-any-return]
         except ValidationError as error:
             with suppress(ValidationError, Unsavable):
                 LooseEncoder(allow_secrets=False).encode(value)
-                converted = self.read(jsonable(value))
+                converted: T = validator.validate_json(json.dumps(jsonable(value)), by_name=True)
                 if not _changes_class(value, converted):
                     return converted
             raise error from None
@@ -136,9 +144,8 @@ class Codec(Generic[T]):
         """A valid value in a form that `restore` reads. Raises `Unsavable`, naming `what`."""
         value = drained(value)
         try:
-            saved = self.record(value)
-            if saved.exact and "value" in saved.exact:
-                self._check_round_trip(value, saved)
+            finder = Finder(self.classes)
+            return self._checked(value, Encoder(finder.obstacle), finder)
         except Unsavable as refusal:
             # The declared type may bring a serializer and a validator of its own.
             with suppress(Exception):
@@ -146,50 +153,64 @@ class Codec(Generic[T]):
                     return Saved(data)
             refusal.what = what
             raise refusal from None
-        return saved
 
     def record(self, value: Any) -> Saved:
-        """`store` without its check, for a reader that has the value's classes at hand."""
+        """`store`, for a reader that has the value's classes at hand."""
         encoder = Encoder()
-        tagged = encoder.encode(value)
-        data = in_order(self.dump(value), value)
-        exact: dict[str, Any] = {"type": self._type_text}
-        if encoder.labels or tagged != data:
-            return Saved(data, exact | {"value": tagged, "classes": encoder.classes})
-        return Saved(data, None if self.annotation in (Any, str) else exact)
+        return self._checked(value, encoder, Finder(encoder.labels.keys))
 
     def restore(self, saved: Saved) -> T:
         """Raises `ValidationError` or `Unreadable` if today's type does not fit the value."""
         if (exact := saved.exact) is None:
             return saved.data if self.annotation is Any else self.load(saved.data)
-        if "value" not in exact:
-            is_same = exact["type"] == self._type_text
-            return saved.data if is_same else self.read(saved.data)
-        decoder = Decoder(exact["classes"], Finder(self.classes))
-        value: T = decoder.decode_as(exact["value"], exact["type"], self._type_text, self.validate)
-        return value
+
+        def fit(value: Any) -> T:
+            if exact["type"] != "Any":  # Validators have seen it, and may have converted it.
+                with suppress(ValidationError):
+                    return self._validators.as_it_is(value)  # type: ignore[no-any-return]
+            return self._validate(value, self._validators.forgiving)
+
+        return self._decoded(saved, Finder(self.classes), fit)
 
     def receive(self, saved: Saved) -> T:
         """`restore` for a value that was saved before it was validated, as an answer is."""
-        return self.restore(saved) if saved.exact else self.read(saved.data)
+        if not saved.exact:
+            return self.read(saved.data)
+        return self._decoded(saved, Finder(self.classes), self.validate)
 
     def classes(self) -> Iterator[type]:
         """Those that its values may hold."""
         yield from self.declared_classes
         yield from self._at_hand()
 
-    def _check_round_trip(self, value: Any, saved: Saved) -> None:
+    def _decoded(self, saved: Saved, finder: Finder, fit: Callable[[Any], T]) -> T:
+        """`fit` gets the value if it was saved under another type."""
+        exact = saved.exact or {}
+        if "value" not in exact:
+            return saved.data if exact["type"] == self._type_text else fit(saved.data)
+        decoder = Decoder(exact["classes"], finder)
+        value: T = decoder.decode_as(exact["value"], exact["type"], self._type_text, fit)
+        return value
+
+    def _checked(self, value: Any, encoder: Encoder, finder: Finder) -> Saved:
+        """The saved form, once it has been seen to read back as the value."""
+        tagged = encoder.encode(value)
+        exact: dict[str, Any] = {"type": self._type_text}
         try:
-            copy = self.restore(Saved(saved.data, json.loads(json.dumps(saved.exact))))
-        except Unreadable as error:
-            raise Unsavable(
-                f"could not be read back, since {error}. Define the class at the top level of "
-                "its module, or name it in the annotation."
-            ) from None
-        except Exception as error:  # A class of the user's may refuse to be built in any way.
-            raise Unsavable(f"could not be read back ({error!r:.200}). Use plain data.") from None
-        if (field := difference(value, copy)) is not None:
-            raise Unsavable("would come back changed. Use a simpler type for it.", field=field)
+            data = in_order(self.dump(value), value)
+            if not encoder.labels and tagged == data:
+                return Saved(data, None if self.annotation in (Any, str) else exact)
+            exact |= {"value": tagged, "classes": encoder.classes}
+            copy = self._decoded(Saved(data, json.loads(json.dumps(exact))), finder, self.validate)
+        except Exception as error:  # A class of the user's may fail in any way.
+            problem = f"could not be written and read back ({error!r:.200}). Use plain data."
+            raise Unsavable(problem) from None
+        if (field := difference(value, copy)) is None:
+            return Saved(data, exact)
+        for name in re.finditer(r"\.(\w+)", field):
+            if refusal := encoder.left_out.get(name[1]):
+                raise Unsavable(refusal.problem, field=field[: name.start()] + refusal.field)
+        raise Unsavable("would come back changed. Use a simpler type for it.", field=field)
 
     @cached_property
     def declared_classes(self) -> list[type]:
@@ -207,20 +228,30 @@ class Codec(Generic[T]):
             return TypeAdapter(self.annotation)
 
     @cached_property
-    def _validator(self) -> Any:
-        adapter = self._adapter
-        adapter.rebuild()
-        named = with_named_members(adapter.core_schema, _ANY_VALUE, names_required=False)
-        return validator_for(named, _ANY_VALUE) if named else adapter
+    def _validators(self) -> Validators:
+        self._adapter.rebuild()
+        return Validators(self._adapter.core_schema, _ANY_VALUE, self._adapter)
+
+
+def _uncached(tagged: Any) -> Any:
+    """Reading a cached property does not make a record another one."""
+    if type(tagged) is dict:
+        return {key: _uncached(item) for key, item in tagged.items() if key != "$cached"}
+    return list(map(_uncached, tagged)) if type(tagged) is list else tagged
 
 
 def _changes_class(value: Any, converted: Any) -> bool:
     """Whether a record has been read, by its fields, as a record of another class."""
     if is_record(value) and is_record(converted) and type(value) is not type(converted):
         return True
-    mine, theirs = (attributes_of(v) if is_record(v) else v for v in (value, converted))
+    mine, theirs = (_by_any_name(v) if is_record(v) else v for v in (value, converted))
     if isinstance(mine, Mapping) and isinstance(theirs, Mapping):
         return any(_changes_class(item, theirs.get(key)) for key, item in mine.items())
-    if isinstance(mine, list | tuple) and isinstance(theirs, list | tuple):
+    if all(isinstance(each, list | tuple | deque | set | frozenset) for each in (mine, theirs)):
         return any(map(_changes_class, mine, theirs))
     return False
+
+
+def _by_any_name(record: Any) -> dict[str, Any]:
+    values, fields = attributes_of(record), getattr(type(record), "__pydantic_fields__", {})
+    return {field.alias: values.get(name) for name, field in fields.items() if field.alias} | values

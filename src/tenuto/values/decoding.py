@@ -1,16 +1,21 @@
 """Builds a value from its tagged JSON. No validator runs, unless a deploy has changed a type."""
 
+import json
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from enum import Enum
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
-from pydantic_core import PydanticUndefined
 
-from tenuto.values.classes import Finder, adapter_of, declared_fields
+from tenuto.values.classes import declared_fields, defaults_of
+from tenuto.values.finding import Finder
+from tenuto.values.hidden import rebuild
+from tenuto.values.libraries import PUT_TOGETHER
 from tenuto.values.plain import jsonable
 from tenuto.values.stdlib import BY_TAG, as_subclass
+from tenuto.values.validation import for_class, for_field
 
 _ALTERNATIVES = re.compile(r" \| (?!None)")
 
@@ -24,8 +29,9 @@ class Decoder:
 
     def __init__(self, classes: Mapping[str, Any], finder: Finder) -> None:
         self._classes = classes
-        self._found = {label: finder.find(*saved[:2]) for label, saved in classes.items()}
+        self._found = {label: finder.find(saved[0]) for label, saved in classes.items()}
         self._missing: list[str] = []
+        self._shared: dict[int | None, Any] = {}
 
     def decode_as(self, data: Any, was: str, now: str, validate: Callable[[Any], Any]) -> Any:
         """`was` and `now` are its declared type. If they differ, the value must `validate`."""
@@ -37,8 +43,10 @@ class Decoder:
         before = len(self._missing)
         value = self._decode(data)
         if (missing := self._missing[before:]) and (was == now or _has_alternatives(was)):
-            module, name, _ = self._classes[missing[0]]
-            raise Unreadable(f"its class {name} is not in a loaded module named {module}")
+            reference = self._classes[missing[0]][0]
+            raise Unreadable(
+                "its class {name} is not in a loaded module named {module}".format_map(reference)
+            )
         del self._missing[before:]
         return value
 
@@ -51,45 +59,66 @@ class Decoder:
             return {key: self._decode(item) for key, item in data.items()}
         if form := BY_TAG.get(tag[1:]):
             return form.put_together(self._decode(data[tag]))
-        if tag == "$numpy":
-            return self._array(*data[tag])
+        if tag in PUT_TOGETHER:
+            return PUT_TOGETHER[tag](*self._decode(data[tag]))
+        if tag == "$field":  # Its type has changed, and today's will validate it.
+            return data[tag]
+        if tag == "$same":
+            if data[tag] not in self._shared:
+                raise Unreadable("it links to an object whose class is gone")
+            return self._shared[data[tag]]
         label, content, *rest = data[tag]
         if (kind := self._found[label]) is None:
             self._missing.append(label)
             return self._decode(content)
         if tag == "$record":
-            return self._record(kind, self._classes[label][2], content, *rest)
+            return self._record(kind, self._classes[label][1], content, *rest)
         if tag == "$json":
-            return adapter_of(kind).validate_json(content, by_name=True)
+            return for_class(kind).load(content)
         if tag == "$enum":
             return _member(kind, self._decode(content))
-        return _filled(as_subclass(kind, self._decode(content)), self._decode(rest[0]))
-
-    def _array(self, dtype: str, shape: list[int] | None, items: Any) -> Any:
-        import numpy
-
-        array = numpy.array(self._decode(items), dtype)
-        return array[()] if shape is None else array.reshape(shape)
+        instance, attributes = as_subclass(kind, self._decode(content)), self._decode(rest[0])
+        return _filled(instance, {"__dict__": instance} if attributes is None else attributes)
 
     def _record(
-        self, kind: Any, was: dict[str, str], content: dict[str, Any], state: Any = None
+        self, kind: Any, was: dict[str, str], content: dict[str, Any], notes: dict[str, Any]
     ) -> Any:
         now = declared_fields(kind)
-        values = {
-            name: self._part(item, was.get(name, ""), now.get(name, "") if name in was else "")
-            for name, item in content.items()
-        }
+        # It exists before its attributes do, since they may link back to it.
+        record = self._shared[notes.get("id")] = _blank(kind)
+        values = {}
+        for name, item in content.items():
+            before, after = was.get(name, ""), now.get(name, "") if name in was else ""
+            if type(item) is dict and "$field" in item and before == after:
+                values[name] = for_field(kind, name).load(json.dumps(item["$field"]))
+            else:
+                values[name] = self._part(item, before, after)
+        rebuilt = set(notes.get("rebuilt", ()))
         if was != now:
             values = _brought_up_to_date(kind, was, values)
-        if issubclass(kind, BaseModel):
-            state = self._decode(state or {})
-            unset = {*state.get("unset", ()), *(now.keys() - was.keys())}
-            return _model(kind, values, unset, state)
         if issubclass(kind, tuple):
-            return _filled(tuple.__new__(kind, [values.pop(name) for name in now]), values)
-        if not hasattr(kind, "__dataclass_fields__"):
-            raise Unreadable(f"{kind.__name__} is no longer a model or a dataclass")
-        return _filled(object.__new__(kind), values)
+            record = tuple.__new__(kind, [values.pop(name) for name in now])
+        if issubclass(kind, BaseModel):
+            unset = {*notes.get("unset", ()), *(now.keys() - was.keys())}
+            extra, private = (self._decode(notes.get(key, {})) for key in ("extra", "private"))
+            _fill_model(record, values, unset, extra, private)
+            rebuilt |= kind.__private_attributes__.keys() - {*private, *notes.get("absent", ())}
+        else:
+            _filled(record, values)
+        if rebuilt:
+            try:
+                rebuild(record, rebuilt)
+            except Exception as error:  # A default's factory may raise anything.
+                raise Unreadable(f"a default of {kind.__name__} failed: {error!r:.100}") from None
+        return _filled(record, self._decode(notes.get("$cached", {})))
+
+
+def _blank(kind: Any) -> Any:
+    if issubclass(kind, tuple):
+        return None
+    if not (issubclass(kind, BaseModel) or hasattr(kind, "__dataclass_fields__")):
+        raise Unreadable(f"{kind.__name__} is no longer a model or a dataclass")
+    return object.__new__(kind)
 
 
 def _has_alternatives(declared: str) -> bool:
@@ -100,53 +129,41 @@ def _converted(value: Any, declared: list[str], validate: Callable[[Any], Any]) 
     try:
         return validate(value)
     except ValidationError:
-        # By its fields alone, a member of a union could pass for another.
-        if any(map(_has_alternatives, declared)):
+        # By its fields alone, a member of a union, or any instance, could pass for another.
+        if "Any" in declared or any(map(_has_alternatives, declared)):
             raise
     return validate(jsonable(value))
 
 
 def _brought_up_to_date(kind: Any, was: dict[str, str], values: dict[str, Any]) -> dict[str, Any]:
-    """A field of the same type keeps its value, since a validator may convert it a second time."""
+    """A field that still fits keeps its value, since a validator may convert it a second time."""
     now = declared_fields(kind)
     kept = {name: item for name, item in values.items() if was.get(name) == now.get(name)}
-    changed = [declared for name, declared in was.items() if now.get(name) != declared]
-    fresh = {} if changed else _defaults(kind)
+    for name in now.keys() & was.keys() & (values.keys() - kept.keys()):
+        with suppress(ValidationError):
+            kept[name] = for_field(kind, name).as_it_is(values[name])
+    # The value of a field that is gone may belong in a new one, by an alias or a validator.
+    changed = [was[name] for name in values if name in was and name not in kept]
+    fresh = {} if changed else defaults_of(kind, [name for name in now if name not in kept], kept)
     if not now.keys() <= {*kept, *fresh}:
         given = {name: item for name, item in values.items() if name in was}
-        validate = adapter_of(kind).validate_python
+        validate = for_class(kind, frozenset(kept)).forgiving.validate_python
         valid = _converted(given, changed, lambda fields: validate(fields, by_name=True))
         fresh = {name: getattr(valid, name) for name in now}
     return {name: fresh.get(name) for name in now} | kept
 
 
-def _defaults(kind: Any) -> dict[str, Any]:
-    """Those that are constants. The others come from validation."""
-    if issubclass(kind, BaseModel):
-        found = {name: field.get_default() for name, field in kind.model_fields.items()}
-        fields = kind.model_fields
-        return {
-            name: default
-            for name, default in found.items()
-            if default is not PydanticUndefined and not fields[name].default_factory
-        }
-    return dict(getattr(kind, "_field_defaults", {}))
-
-
-def _model(kind: Any, values: dict[str, Any], unset: set[str], state: dict[str, Any]) -> Any:
-    extra = state.get("extra", {}) if kind.model_config.get("extra") == "allow" else None
-    private = state.get("private", {})
-    for name, attribute in kind.__private_attributes__.items():
-        if name not in private and attribute.default is not PydanticUndefined:
-            private[name] = attribute.get_default()
-    model = kind.__new__(kind)
+def _fill_model(
+    model: Any, values: dict[str, Any], unset: set[str], extra: Any, private: dict[str, Any]
+) -> None:
+    kind = type(model)
+    extra = extra if kind.model_config.get("extra") == "allow" else None
     given = (kind.model_fields.keys() - unset) | set(extra or ())
-    parts = {"__dict__": values, "__pydantic_fields_set__": given}
+    _filled(model, {"__dict__": values, "__pydantic_fields_set__": given})
     if not kind.__pydantic_root_model__:
-        parts |= {"__pydantic_extra__": extra, "__pydantic_private__": None}
-    return _filled(
-        model, parts | ({"__pydantic_private__": private} if kind.__private_attributes__ else {})
-    )
+        _filled(model, {"__pydantic_extra__": extra, "__pydantic_private__": None})
+    if kind.__private_attributes__:
+        _filled(model, {"__pydantic_private__": private})
 
 
 def _member(kind: type, value: Any) -> Any:

@@ -1,26 +1,39 @@
 """A value as tagged JSON that records the type of each of its parts.
 
 JSON's own values stand for themselves. Anything else is an object with one key, its tag, as in
-`{"$decimal": "10"}` or `{"$record": ["Deny", {"reason": "fraud"}]}`.
+`{"$decimal": "10"}` or `{"$record": ["Deny", {"reason": "fraud"}, {}]}`.
+
+A record is its class's label, its attributes, and notes:
+
+- `extra`, `private` and `unset`: a model's extra fields, private attributes and unset fields.
+- `absent`: the private attributes that had no value.
+- `rebuilt`: hidden attributes that are not stored, because the class makes them again.
+- `$cached`: the values of its cached properties.
+- `id`: the number by which `{"$same": id}` refers to it, as a link back to a parent does.
 """
 
+import io
 import json
 import math
-import sys
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from enum import Enum
-from typing import Any
+from typing import Any, NamedTuple
 
-from pydantic import BaseModel, Secret, SecretBytes, SecretStr
+from pydantic import BaseModel, RootModel, Secret, SecretBytes, SecretStr
 
 from tenuto.errors import InputError
-from tenuto.values.classes import adapter_of, attributes_of, declared_fields, is_record, module_of
+from tenuto.values import libraries
+from tenuto.values.classes import adapter_of, attributes_of, cached_of, declared_fields, is_record
 from tenuto.values.comparing import difference
+from tenuto.values.finding import reference_to
+from tenuto.values.hidden import secret_in, shown_fields
 from tenuto.values.plain import DEEPEST, WIDEST_INT, is_generator, jsonable
-from tenuto.values.stdlib import BASES, BY_TYPE
+from tenuto.values.stdlib import BASES, BY_TYPE, as_subclass
+from tenuto.values.validation import for_class, for_field
 
 _SECRETS = (Secret, SecretBytes, SecretStr)
-_NUMPY_KINDS = "biufU"
+_IS_SECRET = "is a secret, and secrets are never stored. Pass it in deps."
 
 
 class Unsavable(InputError):
@@ -35,19 +48,38 @@ class Unsavable(InputError):
         return f"{self.what} cannot be saved: {subject} {self.problem}"
 
 
-class Encoder:
-    """Encodes one value. Raises `Unsavable`."""
+class _Begun(NamedTuple):
+    """A model or dataclass that has been, or is being, encoded."""
 
-    def __init__(self) -> None:
+    record: Any
+    number: int
+    notes: dict[str, Any]
+    is_hidden: bool
+
+
+class Encoder:
+    """Encodes one value. Raises `Unsavable`.
+
+    Args:
+        obstacle: Says why a class could not be found again, if it could not.
+    """
+
+    def __init__(self, obstacle: Callable[[type], str | None] = lambda _: None) -> None:
         self.labels: dict[type, str] = {}
         """The user's classes in it."""
+        self.left_out: dict[str, Unsavable] = {}
+        """By name, why each hidden attribute that the class must make again was not stored."""
+        self._obstacle = obstacle
         self._within: set[int] = set()
+        self._depth = 0
+        self._is_hidden = False
+        self._records: dict[int, _Begun] = {}
 
     @property
     def classes(self) -> dict[str, Any]:
-        """By label: the module, the name and the declared fields of each class."""
+        """By label: the reference to each class, and its declared fields."""
         return {
-            label: [module_of(kind), kind.__qualname__, declared_fields(kind)]
+            label: [reference_to(kind), declared_fields(kind)]
             for kind, label in self.labels.items()
         }
 
@@ -60,14 +92,23 @@ class Encoder:
             or (kind is float and math.isfinite(value))
         ):
             return value
+        if (begun := self._records.get(id(value))) and (self._is_hidden or begun.is_hidden):
+            return {"$same": begun.notes.setdefault("id", begun.number)}
         if id(value) in self._within:
             return self.refuse(value, "contains itself. Break the cycle.")
-        if len(self._within) > DEEPEST:
+        if self._depth > DEEPEST:
             return self.refuse(value, f"is nested more than {DEEPEST} deep.")
         self._within.add(id(value))
+        self._depth += 1
         try:
             return self._composite(value)
+        except InputError:
+            raise
+        except Exception as error:  # A class of the user's may fail in any way.
+            problem = f"is {_a(kind)} that cannot be copied ({error!r:.100}). {_fix_for(value)}"
+            return self.refuse(value, problem)
         finally:
+            self._depth -= 1
             self._within.discard(id(value))
 
     def refuse(self, value: Any, problem: str) -> Any:
@@ -85,55 +126,137 @@ class Encoder:
             return {"$dict": pairs}
         if kind in (set, frozenset):  # Sorted, since their order differs between processes.
             return {f"${kind.__name__}": sorted(map(self.encode, value), key=json.dumps)}
-        if form := BY_TYPE.get(kind):
-            try:
-                parts = form.take_apart(value)
-            except ValueError as fix:
-                return self.refuse(value, f"is a {kind.__name__} that would change. {fix}")
-            return {f"${form.tag}": self.encode(parts)}
-        return self._object(value)
-
-    def _object(self, value: Any) -> Any:
-        kind, numpy = type(value), sys.modules.get("numpy")
+        try:
+            form = BY_TYPE.get(kind)
+            found = (
+                (f"${form.tag}", form.take_apart(value)) if form else libraries.take_apart(value)
+            )
+        except ValueError as fix:
+            return self.refuse(value, f"is {_a(kind)} that would change. {fix}")
+        if found:
+            return {found[0]: self.encode(found[1])}
         if isinstance(value, _SECRETS):
-            return self.refuse(value, "is a secret, and secrets are never stored. Pass it in deps.")
+            return self.refuse(value, _IS_SECRET)
         if isinstance(value, Enum):
             return {"$enum": [self._label(kind), self.encode(value.value)]}
-        is_array = numpy and (kind is numpy.ndarray or isinstance(value, numpy.generic))
-        if is_array and value.dtype.kind in _NUMPY_KINDS:
-            shape = list(value.shape) if hasattr(kind, "__len__") and value.ndim else None
-            return {"$numpy": [value.dtype.str, shape, self.encode(value.tolist())]}
+        begun = len(self._records)
         try:
-            return self._by_attributes(value)
+            return self._object(value)
         except Unsavable:
+            self._forget(begun)
             if encoded := self._by_own_schema(value):
                 return encoded
             raise
 
-    def _by_attributes(self, value: Any) -> Any:
-        kind = type(value)
-        if is_record(value):
-            record = [self._label(kind), self._fields(attributes_of(value))]
-            if isinstance(value, BaseModel):
-                unset = sorted(type(value).model_fields.keys() - value.model_fields_set)
-                rest = {"extra": value.model_extra, "private": value.__pydantic_private__}
-                state = {key: self.encode(part) for key, part in rest.items() if part}
-                record += filter(None, [state | ({"unset": unset} if unset else {})])
-            return {"$record": record}
-        if base := next((base for base in BASES if isinstance(value, base)), None):
-            parts = self.encode(BASES[base](value)), self._fields(attributes_of(value))
-            return {"$subclass": [self._label(kind), *parts]}
-        return self.refuse(value, f"is {_with_article(kind.__name__)}. {_fix_for(value)}")
+    def _object(self, value: Any) -> Any:
+        kind: Any = type(value)
+        base = next((base for base in BASES if isinstance(value, base)), None)
+        # A dataclass that is also a list or an exception is more than its fields.
+        is_more = isinstance(value, BaseException) or (base and not hasattr(kind, "_fields"))
+        if is_record(value) and not is_more:
+            return {"$record": self._record(value)}
+        if base is None:
+            return self.refuse(value, f"is {_a(kind)}. {_fix_for(value)}")
+        as_subclass(kind, content := BASES[base](value))  # Some cannot be built.
+        parts = [self._label(kind), self.encode(content)]
+        if getattr(value, "__dict__", None) is value:  # Its keys are its attributes.
+            return {"$subclass": [*parts, None]}
+        attributes = attributes_of(value) | cached_of(value)
+        for name in attributes.keys() - shown_fields(kind):
+            self._refuse_secret(name, attributes[name])
+        return {"$subclass": [*parts, self._fields(attributes)]}
+
+    def _record(self, value: Any) -> list[Any]:
+        kind: Any = type(value)
+        label, content = self._label(kind), {}
+        notes: dict[str, Any] = {}
+        if not isinstance(value, tuple):
+            begun = _Begun(value, len(self._records), notes, self._is_hidden)
+            self._records.setdefault(id(value), begun)
+        attributes, shown = attributes_of(value), shown_fields(kind)
+        for name, item in attributes.items():
+            if name in shown:
+                content[name] = self._field(value, name, item)
+            else:
+                content |= self._hidden({name: item})
+        rebuilt, private = attributes.keys() - content.keys(), {}
+        if isinstance(value, BaseModel):
+            private = value.__pydantic_private__ or {}
+            parts = {
+                "extra": self.encode(value.model_extra),
+                "private": self._hidden(private),
+                "absent": sorted(kind.__private_attributes__.keys() - private.keys()),
+                "unset": sorted(kind.model_fields.keys() - value.model_fields_set),
+            }
+            notes |= {key: part for key, part in parts.items() if part}
+        rebuilt |= private.keys() - notes.get("private", {}).keys()
+        parts = {"rebuilt": sorted(rebuilt), "$cached": self._cached(value)}
+        notes |= {key: part for key, part in parts.items() if part}
+        return [label, content, notes]
+
+    def _cached(self, record: Any) -> dict[str, Any]:
+        return self._hidden(cached_of(record))
+
+    def _field(self, record: Any, name: str, item: Any) -> Any:
+        """A field of a foreign type is saved by the serializer that it is declared with."""
+        begun = len(self._records)
+        try:
+            return self._at(f".{name}", item)
+        except Unsavable:
+            self._forget(begun)
+            if encoded := self._by_field_schema(record, name, item):
+                return encoded
+            raise
+
+    def _hidden(self, attributes: dict[str, Any]) -> dict[str, Any]:
+        """Those that can be stored. The check of the round trip finds out if others are missed."""
+        found, outer = {}, (self._is_hidden, self._within)
+        for name, item in attributes.items():
+            # A link to a parent leads to the list that holds this record, which is no cycle.
+            self._is_hidden, self._within, begun = True, set(), len(self._records)
+            try:
+                encoded = self._at(f".{name}", item)
+                self._refuse_secret(name, item, begun)
+                found[name] = encoded
+            except Unsavable as refusal:
+                self._forget(begun)
+                self.left_out[name] = refusal
+            finally:
+                self._is_hidden, self._within = outer
+        return found
+
+    def _refuse_secret(self, name: str, item: Any, begun: int | None = None) -> None:
+        """The first `begun` records are stored already, and this attribute only links to them."""
+
+        def is_stored(part: Any) -> bool:
+            known = self._records.get(id(part))
+            return known is not None and (begun is None or known.number < begun)
+
+        if (below := secret_in(name, item, is_stored)) is not None:
+            raise Unsavable(_IS_SECRET, field=f".{name}{below}")
+
+    def _forget(self, begun: int) -> None:
+        """Nothing may refer to a record whose encoding has been dropped."""
+        while len(self._records) > begun:
+            self._records.popitem()
+
+    def _by_field_schema(self, record: Any, name: str, item: Any) -> Any:
+        kind: Any = type(record)
+        with suppress(Exception):  # Its serializers and validators may raise anything.
+            is_root = isinstance(record, RootModel)
+            data = json.loads(_own_json(record, None if is_root else {name}))
+            [data] = [data] if is_root else data.values()
+            if difference(item, for_field(kind, name).load(json.dumps(data))) is None:
+                return {"$field": data}
+        return None
 
     def _by_own_schema(self, value: Any) -> Any:
-        """A URL, or a model with a field of a foreign type, may say itself how it is JSON."""
+        """A URL, or a model with a serializer for the whole, may say itself how it is JSON."""
         kind: Any = type(value)
         if is_record(value) or hasattr(kind, "__get_pydantic_core_schema__"):
-            with suppress(Exception):  # Its serializers and validators may raise anything.
-                adapter = adapter_of(kind)
-                text = adapter.dump_json(value, by_alias=True, round_trip=True, warnings=False)
-                if difference(value, adapter.validate_json(text, by_name=True)) is None:
-                    return {"$json": [self._label(kind), text.decode()]}
+            with suppress(Exception):
+                if difference(value, for_class(kind).load(text := _own_json(value))) is None:
+                    return {"$json": [self._label(kind), text]}
         return None
 
     def _fields(self, fields: dict[str, Any]) -> dict[str, Any]:
@@ -148,6 +271,8 @@ class Encoder:
 
     def _label(self, kind: type) -> str:
         if kind not in self.labels:
+            if obstacle := self._obstacle(kind):
+                raise Unsavable(f"is {_a(kind)}, {obstacle}")
             namesakes = sum(other.__name__ == kind.__name__ for other in self.labels)
             self.labels[kind] = kind.__name__ + "'" * namesakes
         return self.labels[kind]
@@ -172,17 +297,34 @@ class LooseEncoder(Encoder):
             shown = ""
         return {"$other": [type(value).__name__, shown]}
 
+    def _cached(self, record: Any) -> dict[str, Any]:
+        return {}
+
+    def _refuse_secret(self, name: str, item: Any, begun: int | None = None) -> None:
+        """A hidden attribute is neither shown nor stored."""
+
+    def _by_field_schema(self, record: Any, name: str, item: Any) -> Any:
+        return None
+
     def _by_own_schema(self, value: Any) -> Any:
         return None
 
 
-def _with_article(name: str) -> str:
-    return f"{'an' if name[:1].lower() in 'aeiou' else 'a'} {name}"
+def _own_json(value: Any, fields: set[str] | None = None) -> str:
+    kind: Any = type(value)
+    dump = adapter_of(kind).dump_json
+    return dump(value, include=fields, by_alias=True, round_trip=True, warnings=False).decode()
+
+
+def _a(kind: type) -> str:
+    return f"{'an' if kind.__name__[:1].lower() in 'aeio' else 'a'} {kind.__name__}"
 
 
 def _fix_for(value: Any) -> str:
     if hasattr(type(value), "columns"):
         return "Use its rows, as in frame.to_dict('records')."
-    if hasattr(type(value), "__iter__"):
+    if isinstance(value, Mapping):
+        return "Turn it into a dict."
+    if hasattr(type(value), "__iter__") and not isinstance(value, io.IOBase):
         return "Turn it into a list."
     return "Use plain data, a dataclass or a Pydantic model, and pass live objects in deps."

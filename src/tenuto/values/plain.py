@@ -3,6 +3,7 @@
 import io
 import json
 from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
+from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from itertools import islice
 from typing import Any
@@ -11,6 +12,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import from_json, to_json
 
 from tenuto.errors import InputError
+from tenuto.values.libraries import is_missing
 
 DEEPEST = 100
 WIDEST_INT = 14_000  # Python reads no more than 4,300 digits.
@@ -35,11 +37,13 @@ def jsonable(value: Any) -> Any:
     if isinstance(value, set | frozenset):
         return in_order(list(map(jsonable, value)), value)
     try:
-        return from_json(
-            to_json(value, bytes_mode="base64", inf_nan_mode="strings", fallback=_unknown)
-        )
-    except ValueError:
+        return _by_pydantic(value)
+    except (ValueError, TypeError):
         return _piecewise(value, ())
+
+
+def _by_pydantic(value: Any) -> Any:
+    return from_json(to_json(value, bytes_mode="base64", inf_nan_mode="strings", fallback=_unknown))
 
 
 def in_order(data: Any, value: Any) -> Any:
@@ -92,6 +96,8 @@ def _unknown(value: Any) -> Any:
     kind: Any = type(value)
     if isinstance(value, Mapping):
         return dict(value)
+    if is_missing(value):
+        return None
     if hasattr(kind, "reset_index"):  # pandas
         return _from_pandas(value)
     for method in ("to_dicts", "to_pylist", "tolist", "to_list"):  # Polars, Arrow and NumPy
@@ -102,7 +108,9 @@ def _unknown(value: Any) -> Any:
 
 
 def _from_pandas(table: Any) -> Any:
-    is_labelled = any(table.index.names) or table.index.dtype.kind != "i"
+    index = table.index
+    is_position = index.dtype.kind == "i" and index.tolist() == list(range(len(index)))
+    is_labelled = any(index.names) or not is_position
     if table.ndim == 1 and not is_labelled:
         return table.tolist()
     table = table.to_frame(table.name or "value") if table.ndim == 1 else table
@@ -121,7 +129,7 @@ def _shown(value: Any) -> str:
 
 
 def _piecewise(value: Any, within: tuple[int, ...]) -> Any:
-    """Rescue a value that holds a lone surrogate, raw bytes in a model, itself, or too much."""
+    """Rescue a value that holds a lone surrogate, raw bytes, `NaT`, itself, or too much."""
     if id(value) in within:
         return "[circular]"
     if len(within) > DEEPEST:
@@ -137,9 +145,12 @@ def _piecewise(value: Any, within: tuple[int, ...]) -> Any:
         return [_piecewise(item, within) for item in value]
     if isinstance(value, Iterable) and not isinstance(value, str | bytes):
         return _piecewise(_unknown(value), within)
-    fits = isinstance(value, int) and value.bit_length() < WIDEST_INT
-    plain = fits or value is None or isinstance(value, float | bytes)
-    return jsonable(value if plain else _shown(value))
+    if is_missing(value):
+        return None
+    if not isinstance(value, int) or value.bit_length() < WIDEST_INT:
+        with suppress(ValueError, TypeError):
+            return _by_pydantic(value)
+    return clean_text(_shown(value))
 
 
 def as_text(value: Any) -> str:

@@ -4,11 +4,12 @@ import ipaddress
 import pathlib
 import re
 from base64 import b64decode, b64encode
-from collections import Counter, OrderedDict, defaultdict, deque
+from collections import ChainMap, Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from datetime import date, datetime, time, timedelta, timezone, tzinfo
 from decimal import Decimal
 from fractions import Fraction
+from time import struct_time
 from types import MappingProxyType, SimpleNamespace
 from typing import Any, NamedTuple
 from uuid import UUID
@@ -39,10 +40,10 @@ def _factory_of(mapping: defaultdict[Any, Any]) -> str | None:
 
 
 def _clock(value: datetime | time) -> list[Any]:
-    return [value.replace(tzinfo=None).isoformat(), _zone(value.tzinfo), value.fold]
+    return [value.replace(tzinfo=None).isoformat(), portable_zone(value.tzinfo), value.fold]
 
 
-def _zone(zone: tzinfo | None) -> tzinfo | None:
+def portable_zone(zone: tzinfo | None) -> tzinfo | None:
     """Another library's fixed offset, such as the one that Pydantic parses, is a `timezone`."""
     if zone is None or isinstance(zone, ZoneInfo | timezone):
         return zone
@@ -88,6 +89,8 @@ _FORMS = [
     Form("set", set, list, set),
     Form("frozenset", frozenset, list, frozenset),
     _as_fields("range", range, "start", "stop", "step"),
+    _as_fields("slice", slice, "start", "stop", "step"),
+    Form("chain_map", ChainMap, lambda v: v.maps, lambda s: ChainMap(*s)),
     Form("deque", deque, lambda v: [list(v), v.maxlen], lambda s: deque(*s)),
     Form("dict", dict, _pairs, dict),
     Form("ordered_dict", OrderedDict, _pairs, OrderedDict),
@@ -104,6 +107,13 @@ _FORMS = [
     _with_zone("time", time),
     Form("date", date, date.isoformat, date.fromisoformat),
     _as_fields("timedelta", timedelta, "days", "seconds", "microseconds"),
+    Form(
+        "iso_calendar",
+        type(date.min.isocalendar()),
+        list,
+        lambda s: date.fromisocalendar(*s).isocalendar(),
+    ),
+    Form("struct_time", struct_time, lambda v: [*v, v.tm_zone, v.tm_gmtoff], struct_time),
     Form("zone", ZoneInfo, _key_of, ZoneInfo),
     Form("offset", timezone, _offset, lambda s: timezone(*s)),
     _as_text("uuid", UUID),
@@ -130,7 +140,11 @@ BASES: dict[type, Callable[[Any], Any]] = {
     frozenset: frozenset,
     list: list,
     set: set,
+    deque: lambda value: deque(value, value.maxlen),
+    OrderedDict: OrderedDict,
+    defaultdict: lambda value: defaultdict(value.default_factory, value),
     dict: dict,
+    Decimal: Decimal,
     datetime: lambda value: datetime.combine(value.date(), value.timetz()),
 }
 """The types whose subclasses are saved too, each with the way to an instance of itself."""
@@ -142,6 +156,10 @@ def as_subclass(kind: Any, value: Any) -> Any:
     if base is datetime:
         return kind.combine(value.date(), value.timetz())
     instance = base.__new__(kind, value)
-    if base in (list, set, dict):
+    if base is defaultdict:
+        base.__init__(instance, value.default_factory, value)
+    elif base is deque:
+        base.__init__(instance, value, value.maxlen)
+    elif base in (list, set, dict, OrderedDict):
         base.__init__(instance, value)
     return instance

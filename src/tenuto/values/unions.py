@@ -5,8 +5,9 @@ Pydantic takes the first member that fits. Here the data names its member, as in
 """
 
 import json
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -15,12 +16,13 @@ from pydantic import ValidationError
 from pydantic_core import SchemaValidator, core_schema
 
 from tenuto.values.comparing import difference
+from tenuto.values.core_schemas import Schema, fields_in, rewrite, validator_for, without
 
-Schema = dict[str, Any]
-
-_RECORDS = ("model", "dataclass", "typed-dict")
+_RECORDS = ("model", "dataclass", "typed-dict", "named-tuple")
 _ARRAYS = ("list", "set", "frozenset", "tuple", "deque", "generator")
-_NOT_SCHEMAS = ("metadata", "serialization", "default", "config", "expected", "members")
+_DATA = (dict, list, tuple, str, int, float, bool)
+
+_takes_first_fit = ContextVar("takes_first_fit", default=False)
 
 
 def with_named_members(schema: Any, config: Any, *, names_required: bool) -> Any:
@@ -29,14 +31,24 @@ def with_named_members(schema: Any, config: Any, *, names_required: bool) -> Any
     `names_required` leaves the bare members out of the JSON Schema. They are read either way.
     """
     rewriter = _Rewriter(schema, names_required)
-    rewritten = rewriter.rewrite(schema, config)
+    rewritten = rewrite(schema, rewriter.change, config)
     rewriter.definitions = rewritten.get("definitions", [])
     return rewritten if rewriter.has_rewritten else None
 
 
-def validator_for(schema: Any, config: Any) -> SchemaValidator:
-    # A model's ready-made validator knows nothing of the changes to its schema.
-    return SchemaValidator(schema, config, _use_prebuilt=False)
+def member_name(name: str) -> str:
+    """How data spells a member's name: `Page[Item]` is `Page_Item`."""
+    return "".join(c if c.isalnum() else "_" for c in name).strip("_")
+
+
+@contextmanager
+def taking_first_fit(is_on: bool) -> Iterator[None]:
+    """Inside it, data that names no member and could mean several is read as 0.1.0 read it."""
+    token = _takes_first_fit.set(is_on)
+    try:
+        yield
+    finally:
+        _takes_first_fit.reset(token)
 
 
 class _Rewriter:
@@ -46,24 +58,21 @@ class _Rewriter:
         self._originals = {each["ref"]: each for each in root.get("definitions", ())}
         self._names_required = names_required
 
-    def rewrite(self, part: Any, config: Any) -> Any:
-        if type(part) in (list, tuple):
-            return type(part)(self.rewrite(each, config) for each in part)
-        if type(part) is not dict:
-            return part
-        # A dict of fields has no type of its own, though one of its fields may be named "type".
-        is_schema = isinstance(part.get("type"), str)
-        config = part.get("config", config) if is_schema else config
-        new = {
-            key: item if is_schema and key in _NOT_SCHEMAS else self.rewrite(item, config)
-            for key, item in part.items()
-        }
-        is_union = is_schema and part["type"] == "union" and part.get("mode") != "left_to_right"
-        return self._union(part, new, config) if is_union else new
+    def change(self, original: Schema, new: Schema, config: Any) -> Any:
+        if new["type"] == "union" and new.get("mode") != "left_to_right":
+            return self._union(original, new, config)
+        model = original
+        while model["type"] in ("function-after", "function-wrap"):
+            model = model["schema"]
+        if "ref" in new and model.get("custom_init"):
+            member = _Member(without(new, "ref"), config, self, model)
+            wrap = core_schema.no_info_wrap_validator_function
+            return wrap(member.initialize, member.schema, ref=new["ref"])
+        return new
 
-    def core(self, schema: Schema) -> Schema:
-        """Without the references, defaults and validators around it."""
-        while schema["type"] not in _RECORDS or schema.get("root_model"):
+    def core(self, schema: Schema, *, stop_at_root: bool = False) -> Schema:
+        """Without the references, defaults, validators and root models around it."""
+        while schema["type"] not in _RECORDS or (schema.get("root_model") and not stop_at_root):
             inner = (
                 self._originals.get(schema.get("schema_ref"))
                 or schema.get("schema")
@@ -76,31 +85,45 @@ class _Rewriter:
         return schema
 
     def items(self, schema: Schema) -> Schema | None:
-        items = schema.get("items_schema") or schema.get("values_schema")
-        return self.core(items[0] if isinstance(items, list) else items) if items else None
+        """Of a tuple's several, the first with a class in it."""
+        items: Schema | list[Schema] | None = schema.get(
+            "items_schema", schema.get("values_schema")
+        )
+        if not isinstance(items, list):
+            return items
+        named = (each for each in items if "cls" in self.core(each, stop_at_root=True))
+        return next(named, items[0] if items else None)
 
     def fields(self, record: Schema) -> dict[str, Schema]:
         """By each name that they go by."""
-        while "schema" in record:
-            record = record["schema"]
-        fields = record.get("fields", {})
-        named = fields if isinstance(fields, dict) else {each["name"]: each for each in fields}
+        named = fields_in(record)
         return named | {alias: each for each in named.values() for alias in _aliases(each)}
 
     def _describe(self, schema: Schema | None, depth: int = 0) -> tuple[str, str | None]:
         """Its shape as JSON, and a name if there is a class in it."""
-        kind = schema["type"] if schema and depth < 3 else "any"
-        if schema and kind in (*_RECORDS, "enum"):
-            name = getattr(schema.get("cls"), "__name__", "record")
-            return "enum" if kind == "enum" else "object", name
-        if schema and kind in (*_ARRAYS, "dict"):
-            shape, inner = self._describe(self.items(schema), depth + 1)
-            return "object" if kind == "dict" else f"[{shape}]", inner and f"{kind}_of_{inner}"
-        return ("object", "choice") if kind == "tagged-union" else (kind, None)
+        if not schema or depth > 2:
+            return "any", None
+        core = self.core(schema)
+        kind, shape, name = core["type"], core["type"], None
+        if kind in (*_RECORDS, "enum"):
+            name = getattr(core.get("cls"), "__name__", "record")
+            shape = {"enum": "enum", "named-tuple": "[any]"}.get(kind, "object")
+        elif kind in (*_ARRAYS, "dict"):
+            shape, inner = self._describe(self.items(core), depth + 1)
+            shape, name = (
+                "object" if kind == "dict" else f"[{shape}]",
+                inner and f"{kind}_of_{inner}",
+            )
+        elif kind == "tagged-union":
+            shape, name = "object", "choice"
+        root = self.core(schema, stop_at_root=True)
+        return shape, root["cls"].__name__ if root.get("root_model") else name
 
     def _union(self, original: Schema, new: Schema, config: Any) -> Any:
         cores = [self.core(choice) for choice in _choices(original)]
-        described = list(map(self._describe, cores))
+        described = list(map(self._describe, _choices(original)))
+        if any(core["type"] == "named-tuple" for core in cores):  # It looks like any array.
+            described = [("[any]" if shape[0] == "[" else shape, name) for shape, name in described]
         shapes = [shape for shape, _ in described]
         contested = {shape for shape, name in described if name and shapes.count(shape) > 1}
         if not contested:
@@ -110,14 +133,16 @@ class _Rewriter:
         others = []
         for choice, core, (shape, name) in zip(_choices(new), cores, described, strict=True):
             if shape in contested:
-                name = "".join(c if c.isalnum() else "_" for c in name or core["type"]).strip("_")
-                name += f"_{len(members) + 1}" if name in members else ""
-                members[name] = _Member(choice, config, self, core)
+                key = member_name(name or core["type"])
+                key += f"_{len(members) + 1}" if key in members else ""
+                is_plain = name is None or name.startswith("dict_of_")
+                members[key] = _Member(choice, config, self, core, is_plain)
             else:
                 others.append(choice)
-        whole = {key: item for key, item in new.items() if key not in ("ref", "metadata")}
+        whole = without(new, "ref", "metadata")
         rest = _Member({**whole, "choices": others}, config, self) if others else None
-        picker = _Picker(members, _Member(whole, config, self), rest)
+        tags = self._tags([member.core for member in members.values()])
+        picker = _Picker(members, _Member(whole, config, self), rest, tags)
         return core_schema.with_info_plain_validator_function(
             picker.validate,
             json_schema_input_schema=core_schema.union_schema([*self._shown(members), *others]),
@@ -141,12 +166,17 @@ class _Rewriter:
         """Enums with no value in common do, and so do records that differ in a literal field."""
         if all(member["type"] == "enum" for member in members):
             return _are_disjoint([[each.value for each in m["members"]] for m in members])
+        return bool(self._tags(members))
+
+    def _tags(self, members: list[Any]) -> set[str]:
+        """The literal fields whose value tells these records apart."""
         fields = list(map(self.fields, members))
-        return any(
-            _are_disjoint([self.core(each[name]).get("expected") for each in fields])
+        return {
+            name
             for name in fields[0]
             if all(name in each for each in fields)
-        )
+            and _are_disjoint([self.core(each[name]).get("expected") for each in fields])
+        }
 
 
 def _choices(union: Schema) -> list[Schema]:
@@ -171,6 +201,8 @@ class _Member:
     config: Any
     rewriter: _Rewriter
     core: Any = None
+    is_plain: bool = False
+    """Whether its values are of a built-in type, such as `dict`, and so name themselves."""
 
     @cached_property
     def _validator(self) -> SchemaValidator:
@@ -183,17 +215,49 @@ class _Member:
                 return self._validator.validate_json(json.dumps(data), by_name=True)
         return self._validator.validate_python(data, by_name=True)
 
-    def known_keys(self, data: Any, schema: Schema | None = None) -> int:
-        """How many keys of the data are fields of this member."""
-        schema = schema or self.core
+    def initialize(self, data: Any, validate: Callable[[Any], Any]) -> Any:
+        """Build a model that has its own `__init__`, which would use the class's validator."""
+        if type(data) is not dict:
+            return validate(data)
+        model = self.core["cls"].__new__(self.core["cls"], **data)
+        # `BaseModel.__init__` finds this one first, and then replaces the instance's `__dict__`.
+        vars(model)["__pydantic_validator__"] = self._validator
+        model.__init__(**data)
+        vars(model).pop("__pydantic_validator__", None)
+        return model
+
+    def objects_in(self, data: Any, schema: Schema) -> Iterator[tuple[dict[Any, Any], Schema]]:
+        """The objects in the data that would become records, each with its record's schema."""
         if schema["type"] in _RECORDS:
-            fields = self.rewriter.fields(schema)
-            return sum(key in fields for key in data) if type(data) is dict else 0
-        items = self.rewriter.items(schema)
-        if not items or type(data) not in (list, dict):
-            return 0
-        values = data.values() if type(data) is dict else data
-        return sum(self.known_keys(item, items) for item in values)
+            yield from [(data, schema)] if type(data) is dict else ()
+        elif (items := self.rewriter.items(schema)) and type(data) in (list, tuple, dict):
+            for item in data.values() if type(data) is dict else data:
+                yield from self.objects_in(item, self.rewriter.core(items))
+
+    def known_keys(self, data: Any) -> list[Any]:
+        """The keys of the data that are fields of this member."""
+        found = self.objects_in(data, self.core)
+        return [
+            key for each, record in found for key in each if key in self.rewriter.fields(record)
+        ]
+
+    def stray_key(self, data: Any, foreign: set[str]) -> str | None:
+        """A key that this member would drop, though it may be what the data is about.
+
+        That is one that is `foreign`, or any at all where the member requires none of the rest.
+        """
+        for each, record in self.objects_in(data, self.core):
+            fields = self.rewriter.fields(record)
+            is_open = record.get("config", {}).get("extra_fields_behavior") == "allow"
+            is_free = not is_open and not any(map(_is_required, fields.values()))
+            for key in each:
+                if key not in fields and (is_free or str(key).lower() in foreign):
+                    return str(key)
+        return None
+
+
+def _is_required(field: Schema) -> bool:
+    return field["schema"]["type"] != "default" and field.get("required") is not False
 
 
 @dataclass
@@ -202,26 +266,44 @@ class _Picker:
     whole: _Member
     rest: _Member | None
     """The members that look like no other."""
+    tags: set[str]
 
     def validate(self, data: Any, info: core_schema.ValidationInfo) -> Any:
-        if type(data) not in (dict, list, str, int):  # An instance says what it is.
+        try:
+            return self._pick(data, info.mode)
+        except ValueError:
+            if not _takes_first_fit.get():
+                raise
+        return self.whole.validate(data, info.mode)
+
+    def _pick(self, data: Any, mode: str) -> Any:
+        if type(data) not in _DATA:  # An instance says what it is.
             return self.whole.validate(data, "python")
         known = {name: member.known_keys(data) for name, member in self.members.items()}
-        most = max(known.values())
+        most = max(map(len, known.values()))
         if type(data) is dict and len(data) == 1 and not most:
             [(name, content)] = data.items()
             if name in self.members:
-                return self.members[name].validate(content, info.mode)
-        if info.mode == "python" and type(data) is dict:
-            for member in self.members.values():
+                return self.members[name].validate(content, mode)
+        if type(data) is dict and self.tags & data.keys():
+            return self.whole.validate(data, mode)
+        for member in self.members.values() if mode == "python" else ():
+            if member.is_plain and member.core["type"] == type(data).__name__:
                 with suppress(ValidationError):
-                    if member.core["type"] == "dict":
-                        return member.validate(data, "python")
+                    return member.validate(data, mode)
         if self.rest and not most:
             with suppress(ValidationError):
-                return self.rest.validate(data, info.mode)
+                return self.rest.validate(data, mode)
         # Only the closest are tried, or a member with no fields would take any mistake.
-        return self._only_fit([name for name in known if known[name] == most], data, info.mode)
+        closest = [name for name in known if len(known[name]) == most]
+        foreign = {str(key).lower() for keys in (known, *known.values()) for key in keys}
+        strays = {name: self.members[name].stray_key(data, foreign) for name in closest}
+        if None not in strays.values():
+            raise ValueError(
+                f"the key {strays[closest[0]]!r} does not belong here. Give one key, "
+                f'{" or ".join(known)}, as in {{"{closest[0]}": ...}}'
+            )
+        return self._only_fit([name for name in closest if strays[name] is None], data, mode)
 
     def _only_fit(self, names: list[str], data: Any, mode: str) -> Any:
         fits, errors = {}, []
