@@ -92,6 +92,13 @@ def was_asked(scope: Scope) -> bool:
     return scope.tree.child(scope.node, "approval") is not None
 
 
+def was_begun_unnamed(scope: Scope) -> bool:
+    """Whether the call may have been asked about, or have acted, before unions were named."""
+    if wait := scope.tree.child(scope.node, "approval"):
+        return not wait.noted("names_members")
+    return bool(scope.node.acting or scope.node.noted("crashes"))
+
+
 async def approval(
     scope: Scope, tool: Runnable, arguments: dict[str, Any], parameters: dict[str, Any]
 ) -> Saved:
@@ -104,6 +111,7 @@ async def approval(
         f"Approve a call to {tool.name}",
         arguments=arguments,
         schema=_verdict_schema(parameters),
+        names_members=True,
     )
     verdict = Verdict.model_validate(wait.result["value"])
     if not verdict.approved:

@@ -15,6 +15,7 @@ from tenuto.runtime.runnable import Runnable
 from tenuto.runtime.scope import Scope
 from tenuto.values import Codec, Saved, explain, jsonable
 from tenuto.values.comparing import difference
+from tenuto.values.unions import taking_first_fit
 
 
 class BaseTool(Runnable):
@@ -58,11 +59,15 @@ class BaseTool(Runnable):
     ) -> Any:
         """`values` are the arguments as Python values, where code rather than a model calls."""
         objects = values or {}
-        values = self._checked(self.validate, arguments) if values is None else values
+        # A call that 0.1.0 began was not asked to name a union's member, and cannot be now.
+        is_old = approvals.was_begun_unnamed(scope)
+        with taking_first_fit(is_old):
+            values = self._checked(self.validate, arguments) if values is None else values
         if approvals.was_asked(scope) or await self.gate.applies(scope, values):
             verdict = await approvals.approval(scope, self, arguments, self.editable)
-            if approved := self._approved(scope, verdict, arguments, objects):
-                arguments, values = approved
+            with taking_first_fit(is_old):
+                approved = self._approved(scope, verdict, arguments, objects)
+            arguments, values = approved or (arguments, values)
         answer = (
             None if self.idempotent else await approvals.outcome_in_doubt(scope, self, arguments)
         )
