@@ -4,7 +4,7 @@ import inspect
 import json
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from textwrap import shorten
 from typing import Any
 
@@ -26,8 +26,9 @@ from tenuto.messages import (
 from tenuto.models.backend import CallFailed, OnDelta
 from tenuto.models.model import Model
 from tenuto.runtime.definition import Definition
+from tenuto.testing.writing import as_model_writes
 from tenuto.usage import Usage
-from tenuto.values import as_text, jsonable
+from tenuto.values import as_text, drained
 
 Named = str | Definition[Any] | Callable[..., Any]
 """An agent, workflow, tool or function, or its name."""
@@ -37,10 +38,23 @@ def name_of(named: Any) -> str:
     return named if isinstance(named, str) else getattr(named, "name", None) or named.__name__
 
 
+@dataclass(frozen=True, eq=False)
+class _Call(ToolCall):
+    """Keeps its arguments as objects, since only the request says how the tool wants them."""
+
+    objects: dict[str, Any] = field(default_factory=dict, repr=False)
+
+    def as_asked(self, request: Request) -> ToolCall:
+        schema = next((tool.parameters for tool in request.tools if tool.name == self.name), None)
+        text = json.dumps(as_model_writes(self.objects, schema)) if schema else self.arguments
+        return ToolCall(self.name, text, self.id, self.native)
+
+
 def call(tool: Any, /, **arguments: Any) -> ToolCall:
     """A scripted call to a tool, function or sub-agent, or to a name."""
+    objects = drained(arguments)
     schema = tool.spec.parameters if isinstance(tool, BaseTool) else {}
-    return ToolCall(name_of(tool), json.dumps(_as_model_writes(arguments, schema, schema)))
+    return _Call(name_of(tool), json.dumps(as_model_writes(objects, schema)), objects=objects)
 
 
 def say(
@@ -132,6 +146,8 @@ class _Scripted:
         if isinstance(scripted, BaseException):
             raise scripted
         reply = _as_reply(scripted, request)
+        parts = (p.as_asked(request) if isinstance(p, _Call) else p for p in reply.parts)
+        reply = replace(reply, parts=tuple(parts))
         for part in reply.parts:
             if on_delta and not isinstance(part, ToolCall):
                 for word in re.findall(r"\S+\s*|\s+", part.text):
@@ -151,35 +167,7 @@ def _as_reply(scripted: Any, request: Request) -> Reply:
     if isinstance(scripted, str) and not is_wrapped:
         return Reply((Text(scripted),))
     answer = {"result": scripted} if is_wrapped else scripted
-    return Reply(
-        (ToolCall(OUTPUT_TOOL, as_text(_as_model_writes(answer, request.output, request.output))),)
-    )
-
-
-def _as_model_writes(value: Any, schema: dict[str, Any], root: dict[str, Any]) -> Any:
-    """JSON data that names a union's member wherever the schema asks for that."""
-    schema = root.get("$defs", {}).get(schema.get("$ref", "").rpartition("/")[2], schema)
-    is_list = isinstance(value, list | tuple)
-    name = f"list_of_{type(value[0]).__name__}" if is_list and value else type(value).__name__
-    for option in schema.get("anyOf", ()):
-        if list(option.get("properties", ())) == [name]:
-            return {name: _as_model_writes(value, option["properties"][name], root)}
-    data = jsonable(value)
-    for option in schema.get("anyOf", ()):
-        if (named := _as_model_writes(value, option, root)) != data:
-            return named
-    if is_list and isinstance(items := schema.get("items"), dict):
-        return [_as_model_writes(item, items, root) for item in value]
-    for key in data if isinstance(data, dict) else ():
-        part = schema.get("properties", {}).get(key) or schema.get("additionalProperties")
-        if isinstance(part, dict):
-            item = (
-                value.get(key, data[key])
-                if isinstance(value, dict)
-                else getattr(value, key, data[key])
-            )
-            data[key] = _as_model_writes(item, part, root)
-    return data
+    return Reply((ToolCall(OUTPUT_TOOL, as_text(as_model_writes(answer, request.output))),))
 
 
 def _content(message: Message) -> Any:
