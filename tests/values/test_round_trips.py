@@ -2,7 +2,7 @@
 
 import sqlite3
 import threading
-from collections import Counter, OrderedDict, defaultdict, deque
+from collections import Counter, OrderedDict, UserDict, defaultdict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import UTC, date, datetime, time, timedelta, timezone, tzinfo
@@ -12,6 +12,7 @@ from fractions import Fraction
 from ipaddress import ip_address, ip_network
 from itertools import count
 from pathlib import Path
+from time import gmtime
 from types import SimpleNamespace
 from typing import Annotated, Any, Generic, NamedTuple, TypeVar
 from uuid import UUID
@@ -103,6 +104,19 @@ class Tags(RootModel[set[str]]):
     pass
 
 
+class Recent(OrderedDict):
+    pass
+
+
+class Groups(defaultdict):
+    pass
+
+
+@dataclass
+class Queried:
+    __typename__: str
+
+
 def noted(model):
     model._notes.append(Decimal(1))
     return model
@@ -124,6 +138,8 @@ VALUES = [
     Page[Slot](items=[Slot(datetime(2027, 3, 27, tzinfo=BERLIN))]),
     noted(Open(Name="a", anything=(Decimal(1),), internal=7, site="http://a.test", more={1})),
     Tags({"a"}),
+    [Recent(b=1, a=2), Groups(list, a=[1]), Queried("User")],
+    [gmtime(0), date(2027, 1, 5).isocalendar()],
     [numpy.float64(1.5), numpy.int8(3), numpy.arange(4).reshape(2, 2)],
 ]
 
@@ -470,3 +486,55 @@ async def test_an_approver_who_edits_one_argument_leaves_the_others_as_they_were
     run = await run.approve(arguments={**run.waits[0].arguments, "seats": 2})
 
     assert run.output == [BERLIN, "k", 2]
+
+
+async def test_a_table_s_rows_are_saved_and_shown_with_their_times_and_gaps():
+    import pandas
+
+    paid = pandas.to_datetime(["2027-01-01 00:00:00.000000001", None]).tz_localize(BERLIN)
+    rows = pandas.DataFrame({"paid": paid, "took": paid - paid[0]}).to_dict("records")
+
+    run = await Workflow("flow").step(lambda: [*rows, pandas.NA], name="rows").run()
+
+    assert repr(run.output) == repr([*rows, pandas.NA])
+    first, *gaps = (await runs.load(run.id)).outputs["rows"]
+    assert first["paid"].startswith("2027-01-01T00:00:00")
+    assert gaps == [{"paid": None, "took": None}, None]
+
+
+async def test_a_model_is_shown_an_integer_index_that_is_not_the_position(fake):
+    import pandas
+
+    def totals():
+        table = pandas.DataFrame({"eur": [3]}, index=[4471])
+        return [table, table["eur"]]
+
+    model = fake("clerk", call(totals), "Done.")
+    await Agent("clerk", tools=[totals]).run("Totals?")
+
+    assert model.tool_results[0].content == [[{"index": 4471, "eur": 3}]] * 2
+
+
+class Broken(dict):
+    def keys(self):
+        raise OSError("gone")
+
+    __iter__ = keys
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [
+        (
+            Broken(a=1),
+            r"a Broken that cannot be copied \(OSError\('gone'\)\)\. Turn it into a dict",
+        ),
+        (UserDict(a=1), r"a UserDict\. Turn it into a dict"),
+        (Path().stat(), "a stat_result that cannot be copied"),
+        (Groups(lambda: 1), "a defaultdict that would change"),
+    ],
+    ids=range(4),
+)
+async def test_an_odd_container_is_refused_by_field(value, message):
+    with pytest.raises(RunFailed, match=rf"saved: rows\[0\] is {message}"):
+        await Workflow("flow").step(lambda: {"rows": [value]}).run()

@@ -1,10 +1,11 @@
 """A union's member is kept, and never guessed from its fields."""
 
 from dataclasses import dataclass
-from typing import Literal
+from types import SimpleNamespace
+from typing import Generic, Literal, NamedTuple, TypeVar
 
 import pytest
-from pydantic import BaseModel
+from pydantic import BaseModel, ConfigDict, RootModel, model_validator
 
 from tenuto import (
     Agent,
@@ -20,6 +21,8 @@ from tenuto import (
 from tenuto.testing import call
 from tests.support.models import every_format
 from tests.support.provider_server import Say
+
+T = TypeVar("T")
 
 
 class Approve(BaseModel):
@@ -185,3 +188,153 @@ async def test_a_member_that_a_deploy_removed_does_not_become_another():
 
     with pytest.raises(DefinitionChanged, match="decide"):
         _ = (await Workflow("flow").step(after, name="decide").load(run.id)).output
+
+
+class Later(BaseModel):
+    note: str = ""
+
+
+FOUND = {"number": "AK1", "price": 350}
+
+
+@pytest.mark.parametrize("other", [NoFlight, Later])
+@pytest.mark.parametrize(
+    "answer",
+    [
+        {"flight": FOUND},
+        {"Flight": FOUND, "note": "cheapest"},
+        {"Flight": FOUND, "NoFlight": None},
+        {"numbr": "AK1"},
+    ],
+    ids=["miscased", "padded", "both", "mistyped"],
+)
+async def test_a_malformed_answer_is_asked_for_again(fake, answer, other):
+    fake("search", answer, {"Flight": FOUND})
+    asking = await Workflow("ask").await_human("all", schema=list[Flight] | list[other]).run()
+
+    assert (await Agent("search", output=Flight | other).run("Go")).output == Flight("AK1", 350)
+    with pytest.raises(AnswerRefused):
+        await asking.resume([answer])
+
+
+async def test_an_unknown_key_does_not_spoil_data_that_plainly_means_one_member():
+    run = await Workflow("ask").await_human("found", schema=Flight | NoFlight).run()
+
+    assert (await run.resume(FOUND | {"gate": 7})).output == Flight("AK1", 350)
+
+
+class Ruling(BaseModel):
+    decision: Verdict
+    appeal: "Ruling | None" = None
+    checks: int = 0
+
+    def __init__(self, **data):
+        super().__init__(**data)
+        self.checks *= 10
+
+    @model_validator(mode="after")
+    def count(self):
+        self.checks += 1
+        return self
+
+
+async def test_a_model_with_its_own_init_gets_the_member_that_is_named(fake):
+    named = {"decision": {"Deny": {"reason": "fraud"}}}
+    model = fake("judge", {"decision": {"reason": "fraud"}}, named | {"appeal": named})
+
+    ruling = (await Agent("judge", output=Ruling).run("Rule.")).output
+
+    assert (ruling.decision, ruling.appeal.decision, ruling.checks) == (DENY, DENY, 10)
+    assert "Say which" in model.tool_results[0].content
+
+
+class Left(NamedTuple):
+    reason: str
+
+
+class Right(NamedTuple):
+    reason: str
+
+
+class Yes(RootModel[str]):
+    pass
+
+
+class No(RootModel[str]):
+    pass
+
+
+class Ok(BaseModel, Generic[T]):
+    value: T
+
+
+class Err(BaseModel, Generic[T]):
+    value: T
+
+
+class Checked(BaseModel):
+    model_config = ConfigDict(revalidate_instances="always", from_attributes=True)
+
+    reason: str
+
+
+class Rechecked(Checked):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("kind", "value"),
+    [
+        (Left | Right, Right("a")),
+        (list[Left] | list[Right], [Right("a")]),
+        (Yes | No, No("a")),
+        (Ok[str] | Err[str], Err[str](value="a")),
+        (tuple[str, Verdict], ("a", DENY)),
+        (tuple[str, Approve] | tuple[str, Deny], ("a", DENY)),
+        (Checked | Rechecked, Rechecked(reason="a")),
+    ],
+    ids=["named_tuple", "named_tuples", "root", "generic", "in_tuple", "tuples", "revalidated"],
+)
+async def test_a_member_of_any_shape_is_kept(fake, kind, value):
+    given = []
+
+    def note(it: kind) -> kind:
+        given.append(it)
+        return it
+
+    judge = Agent("judge", output=kind, tools=[note])
+    fake(judge, call("note", it=value), value)
+    flow = Workflow("flow", input=kind).step(note).step(judge).await_human("person", schema=kind)
+
+    run = await (await flow.run(value)).resume(value)
+
+    assert list(map(repr, [*given, *run.outputs.values()])) == [repr(value)] * 5
+
+
+@pytest.mark.parametrize(
+    ("kind", "value"), [(Approve, DENY), (Checked, DENY), (Left, Right("a"))], ids=range(3)
+)
+async def test_an_instance_never_becomes_one_of_another_class(kind, value):
+    def decide() -> kind | None:
+        return value
+
+    @tool(approval=True)
+    def file(it: kind | None):
+        return it
+
+    asking = await Workflow("ask").await_human("it", schema=kind).run()
+    filing = await Workflow("filing").step(lambda: file(None)).run()
+
+    with pytest.raises(RunFailed, match="not of its declared type"):
+        await Workflow("flow").step(decide).run()
+    with pytest.raises(AnswerRefused):
+        await asking.resume(value)
+    with pytest.raises(AnswerRefused):
+        await filing.approve(arguments={"it": value})
+
+
+async def test_from_attributes_still_reads_an_object_that_is_no_record():
+    def load() -> Checked:
+        return SimpleNamespace(reason="a")
+
+    assert (await Workflow("flow").step(load).run()).output == Checked(reason="a")

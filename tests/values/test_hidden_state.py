@@ -1,0 +1,187 @@
+"""What a record holds and does not show is kept, made again or refused, and never leaked."""
+
+import io
+import logging
+import os
+import threading
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cached_property
+from itertools import count
+from typing import Annotated, Any
+
+import pytest
+from pydantic import BaseModel, Field, PrivateAttr, SecretStr, model_validator
+
+from tenuto import Agent, RunFailed, Workflow, configure, tool
+from tests.values.test_round_trips import BERLIN
+
+SECRET = "hunter2hunter2"
+
+
+async def saved(value):
+    flow = Workflow("flow").step(lambda: value, name="make")
+    return (await flow.load((await flow.run()).id)).output
+
+
+class Ledger:
+    def __init__(self):
+        self.lines = []
+
+
+class Cart(BaseModel):
+    at: datetime = datetime(2027, 1, 1, tzinfo=BERLIN)
+    _ledger: Ledger = PrivateAttr(default_factory=Ledger)
+    _text: io.StringIO = PrivateAttr(default_factory=io.StringIO)
+
+
+@dataclass
+class Basket:
+    at: datetime = datetime(2027, 1, 1, tzinfo=BERLIN)
+    n: int = 1
+
+    def __post_init__(self):
+        self.n *= 2
+        self._ledger, self._text = Ledger(), io.StringIO()
+        self.done, self.log = threading.Event(), logging.getLogger("basket")
+
+
+@pytest.mark.parametrize("kind", [Cart, Basket])
+async def test_a_helper_is_made_again_unless_its_state_would_be_lost(kind):
+    untouched, listed, written = kind(), kind(), kind()
+    listed._ledger.lines.append(39)
+    written._text.write("39")
+
+    copy = await saved(untouched)
+    assert (copy._ledger.lines, copy.at.tzinfo, repr(copy)) == ([], BERLIN, repr(untouched))
+    with pytest.raises(RunFailed, match=r"\[0\]\._ledger is a Ledger\. .* a dataclass"):
+        await saved([listed])
+    with pytest.raises(RunFailed, match=r"cart\._text is a StringIO"):
+        await saved({"cart": written})
+
+
+async def test_a_retry_does_not_use_a_tool_s_result_without_its_state():
+    @tool
+    def fill():
+        cart = Cart()
+        cart._ledger.lines.append(39)
+        return cart
+
+    with pytest.raises(RunFailed) as failed:
+        await Workflow("flow").step(lambda: fill()).run()
+
+    assert [wait.kind for wait in (await failed.value.run.retry()).waits] == ["outcome"]
+
+
+class Task(BaseModel):
+    n: int
+    _plan: Any = None
+
+
+class Plan(BaseModel):
+    tasks: list[Task]
+
+    @model_validator(mode="after")
+    def link(self):
+        for task in self.tasks:
+            task._plan = self
+        self._first = self.tasks[0]
+        return self
+
+    _first: Any = None
+
+
+async def test_a_private_link_leads_to_the_same_object():
+    original = Plan(tasks=[{"n": 1}, {"n": 2}])
+
+    plan, tasks = await saved(original), await saved(original.tasks)
+
+    assert all(task._plan is plan for task in plan.tasks)
+    assert plan._first is plan.tasks[0]
+    assert list(map(id, tasks[1]._plan.tasks)) == list(map(id, tasks))
+
+
+numbers = count()
+
+
+class Ticket(BaseModel):
+    @cached_property
+    def number(self):
+        return next(numbers)
+
+    @cached_property
+    def lock(self):
+        return threading.Lock()
+
+
+async def test_a_cached_property_keeps_its_value():
+    computed, assigned = Ticket(), Ticket()
+    assigned.number = -1
+    with computed.lock:
+        number = computed.number
+
+    assert [ticket.number for ticket in await saved([computed, assigned])] == [number, -1]
+
+
+async def test_reading_a_cached_property_does_not_make_an_input_another():
+    flow, ticket = Workflow("flow").step(lambda: next(numbers)), Ticket()
+    first = await flow.run(ticket, id="once")
+    _ = ticket.number
+
+    assert (await flow.run(ticket, id="once")).output == first.output
+
+
+class Login(BaseModel):
+    user: str = "ana"
+    password: str = Field("", exclude=True)
+    options: dict = Field({}, exclude=True)
+    _api_key: str = PrivateAttr(default_factory=lambda: os.environ.get("SHOP_LOGIN", ""))
+
+
+@dataclass
+class Account:
+    password: Annotated[str, Field(exclude=True)]
+
+
+def with_key(login):
+    login._api_key = SECRET
+    return login
+
+
+@pytest.mark.parametrize(
+    ("value", "field"),
+    [
+        (Login(password=SECRET), "password"),
+        (with_key(Login()), "_api_key"),
+        (Login(options={"headers": {"Authorization": SECRET}}), "options.headers.Authorization"),
+        (Account(SECRET), "password"),
+    ],
+    ids=["excluded", "private", "nested", "dataclass"],
+)
+async def test_a_hidden_password_is_refused(value, field):
+    with pytest.raises(RunFailed, match=f"saved: {field} is a secret.*in deps"):
+        await saved(value)
+
+
+@pytest.mark.sqlite_only
+async def test_a_hidden_password_that_need_not_be_stored_is_used_and_not_stored(
+    fake, monkeypatch, tmp_path
+):
+    class Asker(BaseModel):
+        key: SecretStr = Field(exclude=True)
+
+    @tool
+    def length(login: Login) -> int:
+        return len(login.password)
+
+    (folder := tmp_path / "data").mkdir()
+    configure(database_url=f"sqlite:///{folder}/runs.db")
+    monkeypatch.setenv("SHOP_LOGIN", SECRET)
+    fake("writer", "Done.")
+
+    assert (await saved(Login(user="visible")))._api_key == SECRET
+    assert (await Agent("writer").run(Asker(key=SECRET))).output == "Done."
+    assert (await Workflow("call").step(lambda: length(Login(password=SECRET))).run()).output == 14
+    written = b"".join(file.read_bytes() for file in folder.glob("runs.db*"))
+    assert b"visible" in written
+    assert SECRET.encode() not in written
