@@ -10,7 +10,7 @@ import sqlite3
 import sys
 from decimal import Decimal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, SecretStr
 
 from tenuto import Agent, Workflow, configure, tool
 from tenuto.journal.database import close_all
@@ -46,7 +46,7 @@ async def transfer(amount: Decimal) -> Ruling:
 
 
 async def settle(claim: Pay) -> list:
-    letter = await clerk.run("Write to them.", deps="acme")
+    letter = await clerk.run({"days": range(3), "pin": SecretStr("1234")}, deps="acme")
     filing = await clerk.run("File it.", detach=True)
     return [letter.output, filing.output, await transfer(claim.amount)]
 
