@@ -118,8 +118,9 @@ async def record_return(run_id: str) -> None:
 
     async def record(scope: Scope) -> None:
         if can_nest(scope) and not scope.nested.halt:
-            scope.nested.counts[run_id] += 1
-            step = f"returned-{digest(run_id)[:12]}-{scope.nested.counts[run_id]}"
+            returns = scope.nested.replay.returns
+            returns[run_id] += 1
+            step = f"returned-{digest(run_id)[:12]}-{returns[run_id]}"
             await call_nested(scope, Decision("returned", nothing), run_id, step)
 
     async def nothing(_: Scope) -> None:

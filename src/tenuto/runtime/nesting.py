@@ -85,7 +85,7 @@ async def _call(
     step: str | None,
     inherited: dict[str, Any],
 ) -> Node:
-    nested, matcher = scope.nested, scope.nested.matcher
+    nested, matcher = scope.nested, scope.nested.replay.matcher
     is_alone = nested.is_alone()
     call = None if step else _identify(scope, runnable, definition, input, inherited)
     if call:
@@ -106,7 +106,7 @@ async def _call(
     async def find() -> str:
         if known or not call:
             return known or ""
-        was_edited = cache(lambda: nested.was_edited(definition))
+        was_edited = cache(lambda: nested.replay.was_edited(definition))
         return await matcher.find_or_add(
             call, is_alone=is_alone, was_edited=was_edited, check=nested.check_halt
         )
@@ -128,7 +128,7 @@ async def _call(
         finally:
             if call and "deps" in inherited:
                 now = traits.of_deps(inherited["deps"]).digests
-                nested.note_changing(traits.differing(call.digests, now))
+                nested.replay.note_changing(traits.differing(call.digests, now))
         return scope.tree.attempts(path)[-1]
 
     return await nested.run(find, enter)
@@ -144,7 +144,7 @@ def _identify(
         shared = sorted(budget.name or "" for budget in caps.shared)
         own.digests["shared budgets"] = traits.digests_of(str(shared))
         own.digests["budget"] = traits.loosened(f"{caps.usd},{caps.calls}")
-    return identity.identify(runnable, input, own, deps, scope.nested.traits_of(definition))
+    return identity.identify(runnable, input, own, deps, scope.nested.replay.traits_of(definition))
 
 
 def _plain_hash(input: Any) -> str:
