@@ -338,3 +338,16 @@ async def test_from_attributes_still_reads_an_object_that_is_no_record():
         return SimpleNamespace(reason="a")
 
     assert (await Workflow("flow").step(load).run()).output == Checked(reason="a")
+
+
+@pytest.mark.parametrize("container", [list, tuple])
+@pytest.mark.parametrize("items", [[], [Deny(reason="late")]])
+async def test_a_list_and_a_tuple_of_one_type_each_stay_what_they_are(container, items):
+    decision = Approve | Deny
+    review = Workflow("review").await_human(
+        "all", schema=list[list[decision] | tuple[decision, ...]]
+    )
+
+    run = await (await review.run()).resume([container(items)])
+
+    assert run.output == [container(items)]

@@ -314,6 +314,8 @@ class _Picker:
                 errors.append(error)
         if not fits:
             raise min(errors, key=ValidationError.error_count)
+        if type(data) in (list, tuple):  # Of a list and a tuple, it is the one that it came as.
+            fits = {name: fit for name, fit in fits.items() if type(fit) is type(data)} or fits
         first, *others = fits.values()
         if any(difference(first, other) is not None for other in others):
             raise ValueError(
