@@ -7,7 +7,7 @@ import threading
 from collections import Counter
 from collections.abc import Iterator
 from contextvars import ContextVar, copy_context
-from dataclasses import dataclass, field, make_dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -18,9 +18,24 @@ from tests.generated.provider import Turn, question
 from tests.generated.values import Caller, digest, make, pick
 from tests.generated.world import Effect, Sight, World
 
-Attempt = make_dataclass("Attempt", ["draft", "review", "score", "satisfied"])
-Speech = make_dataclass("Speech", ["round", "speaker", "content"])
-Transcript = type("Transcript", (tuple,), {})
+
+@dataclass
+class Attempt:
+    draft: Any
+    review: Any
+    score: float
+    satisfied: bool
+
+
+@dataclass
+class Speech:
+    round: int
+    speaker: str
+    content: Any
+
+
+class Transcript(tuple):
+    pass
 
 
 @dataclass

@@ -50,6 +50,26 @@ _BLOCKING = {
             thread.join()
         if errors:
             raise errors[0]""",
+    "queue": """
+        got, errors, jobs = [None] * 3, [], Queue()
+        def work(_):
+            while (n := jobs.get()) is not None:
+                try:
+                    got[n] = one(n)
+                except Exception as error:
+                    errors.append(error)
+                jobs.task_done()
+        for n in range(2):
+            Thread(target=work, args=[n]).start()
+        for n in range(3):
+            jobs.put(n)
+        try:
+            jobs.join()
+        finally:
+            jobs.put(None)
+            jobs.put(None)
+        if errors:
+            raise errors[0]""",
     "pool_map": """
         with ThreadPoolExecutor(2) as pool:
             got = list(pool.map(one, range(3)))""",

@@ -4,6 +4,7 @@ import asyncio
 import concurrent.futures
 import os
 import pickle
+import queue
 import secrets
 import signal
 import threading
@@ -90,6 +91,7 @@ class World:
             "decline": decline,
             "finished": finished,
             "asyncio": asyncio,
+            "Queue": queue.Queue,
             "Thread": threading.Thread,
             "ThreadPoolExecutor": concurrent.futures.ThreadPoolExecutor,
             "as_completed": concurrent.futures.as_completed,
