@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 from dataclasses import replace
+from uuid import uuid4
 
 import pytest
 
@@ -277,6 +278,35 @@ async def test_a_run_waits_for_the_tools_that_only_its_sender_is_given(fake):
         await asyncio.create_task(as_a_clerk(agent.start("refund")))
 
     assert (await as_a_clerk(agent.run(id=run.id))).output == "refunded as None"
+
+
+class Client:
+    def __init__(self, token):
+        self.client_id, self._token = uuid4().hex, token
+
+    def delete(self) -> str:
+        return f"with {self._token}"
+
+
+async def test_an_approver_lends_no_key_inside_a_tool(fake):
+    agent = Agent("support", tools=lambda: [tool(approval=True)(Client(ROLE.get()).delete)])
+    fake(agent, obey)
+    ROLE.set("ana's key")
+    run = await agent.run("delete")
+
+    ROLE.set("the admin's key")
+    with pytest.warns(NotContinued):
+        await run.approve()
+    ROLE.set("ana's key")
+
+    assert (await agent.run(id=run.id)).output == "with ana's key"
+
+
+async def test_tools_that_are_new_each_time_belong_to_nobody(fake):
+    agent = Agent("support", tools=lambda: [tool(approval=True)(Client("a key").delete)])
+    fake(agent, obey)
+
+    assert (await (await agent.run("delete")).approve()).output == "with a key"
 
 
 class Hide(Middleware):

@@ -7,12 +7,16 @@ import sys
 import tempfile
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, field
 from datetime import datetime
+from unittest.mock import Mock
 from uuid import uuid4
 
 import pytest
+from sqlalchemy import create_engine
+from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
 
 from tenuto import (
     Agent,
@@ -233,11 +237,32 @@ class Row:
         vars(self).update(columns)
 
 
+class Base(DeclarativeBase):
+    pass
+
+
+class User(Base):
+    __tablename__ = "users"
+    id: Mapped[int] = mapped_column(primary_key=True)
+
+
+def expired_row(id):
+    engine = create_engine("sqlite://")
+    Base.metadata.create_all(engine)
+    with Session(engine) as session:
+        session.add(user := User(id=id))
+        session.commit()
+    engine.dispose()
+    return user
+
+
 @pytest.mark.parametrize(
     "deps_of",
     [
         lambda n: Row(user=Row(name=f"user {n}")),
         lambda n: Row(account_number=n),
+        lambda n: Row(user=expired_row(n)),
+        lambda n: Row(shares={"ann": n, "bob": 1 - n}),
         lambda n: Row(limit=n / 10),
         lambda n: Row(grants=[f"area {n}"]),
         lambda n: Row(api_key=f"key {n}"),
@@ -286,6 +311,60 @@ async def test_one_deps_object_that_the_code_changes_is_another_caller_each_time
     tenants.reverse()
 
     assert (await run.approve()).output == {"acme": "acme", "globex": "globex"}
+
+
+async def test_a_row_is_the_same_caller_when_its_other_columns_change(fake):
+    model, user = fake(writer, "Text."), Row(id=7, last_login="Monday", account_balance=100)
+
+    async def work():
+        return await gate(about=[(await writer.run("a", deps=Row(user=user))).output])
+
+    await flow(work).run(id="r", deps=user)
+    user = Row(id=7, last_login="Tuesday", account_balance=50)
+    run = await flow(work).run(id="r", deps=user)
+
+    assert ((await run.approve()).output, len(model.requests)) == (["Text."], 1)
+
+
+async def test_an_agent_whose_tool_changes_its_own_object_is_the_same_agent(fake):
+    class Shell:
+        cwd = None
+
+        def cd(self) -> None:
+            self.cwd = "/srv"
+
+    shell = Shell()
+    shell.cwd = "/"
+    model = fake("operator", call("cd"), "Done.")
+
+    async def work():
+        return await gate(about=[(await Agent("operator", tools=[shell.cd]).run("Go.")).output])
+
+    run = await flow(work).run()
+
+    assert ((await run.approve()).output, len(model.requests)) == (["Done."], 2)
+
+
+class Unbound:
+    __slots__ = ()
+
+    def __getattribute__(self, name):
+        raise RuntimeError("There is no request.")
+
+
+@pytest.mark.parametrize(
+    "make", [Unbound, lambda: weakref.proxy(Row()), lambda: Mock(spec=str)], ids=lambda _: ""
+)
+async def test_deps_that_cannot_be_looked_into_are_passed_on(fake, make):
+    fake(writer, lambda request: "Text.")
+
+    async def work():
+        said = [await writer.run("a", deps=make()), await writer.run("b", deps=Row(user=make()))]
+        return await gate(about=[run.output for run in said])
+
+    run = await flow(work).run(deps=make())
+
+    assert (await run.approve()).output == ["Text.", "Text."]
 
 
 async def test_what_is_new_on_every_try_does_not_hide_a_call(fake):

@@ -223,8 +223,8 @@ async def test_a_long_lived_thread_that_a_step_started_begins_runs_later(fake, w
 class Worker:
     """An application's thread, which its first user starts."""
 
-    def __init__(self, agent):
-        self._agent, self._jobs, self._thread = agent, queue.Queue(), None
+    def __init__(self, agent, jobs):
+        self._agent, self._jobs, self._thread = agent, jobs, None
 
     def ask(self):
         if self._thread is None:
@@ -235,13 +235,26 @@ class Worker:
 
     def _serve(self):
         while future := self._jobs.get():
-            future.set_result(self._agent.run_sync("Who?").output)
+            if future.running():
+                future.set_result(self._agent.run_sync("Who?").output)
+            else:  # It puts each job back once, as a worker does to try one again.
+                future.set_running_or_notify_cancel()
+                self._jobs.put(future)
 
 
-async def test_a_job_on_a_shared_thread_belongs_to_whoever_queued_it(fake):
+class OwnQueue(queue.Queue):
+    def _put(self, item):
+        self.queue.appendleft(item)
+
+    def _get(self):
+        return self.queue.pop()
+
+
+@pytest.mark.parametrize("jobs", [queue.Queue, OwnQueue])
+async def test_a_job_on_a_shared_thread_belongs_to_whoever_queued_it(fake, jobs):
     clerk = Agent("clerk", instructions=lambda ctx: f"For {ctx.deps}")
     model = fake(clerk, lambda request: request.instructions)
-    worker, may_end = Worker(clerk), threading.Event()
+    worker, may_end = Worker(clerk, jobs()), threading.Event()
 
     def admins_work():
         said = worker.ask()

@@ -351,3 +351,20 @@ async def test_a_list_and_a_tuple_of_one_type_each_stay_what_they_are(container,
     run = await (await review.run()).resume([container(items)])
 
     assert run.output == [container(items)]
+
+
+@dataclass(frozen=True)
+class Credit:
+    amount: int
+
+
+@dataclass(frozen=True)
+class Debit:
+    amount: int
+
+
+async def test_a_set_of_members_that_look_alike_answers_a_nested_wait():
+    entries = Workflow("entries").await_human("all", schema=frozenset[Credit | Debit])
+    run = await Workflow("outer").step(lambda: entries.run_sync().output, name="ask").run()
+
+    assert (await run.resume({Credit(1), Debit(1)})).output == {Credit(1), Debit(1)}

@@ -29,10 +29,11 @@ from tenuto.runtime.blocking import in_thread
 from tenuto.runtime.context import Context
 from tenuto.runtime.definition import Definition
 from tenuto.runtime.hooks import Hook
+from tenuto.runtime.identity import Stateful
 from tenuto.runtime.interception import intercepted
 from tenuto.runtime.scope import Scope
 from tenuto.settings import settings
-from tenuto.values import Saved, as_text, clean_text, in_order, jsonable, traits
+from tenuto.values import Saved, as_text, clean_text, in_order, jsonable
 from tenuto.values.classes import type_text
 
 T = TypeVar("T", default=str, covariant=True)
@@ -129,16 +130,16 @@ class Agent(Definition[T]):
         tools = (call.tool for call in self.toolbox.calls.values())
         output = self.output_codec.annotation
         limits = f"{self.max_steps} {self.max_tokens} {type_text(output)}"
-        layers = [traits.of_deps(layer) for layer in self.middleware]
+        layers = map(Stateful, self.middleware)
         own = self.instructions, self.make_deps, limits, [output, self.toolbox.toolsets]
         return *own, *map(_traits_of_model, self.model), *layers, *tools
 
-    def listed_parts(self) -> tuple[Any, ...] | None:
+    def listed_parts(self) -> Mapping[str, Any] | None:
         if not self.toolbox.is_lazy:
             return None
-        tools = (call.tool for call in self.toolbox.calls.values())
-        listed = (tool.name if isinstance(tool, Delegate) else tool for tool in tools)
-        return self.name, *listed, *(toolset.name for toolset in self.toolbox.toolsets)
+        tools = {name: call.tool for name, call in self.toolbox.calls.items()}
+        listed = {name: () if isinstance(tool, Delegate) else tool for name, tool in tools.items()}
+        return listed | {toolset.name: Stateful(toolset) for toolset in self.toolbox.toolsets}
 
     def has_hidden_part(self, name: str) -> bool:
         return any(name.startswith(f"{toolset.name}_") for toolset in self.toolbox.toolsets)

@@ -31,8 +31,8 @@ class Options(TypedDict, total=False):
     """It was given a `Model` object, which like deps is not stored."""
     caller: dict[str, str]
     """Digests of the fields in its deps that say who began it."""
-    tools: str
-    """A digest of the tools that `tools=` functions gave its caller, and would not give anyone."""
+    tools: dict[str, str]
+    """Digests of the tools that `tools=` functions gave its caller, and would not give anyone."""
     definition: list[str]
     """For a message, its agent's token and digest, since another sender's may share its name."""
     sender_left: bool

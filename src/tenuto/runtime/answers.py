@@ -85,12 +85,14 @@ def check_answer(snapshot: Snapshot, definition: Runnable | None, wait: Node, va
 
 
 def _check_schema(wait: Node, value: Any) -> None:
-    from jsonschema import Draft202012Validator
+    from jsonschema import Draft202012Validator, validators
     from jsonschema.exceptions import best_match
     from referencing import Registry
 
+    # Two members of a set may look alike as JSON.
+    checker = validators.extend(Draft202012Validator, {"uniqueItems": lambda *_: None})  # type: ignore[no-untyped-call]
     # An empty registry, so that a `$ref` is never fetched.
-    validator = Draft202012Validator(wait.noted("schema") or {}, registry=Registry())
+    validator = checker(wait.noted("schema") or {}, registry=Registry())
     if error := best_match(validator.iter_errors(value)):
         problem = f"{'.'.join(map(str, error.absolute_path))}: {error.message:.300}"
         raise misfit(wait.name, problem.removeprefix(": "))

@@ -5,12 +5,17 @@ from contextvars import Context, copy_context
 from tenuto.journal.runs import RunRecord
 from tenuto.runtime import identity
 from tenuto.runtime.runnable import Runnable, reachable
+from tenuto.values.traits import differing, digests_of
 
 
-def own_tools(definition: Runnable) -> str | None:
-    """A digest of the tools that are listed here, unless anybody would be given the same."""
-    mine = _listed(definition)
-    return mine if mine and _differ(mine, Context().run(_listed, definition)) else None
+def own_tools(definition: Runnable) -> dict[str, str]:
+    """Digests of what is listed here, and would not be for just anybody."""
+    if not (mine := _listed(definition)):
+        return {}
+    anybodys = Context().run(_listed, definition)
+    own = {*differing(mine, anybodys), *(mine.keys() - anybodys.keys())}
+    own -= set(differing(mine, _listed(definition)) if own else ())  # It is new each time.
+    return {name: mine[name] for name in sorted(own)}
 
 
 def context_for(definition: Runnable, run: RunRecord) -> Context | None:
@@ -18,13 +23,19 @@ def context_for(definition: Runnable, run: RunRecord) -> Context | None:
     mine, wanted = own_tools(definition), run.options.get("tools")
     if wanted is None:
         return Context() if mine else copy_context()
-    return copy_context() if mine and not _differ(mine, wanted) else None
+    is_same = mine.keys() == wanted.keys() and not differing(wanted, mine)
+    return copy_context() if is_same else None
 
 
-def _listed(definition: Runnable) -> str:
-    lists = tuple(filter(None, (each.listed_parts() for each in reachable(definition))))
-    return identity.traits_of(lists).digests[identity.DEFINITION] if lists else ""
-
-
-def _differ(mine: str, theirs: str) -> bool:
-    return set(mine.split()).isdisjoint(theirs.split())
+def _listed(definition: Runnable) -> dict[str, str]:
+    """The names that each function lists, and the texts and keys that each of those tools holds."""
+    found = {}
+    for owner in reachable(definition):
+        if (listed := owner.listed_parts()) is None:
+            continue
+        found[owner.name] = digests_of(" ".join(sorted(listed)))
+        for name, tool in listed.items():
+            held = [part for part in identity.parts_of(tool) if part.is_firm is not None]
+            for number, part in enumerate(held):
+                found[f"{owner.name}/{name}/{part.path or number}"] = digests_of(str(part.value))
+    return found

@@ -12,16 +12,23 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 from types import FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from tenuto.journal.blobs import digest
 from tenuto.runtime.runnable import Runnable
 from tenuto.values import traits
-from tenuto.values.traits import NAMES, Traits
+from tenuto.values.traits import NAMES, Part, Traits, is_a
 
 INPUT, DEFINITION = "input", "definition"
 _DEEPEST = 12
+
+
+class Stateful(NamedTuple):
+    """Among a definition's traits, an object that may change as it is used."""
+
+    owner: Any
 
 
 @dataclass(frozen=True)
@@ -49,16 +56,23 @@ def identify(runnable: Runnable, input: Any, *more: Traits) -> Identity:
     for each in more:
         digests |= each.digests
         others += each.others
-    context = {k: v for k, v in contextvars.copy_context().items() if isinstance(v, NAMES)}
+    context = {k: v for k, v in contextvars.copy_context().items() if is_a(v, NAMES)}
     return Identity(runnable.name, digests, others, context)
 
 
 def traits_of(definition: Any) -> Traits:
     """Of an agent, workflow or tool: its texts, its models, and what its functions close over."""
-    parts = list(_parts(definition, {}, 0))
-    text = "\n".join(str(part) for is_firm, part in parts if is_firm)
-    others = [part for is_firm, part in parts if not is_firm]
-    return Traits({DEFINITION: traits.digests_of(text)}, others)
+    parts = parts_of(definition)
+    firm, loose = ([str(p.value) for p in parts if p.is_firm is tier] for tier in (True, False))
+    digests = {
+        DEFINITION: traits.digests_of("\n".join(firm)),
+        "state": traits.loosened(digest(ascii(loose))[:8]),
+    }
+    return Traits(digests, [part.value for part in parts if not part.is_firm])
+
+
+def parts_of(definition: Any) -> list[Part]:
+    return list(_parts(definition, {}, 0))
 
 
 def is_in_a_variable(runnable: Runnable, code: Callable[..., Any] | None = None) -> bool:
@@ -67,11 +81,21 @@ def is_in_a_variable(runnable: Runnable, code: Callable[..., Any] | None = None)
     Then it is the only one of its kind. One that is built on the spot, or taken from a collection,
     may have namesakes that differ from it.
     """
-    modules = [each for each in list(sys.modules.values()) if type(each) is ModuleType]
-    outside = [value for _, value in _closure_of(getattr(code, "__func__", code))]
-    owners = [*modules, *outside, getattr(code, "__self__", None)]
-    held = (value for owner in owners for value in list(getattr(owner, "__dict__", {}).values()))
-    return any(value is runnable for value in (*outside, *held))
+    function = getattr(code, "__func__", code)
+    outside = [value for _, value in _closure_of(function)]
+    owners = [
+        *list(sys.modules.values()),
+        *list(getattr(function, "__globals__", {}).values()),
+        *outside,
+        getattr(code, "__self__", None),
+    ]
+    return any(value is runnable for value in chain(outside, *map(_attributes, owners)))
+
+
+def _attributes(owner: Any) -> list[Any]:
+    with suppress(AttributeError):  # Asked in this way, no proxy or lazy module runs any code.
+        return list(object.__getattribute__(owner, "__dict__").values())
+    return []
 
 
 def source_of(code: Callable[..., Any] | None) -> str | None:
@@ -86,44 +110,47 @@ def _source_of(module: ModuleType | None) -> str | None:
     return None
 
 
-def _parts(value: Any, seen: dict[int, Any], depth: int) -> Iterator[tuple[bool | None, Any]]:
-    """Each part comes with whether it is the same in every process."""
+def _parts(value: Any, seen: dict[int, Any], depth: int) -> Iterator[Part]:
     if id(value) in seen:
         return
-    if isinstance(value, Runnable | FunctionType):  # Agents may name each other.
+    if is_a(value, Runnable | FunctionType):  # Agents may name each other.
         seen[id(value)] = value
     below: Any = ()
-    if isinstance(value, NAMES) or depth > _DEEPEST:
-        yield isinstance(value, NAMES), value
-    elif hasattr(type(value), "traits") and not isinstance(value, type):
+    if is_a(value, NAMES):
+        yield Part("", True, value)
+    elif depth > _DEEPEST:
+        yield Part("", None, value)
+    elif _has_traits(type(value)):
         below = value.traits()
     elif type(value) is tuple:
         below = value
     elif type(value) is FunctionType:
         below = value.__code__, value.__defaults__
         for name, content in _closure_of(value):
-            yield from _held(content, name)
+            yield Part(name, None, content)
+            yield from (part for part in _held(content, name) if part.is_firm is not None)
     elif type(value) is MethodType:
-        below = value.__func__, traits.of_deps(value.__self__)
+        below = value.__func__, Stateful(value.__self__)
     elif type(value) is functools.partial:
-        below = (value.func,)
-        for name, content in (*(("", each) for each in value.args), *value.keywords.items()):
-            yield from _held(content, name)
-    elif type(value) is Traits:
-        digests = value.digests
-        yield from ((True, digests[name]) for name in digests if not traits.is_loose(name, digests))
-        yield from ((False, other) for other in value.others)
+        below = value.func, *map(Stateful, (*value.args, *value.keywords.values()))
+    elif type(value) is Stateful:
+        yield from _held(value.owner, "self")
     else:
-        yield False, value
+        yield Part("", None, value)
     for part in below:
         yield from _parts(part, seen, depth + 1)
 
 
-def _held(content: Any, name: str) -> Iterator[tuple[bool | None, Any]]:
-    """An object that a function closes over may be changed by it, so only its names count."""
-    yield False, content
-    if not isinstance(content, Runnable):
-        yield from (part for part in traits.parts_of(content, name) if part[0])
+def _has_traits(kind: type) -> bool:
+    return any(b.__module__.startswith("tenuto.") and "traits" in vars(b) for b in kind.__mro__)
+
+
+def _held(content: Any, name: str) -> Iterator[Part]:
+    """Of an object that a function works on, the lists and numbers are only compared in memory."""
+    is_opaque = is_a(content, Runnable)
+    for part in [Part(name, None, content)] if is_opaque else traits.parts_of(content, name):
+        is_text = is_a(part.value, (*NAMES, traits.Secret))
+        yield part if part.is_firm or is_text else part._replace(is_firm=None)
 
 
 def _closure_of(function: Any) -> Iterator[tuple[str, Any]]:

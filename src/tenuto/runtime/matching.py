@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable
+from itertools import chain
 
 from tenuto.errors import InputError
 from tenuto.journal.nodes import Node
@@ -18,6 +19,8 @@ _ADVICE = (
     "Code around a nested call runs again on replay: compute what varies in a tool or an earlier "
     "step, or name the call with step="
 )
+
+_POLL_SECONDS = 0.02
 
 _Key = tuple[str, frozenset[tuple[str, str]]]
 
@@ -36,10 +39,11 @@ class Matcher:
         self.has_plain_calls = False
         """Whether some were saved with no identity, and go by their plain input alone."""
         self._parent = parent
-        self._optional = optional
         self._numbers: Counter[str] = Counter()
-        self._unclaimed = defaultdict[str, dict[Node, None]](dict)
+        self._due = defaultdict[str, dict[Node, None]](dict)
+        """By name, the saved calls that the code has yet to make again."""
         self._by_key = defaultdict[_Key, list[Node]](list)
+        self._by_caller = defaultdict[_Key, list[Node]](list)
         self._by_input = defaultdict[tuple[str, str], list[Node]](list)
         self._first_of: dict[_Key, Identity] = {}
         self._lent: dict[_Key, str] = {}
@@ -48,7 +52,9 @@ class Matcher:
             name, _, number = call.segment.partition(NESTED)
             if name:
                 self._numbers[name] = max(self._numbers[name], int(number))
-                self._unclaimed[name][call] = None
+                if call.path not in optional:
+                    self._due[name][call] = None
+                self._by_caller[_caller_key(name, _digests(call))].append(call)
                 self._by_key[_key(name, _digests(call))].append(call)
                 for input in _digests(call).get(INPUT, "").split():
                     self._by_input[name, input].append(call)
@@ -100,18 +106,19 @@ class Matcher:
             was_edited: Whether a change in its definition comes from a deploy.
             check: Raises if the walk is to go no further.
         """
+        near, due = self._near(call, was_edited), self._due[call.name]
         left, give_up = 0, 0.0
-        while missing := [n for n in self._unclaimed[call.name] if self._is_due(n)]:
+        while due:
             check()
-            if len(missing) != left:
-                left, give_up = len(missing), time.monotonic() + settings().match_seconds
+            if len(due) != left:
+                left, give_up = len(due), time.monotonic() + settings().match_seconds
             is_late = time.monotonic() > give_up
-            if path := self._adopt(call, was_edited, has_waited=is_alone or is_late):
+            if path := self._adopt(call, near, has_waited=is_alone or is_late):
                 return path
             if is_late:
-                raise Changed(self._mismatch(call, missing))
-            await asyncio.sleep(0.01)
-        if path := self._adopt(call, was_edited, has_waited=is_alone):
+                raise Changed(self._mismatch(call))
+            await asyncio.sleep(_POLL_SECONDS)
+        if path := self._adopt(call, near, has_waited=is_alone):
             return path
         check()
         self._numbers[call.name] += 1
@@ -120,27 +127,33 @@ class Matcher:
         return path
 
     def _is_due(self, call: Node) -> bool:
-        return call.path not in self._optional
+        return call in self._due[call.name]
 
     def _with_input(self, call: Identity) -> list[Node]:
+        """Those of the very same caller, if there are any, which spares comparing with them all."""
+        same = self._by_caller.get(_caller_key(call.name, call.digests))
         found = (self._by_input.get((call.name, each), ()) for each in call.digests[INPUT].split())
-        return [node for nodes in found for node in nodes if node.path not in self.claimed]
+        return [node for node in same or chain(*found) if node.path not in self.claimed]
 
     def _differences(self, saved: Node, call: Identity) -> list[str]:
         changing = self._parent.noted("changing") or ()
         return [name for name in differing(_digests(saved), call.digests) if name not in changing]
 
-    def _adopt(
-        self, call: Identity, was_edited: Callable[[], bool], *, has_waited: bool
-    ) -> str | None:
-        """The one saved call that differs only in loose data, or by an edit to its definition."""
+    def _near(self, call: Identity, was_edited: Callable[[], bool]) -> dict[Node, list[str]]:
+        """The saved calls that differ only in loose data, or by an edit to their definition."""
 
         def is_excused(saved: Node, name: str) -> bool:
             return was_edited() if name == DEFINITION else is_loose(name, _digests(saved), digests)
 
         digests = call.digests
         every = {saved: self._differences(saved, call) for saved in self._with_input(call)}
-        near = {n: names for n, names in every.items() if all(is_excused(n, x) for x in names)}
+        return {n: names for n, names in every.items() if all(is_excused(n, x) for x in names)}
+
+    def _adopt(
+        self, call: Identity, near: dict[Node, list[str]], *, has_waited: bool
+    ) -> str | None:
+        """The nearest of them, if there is just one such."""
+        near = {saved: names for saved, names in near.items() if saved.path not in self.claimed}
         fewest = min(map(len, near.values()), default=0)
         nearest = [saved for saved, names in near.items() if len(names) == fewest]
         versions = {tuple(_digests(saved)[name] for name in near[saved]) for saved in nearest}
@@ -157,19 +170,24 @@ class Matcher:
 
     def _claim_first(self, calls: Iterable[Node]) -> str | None:
         if call := next((each for each in calls if each.path not in self.claimed), None):
-            del self._unclaimed[call.name][call]
+            self._due[call.name].pop(call, None)
             self.claimed.add(call.path)
         return call.path if call else None
 
-    def _mismatch(self, call: Identity, missing: list[Node]) -> str:
+    def _mismatch(self, call: Identity) -> str:
         saved = next(filter(self._is_due, self._with_input(call)), None)
         other = " and ".join(self._differences(saved, call)) if saved else INPUT
-        path = (saved or missing[0]).path
+        path = (saved or next(iter(self._due[call.name]))).path
         return f"{path!r} was called with other {other} than it is now. {_ADVICE}"
 
 
 def _digests(call: Node) -> Digests:
     return call.noted("identity") or {"plain": call.input.hash if call.input else ""}
+
+
+def _caller_key(name: str, digests: Digests) -> _Key:
+    firm = {k: v for k, v in digests.items() if k != DEFINITION and not is_loose(k, digests)}
+    return _key(name, firm)
 
 
 def _key(name: str, digests: Digests) -> _Key:

@@ -96,7 +96,7 @@ def install() -> None:
             process._tenuto_parent = parent
         return apart(original, process)
 
-    def apart(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def apart(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with current_scope.hidden():
             return original(*args, **kwargs)
 

@@ -6,10 +6,9 @@ belongs to the run that queued it, or to none.
 
 import functools
 import threading
-from collections import defaultdict, deque
 from collections.abc import Callable
 from contextlib import suppress
-from queue import Empty, Full, LifoQueue, PriorityQueue, Queue
+from queue import Empty, Full, LifoQueue, Queue
 from typing import Any
 
 from tenuto.runtime.blocking import running_loop, this_thread
@@ -22,36 +21,32 @@ _SENDERS = "_tenuto_senders"
 
 
 class _Senders:
-    """Who put each item into one queue, since a thread of a run first took from it."""
+    """Who put each job into one queue, since a thread of a run first took from it.
+
+    Whoever also takes from a queue is returning a connection or the like, and sends no job.
+    """
 
     def __init__(self) -> None:
-        self.by_item = defaultdict[int, deque[Scope | None]](deque)
-        self.takers: set[threading.Thread] = set()
-        self.is_lent = False
-        """Its takers put items back, so it holds connections or the like, and not jobs."""
+        self.has_workers = False
+        self.takers = threading.local()
+        self._by_item: dict[int, list[Scope | None]] = {}
 
+    @property
+    def has_taken(self) -> bool:
+        return bool(vars(self.takers))
 
-def _put(original: Callable[..., Any], queue: Queue[Any], item: Any) -> Any:
-    if senders := vars(queue).get(_SENDERS):
-        senders.is_lent = senders.is_lent or threading.current_thread() in senders.takers
-        if not senders.is_lent and item is not None:
-            senders.by_item[id(item)].append(scope_to_carry())
-    return original(queue, item)
+    def add(self, item: Any) -> None:
+        member = this_thread.member
+        passes_a_job_on = _is_own_thread() and not member.has_own_job
+        if self.has_workers and item is not None and (passes_a_job_on or not self.has_taken):
+            self._by_item.setdefault(id(item), []).append(scope_to_carry())
 
-
-def _get(original: Callable[..., Any], queue: Queue[Any]) -> Any:
-    item = original(queue)
-    if senders := vars(queue).get(_SENDERS):
-        thread, known = threading.current_thread(), senders.by_item.pop(id(item), None)
-        # One item could be a loan. A daemon, or a thread that comes back for more, is a worker.
-        is_worker = (thread.daemon or thread in senders.takers) and not senders.is_lent
-        senders.takers = {each for each in senders.takers if each.is_alive()} | {thread}
-        scopes = [known.popleft()] if known else []
-        if known:
-            senders.by_item[id(item)] = known
-        if is_worker and _is_own_thread():
-            this_thread.member.work_for(*scopes)
-    return item
+    def pop(self, item: Any) -> list[Scope | None]:
+        """Its sender, in a list that is empty if it has none."""
+        known = self._by_item.pop(id(item), [])
+        if known[1:]:
+            self._by_item.setdefault(id(item), [])[:0] = known[1:]
+        return known[:1]
 
 
 def _is_own_thread() -> bool:
@@ -59,30 +54,49 @@ def _is_own_thread() -> bool:
     return bool(this_thread.member and this_thread.member.is_thread and not running_loop())
 
 
-def _take(
+def _get(
     original: Callable[..., Any],
     queue: Queue[Any],
     block: bool = True,
     timeout: float | None = None,
 ) -> Any:
-    if _is_own_thread():
-        if _SENDERS not in vars(queue) and not isinstance(queue, LifoQueue):
-            vars(queue).setdefault(_SENDERS, _Senders())
-    elif block and timeout is None and (scope := scope_to_carry()):
-        return _unless_halted(scope, functools.partial(original, queue, True, _CHECK_SECONDS))
-    return original(queue, block, timeout)
+    is_own_thread = _is_own_thread()
+    scope = scope_to_carry() if block and timeout is None and not is_own_thread else None
+    if isinstance(queue, LifoQueue):  # Pools of connections are, and queues of jobs are not.
+        return original(queue, block, timeout)
+    senders = vars(queue).get(_SENDERS) or vars(queue).setdefault(_SENDERS, _Senders())
+    # One item could be a loan. A daemon, or a thread that comes back for more, is a worker.
+    is_worker = is_own_thread and (senders.has_taken or threading.current_thread().daemon)
+    senders.has_workers |= is_own_thread
+    senders.takers.has_taken = True
+    if scope:
+        item = _unless_halted(scope, functools.partial(original, queue, True, _CHECK_SECONDS))
+    else:
+        item = original(queue, block, timeout)
+    sender = senders.pop(item)
+    if is_worker and (sender or this_thread.member.jobs is senders):
+        this_thread.member.work_for(senders, *sender)
+    return item
 
 
-def _offer(
+def _put(
     original: Callable[..., Any],
     queue: Queue[Any],
     item: Any,
     block: bool = True,
     timeout: float | None = None,
 ) -> Any:
-    if queue.maxsize > 0 and block and timeout is None and (scope := scope_to_carry()):
-        return _unless_halted(scope, functools.partial(original, queue, item, True, _CHECK_SECONDS))
-    return original(queue, item, block, timeout)
+    if senders := vars(queue).get(_SENDERS):
+        senders.add(item)
+    try:
+        if queue.maxsize > 0 and block and timeout is None and (scope := scope_to_carry()):
+            attempt = functools.partial(original, queue, item, True, _CHECK_SECONDS)
+            return _unless_halted(scope, attempt)
+        return original(queue, item, block, timeout)
+    except BaseException:
+        if senders:
+            senders.pop(item)
+        raise
 
 
 def _join(original: Callable[..., Any], queue: Queue[Any]) -> Any:
@@ -108,9 +122,6 @@ def _unless_halted(scope: Scope, attempt: Callable[[], Any]) -> Any:
 @functools.cache
 def install() -> None:
     """Wrap the queues' methods, once."""
-    for kind in Queue, PriorityQueue:
-        wrap(kind, "_put", _put)
-        wrap(kind, "_get", _get)
-    wrap(Queue, "get", _take)
-    wrap(Queue, "put", _offer)
+    wrap(Queue, "get", _get)
+    wrap(Queue, "put", _put)
     wrap(Queue, "join", _join)

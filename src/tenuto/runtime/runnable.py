@@ -65,8 +65,8 @@ class Runnable(ABC):
         """What could make it behave unlike another of its name."""
         return tuple(self.parts().values())
 
-    def listed_parts(self) -> tuple[Any, ...] | None:
-        """The traits of its parts, if a function of the user's lists them for each caller."""
+    def listed_parts(self) -> Mapping[str, Any] | None:
+        """Its parts' traits by name, if a function of the user's lists them for each caller."""
         return None
 
     async def build_deps(self, scope: Scope) -> Any:

@@ -76,7 +76,9 @@ class Member:
         self._must_finish = must_finish.get()
         self._thread: threading.Thread | None = None
         self._has_worked = False
-        self._has_own_job = True
+        self.has_own_job = True
+        self.jobs: object = None
+        """Stands for the queue from which its thread last took another's job."""
         self._is_released = False
         if is_thread:
             _threads.setdefault(_place(scope), weakref.WeakSet()).add(self)
@@ -88,17 +90,17 @@ class Member:
         because the node's next attempt will make them.
         """
         scope = current_scope.variable.get()
-        if scope is None or (self._has_own_job and scope is not self.scope):
+        if scope is None or (self.has_own_job and scope is not self.scope):
             return
         if not scope.nested.is_closed:
-            self._has_worked |= self._has_own_job
+            self._has_worked |= self.has_own_job
         elif self.is_thread and (scope.node.status == "completed" or self._is_free):
             current_scope.set(None)
             must_finish.set(False)
 
     @property
     def _is_free(self) -> bool:
-        return self._has_own_job and (self._is_released or not self._has_worked)
+        return self.has_own_job and (self._is_released or not self._has_worked)
 
     def stay_if_busy(self) -> None:
         """As its node ends. A daemon, or a thread that waits for work, may serve anybody."""
@@ -106,10 +108,10 @@ class Member:
             frame = sys._current_frames().get(thread.ident or 0)
             self._has_worked |= bool(frame and frame.f_code.co_filename != threading.__file__)
 
-    def work_for(self, *sender: Scope | None) -> None:
+    def work_for(self, jobs: object, *sender: Scope | None) -> None:
         """Its thread has taken a job from this scope or from none, or else from an unknown one."""
         scope = sender[0] if sender else self.scope
-        self._has_own_job = not sender
+        self.jobs, self.has_own_job = jobs, not sender
         current_scope.set(scope)
         must_finish.set(self._must_finish and scope is self.scope)
 

@@ -16,8 +16,11 @@ from decimal import Decimal
 from enum import Enum
 from functools import lru_cache
 from pathlib import PurePath
-from typing import Any
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple
 from uuid import UUID
+
+from pydantic import SecretStr
 
 from tenuto.redaction import is_secret_name
 from tenuto.values.classes import attributes_of, is_record
@@ -33,13 +36,15 @@ _LOOSE = "~"
 _DEEPEST = 3
 _MOST_ITEMS = 100
 _RECENT_SECONDS = 120
+_LONGEST_WITH_CLOCK = 2000
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
-_CALLER = re.compile(
-    r"\b(user|username|tenant|customer|account|org|organization|owner|team|workspace|role|admin"
-    r"|email|login|who)\b|^(id|pk|name)$"
-)
-_IDENTIFIER = re.compile(r"\b(id|pk|uuid|name|slug|number|no)$")
+_PARTY = "(current )?(user|tenant|customer|account|org|organization|owner|team|workspace|who)"
+_ID = "(id|pk|uuid|number|no|slug|name|username|email|login)"
+_CALLER = re.compile(rf"({_PARTY} )*({_PARTY}|{_ID}|role|is (admin|staff|superuser))")
+_IDENTIFIER = re.compile(rf"{_CALLER.pattern}|.* (id|pk|uuid|name|slug|number|no)")
+_ANY_TEXT = re.compile(".*")
+_KEY = re.compile(rf"{_PARTY}|(.* )?(id|pk)")
 _TRANSIENT = re.compile(
     r"\b(request|trace|span|correlation|session|delivery|log) id$|^(traceparent|now|nonce)$"
     r"|\b(at|time|timestamp|count|counter|calls|attempt|attempts|tries|retries)$"
@@ -53,34 +58,55 @@ class Traits:
     """The parts that have no firm digest, for comparing in memory."""
 
 
+class Secret(NamedTuple):
+    """Stands for a key or a password."""
+
+    digest: str
+
+    def __str__(self) -> str:
+        return self.digest[:4]  # Too short to reveal a password.
+
+
+class Part(NamedTuple):
+    path: str
+    is_firm: bool | None
+    """None if it has no digest at all."""
+    value: Any
+
+
 def of_deps(deps: Any) -> Traits:
     traits = Traits()
-    for path, is_firm, part in _parts(deps, "deps", "", 0, is_named=True):
+    for path, is_firm, value in _parts(deps, "deps", "", 0, _ANY_TEXT):
         if is_firm:
-            traits.digests[path] = digests_of(str(part))
+            traits.digests[path] = _digests_of_field(value)
             continue
-        traits.others.append(part)
-        if is_firm is not None and (text := _as_text(part)):
-            traits.digests[path] = _LOOSE + _digest(text)[:4]  # Too short to reveal a password.
+        traits.others.append(value)
+        if is_firm is not None:
+            short = str(value) if type(value) is Secret else _digest(_as_text(value))[:8]
+            traits.digests[path] = loosened(short)
     return traits
 
 
 def of_caller(deps: Any) -> dict[str, str]:
     """Only the fields of these deps that say who is calling."""
     return {
-        path: digests_of(str(part))
-        for path, is_firm, part in _parts(deps, "deps", "", 0, is_named=True)
-        if is_firm and (path == "deps" or _CALLER.search(_words(path.removeprefix("deps."))))
+        path: _digests_of_field(value)
+        for path, is_firm, value in _parts(deps, "deps", "", 0, _ANY_TEXT)
+        if is_firm and (path == "deps" or _CALLER.fullmatch(_words(path.removeprefix("deps."))))
     }
 
 
-def parts_of(value: Any, name: str) -> Iterator[tuple[bool | None, Any]]:
-    """Of the variable with this name, each part and whether it is firm."""
-    is_name = isinstance(value, NAMES) or type(value) is int
-    if is_name and not is_transient(name) and not _is_temporary(value):
-        yield not is_secret_name(name), value
-    else:
-        yield from (part[1:] for part in _parts(value, name, name, 0, is_named=False))
+def parts_of(value: Any, name: str) -> list[Part]:
+    """Of a variable whose object may change as it is used, so that only its names are firm."""
+    is_name = is_a(value, NAMES) or type(value) is int
+    if is_name and not (is_transient(name) or is_secret_name(name) or _is_temporary(value)):
+        return [Part(name, True, value)]
+    return _parts(value, name, name, 0, _IDENTIFIER)
+
+
+def is_a(value: Any, kinds: Any) -> bool:
+    """`isinstance`, without asking a proxy or a mock what it stands for."""
+    return issubclass(type(value), kinds)
 
 
 def digests_of(text: str, length: int = 8) -> str:
@@ -110,61 +136,78 @@ def is_transient(name: str) -> bool:
     return bool(_TRANSIENT.search(_words(name)))
 
 
-def _parts(
-    value: Any, path: str, name: str, depth: int, *, is_named: bool
-) -> Iterator[tuple[str, bool | None, Any]]:
-    """Each part is firm, loose, or None for neither. Where `is_named`, any text is firm."""
-    is_hidden = name.startswith("_") or is_secret_name(name)
-    if depth > _DEEPEST or is_transient(name) or _is_temporary(value):
-        yield path, None, value
-    elif is_hidden:
-        yield path, False if is_secret_name(name) else None, value
-    elif isinstance(value, _SCALARS):
-        is_name = isinstance(value, NAMES)
-        is_id = not name or (_is_identifier(name) and (is_name or isinstance(value, int)))
-        yield path, is_id or (is_named and is_name), value
-    elif type(value) is tuple and len(value) <= _MOST_ITEMS:
+def _parts(value: Any, path: str, name: str, depth: int, firm: re.Pattern[str]) -> list[Part]:
+    """`firm` matches the names of the fields that are."""
+    try:
+        if depth > _DEEPEST or is_transient(name) or _is_temporary(value):
+            return [Part(path, None, value)]
+        if is_a(value, SecretStr) or (is_secret_name(name) and is_a(value, _SCALARS)):
+            text = value.get_secret_value() if is_a(value, SecretStr) else str(value)
+            return [Part(path, False, Secret(_digest(text)))]
+        if name.startswith("_") or is_secret_name(name):
+            return [Part(path, None, value)]
+        if is_a(value, _SCALARS):
+            wanted = firm if is_a(value, NAMES) or firm is not _ANY_TEXT else _IDENTIFIER
+            is_firm = is_a(value, (*NAMES, int)) and bool(wanted.fullmatch(_words(name)))
+            return [Part(path, is_firm or not name, value)]
+        return list(_inner_parts(value, path, name, depth, firm))
+    except Exception:  # A proxy may raise anything when it is looked at.
+        return [Part(path, None, value)]
+
+
+def _inner_parts(
+    value: Any, path: str, name: str, depth: int, firm: re.Pattern[str]
+) -> Iterator[Part]:
+    if type(value) is tuple and len(value) <= _MOST_ITEMS:
         for index, item in enumerate(value):
-            yield from _parts(item, f"{path}[{index}]", name, depth + 1, is_named=is_named)
-    elif fields := _fields_of(value, is_top=not depth):
-        # A row of a database is known by its id, since its other columns change.
-        is_whole = not depth or is_record(value)
-        is_named = is_named and is_whole and not fields.keys() & {"id", "pk"}
-        yield path, False, type(value) if is_whole else value
-        for key in sorted(fields):
-            yield from _parts(fields[key], f"{path}.{key}", key, depth + 1, is_named=is_named)
-    else:
-        yield path, False, value
+            yield from _parts(item, f"{path}[{index}]", name, depth + 1, firm)
+        return
+    fields = _fields_of(value)
+    if depth and not is_record(value):  # A client or a cache, or a row.
+        fields = {k: v for k, v in fields.items() if _is_identifying(k, v)}
+        firm = _IDENTIFIER
+    yield Part(path, False, type(value) if fields and (not depth or is_record(value)) else value)
+    if fields.keys() & {"id", "pk"}:  # A row is known by its keys, since its other columns change.
+        firm = _KEY
+    for key in sorted(fields):
+        yield from _parts(fields[key], f"{path}.{key}", key, depth + 1, firm)
 
 
-def _fields_of(value: Any, *, is_top: bool) -> Mapping[str, Any]:
-    """Of a client, a cache or another object that is no record, only those that identify it."""
-    if isinstance(value, type) or callable(value):
+def _is_identifying(name: str, value: Any) -> bool:
+    is_named = _IDENTIFIER.fullmatch(_words(name)) or is_secret_name(name)
+    return bool(is_named) and is_a(value, (*_SCALARS, SecretStr))
+
+
+def _fields_of(value: Any) -> Mapping[str, Any]:
+    if is_a(value, type | FunctionType | ModuleType):
         return {}
     fields = value if type(value) is dict else attributes_of(value)
-    if len(fields) > _MOST_ITEMS or not all(type(key) is str for key in fields):
-        return {}
-    if is_top or is_record(value):
-        return fields
-    return {k: v for k, v in fields.items() if _is_identifier(k) and isinstance(v, _SCALARS)}
+    if key := getattr(fields.get("_sa_instance_state"), "key", None):
+        return {"id": str(key[1])}  # SQLAlchemy empties a row at each commit.
+    if "_setupfunc" in fields:  # As Django's `request.user` is, around the user.
+        return _fields_of(fields["_wrapped"])
+    is_plain = len(fields) <= _MOST_ITEMS and all(type(key) is str for key in fields)
+    return fields if is_plain else {}
 
 
-def _is_identifier(name: str) -> bool:
-    return bool(_CALLER.search(_words(name)) or _IDENTIFIER.search(_words(name)))
+def _digests_of_field(value: Any) -> str:
+    text = str(value)
+    return digests_of(text) if len(text) <= _LONGEST_WITH_CLOCK else _digest(text)[:8]
 
 
-def _as_text(value: Any) -> str | None:
-    if isinstance(value, _SCALARS):
-        return repr(value)
-    if isinstance(value, list | set | frozenset | dict) and len(value) <= _MOST_ITEMS:
-        items = [*value, *value.values()] if isinstance(value, dict) else list(value)
-        if all(isinstance(item, _SCALARS) for item in items):
-            return str(sorted(map(repr, items)))
-    return (value if isinstance(value, type) else type(value)).__name__
+def _as_text(value: Any) -> str:
+    if is_a(value, _SCALARS):
+        return str(value)
+    if type(value) in (list, set, frozenset, dict) and len(value) <= _MOST_ITEMS:
+        rows = value.items() if type(value) is dict else [[item] for item in value]
+        if all(is_a(item, _SCALARS) for row in rows for item in row):
+            texts = list(map(repr, rows))
+            return str(texts if type(value) is list else sorted(texts))
+    return (value if is_a(value, type) else type(value)).__name__
 
 
 def _is_temporary(value: Any) -> bool:
-    return isinstance(value, str | PurePath) and str(value).startswith(tempfile.gettempdir())
+    return is_a(value, str | PurePath) and str(value).startswith(tempfile.gettempdir())
 
 
 @lru_cache(4096)
@@ -173,7 +216,7 @@ def _words(name: str) -> str:
 
 
 def _digest(text: str) -> str:
-    return hashlib.sha256(ascii(text).encode()).hexdigest()
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()
 
 
 def _without_clock(match: re.Match[str]) -> str:
