@@ -3,6 +3,7 @@
 import io
 import logging
 import os
+import re
 import threading
 from dataclasses import dataclass
 from datetime import datetime
@@ -13,7 +14,7 @@ from typing import Annotated, Any
 import pytest
 from pydantic import BaseModel, Field, PrivateAttr, SecretStr, model_validator
 
-from tenuto import Agent, RunFailed, Workflow, configure, tool
+from tenuto import Agent, InputError, RunFailed, Workflow, configure, tool
 from tests.values.test_round_trips import BERLIN
 
 SECRET = "hunter2hunter2"
@@ -129,6 +130,79 @@ async def test_reading_a_cached_property_does_not_make_an_input_another():
     _ = ticket.number
 
     assert (await flow.run(ticket, id="once")).output == first.output
+
+
+class Request(BaseModel):
+    sku: str = "a"
+    _loaded_at: datetime = PrivateAttr(default_factory=datetime.now)
+    _serial: int = PrivateAttr(default_factory=lambda: next(numbers))
+    _tenant: str = "acme"
+    _depot: str = "north"
+
+
+def request(**private):
+    made = Request()
+    made.__pydantic_private__ |= private
+    return made
+
+
+async def test_private_state_that_is_new_each_time_does_not_make_an_input_another():
+    ordered = []
+
+    @tool
+    def order(request: Request) -> int:
+        ordered.append(request.sku)
+        return len(ordered)
+
+    @tool(approval=True)
+    def ship() -> None: ...
+
+    def work():
+        return [order(Request(sku="a")), order(Request(sku="b")), ship()]
+
+    flow = Workflow("flow").step(work)
+    await flow.run(Request(), id="once")
+    run = await (await flow.run(Request(), id="once")).approve()
+
+    assert (run.output, ordered) == ([1, 2, None], ["a", "b"])
+    with pytest.raises(InputError, match="other input"):
+        await flow.run(request(_tenant="other"), id="once")
+
+
+@pytest.mark.parametrize("name", ["_tenant", "_depot"])
+async def test_calls_that_differ_only_in_private_state_keep_their_own_results(name):
+    order = ["x", "y"]
+
+    @tool
+    def read(request: Request) -> str:
+        return getattr(request, name)
+
+    @tool(approval=True)
+    def ship() -> None: ...
+
+    def work():
+        found = {each: read(request(_serial=0, **{name: each})) for each in order}
+        ship()
+        return found
+
+    run = await Workflow("flow").step(work).run()
+    order.reverse()
+
+    assert (await run.approve()).output == {"x": "x", "y": "y"}
+
+
+class Address(BaseModel):
+    line: str = "12 High St"
+
+    @cached_property
+    def parsed(self):
+        return re.match(r"(\d+) (.*)", self.line)
+
+
+async def test_a_cached_match_is_made_again():
+    address = Address()
+
+    assert address.parsed[1] == (await saved(address)).parsed[1] == "12"
 
 
 class Login(BaseModel):

@@ -83,10 +83,72 @@ def test_a_script_s_run_is_resumed_by_its_package_with_classes_made_at_run_time(
     assert python("-c", resume) == "[Item(sku='a'), Item(sku='b'), Price()]\n"
 
 
-def test_a_class_that_only_a_step_imports_is_refused_when_it_is_saved(python):
-    printed = python("-c", "from shop.flow import lazy; lazy.run_sync()")
+@pytest.mark.parametrize("header", ["", "import tenuto"])
+def test_a_class_that_only_a_step_imports_is_refused_each_time(python, tmp_path, header):
+    reports = tmp_path / "shop/reports.py"
+    reports.write_text(f"{header}\n{reports.read_text()}")
+    script = """
+import shop.flow, tenuto
+for _ in range(2):
+    try: shop.flow.lazy.run_sync()
+    except tenuto.RunFailed as error: print(error)
+"""
 
-    assert "report is a Report, and a new process would not have loaded shop.reports" in printed
+    refusal = "report is a Report, and a new process would not have loaded shop.reports"
+    assert python("-c", script).count(refusal) == 2
+
+
+def test_a_class_is_saved_however_its_module_was_imported_before_the_run(python, tmp_path):
+    (tmp_path / "catalogue.py").write_text("from shop.reports import Report\nALL = [Report()]")
+    script = """
+from catalogue import ALL
+from tenuto import Workflow
+print(Workflow("flow").step(lambda: ALL).run_sync().output)
+"""
+
+    assert python("-c", script) == "[Report()]\n"
+
+
+def test_a_workflow_that_a_step_imports_may_return_its_own_classes(python):
+    script = """
+from tenuto import Workflow
+def nested():
+    from shop.flow import Item, Workflow, price
+    return len(Workflow("inner").step(price).run_sync().output.model_dump())
+print([Workflow("outer").step(nested).run_sync().output for _ in range(2)])
+"""
+
+    assert python("-c", script) == "[0, 0]\n"
+
+
+def test_a_worker_is_sent_only_classes_that_its_workflow_imports(python):
+    script = """
+import tenuto
+from shop.flow import flow, price
+from shop.reports import Report
+print(flow.start_sync(price()).status)
+try: flow.start_sync({"body": Report()})
+except tenuto.InputError as error: print(error)
+"""
+
+    started, refused = python("-c", script).splitlines()
+
+    assert started == "queued"
+    assert "body is a Report, and a worker need not have loaded shop.reports" in refused
+
+
+def test_a_run_whose_class_is_not_loaded_says_so_and_goes_on_once_it_is(python):
+    begin = "from shop.flow import *; from shop.reports import Report; "
+    echo = "flow = Workflow('echo').await_human('go').step(lambda s: s.input); "
+    python("-c", f"{begin}{echo}flow.run_sync(Report(), id='1')")
+
+    resume = "flow.load_sync('1').resume_sync('y')"
+    printed = python("-c", f"from shop.flow import *; {echo}{resume}")
+
+    assert "Report is not in a loaded module named shop.reports" in printed
+    assert python("-c", f"{begin}{echo}print([flow.load_sync('1').retry_sync().output])") == (
+        "[Report()]\n"
+    )
 
 
 class Sku:

@@ -19,7 +19,7 @@ from tenuto.errors import BudgetExceeded, RunError, RunFailed
 from tenuto.runtime.definition import Definition
 from tenuto.runtime.run import Run
 from tenuto.values import jsonable
-from tenuto.workflows.templates import handed_on
+from tenuto.workflows.rendering import handed_on
 
 
 def address_of(run_id: str, app: Sequence[str] | None) -> str:

@@ -93,6 +93,9 @@ class Definition(Runnable, Generic[T]):
         """`accept`, for an input that has already been validated."""
         return self._codec.store(valid, f"The input of {self.name!r}")
 
+    def check_for_worker(self, input: Saved) -> None:
+        """Raise `InputError` if a process that loads only this definition could not read it."""
+
     @property
     def _codec(self) -> Codec[Any]:
         return self.input_codec or _ANY
@@ -238,7 +241,10 @@ class Definition(Runnable, Generic[T]):
             creation.check_definition(saved, self.kind, self.name)
             creation.check_caller(saved, launch.record(host, Blob.of(None), parent))
             return saved, Blob.of(None), caps
-        given = Blob.of(input if isinstance(input, Saved) else self.accept(input), "The input")
+        accepted = input if isinstance(input, Saved) else self.accept(input)
+        if launch.queue is not None:
+            self.check_for_worker(accepted)
+        given = Blob.of(accepted, "The input")
         return launch.record(host, given, parent, default_id), given, caps
 
     async def _run_nested(self, scope: Scope, launch: Launch, host: Host, input: Any) -> Run[T]:

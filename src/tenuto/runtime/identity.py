@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 from tenuto.journal.blobs import digest
 from tenuto.runtime.runnable import Runnable
 from tenuto.values import traits
+from tenuto.values.comparing import as_identified
 from tenuto.values.traits import NAMES, Part, Traits, is_a
 
 INPUT, DEFINITION = "input", "definition"
@@ -51,8 +52,11 @@ class Identity:
 
 def identify(runnable: Runnable, input: Any, *more: Traits) -> Identity:
     data, others = runnable.compared_input(input)
-    text = json.dumps(data)
+    text = json.dumps(as_identified(data))
     digests = {INPUT: traits.digests_of(text, 24) if runnable.allows_clock else digest(text)}
+    whole = json.dumps(as_identified(data, lambda name: not traits.is_transient(name)))
+    if whole != text:
+        digests["hidden input"] = traits.loosened(digest(whole)[:8])
     for each in more:
         digests |= each.digests
         others += each.others

@@ -7,7 +7,7 @@ from typing import Any
 
 from tenuto.runtime.blocking import is_async
 from tenuto.runtime.scope import Scope
-from tenuto.values import Saved
+from tenuto.values import Saved, imports
 from tenuto.values.plain import is_generator, listed
 
 
@@ -52,19 +52,20 @@ async def result_of(
     code = awaiting if is_async(function) else blocking
     scope.nested.code = function
     scope.nested.can_restart = not any(map(is_generator, (*args, *kwargs.values())))
-    try:
-        result = await scope.call(code)
-    except Exception as error:
-        if not await scope.nested.restart(error):
-            raise
-        result = await scope.call(code)
-    if isinstance(result, Returned):
-        return result
-    if isinstance(result, AsyncIterable):
-        result = await scope.call(_collect, result)
-    returned: Returned = (
-        await scope.call(finish, result) if is_generator(result) else finish(result)
-    )
+    with imports.watching(function):
+        try:
+            result = await scope.call(code)
+        except Exception as error:
+            if not await scope.nested.restart(error):
+                raise
+            result = await scope.call(code)
+        if isinstance(result, Returned):
+            return result
+        if isinstance(result, AsyncIterable):
+            result = await scope.call(_collect, result)
+        returned: Returned = (
+            await scope.call(finish, result) if is_generator(result) else finish(result)
+        )
     return returned
 
 

@@ -3,7 +3,7 @@
 import json
 import re
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,11 +14,12 @@ from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import PydanticSerializationError
 
 from tenuto.values.classes import attributes_of, is_record, type_text
-from tenuto.values.comparing import difference
+from tenuto.values.comparing import as_identified, difference
 from tenuto.values.core_schemas import classes_in
 from tenuto.values.decoding import Decoder
 from tenuto.values.encoding import Encoder, LooseEncoder, Unsavable
 from tenuto.values.finding import Finder
+from tenuto.values.omitted import without_omitted
 from tenuto.values.plain import drained, in_order, jsonable
 from tenuto.values.unions import with_named_members
 from tenuto.values.validation import Validators
@@ -42,7 +43,7 @@ class Saved:
 
     def is_like(self, other: "Saved") -> bool:
         """Whether both stand for one value. Without two exact forms, the plain ones decide."""
-        mine, theirs = (_uncached((each.exact or {}).get("value")) for each in (self, other))
+        mine, theirs = (as_identified((each.exact or {}).get("value")) for each in (self, other))
         return bool(self.data == other.data and (mine == theirs or None in (mine, theirs)))
 
 
@@ -97,12 +98,10 @@ class Codec(Generic[T]):
         if self.annotation is Any or isinstance(value, str):
             return jsonable(value)
         try:
-            return json.loads(
-                self._adapter.dump_json(value, by_alias=True, round_trip=True, warnings=False),
-                parse_constant=str,
-            )
+            text = self._adapter.dump_json(value, by_alias=True, round_trip=True, warnings=False)
         except (PydanticSerializationError, UnicodeError, TypeError):
             return jsonable(value)
+        return without_omitted(json.loads(text, parse_constant=str), value, self.declared_classes)
 
     def read(self, data: Any, *, by_name: bool = True) -> T:
         """From JSON data that a model or a person wrote. Raises `ValidationError`."""
@@ -140,11 +139,14 @@ class Codec(Generic[T]):
             raise
         return Saved(in_order(self.dump(value), value))
 
-    def store(self, value: Any, what: str) -> Saved:
-        """A valid value in a form that `restore` reads. Raises `Unsavable`, naming `what`."""
+    def store(self, value: Any, what: str, reader_modules: Sequence[str] = ()) -> Saved:
+        """A valid value in a form that `restore` reads. Raises `Unsavable`, naming `what`.
+
+        A value for a worker may hold only classes that its `reader_modules` import.
+        """
         value = drained(value)
         try:
-            finder = Finder(self.classes)
+            finder = Finder(self.classes, reader_modules)
             return self._checked(value, Encoder(finder.obstacle), finder)
         except Unsavable as refusal:
             # The declared type may bring a serializer and a validator of its own.
@@ -197,11 +199,14 @@ class Codec(Generic[T]):
         tagged = encoder.encode(value)
         exact: dict[str, Any] = {"type": self._type_text}
         try:
-            data = in_order(self.dump(value), value)
+            encoder.note_omissions(value, data := self.dump(value))
+            data = in_order(data, value)
             if not encoder.labels and tagged == data:
                 return Saved(data, None if self.annotation in (Any, str) else exact)
             exact |= {"value": tagged, "classes": encoder.classes}
             copy = self._decoded(Saved(data, json.loads(json.dumps(exact))), finder, self.validate)
+        except Unsavable:
+            raise
         except Exception as error:  # A class of the user's may fail in any way.
             problem = f"could not be written and read back ({error!r:.200}). Use plain data."
             raise Unsavable(problem) from None
@@ -231,13 +236,6 @@ class Codec(Generic[T]):
     def _validators(self) -> Validators:
         self._adapter.rebuild()
         return Validators(self._adapter.core_schema, _ANY_VALUE, self._adapter)
-
-
-def _uncached(tagged: Any) -> Any:
-    """Reading a cached property does not make a record another one."""
-    if type(tagged) is dict:
-        return {key: _uncached(item) for key, item in tagged.items() if key != "$cached"}
-    return list(map(_uncached, tagged)) if type(tagged) is list else tagged
 
 
 def _changes_class(value: Any, converted: Any) -> bool:

@@ -13,6 +13,7 @@ from tenuto.values.classes import declared_fields, defaults_of
 from tenuto.values.finding import Finder
 from tenuto.values.hidden import rebuild
 from tenuto.values.libraries import PUT_TOGETHER
+from tenuto.values.omitted import omit
 from tenuto.values.plain import jsonable
 from tenuto.values.stdlib import BY_TAG, as_subclass
 from tenuto.values.validation import for_class, for_field
@@ -110,7 +111,9 @@ class Decoder:
                 rebuild(record, rebuilt)
             except Exception as error:  # A default's factory may raise anything.
                 raise Unreadable(f"a default of {kind.__name__} failed: {error!r:.100}") from None
-        return _filled(record, self._decode(notes.get("$cached", {})))
+        if "omitted" in notes:
+            omit(record, notes["omitted"])
+        return _filled(record, self._decode(notes["$cached"])) if "$cached" in notes else record
 
 
 def _blank(kind: Any) -> Any:

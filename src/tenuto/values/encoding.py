@@ -7,6 +7,8 @@ A record is its class's label, its attributes, and notes:
 
 - `extra`, `private` and `unset`: a model's extra fields, private attributes and unset fields.
 - `absent`: the private attributes that had no value.
+- `hidden`: its other attributes that are stored and never shown.
+- `omitted`: the fields of a subclass that its declared type does not show.
 - `rebuilt`: hidden attributes that are not stored, because the class makes them again.
 - `$cached`: the values of its cached properties.
 - `id`: the number by which `{"$same": id}` refers to it, as a link back to a parent does.
@@ -23,7 +25,7 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel, RootModel, Secret, SecretBytes, SecretStr
 
 from tenuto.errors import InputError
-from tenuto.values import libraries
+from tenuto.values import libraries, omitted
 from tenuto.values.classes import adapter_of, attributes_of, cached_of, declared_fields, is_record
 from tenuto.values.comparing import difference
 from tenuto.values.finding import reference_to
@@ -34,6 +36,14 @@ from tenuto.values.validation import for_class, for_field
 
 _SECRETS = (Secret, SecretBytes, SecretStr)
 _IS_SECRET = "is a secret, and secrets are never stored. Pass it in deps."
+_IS_OMITTED_SECRET = (
+    "is a secret that its declared type leaves out, and secrets are never stored. Convert the "
+    "value to that type, or pass the secret in deps."
+)
+_IS_MASKED = (
+    "is masked by a serializer, so it would be stored unmasked. Mask it in a validator, or pass "
+    "it in deps."
+)
 
 
 class Unsavable(InputError):
@@ -111,8 +121,34 @@ class Encoder:
             self._depth -= 1
             self._within.discard(id(value))
 
+    def note_omissions(self, value: Any, data: Any) -> None:
+        """After `encode`: what the value's plain JSON leaves out or masks is hidden state too."""
+        if not any(map(omitted.may_leave_out, self.labels)):
+            return
+        for field, part, written in omitted.side_by_side(value, data):
+            if omitted.is_masked(part, written):
+                raise Unsavable(_IS_MASKED, field=field)
+            if type(written) is dict and id(part) in self._records:
+                try:
+                    self._note_missing(part, omitted.missing_from(written, part))
+                except Unsavable as refusal:
+                    refusal.field = field + refusal.field
+                    raise
+
     def refuse(self, value: Any, problem: str) -> Any:
         raise Unsavable(problem)
+
+    def _note_missing(self, record: Any, missing: list[str]) -> None:
+        for name in missing:
+            if (below := secret_in(name, getattr(record, name, None), lambda _: False)) is not None:
+                raise Unsavable(_IS_OMITTED_SECRET, field=f".{name}{below}")
+        if names := missing and omitted.added_by_subclass(record, missing):
+            if not hasattr(record, "__weakref__"):
+                raise Unsavable(
+                    f"is {_a(type(record))}, with slots and with fields that its declared type "
+                    "lacks. Declare it as its own class, or with Pydantic's SerializeAsAny."
+                )
+            self._records[id(record)].notes["omitted"] = names
 
     def _composite(self, value: Any) -> Any:
         kind = type(value)
@@ -190,7 +226,8 @@ class Encoder:
             }
             notes |= {key: part for key, part in parts.items() if part}
         rebuilt |= private.keys() - notes.get("private", {}).keys()
-        parts = {"rebuilt": sorted(rebuilt), "$cached": self._cached(value)}
+        hidden = sorted(content.keys() - shown)
+        parts = {"hidden": hidden, "rebuilt": sorted(rebuilt), "$cached": self._cached(value)}
         notes |= {key: part for key, part in parts.items() if part}
         return [label, content, notes]
 

@@ -3,16 +3,17 @@
 import sys
 import types
 import typing
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property, reduce
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from pydantic import PydanticUserError
 
 from tenuto.values.classes import adapter_of
 from tenuto.values.core_schemas import classes_in
+from tenuto.values.imports import is_imported_by, is_loaded_only_by_a_call, members
 
 Reference = dict[str, Any]
 """A type as JSON: its `module` and `name`, and for a generic its `origin` and `args`."""
@@ -24,7 +25,6 @@ _FORMS: dict[str, Any] = {
     "none": type(None),
     "...": ...,
 }
-_imported_at_top: set[str] = set()
 
 
 def reference_to(kind: Any) -> Reference:
@@ -36,16 +36,25 @@ def reference_to(kind: Any) -> Reference:
     found: Reference = {"module": "", "name": ""}
     if isinstance(kind, type):
         found = {"module": _module_of(kind), "name": kind.__qualname__}
+    if isinstance(kind, TypeVar):  # As in the `ParsedChatCompletion[T]` of OpenAI's client.
+        return {"module": kind.__module__, "name": kind.__name__}
     if parts := _generic_parts(kind):
         found |= {"origin": reference_to(parts[0]), "args": list(map(reference_to, parts[1:]))}
     return found
 
 
 class Finder:
-    """Finds a class among those at hand, or in a module that is loaded."""
+    """Finds a class among those at hand, or in a module that is loaded.
 
-    def __init__(self, at_hand: Callable[[], Iterable[type]]) -> None:
-        self._at_hand = at_hand
+    Args:
+        at_hand: Gives the classes that the reader of a value is sure to have.
+        reader_modules: If the reader is a worker, the only modules that it is sure to import.
+    """
+
+    def __init__(
+        self, at_hand: Callable[[], Iterable[type]], reader_modules: Sequence[str] = ()
+    ) -> None:
+        self._at_hand, self._reader_modules = at_hand, reader_modules
 
     def find(self, reference: Reference) -> Any:
         """The class, or None."""
@@ -64,27 +73,39 @@ class Finder:
 
     def obstacle(self, kind: type) -> str | None:
         """What to change, if a new process that runs the same code could not find this class."""
-        if self.find(reference_to(kind)) is not kind:
+        if (found := self.find(reference_to(kind))) not in (kind, None):
+            return "whose class has been defined again since. Make a new instance."
+        if found is None:
             return (
                 "which could not be found again by its name. Define the class at the top level "
                 "of its module and name it in the annotation, or use plain data."
             )
-        if module := self._missing_module(kind):
+        if (module := self._missing_module(kind)) is None:
+            return None
+        if self._reader_modules:
             return (
-                f"and a new process would not have loaded {module}. Import that at the top of "
-                "the module that defines the workflow, and not inside a function."
+                f"and a worker need not have loaded {module}. Declare the class with input= in "
+                "the workflow, or pass plain data."
             )
-        return None
+        return (
+            f"and a new process would not have loaded {module}. Import that at the top of "
+            "the module that defines the workflow, and not inside a function."
+        )
 
     def _missing_module(self, kind: Any) -> str | None:
         is_class = isinstance(kind, type)
         if parts := _generic_parts(kind):
             missing = next(filter(None, map(self._missing_module, parts)), None)
-        elif is_class and kind not in self._known and not _is_imported_at_top(kind.__module__):
+        elif is_class and kind not in self._known and not self._is_loaded(kind.__module__):
             missing = kind.__module__
         else:
             return None
         return None if not missing or kind in self._declared else missing
+
+    def _is_loaded(self, module: str) -> bool:
+        if self._reader_modules:
+            return is_imported_by(self._reader_modules, module)
+        return not is_loaded_only_by_a_call(module)
 
     @cached_property
     def _known(self) -> list[type]:
@@ -139,7 +160,7 @@ def _module_of(kind: type) -> str:
     return str(spec.name) if spec else _file_of(main).name or "__main__"
 
 
-def _loaded(module: str, name: str) -> type | None:
+def _loaded(module: str, name: str) -> Any:
     main = sys.modules["__main__"]
     parts = module.split(".")
     if found := _class_in(sys.modules.get(module), name):
@@ -155,22 +176,17 @@ def _loaded(module: str, name: str) -> type | None:
     return classes.pop() if len(classes) == 1 else None
 
 
-def _class_in(module: Any, name: str, *, is_own: bool = False) -> type | None:
-    found = reduce(lambda owner, part: _members(owner).get(part), name.split("."), module)
-    if not isinstance(found, type) or (is_own and found.__module__ != module.__name__):
-        return None
-    return found
-
-
-def _members(owner: Any) -> dict[str, Any]:
-    """Without `getattr`, which would load a lazy module."""
-    with suppress(AttributeError):
-        return object.__getattribute__(owner, "__dict__")  # type: ignore[no-any-return]
-    return {}
+def _class_in(module: Any, name: str, *, is_own: bool = False) -> Any:
+    found = reduce(lambda owner, part: members(owner).get(part), name.split("."), module)
+    if not issubclass(type(found), type | TypeVar):  # As in `Row = namedtuple("row", ...)`.
+        classes = (each for each in list(members(module).values()) if issubclass(type(each), type))
+        namesakes = {each for each in classes if each.__qualname__ == name}
+        found, is_own = namesakes.pop() if len(namesakes) == 1 else None, True
+    return None if found is None or (is_own and found.__module__ != module.__name__) else found
 
 
 def _file_of(module: Any) -> Path:
-    return Path(_members(module).get("__file__") or "")
+    return Path(members(module).get("__file__") or "")
 
 
 def _subclasses(kind: type) -> Iterator[type]:
@@ -178,39 +194,3 @@ def _subclasses(kind: type) -> Iterator[type]:
     for subclass in direct:
         yield subclass
         yield from _subclasses(subclass)
-
-
-def _is_imported_at_top(module: str) -> bool:
-    """Whether top-level names lead to it from the script, or from a module that uses Tenuto.
-
-    An import inside a function binds no such name, and a process that replays the function's
-    step never runs it.
-    """
-    if module in _imported_at_top or module in ("builtins", *_SCRIPTS) or _is_ours(module):
-        return True
-    if any(map(_is_ours, _modules_named_by(module))):
-        _imported_at_top.add(module)
-        return True
-    named = {name: _modules_named_by(name) for name in sys.modules.copy() if not _is_ours(name)}
-    found = ["__main__", *(name for name, others in named.items() if any(map(_is_ours, others)))]
-    while found:
-        _imported_at_top.add(name := found.pop())
-        found += named.pop(name, ())
-    return module in _imported_at_top
-
-
-def _modules_named_by(module: str) -> set[str]:
-    """Where its top-level modules, classes, functions and objects come from."""
-    found = set()
-    for value in list(_members(sys.modules.get(module)).values()):
-        kind = type(value)
-        if issubclass(kind, types.ModuleType):
-            found.add(_members(value).get("__name__"))
-        else:
-            is_named = issubclass(kind, type | types.FunctionType)
-            found.add(getattr(value if is_named else kind, "__module__", None))
-    return {name for name in found if type(name) is str}
-
-
-def _is_ours(module: str) -> bool:
-    return module.partition(".")[0] == "tenuto"

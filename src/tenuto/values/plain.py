@@ -13,6 +13,7 @@ from pydantic_core import from_json, to_json
 
 from tenuto.errors import InputError
 from tenuto.values.libraries import is_missing
+from tenuto.values.omitted import without_omitted
 
 DEEPEST = 100
 WIDEST_INT = 14_000  # Python reads no more than 4,300 digits.
@@ -37,9 +38,10 @@ def jsonable(value: Any) -> Any:
     if isinstance(value, set | frozenset):
         return in_order(list(map(jsonable, value)), value)
     try:
-        return _by_pydantic(value)
+        data = _by_pydantic(value)
     except (ValueError, TypeError):
-        return _piecewise(value, ())
+        data = _piecewise(value, ())
+    return without_omitted(data, value)
 
 
 def _by_pydantic(value: Any) -> Any:

@@ -136,6 +136,11 @@ def is_transient(name: str) -> bool:
     return bool(_TRANSIENT.search(_words(name)))
 
 
+def names_a_party(name: str) -> bool:
+    """Whether a field of this name says whose something is, as `tenant_id` does."""
+    return bool(re.search(rf"\b{_PARTY}\b", _words(name))) and not is_transient(name)
+
+
 def _parts(value: Any, path: str, name: str, depth: int, firm: re.Pattern[str]) -> list[Part]:
     """`firm` matches the names of the fields that are."""
     try:

@@ -16,8 +16,8 @@ from tenuto.runtime.decisions import holds
 from tenuto.runtime.scope import Scope
 from tenuto.values import as_text
 from tenuto.workflows.fields import check_functions, field_of, has_field, with_text
+from tenuto.workflows.rendering import handed_on
 from tenuto.workflows.step import Control, Source, Step, named_steps
-from tenuto.workflows.templates import handed_on
 
 T = TypeVar("T")
 

@@ -17,9 +17,10 @@ from tenuto.runtime.decisions import Decision, decide, holds
 from tenuto.runtime.scope import Scope
 from tenuto.values import Codec, Saved, as_text, explain
 from tenuto.workflows.fields import check_functions, field_of, has_field, with_text
+from tenuto.workflows.rendering import handed_on
 from tenuto.workflows.state import State
 from tenuto.workflows.step import Control, Source, Step, named_steps
-from tenuto.workflows.templates import Known, handed_on
+from tenuto.workflows.templates import Known
 
 T = TypeVar("T")
 

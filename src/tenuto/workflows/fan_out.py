@@ -19,9 +19,9 @@ from tenuto.runtime.halts import NodeFailed
 from tenuto.runtime.scope import Scope
 from tenuto.values import Codec, Saved, drained
 from tenuto.workflows.fields import check_functions, typed_like
+from tenuto.workflows.rendering import handed_on
 from tenuto.workflows.state import State
 from tenuto.workflows.step import Control, Step, named_steps
-from tenuto.workflows.templates import handed_on
 
 _ITEMS = "items:1"
 _NOT_LISTS = (str, bytes, Mapping, BaseModel)

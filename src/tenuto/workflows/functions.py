@@ -19,8 +19,8 @@ from tenuto.runtime.scope import Scope
 from tenuto.values import Codec, Saved, Unreadable, explain
 from tenuto.values.classes import is_record
 from tenuto.workflows.fields import as_saved
+from tenuto.workflows.rendering import handed_on
 from tenuto.workflows.state import State
-from tenuto.workflows.templates import handed_on
 
 
 class NoInput:

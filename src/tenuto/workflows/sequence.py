@@ -12,7 +12,7 @@ from tenuto.journal.tree import Tree
 from tenuto.runtime import shape
 from tenuto.runtime.context import Context
 from tenuto.runtime.definition import Definition
-from tenuto.runtime.runnable import Runnable
+from tenuto.runtime.runnable import Runnable, reachable
 from tenuto.runtime.scope import Scope
 from tenuto.values import Saved
 from tenuto.workflows.fan_out import FanOut, Parallel
@@ -27,6 +27,8 @@ class StepSequence(Definition[T]):
     steps: Mapping[str, Step] = {}
     needed: frozenset[str] = frozenset()
     """The keys that its templates expect of an input that has no type."""
+    modules: tuple[str, ...] = ()
+    """Those in which it and its steps are declared."""
 
     def parts(self) -> Mapping[str, Runnable]:
         return {name: step.runnable for name, step in self.steps.items()}
@@ -50,6 +52,13 @@ class StepSequence(Definition[T]):
                 "with that key. The whole input is {{ input }}."
             )
         return saved
+
+    def check_for_worker(self, input: Saved) -> None:
+        if (input.exact or {}).get("classes"):
+            functions = (getattr(part, "function", None) for part in reachable(self))
+            modules = {*self.modules, *(getattr(each, "__module__", "") for each in functions)}
+            what = f"The input of {self.name!r}"
+            self._codec.store(self._codec.restore(input), what, sorted(filter(None, modules)))
 
     async def execute(self, scope: Scope, input: Any) -> Any:
         scope.node.note(steps=len(self.steps))

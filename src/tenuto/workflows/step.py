@@ -19,8 +19,9 @@ from tenuto.runtime.scope import Scope
 from tenuto.runtime.signatures import name_of
 from tenuto.values import drained
 from tenuto.workflows.functions import Function, NoInput
+from tenuto.workflows.rendering import handed_on
 from tenuto.workflows.state import State
-from tenuto.workflows.templates import Known, Template, handed_on
+from tenuto.workflows.templates import Known, Template
 
 Target = Runnable | Callable[..., Any]
 PromptLike = str | Callable[[State], Any] | None

@@ -1,56 +1,20 @@
 """Prompt templates. Only what a developer wrote is ever compiled; run data is only inserted."""
 
-import inspect
-import json
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, is_dataclass
 from typing import Any
 
-from jinja2 import StrictUndefined, TemplateError, Undefined, meta, nodes
+from jinja2 import TemplateError, Undefined, meta, nodes
 from jinja2.defaults import DEFAULT_NAMESPACE
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 from pydantic import BaseModel
 from typing_extensions import is_typeddict
 
 from tenuto.errors import ConfigError, InputError
-from tenuto.values import as_text, jsonable
+from tenuto.workflows.rendering import compile_template, jinja
 from tenuto.workflows.state import State
 
 _ALWAYS = ("input", "outputs", "previous")
 _GUARDS = ("default", "d", "defined", "undefined")
-
-
-class _Environment(ImmutableSandboxedEnvironment):
-    def getattr(self, obj: Any, attribute: str) -> Any:
-        """`order.items` means the key of that name, not the dict's method."""
-        if isinstance(obj, Mapping) and attribute in obj:
-            return obj[attribute]
-        return super().getattr(obj, attribute)
-
-
-def _shown(value: Any) -> Any:
-    if inspect.isroutine(value):  # As `{{ previous.title }}` is, where that output is text.
-        raise TemplateError(f"{value.__name__!r} is a method there, not a field")
-    return value if isinstance(value, Undefined) else as_text(handed_on(value))
-
-
-def handed_on(value: Any) -> Any:
-    """What a step's output stands for in a prompt: for an evaluation, its draft."""
-    if type(value) is list:
-        return [handed_on(item) for item in value]
-    if type(value) is dict:
-        return {key: handed_on(item) for key, item in value.items()}
-    return handed_on(value.as_prompt()) if hasattr(type(value), "as_prompt") else value
-
-
-def _to_json(value: Any, indent: int | None = None) -> str:
-    data = str(value) if isinstance(value, Undefined) else jsonable(value)
-    return json.dumps(data, ensure_ascii=False, indent=indent)
-
-
-_jinja = _Environment(undefined=StrictUndefined, finalize=_shown, keep_trailing_newline=True)
-_jinja.filters["tojson"] = _to_json  # Jinja's own escapes for HTML, and knows no models.
-_jinja.globals.clear()  # Or an input's `range` or `namespace` would mean Jinja's function.
 
 
 @dataclass(frozen=True)
@@ -70,11 +34,11 @@ class Template:
     def __init__(self, source: str) -> None:
         self.source = source
         try:
-            self.syntax = _jinja.parse(source)
+            self.syntax = jinja.parse(source)
             called = _names(call.node for call in self.syntax.find_all(nodes.Call))
             functions = {name: DEFAULT_NAMESPACE[name] for name in called & set(DEFAULT_NAMESPACE)}
             self.variables = meta.find_undeclared_variables(self.syntax) - set(functions)
-            self._compiled = _jinja.from_string(source, functions)
+            self._compiled = compile_template(source, functions)
         except TemplateError as error:
             raise ConfigError(f"The template {source!r:.80} is not valid: {error}.") from None
 
@@ -124,7 +88,7 @@ class Template:
         for name in self.variables:
             if name in state.local or name in _ALWAYS:
                 values[name] = getattr(state, name)
-            elif not isinstance(found := _jinja.getattr(given, name), Undefined):
+            elif not isinstance(found := jinja.getattr(given, name), Undefined):
                 values[name] = found
         return values
 

@@ -15,6 +15,7 @@ from tenuto.checks import Duration
 from tenuto.errors import ConfigError
 from tenuto.runtime.definition import Definition
 from tenuto.runtime.hooks import Hook
+from tenuto.values.imports import calling_module
 from tenuto.workflows.choice import Route, When
 from tenuto.workflows.debate import Debate, DebateResult
 from tenuto.workflows.evaluate import Evaluate, Evaluation
@@ -51,6 +52,7 @@ class Workflow(StepSequence[T]):
             name, description=description, input=input, budget=budget, deps=deps, hooks=hooks
         )
         self._known = Known(input, previous=input)
+        self.modules = (calling_module(),)
 
     @overload
     def step(

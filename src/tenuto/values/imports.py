@@ -1,0 +1,108 @@
+"""Which modules another process would have loaded. It can find a saved class only in those."""
+
+import sys
+import types
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from functools import lru_cache
+from traceback import walk_stack
+from typing import Any, NamedTuple
+
+
+class _Calls(NamedTuple):
+    """The steps and tools that are running in this context."""
+
+    loaded_before: frozenset[str]
+    modules: tuple[str, ...]
+
+
+_calls: ContextVar[_Calls | None] = ContextVar("tenuto_calls", default=None)
+_loaded_by_calls: set[str] = set()
+_known_imports: set[tuple[tuple[str, ...], str]] = set()
+
+
+@contextmanager
+def watching(function: Callable[..., Any]) -> Iterator[None]:
+    """Notes what a step or tool imports. A process that replays it never runs those imports."""
+    before, modules = _calls.get() or _Calls(_loaded(len(sys.modules)), ())
+    token = _calls.set(_Calls(before, (*modules, getattr(function, "__module__", None) or "")))
+    try:
+        yield
+    finally:
+        _calls.reset(token)
+        if (now := _loaded(len(sys.modules))) is not before:
+            _loaded_by_calls.update(now - before)
+
+
+def is_loaded_only_by_a_call(module: str) -> bool:
+    """Whether a step or tool was the first to import it, and no module does so at its top."""
+    if not _came_late(module):
+        return False
+    calls = _calls.get()
+    if calls and is_imported_by(calls.modules, module):
+        return False
+    early = (name for name in sys.modules.copy() if not (_came_late(name) or _is_ours(name)))
+    users = (name for name in early if any(map(_is_ours, _modules_named_by(name))))
+    return not is_imported_by(["__main__", *users], module)
+
+
+def is_imported_by(roots: Iterable[str], module: str) -> bool:
+    """Whether top-level names lead to it from one of these modules."""
+    queue = list(roots := tuple(roots))
+    if module == "builtins" or _is_ours(module) or (roots, module) in _known_imports:
+        return True
+    seen = set(queue)
+    for name in queue:
+        if name == module:
+            _known_imports.add((roots, module))
+            return True
+        for other in _modules_named_by(name) - seen:
+            # A package gains a name for each of its modules, wherever that is imported.
+            is_gained = other.startswith(f"{name}.") and _came_late(other) and not _came_late(name)
+            if not (is_gained or _is_ours(other)):
+                seen.add(other)
+                queue.append(other)
+    return False
+
+
+def calling_module() -> str:
+    """The module whose code has called into Tenuto."""
+    names = (frame.f_globals.get("__name__", "") for frame, _ in walk_stack(sys._getframe()))
+    return next((name for name in names if not _is_ours(name) and name != "typing"), "__main__")
+
+
+def members(owner: Any) -> dict[str, Any]:
+    """Without `getattr`, which would load a lazy module."""
+    with suppress(AttributeError):
+        return object.__getattribute__(owner, "__dict__")  # type: ignore[no-any-return]
+    return {}
+
+
+@lru_cache(1)
+def _loaded(_count: int) -> frozenset[str]:
+    return frozenset(sys.modules.copy())
+
+
+def _came_late(module: str) -> bool:
+    calls = _calls.get()
+    is_new = calls is not None and module in sys.modules and module not in calls.loaded_before
+    return is_new or module in _loaded_by_calls
+
+
+def _modules_named_by(module: str) -> set[str]:
+    """Where its top-level modules, classes, functions and objects come from."""
+    found: list[Any] = []
+    for value in list(members(sys.modules.get(module)).values()):
+        kind = type(value)
+        if issubclass(kind, types.ModuleType):
+            found.append(members(value).get("__name__"))
+        elif issubclass(kind, type | types.FunctionType):
+            found.append(getattr(value, "__module__", None))
+        else:  # A decorated function keeps its own module, as under `functools.cache`.
+            found += [kind.__module__, members(value).get("__module__")]
+    return {name for name in found if name and type(name) is str}
+
+
+def _is_ours(module: str) -> bool:
+    return module.partition(".")[0] == "tenuto"

@@ -1,0 +1,120 @@
+"""The fields of a subclass that its declared type leaves out.
+
+Pydantic writes a `UserInDB` that is declared as a `User` with the fields of `User` alone, and
+programs rely on that to keep the rest private. Such an instance is read back whole. It remembers
+which fields were omitted, so that no later step shows them to a model by handing it on.
+"""
+
+import re
+import weakref
+from collections import deque
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any
+
+from pydantic import PydanticUserError, RootModel
+
+from tenuto.values.classes import adapter_of, is_record, state_of
+from tenuto.values.core_schemas import parts_of
+from tenuto.values.hidden import shown_fields
+
+_MASK = re.compile(r"\*\*|•|[xX]{4}|(?i:redacted|hidden|masked)")
+_SEQUENCES = (list, tuple, set, frozenset, deque)
+
+_omitted: dict[int, Collection[str]] = {}
+"""By the id of each such instance that is alive. An attribute would change how it behaves."""
+
+
+def omit(record: Any, names: Collection[str]) -> None:
+    """Leave these fields out wherever this instance is shown."""
+    weakref.finalize(record, _omitted.pop, id(record), None)
+    _omitted[id(record)] = names
+
+
+def without_omitted(data: Any, value: Any, declared: Collection[type] = ()) -> Any:
+    """`value`'s JSON data without its omitted fields. A class that is `declared` shows them all."""
+    for _, part, written in side_by_side(value, data) if _omitted else ():
+        if id(part) in _omitted and type(part) not in declared and type(written) is dict:
+            for name in _omitted[id(part)]:
+                written.pop(key_of(type(part), name, written), None)
+    return data
+
+
+def side_by_side(value: Any, data: Any) -> Iterator[tuple[str, Any, Any]]:
+    """Each part of a value, with its field and the JSON data that was written for it."""
+    stack = [("", value, data)]
+    while stack:
+        yield (top := stack.pop())
+        field, part, written = top
+        if isinstance(part, RootModel):
+            stack.append((field, part.root, written))
+        elif type(written) is dict and is_record(part):
+            for name, item in state_of(part).items():
+                if (key := key_of(type(part), name, written)) in written:
+                    stack.append((f"{field}.{name}", item, written[key]))
+        elif type(written) is dict and isinstance(part, Mapping) and len(part) == len(written):
+            pairs = zip(written.items(), part.values(), strict=True)
+            stack += [(f"{field}.{key}", part.get(key, item), its) for (key, its), item in pairs]
+        elif type(written) is list and isinstance(part, _SEQUENCES) and len(part) == len(written):
+            items = enumerate(zip(part, written, strict=True))
+            stack += [(f"{field}[{index}]", *pair) for index, pair in items]
+
+
+def key_of(kind: type, name: str, data: Mapping[str, Any]) -> str:
+    """Where a record's JSON data has this field: under its alias, or else its name."""
+    alias = _aliases(kind).get(name)
+    return alias if alias and alias in data else name
+
+
+def missing_from(data: Mapping[str, Any], record: Any) -> list[str]:
+    """The fields that the record would show, and that its JSON data lacks."""
+    kind: Any = type(record)
+    names = [*shown_fields(kind), *(getattr(record, "model_extra", None) or ())]
+    return [name for name in names if key_of(kind, name, data) not in data]
+
+
+def added_by_subclass(record: Any, missing: Collection[str]) -> list[str]:
+    """Its fields beyond those of the base class that it was written as, if it was."""
+    kind: Any = type(record)
+    for base in reversed(_bases(kind)):
+        own, inherited = shown_fields(kind), shown_fields(base)
+        added = (own - inherited) | (set(missing) - own)
+        if added and added <= set(missing):
+            return sorted(added | (_computed(kind) - _computed(base)))
+    return []
+
+
+def is_masked(value: Any, data: Any) -> bool:
+    """Whether a serializer has written something like `****1234` in the place of this."""
+    is_scalar = type(value) in (str, int) and type(data) is str
+    return is_scalar and bool(_MASK.search(data)) and not _MASK.search(str(value))
+
+
+@lru_cache(1024)
+def may_leave_out(kind: Any) -> bool:
+    """Whether an instance's JSON may lack or mask a field that is not declared as hidden."""
+    with suppress(PydanticUserError):  # Pydantic may have no schema for it.
+        parts = (part for part in parts_of(adapter_of(kind).core_schema) if type(part) is dict)
+        if any("serialization" in part or "serialization_exclude_if" in part for part in parts):
+            return True
+    return bool(_bases(kind))
+
+
+@lru_cache(1024)
+def _bases(kind: Any) -> list[type]:
+    """A base with no fields is only a common name, and says nothing about what to show."""
+    return [base for base in kind.__mro__[1:] if shown_fields(base)]
+
+
+def _computed(kind: Any) -> set[str]:
+    return set(getattr(kind, "__pydantic_computed_fields__", ()))
+
+
+@lru_cache(1024)
+def _aliases(kind: Any) -> dict[str, str]:
+    fields = getattr(kind, "__pydantic_fields__", {})
+    computed = getattr(kind, "__pydantic_computed_fields__", {})
+    return {name: field.serialization_alias for name, field in fields.items()} | {
+        name: field.alias for name, field in computed.items()
+    }

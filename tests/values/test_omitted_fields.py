@@ -1,0 +1,156 @@
+"""What a declared type or a serializer leaves out of a value's JSON reaches no model."""
+
+import json
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import pytest
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    SerializeAsAny,
+    computed_field,
+    field_serializer,
+)
+
+from tenuto import Agent, RunFailed, Workflow, runs
+from tests.values.test_round_trips import returning
+
+
+class User(BaseModel, frozen=True):
+    name: str
+
+
+class Employee(User, frozen=True):
+    model_config = ConfigDict(extra="allow")
+
+    salary: int = Field(serialization_alias="pay")
+
+    @computed_field
+    def monthly(self) -> int:
+        return self.salary // 12
+
+
+class Team(BaseModel):
+    lead: User
+
+
+class Envelope(BaseModel):
+    content: Any
+
+
+@dataclass
+class Animal:
+    name: str
+
+
+@dataclass
+class Dog(Animal):
+    breed: str
+
+
+ANA = Employee(name="ana", salary=84_000, grade="C")
+SHOWN = {"name": "ana"}
+
+
+def as_dict(state) -> dict[str, Any]:
+    return {"user": state.previous}
+
+
+@pytest.mark.parametrize(
+    ("kind", "value", "hand_on", "shown"),
+    [
+        (User, ANA, lambda flow, to: flow.step(to), SHOWN),
+        (User, ANA, lambda flow, to: flow.step(to, "{{ previous }}"), SHOWN),
+        (User, ANA, lambda flow, to: flow.step(to, lambda s: [s.previous]), [SHOWN]),
+        (User, ANA, lambda flow, to: flow.step(lambda s: s.previous).step(to), SHOWN),
+        (User, ANA, lambda flow, to: flow.step(as_dict).step(to), {"user": SHOWN}),
+        (
+            User,
+            ANA,
+            lambda flow, to: flow.step(lambda s: Envelope(content=s.previous)).step(to),
+            {"content": SHOWN},
+        ),
+        (list[User], [ANA], lambda flow, to: flow.map(to), SHOWN),
+        (dict[int, set[User]], {1: {ANA}}, lambda flow, to: flow.step(to), {"1": [SHOWN]}),
+        (Team, Team(lead=ANA), lambda flow, to: flow.step(to, "{{ previous.lead }}"), SHOWN),
+        (Animal, Dog("ana", "collie"), lambda flow, to: flow.step(to), SHOWN),
+    ],
+    ids=range(10),
+)
+async def test_a_subclass_is_kept_whole_and_shown_as_declared(fake, kind, value, hand_on, shown):
+    model = fake("writer", "Done.")
+
+    run = await hand_on(returning(kind, value), Agent("writer")).run()
+
+    assert run.outputs["make"] == value
+    assert list(map(json.loads, model.prompts)) == [shown]
+    assert "84000" not in json.dumps(dict((await runs.load(run.id)).outputs))
+
+
+async def test_a_subclass_is_shown_where_it_is_declared(fake):
+    def as_dog(animal: Animal) -> Dog:
+        return animal
+
+    model, dog = fake("writer", "1", "2", "3"), Dog("rex", "collie")
+    writer = Agent("writer")
+
+    await returning(Animal, dog).step(as_dog).step(writer).run()
+    await returning(SerializeAsAny[Animal], dog).step(writer).run()
+    await returning(Any, dog).step(writer).run()
+
+    assert model.prompts == ['{"name": "rex", "breed": "collie"}'] * 3
+
+
+class UserInDB(User, frozen=True):
+    hashed_password: str
+
+
+class Card(BaseModel):
+    number: str
+
+    @field_serializer("number")
+    def mask(self, number):
+        return "****" + number[-4:]
+
+
+class Login(BaseModel):
+    password: str = Field(exclude_if=bool)
+
+
+@dataclass(slots=True)
+class Shape:
+    sides: int
+
+
+@dataclass(slots=True)
+class Square(Shape):
+    width: int
+
+
+@pytest.mark.parametrize(
+    ("kind", "value", "message"),
+    [
+        (list[User], [UserInDB(name="a", hashed_password="x")], r"\[0\]\.hashed_password is a sec"),
+        (Any, Team(lead=UserInDB(name="a", hashed_password="x")), "lead.hashed_password is a sec"),
+        (Any, {"card": Card(number="4111111111111111")}, "card.number is masked.*in a validator"),
+        (Login, Login(password="x"), "password is a secret"),
+        (Shape, Square(4, 2), "Square, with slots.*SerializeAsAny"),
+    ],
+    ids=range(5),
+)
+async def test_what_could_not_stay_private_is_refused(kind, value, message):
+    with pytest.raises(RunFailed, match=message):
+        await returning(kind, value).run()
+
+
+class Note(BaseModel):
+    text: Annotated[str, PlainSerializer(str.upper)]
+
+
+async def test_a_serializer_that_only_formats_changes_nothing():
+    run = await Workflow("flow").step(lambda: Note(text="**bold**")).run()
+
+    assert run.output.text == "**bold**"
