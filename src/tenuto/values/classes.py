@@ -17,7 +17,11 @@ _CACHED = 1024
 
 def is_record(value: Any) -> bool:
     """Whether it is an instance of a Pydantic model, a dataclass or a named tuple."""
-    kind = type(value)
+    return _is_record_class(type(value))
+
+
+@lru_cache(_CACHED)
+def _is_record_class(kind: Any) -> bool:
     is_named_tuple = issubclass(kind, tuple) and hasattr(kind, "_fields")
     return is_named_tuple or issubclass(kind, BaseModel) or dataclasses.is_dataclass(kind)
 

@@ -29,6 +29,7 @@ T = TypeVar("T")
 _ANY_VALUE = ConfigDict(
     ser_json_bytes="base64", val_json_bytes="base64", ser_json_inf_nan="strings"
 )
+_ANY: TypeAdapter[Any] = TypeAdapter(Any, config=_ANY_VALUE)
 
 
 @dataclass(frozen=True)
@@ -227,6 +228,8 @@ class Codec(Generic[T]):
 
     @cached_property
     def _adapter(self) -> TypeAdapter[T]:
+        if self.annotation is Any:
+            return _ANY
         try:
             return TypeAdapter(self.annotation, config=_ANY_VALUE)
         except PydanticUserError:  # Models, dataclasses and typed dicts bring their own config.

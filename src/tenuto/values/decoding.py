@@ -52,10 +52,8 @@ class Decoder:
         return value
 
     def _decode(self, data: Any) -> Any:
-        if type(data) is list:
-            return list(map(self._decode, data))
         if type(data) is not dict:
-            return data
+            return list(map(self._decode, data)) if type(data) is list else data
         if not (tag := next(iter(data), "")).startswith("$"):
             return {key: self._decode(item) for key, item in data.items()}
         if form := BY_TAG.get(tag[1:]):
@@ -89,6 +87,9 @@ class Decoder:
         record = self._shared[notes.get("id")] = _blank(kind)
         values = {}
         for name, item in content.items():
+            if type(item) not in (dict, list):
+                values[name] = item
+                continue
             before, after = was.get(name, ""), now.get(name, "") if name in was else ""
             if type(item) is dict and "$field" in item and before == after:
                 values[name] = for_field(kind, name).load(json.dumps(item["$field"]))
@@ -101,7 +102,8 @@ class Decoder:
             record = tuple.__new__(kind, [values.pop(name) for name in now])
         if issubclass(kind, BaseModel):
             unset = {*notes.get("unset", ()), *(now.keys() - was.keys())}
-            extra, private = (self._decode(notes.get(key, {})) for key in ("extra", "private"))
+            extra = self._decode(notes["extra"]) if "extra" in notes else {}
+            private = self._decode(notes["private"]) if "private" in notes else {}
             _fill_model(record, values, unset, extra, private)
             rebuilt |= kind.__private_attributes__.keys() - {*private, *notes.get("absent", ())}
         else:
@@ -161,7 +163,7 @@ def _fill_model(
 ) -> None:
     kind = type(model)
     extra = extra if kind.model_config.get("extra") == "allow" else None
-    given = (kind.model_fields.keys() - unset) | set(extra or ())
+    given = (kind.__pydantic_fields__.keys() - unset) | set(extra or ())
     _filled(model, {"__dict__": values, "__pydantic_fields_set__": given})
     if not kind.__pydantic_root_model__:
         _filled(model, {"__pydantic_extra__": extra, "__pydantic_private__": None})

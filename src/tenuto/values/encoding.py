@@ -222,7 +222,7 @@ class Encoder:
                 "extra": self.encode(value.model_extra),
                 "private": self._hidden(private),
                 "absent": sorted(kind.__private_attributes__.keys() - private.keys()),
-                "unset": sorted(kind.model_fields.keys() - value.model_fields_set),
+                "unset": sorted(kind.__pydantic_fields__.keys() - value.model_fields_set),
             }
             notes |= {key: part for key, part in parts.items() if part}
         rebuilt |= private.keys() - notes.get("private", {}).keys()

@@ -50,6 +50,8 @@ def _by_pydantic(value: Any) -> Any:
 
 def in_order(data: Any, value: Any) -> Any:
     """`value`'s JSON data with its sets sorted, since their order differs between processes."""
+    if not isinstance(data, (list, dict)):
+        return data
     if isinstance(data, list) and isinstance(value, _SEQUENCES) and len(data) == len(value):
         items = list(map(in_order, data, value))
         return sorted(items, key=json.dumps) if isinstance(value, set | frozenset) else items
@@ -57,7 +59,7 @@ def in_order(data: Any, value: Any) -> Any:
         return data
     if isinstance(value, Mapping) and list(data) == list(map(str, value)):
         return dict(zip(data, map(in_order, data.values(), value.values()), strict=True))
-    declared = type(value).model_fields if isinstance(value, BaseModel) else {}
+    declared = type(value).__pydantic_fields__ if isinstance(value, BaseModel) else {}
     names: dict[str, str] = {
         field.serialization_alias or name: name for name, field in declared.items()
     }

@@ -40,7 +40,7 @@ class Function(Runnable):
                 f"The result of {name!r} cannot be saved. Annotate it with a type that Pydantic "
                 "can validate and that is defined at the top level of its module."
             )
-        self._earlier_types: list[Any] = []
+        self._earlier_codecs: list[Codec[Any]] = []
         self.output_codec = Codec(codec.annotation, lambda: chain(codec.classes(), self._earlier()))
         self._state = signatures.parameter_for(function, State, "state")
         self._context = signatures.context_parameter(function)
@@ -60,7 +60,7 @@ class Function(Runnable):
 
     def follows(self, annotations: Iterable[Any]) -> None:
         """It may hand on values of these types without naming them."""
-        self._earlier_types += annotations
+        self._earlier_codecs += map(Codec, annotations)
 
     def accept(self, input: Any) -> Saved:
         if input is NoInput:
@@ -75,7 +75,7 @@ class Function(Runnable):
         return (await result_of(scope, self.function, self.save_output, *args, **kwargs)).saved()
 
     def _earlier(self) -> Iterator[type]:
-        for codec in map(Codec[Any], self._earlier_types):
+        for codec in self._earlier_codecs:
             yield from codec.declared_classes if codec.is_usable else ()
 
     def _arguments(self, scope: Scope, input: Any) -> tuple[list[Any], dict[str, Any]]:
