@@ -17,7 +17,8 @@ _CACHED = 1024
 
 def is_record(value: Any) -> bool:
     """Whether it is an instance of a Pydantic model, a dataclass or a named tuple."""
-    return _is_record_class(type(value))
+    kind: Any = type(value)
+    return _is_record_class(kind)
 
 
 @lru_cache(_CACHED)
