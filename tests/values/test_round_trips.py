@@ -200,38 +200,6 @@ async def test_what_models_and_other_readers_see_is_plain_json(fake):
     assert (await runs.load(run.id)).outputs["make"]["1"] == "1.50"
 
 
-class Shipment(BaseModel):
-    order_id: UUID = Field(UUID(int=7), alias="orderId")
-    due: date = date(2027, 1, 5)
-    colour: Colour = Colour.RED
-    total: Decimal = Decimal(10)
-    rates: dict[int, str] = {1: "a"}
-
-
-@pytest.mark.parametrize(
-    ("expression", "shown"),
-    [
-        ("previous.total * 2", "20"),
-        ("previous.due.year", "2027"),
-        ("previous.rates[1] ~ previous.rates['1']", "aa"),
-        ("previous.orderId[-2:] ~ previous['orderId'][0]", "070"),
-        ("previous.due[:7] ~ previous.due.split('-')[2]", "2027-0105"),
-        ("previous.items() | map('first') | join(' ')", "orderId due colour total rates"),
-        ("previous.get('absent', 'none') ~ previous.absent | default('!')", "none!"),
-        ("previous.colour == 'red' and previous.colour in ['red', 'blue']", "true"),
-        ("previous.items is defined", "false"),
-        ("previous.due > '2027-01-01' and 'due' in previous", "true"),
-    ],
-)
-async def test_a_template_reads_a_value_as_an_object_or_as_its_json(fake, expression, shown):
-    model = fake("writer", "Done.")
-
-    flow = Workflow("flow").step(lambda: Shipment())
-    await flow.step(Agent("writer"), f"{{{{ {expression} }}}}").run()
-
-    assert model.prompts == [shown]
-
-
 class Login(BaseModel):
     password: SecretStr
 

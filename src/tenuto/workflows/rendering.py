@@ -1,17 +1,25 @@
 """How a template reads a value: as the Python object, or else as the JSON that it is shown as."""
 
 import inspect
-import json
-from collections.abc import Callable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from datetime import date, time
+from functools import reduce
 from typing import Any
 
 from jinja2 import StrictUndefined, Template, TemplateError, Undefined, nodes
+from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
+from pydantic import BaseModel, RootModel
 
-from tenuto.values import as_text, jsonable
+from tenuto.values import as_text
 from tenuto.values.classes import is_record
+from tenuto.values.omitted import key_of
+from tenuto.workflows.filters import FILTERS, TESTS, as_collection, for_text, key_in, plain
+
+_TEST_NAMES = {"lteq": "le", "gteq": "ge", "notin": "in"}
 
 
 def compile_template(source: str, functions: dict[str, Any]) -> Template:
@@ -29,28 +37,55 @@ def handed_on(value: Any) -> Any:
 
 
 class _Environment(ImmutableSandboxedEnvironment):
+    intercepted_binops = frozenset("+%")
+
     def getattr(self, obj: Any, attribute: str) -> Any:
         """`order.items` means the key of that name, not the dict's method."""
         if isinstance(obj, Mapping) and attribute in obj:
             return obj[attribute]
-        return _or_from_json(super().getattr, obj, attribute)
+        if isinstance(obj, Mapping) and attribute == "get":
+            return lambda key, default=None: obj.get(key_in(obj, key), default)
+        found = _or_from_json(super().getattr, obj, attribute)
+        return _formatting(found) if isinstance(obj, str) and attribute == "format" else found
 
     def getitem(self, obj: Any, argument: Any) -> Any:
-        return _or_from_json(super().getitem, obj, argument)
+        key = key_in(obj, argument) if isinstance(obj, Mapping) else argument
+        return _or_from_json(super().getitem, obj, key)
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        if operator == "%" and isinstance(left, str):
+            if type(right) is dict:
+                return left % {key: for_text(each) for key, each in right.items()}
+            return left % tuple(map(for_text, right if type(right) is tuple else [right]))
+        if operator == "+" and str in (type(left), type(right)):
+            left, right = plain(left), plain(right)
+        return super().call_binop(context, operator, left, right)
 
 
 def _or_from_json(look_up: Callable[[Any, Any], Any], owner: Any, key: Any) -> Any:
     """Finds a field by its alias, a number or an enum among keys by its text, and a set's item."""
+    if isinstance(owner, defaultdict) and key not in owner and not hasattr(owner, str(key)):
+        owner = defaultdict(owner.default_factory)  # Reading would add the key.
     if isinstance(found := look_up(owner, key), Undefined):
         has_other_keys = isinstance(owner, Mapping) and type(next(iter(owner), "")) is not str
         if is_record(owner) or has_other_keys or type(key) is int:
             with suppress(LookupError, TypeError):
-                return _plain(owner)[key]
+                return plain(owner)[key]
     return found
 
 
+def _formatting(format: Callable[..., str]) -> Callable[..., str]:
+    def field(value: Any) -> Any:
+        """A date stays one, for `{:%Y}`."""
+        return value if isinstance(value, date | time) else for_text(value)
+
+    return lambda *args, **named: format(
+        *map(field, args), **{name: field(each) for name, each in named.items()}
+    )
+
+
 class _AsJson(NodeTransformer):
-    """Lets a value be sliced, compared with text and asked for a method as its JSON would be."""
+    """Sends the parts of Jinja's syntax that have no hook through a filter or a test."""
 
     def visit_Getitem(self, node: nodes.Getitem) -> nodes.Node:
         self.generic_visit(node)
@@ -64,12 +99,21 @@ class _AsJson(NodeTransformer):
             method.node = _through(_with_method, method.node, method.attr)
         return node
 
+    def visit_Concat(self, node: nodes.Concat) -> nodes.Node:
+        self.generic_visit(node)
+        node.nodes = [_through(for_text, each) for each in node.nodes]
+        return node
+
+    def visit_For(self, node: nodes.For) -> nodes.Node:
+        self.generic_visit(node)
+        convert = _as_pairs if isinstance(node.target, nodes.Tuple) else as_collection
+        node.iter = _through(convert, node.iter)  # type: ignore[arg-type]
+        return node
+
     def visit_Compare(self, node: nodes.Compare) -> nodes.Node:
         self.generic_visit(node)
-        sides: list[nodes.Compare | nodes.Operand] = [node, *node.ops]
-        for side in sides if any(_is_text(side.expr) for side in sides) else ():
-            side.expr = _through(_comparable, side.expr)
-        return node
+        lefts = [node.expr, *(operand.expr for operand in node.ops)]
+        return reduce(nodes.And, map(_as_test, lefts, node.ops)).set_lineno(node.lineno)
 
 
 def _through(filter: Callable[..., Any], node: nodes.Expr, *args: str) -> nodes.Expr:
@@ -77,23 +121,21 @@ def _through(filter: Callable[..., Any], node: nodes.Expr, *args: str) -> nodes.
     return nodes.Filter(node, filter.__name__, constants, [], None, None, lineno=node.lineno)
 
 
-def _is_text(node: nodes.Expr) -> bool:
-    if isinstance(node, nodes.List | nodes.Tuple):
-        return any(map(_is_text, node.items))
-    return isinstance(node, nodes.Const) and isinstance(node.value, str)
-
-
-def _plain(value: Any) -> Any:
-    """An iterator, such as Jinja's `loop`, would be used up."""
-    return value if isinstance(value, Undefined | Iterator) else jsonable(value)
+def _as_test(left: nodes.Expr, right: nodes.Operand) -> nodes.Expr:
+    test = nodes.Test(left, _TEST_NAMES.get(right.op, right.op), [right.expr], [], None, None)
+    return nodes.Not(test) if right.op == "notin" else test
 
 
 def _with_method(value: Any, name: str) -> Any:
-    return value if hasattr(value, name) else _plain(value)
+    return value if hasattr(value, name) else plain(value)
 
 
-def _comparable(value: Any) -> Any:
-    return _plain(list(value) if isinstance(value, Mapping | Iterator) else value)
+def _as_pairs(value: Any) -> Any:
+    """Pydantic's own loop over a model has its hidden fields too."""
+    shown = as_collection(value)
+    if shown is value or not isinstance(value, BaseModel) or isinstance(value, RootModel):
+        return shown
+    return [(name, each) for name, each in value if key_of(type(value), name, shown) in shown]
 
 
 def _shown(value: Any) -> Any:
@@ -102,12 +144,10 @@ def _shown(value: Any) -> Any:
     return value if isinstance(value, Undefined) else as_text(handed_on(value))
 
 
-def _to_json(value: Any, indent: int | None = None) -> str:
-    data = str(value) if isinstance(value, Undefined) else jsonable(value)
-    return json.dumps(data, ensure_ascii=False, indent=indent)
-
-
 jinja = _Environment(undefined=StrictUndefined, finalize=_shown, keep_trailing_newline=True)
-jinja.filters["tojson"] = _to_json  # Jinja's own escapes for HTML, and knows no models.
-jinja.filters |= {each.__name__: each for each in (_comparable, _with_method)}
+jinja.filters |= FILTERS
+jinja.filters |= {
+    each.__name__: each for each in (as_collection, for_text, _as_pairs, _with_method)
+}
+jinja.tests |= TESTS
 jinja.globals.clear()  # Or an input's `range` or `namespace` would mean Jinja's function.

@@ -9,7 +9,7 @@ from jinja2.defaults import DEFAULT_NAMESPACE
 from pydantic import BaseModel
 from typing_extensions import is_typeddict
 
-from tenuto.errors import ConfigError, InputError
+from tenuto.errors import ConfigError, InputError, TenutoError
 from tenuto.workflows.rendering import compile_template, jinja
 from tenuto.workflows.state import State
 
@@ -73,10 +73,15 @@ class Template:
                 stack.extend(node.iter_child_nodes())
 
     def render(self, state: State) -> str:
+        values = self._values(state)
         try:
-            return self._compiled.render(self._values(state))
+            return self._compiled.render(values)
         except TemplateError as error:
             raise InputError(f"The template {self.source!r:.80} failed: {error}.") from None
+        except TenutoError:  # From reading an earlier output.
+            raise
+        except Exception as error:  # An operator or a method of the user's may fail in any way.
+            raise InputError(f"The template {self.source!r:.80} failed: {error!r}.") from error
 
     def _optional(self) -> set[str]:
         guards = self.syntax.find_all((nodes.Filter, nodes.Test))
