@@ -109,6 +109,27 @@ print(Workflow("flow").step(lambda: ALL).run_sync().output)
     assert python("-c", script) == "[Report()]\n"
 
 
+def test_a_module_that_the_application_imports_while_a_step_runs_is_not_the_step_s(python):
+    script = """
+import asyncio
+from tenuto import Workflow
+async def main():
+    began, done = asyncio.Event(), asyncio.Event()
+    async def slow():
+        began.set()
+        await done.wait()
+    other = asyncio.create_task(Workflow("other").step(slow).run())
+    await began.wait()
+    from shop.reports import Report
+    done.set()
+    await other
+    print([(await Workflow("flow").step(lambda: Report()).run()).output])
+asyncio.run(main())
+"""
+
+    assert python("-c", script) == "[Report()]\n"
+
+
 def test_a_workflow_that_a_step_imports_may_return_its_own_classes(python):
     script = """
 from tenuto import Workflow
@@ -123,10 +144,10 @@ print([Workflow("outer").step(nested).run_sync().output for _ in range(2)])
 
 def test_a_worker_is_sent_only_classes_that_its_workflow_imports(python):
     script = """
-import tenuto
+import http, tenuto
 from shop.flow import flow, price
 from shop.reports import Report
-print(flow.start_sync(price()).status)
+print(flow.start_sync([price(), http.HTTPMethod.GET]).status)
 try: flow.start_sync({"body": Report()})
 except tenuto.InputError as error: print(error)
 """

@@ -104,7 +104,8 @@ class Finder:
 
     def _is_loaded(self, module: str) -> bool:
         if self._reader_modules:
-            return is_imported_by(self._reader_modules, module)
+            is_standard = module.partition(".")[0] in sys.stdlib_module_names
+            return is_standard or is_imported_by(self._reader_modules, module)
         return not is_loaded_only_by_a_call(module)
 
     @cached_property

@@ -5,42 +5,39 @@ import types
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from functools import lru_cache
 from traceback import walk_stack
-from typing import Any, NamedTuple
+from typing import Any
 
-
-class _Calls(NamedTuple):
-    """The steps and tools that are running in this context."""
-
-    loaded_before: frozenset[str]
-    modules: tuple[str, ...]
-
-
-_calls: ContextVar[_Calls | None] = ContextVar("tenuto_calls", default=None)
+_calls: ContextVar[tuple[str, ...]] = ContextVar("tenuto_calls", default=())
+"""The module of each step and tool that is running in this context."""
 _loaded_by_calls: set[str] = set()
 _known_imports: set[tuple[tuple[str, ...], str]] = set()
+
+
+class _Observer:
+    """Python asks it first about each new import, in the importer's context. It finds nothing."""
+
+    @staticmethod
+    def find_spec(name: str, path: Any = None, target: Any = None) -> None:
+        if _calls.get() and name not in sys.modules:
+            _loaded_by_calls.add(name)
 
 
 @contextmanager
 def watching(function: Callable[..., Any]) -> Iterator[None]:
     """Notes what a step or tool imports. A process that replays it never runs those imports."""
-    before, modules = _calls.get() or _Calls(_loaded(len(sys.modules)), ())
-    token = _calls.set(_Calls(before, (*modules, getattr(function, "__module__", None) or "")))
+    if _Observer not in sys.meta_path:
+        sys.meta_path = [_Observer, *sys.meta_path]  # Another thread may be reading the list.
+    token = _calls.set((*_calls.get(), getattr(function, "__module__", None) or ""))
     try:
         yield
     finally:
         _calls.reset(token)
-        if (now := _loaded(len(sys.modules))) is not before:
-            _loaded_by_calls.update(now - before)
 
 
 def is_loaded_only_by_a_call(module: str) -> bool:
     """Whether a step or tool was the first to import it, and no module does so at its top."""
-    if not _came_late(module):
-        return False
-    calls = _calls.get()
-    if calls and is_imported_by(calls.modules, module):
+    if not _came_late(module) or is_imported_by(_calls.get(), module):
         return False
     early = (name for name in sys.modules.copy() if not (_came_late(name) or _is_ours(name)))
     users = (name for name in early if any(map(_is_ours, _modules_named_by(name))))
@@ -79,15 +76,8 @@ def members(owner: Any) -> dict[str, Any]:
     return {}
 
 
-@lru_cache(1)
-def _loaded(_count: int) -> frozenset[str]:
-    return frozenset(sys.modules.copy())
-
-
 def _came_late(module: str) -> bool:
-    calls = _calls.get()
-    is_new = calls is not None and module in sys.modules and module not in calls.loaded_before
-    return is_new or module in _loaded_by_calls
+    return module in _loaded_by_calls
 
 
 def _modules_named_by(module: str) -> set[str]:
