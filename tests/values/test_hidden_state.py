@@ -14,7 +14,7 @@ from typing import Annotated, Any
 import pytest
 from pydantic import BaseModel, Field, PrivateAttr, SecretStr, model_validator
 
-from tenuto import Agent, InputError, RunFailed, Workflow, configure, tool
+from tenuto import Agent, DefinitionChanged, InputError, RunFailed, Workflow, configure, tool
 from tests.values.test_round_trips import BERLIN
 
 SECRET = "hunter2hunter2"
@@ -138,6 +138,9 @@ class Request(BaseModel):
     _serial: int = PrivateAttr(default_factory=lambda: next(numbers))
     _tenant: str = "acme"
     _depot: str = "north"
+    _auth: dict = PrivateAttr(default_factory=lambda: {"user_id": 1})
+    _company_id: int = PrivateAttr(default_factory=lambda: 1)
+    _request_id: str = ""
 
 
 def request(**private):
@@ -167,6 +170,49 @@ async def test_private_state_that_is_new_each_time_does_not_make_an_input_anothe
     assert (run.output, ordered) == ([1, 2, None], ["a", "b"])
     with pytest.raises(InputError, match="other input"):
         await flow.run(request(_tenant="other"), id="once")
+
+
+@pytest.mark.parametrize(
+    "changed",
+    [{"_depot": "south"}, {"_auth": {"user_id": 2}}, {"_company_id": 2}],
+    ids=lambda changed: next(iter(changed)),
+)
+async def test_an_id_is_refused_to_an_input_with_other_private_state(changed):
+    flow = Workflow("flow").step(lambda s: s.input._depot)
+    await flow.run(Request(), id="once")
+
+    with pytest.raises(InputError, match="other input"):
+        await flow.run(request(**changed), id="once")
+
+
+async def test_a_replay_stops_at_an_input_that_privately_names_another_tenant():
+    tenant = ["acme"]
+
+    @tool
+    def read(request: Request) -> str:
+        return request._tenant
+
+    @tool(approval=True)
+    def ship() -> None: ...
+
+    flow = Workflow("flow").step(lambda: [read(request(_tenant=tenant[0])), ship()])
+    run = await flow.run()
+    tenant[0] = "other"
+
+    with pytest.raises(DefinitionChanged, match=r"input\._tenant"):
+        await run.approve()
+
+
+async def test_calls_that_differ_only_in_a_private_request_id_are_refused():
+    @tool
+    def read(request: Request) -> str:
+        return request._request_id
+
+    def work():
+        return [read(request(_serial=0, _loaded_at=None, _request_id=each)) for each in "ab"]
+
+    with pytest.raises(RunFailed, match="step="):
+        await Workflow("flow").step(work).run()
 
 
 @pytest.mark.parametrize("name", ["_tenant", "_depot"])

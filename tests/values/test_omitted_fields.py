@@ -13,6 +13,7 @@ from pydantic import (
     SerializeAsAny,
     computed_field,
     field_serializer,
+    model_serializer,
 )
 
 from tenuto import Agent, RunFailed, Workflow, runs
@@ -104,6 +105,54 @@ async def test_a_subclass_is_shown_where_it_is_declared(fake):
     assert model.prompts == ['{"name": "rex", "breed": "collie"}'] * 3
 
 
+class Badged(User, frozen=True):
+    @computed_field
+    def badge(self) -> int:
+        return 84_000
+
+
+class Manager(User, frozen=True):
+    reports_to: str | None = None
+    level: int | None = None
+
+    @model_serializer(mode="wrap")
+    def without_none(self, write):
+        return {key: item for key, item in write(self).items() if item is not None}
+
+
+async def test_a_subclass_s_computed_field_is_left_out_too(fake):
+    model = fake("writer", "Done.")
+
+    await returning(User, Badged(name="ana")).step(Agent("writer")).run()
+
+    assert model.prompts == ['{"name": "ana"}']
+
+
+async def test_fields_that_a_class_drops_while_they_are_none_are_shown_once_set(fake):
+    def promote(manager: Manager):
+        object.__setattr__(manager, "level", 2)
+        return manager
+
+    model = fake("writer", "Done.")
+
+    await returning(Any, Manager(name="ana")).step(promote).step(Agent("writer")).run()
+
+    assert model.prompts == ['{"name": "ana", "level": 2}']
+
+
+@dataclass
+class Tagged(Animal):
+    tag_id: Annotated[int, Field(serialization_alias="tagId")]
+
+
+async def test_a_dataclass_s_alias_is_not_taken_for_a_field_left_out(fake):
+    model = fake("writer", "Done.")
+
+    await returning(Tagged, Tagged("rex", 7)).step(Agent("writer"), "{{ previous }}").run()
+
+    assert list(json.loads(model.prompts[0]).values()) == ["rex", 7]
+
+
 class UserInDB(User, frozen=True):
     hashed_password: str
 
@@ -114,6 +163,10 @@ class Card(BaseModel):
     @field_serializer("number")
     def mask(self, number):
         return "****" + number[-4:]
+
+
+def shortened(form):
+    return Annotated[str, PlainSerializer(lambda text: form.format(text[-4:]))]
 
 
 class Login(BaseModel):
@@ -136,10 +189,12 @@ class Square(Shape):
         (list[User], [UserInDB(name="a", hashed_password="x")], r"\[0\]\.hashed_password is a sec"),
         (Any, Team(lead=UserInDB(name="a", hashed_password="x")), "lead.hashed_password is a sec"),
         (Any, {"card": Card(number="4111111111111111")}, "card.number is masked.*in a validator"),
+        (list[shortened("sk-...{}")], ["sk-0123456789"], "is masked"),
+        (dict[str, shortened("XXX-XX-{}")], {"ana": "078-05-1120"}, "is masked"),
         (Login, Login(password="x"), "password is a secret"),
         (Shape, Square(4, 2), "Square, with slots.*SerializeAsAny"),
     ],
-    ids=range(5),
+    ids=range(7),
 )
 async def test_what_could_not_stay_private_is_refused(kind, value, message):
     with pytest.raises(RunFailed, match=message):
@@ -147,10 +202,12 @@ async def test_what_could_not_stay_private_is_refused(kind, value, message):
 
 
 class Note(BaseModel):
-    text: Annotated[str, PlainSerializer(str.upper)]
+    text: Annotated[str, PlainSerializer(str.upper)] = "**bold**"
+    title: Annotated[str, PlainSerializer("**{}**".format)] = "Plan"
+    tags: Annotated[list[str], PlainSerializer(sorted)] = ["public", "hidden"]
 
 
 async def test_a_serializer_that_only_formats_changes_nothing():
-    run = await Workflow("flow").step(lambda: Note(text="**bold**")).run()
+    run = await Workflow("flow").step(lambda: Note()).run()
 
-    assert run.output.text == "**bold**"
+    assert run.output == Note()

@@ -21,7 +21,7 @@ from tenuto.runtime.nesting import call_nested, can_nest, on_walk_loop
 from tenuto.runtime.processes import Parent, parent_process_run
 from tenuto.runtime.scope import Scope, current_scope
 from tenuto.values import Saved, as_text, traits
-from tenuto.values.comparing import as_identified
+from tenuto.values.inputs import split
 
 FirstRow = Callable[[Saved, Parent, str], Awaitable[tuple[RunRecord, Blob, Caps]]]
 """Makes the run's row from this input, parent and default id."""
@@ -60,7 +60,9 @@ class _Beginning(Decision):
         host, parent, step = self._host, self._parent, self._launch.options.get("step")
         deps = traits.Traits() if host.deps is None else traits.of_deps(host.deps)
         call = identity.identify(self, input, deps, identity.traits_of(host.definition))
-        timeless = traits.CLOCK.sub("", as_text(as_identified(self.compared_input(input)[0])))
+        shown, hidden = split(self.compared_input(input)[0])
+        parties = [each.tagged for each in hidden if each.names_a_party]
+        timeless = traits.CLOCK.sub("", as_text([shown, parties]))
         alike = step or [timeless, traits.of_caller(host.deps)]
         prefix = digest(as_text([parent.run_id, parent.path, self.name, alike]))[:16]
         record, given, caps = await self._first_row(self.accept(input), parent, prefix)

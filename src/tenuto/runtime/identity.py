@@ -9,6 +9,7 @@ import functools
 import inspect
 import json
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -18,8 +19,7 @@ from typing import Any, NamedTuple
 
 from tenuto.journal.blobs import digest
 from tenuto.runtime.runnable import Runnable
-from tenuto.values import traits
-from tenuto.values.comparing import as_identified
+from tenuto.values import inputs, traits
 from tenuto.values.traits import NAMES, Part, Traits, is_a
 
 INPUT, DEFINITION = "input", "definition"
@@ -52,16 +52,31 @@ class Identity:
 
 def identify(runnable: Runnable, input: Any, *more: Traits) -> Identity:
     data, others = runnable.compared_input(input)
-    text = json.dumps(as_identified(data))
+    shown, hidden = inputs.split(data)
+    text = json.dumps(shown)
     digests = {INPUT: traits.digests_of(text, 24) if runnable.allows_clock else digest(text)}
-    whole = json.dumps(as_identified(data, lambda name: not traits.is_transient(name)))
-    if whole != text:
-        digests["hidden input"] = traits.loosened(digest(whole)[:8])
-    for each in more:
+    for each in (_traits_of_hidden(hidden), *more):
         digests |= each.digests
         others += each.others
     context = {k: v for k, v in contextvars.copy_context().items() if is_a(v, NAMES)}
     return Identity(runnable.name, digests, others, context)
+
+
+def _traits_of_hidden(state: list[inputs.Hidden]) -> Traits:
+    """As in deps: a party's name is firm, other data is loose, and a request's id is not saved."""
+    found, groups = Traits(), defaultdict[tuple[str, bool], list[Any]](list)
+    for each in state:
+        if each.is_transient:
+            found.others.append(each)
+        else:
+            groups[each.names[0], each.names_a_party].append(each[:2])
+    for (attribute, is_firm), values in groups.items():
+        short = digest(json.dumps(values))[:8]
+        if is_firm:
+            found.digests[f"{INPUT}.{attribute}"] = short
+        else:
+            found.digests[f"data in {INPUT}.{attribute}"] = traits.loosened(short)
+    return found
 
 
 def traits_of(definition: Any) -> Traits:

@@ -11,15 +11,15 @@ from typing import Any, Generic, TypeVar
 
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 from pydantic.json_schema import GenerateJsonSchema
-from pydantic_core import PydanticSerializationError
 
 from tenuto.values.classes import attributes_of, is_record, type_text
-from tenuto.values.comparing import as_identified, difference
+from tenuto.values.comparing import difference
 from tenuto.values.core_schemas import classes_in
 from tenuto.values.decoding import Decoder
 from tenuto.values.encoding import Encoder, LooseEncoder, Unsavable
 from tenuto.values.finding import Finder
-from tenuto.values.omitted import without_omitted
+from tenuto.values.inputs import is_same_input
+from tenuto.values.omitted import computed_fields, has_serializers, may_leave_out, without_omitted
 from tenuto.values.plain import drained, in_order, jsonable
 from tenuto.values.unions import with_named_members
 from tenuto.values.validation import Validators
@@ -44,8 +44,8 @@ class Saved:
 
     def is_like(self, other: "Saved") -> bool:
         """Whether both stand for one value. Without two exact forms, the plain ones decide."""
-        mine, theirs = (as_identified((each.exact or {}).get("value")) for each in (self, other))
-        return bool(self.data == other.data and (mine == theirs or None in (mine, theirs)))
+        tagged = [(each.exact or {}).get("value") for each in (self, other)]
+        return bool(self.data == other.data) and (None in tagged or is_same_input(*tagged))
 
 
 class Codec(Generic[T]):
@@ -96,11 +96,16 @@ class Codec(Generic[T]):
 
     def dump(self, value: Any) -> Any:
         """As plain JSON data. `value` need not be valid."""
+        return self._dump(value, round_trip=True)
+
+    def _dump(self, value: Any, *, round_trip: bool) -> Any:
+        """A round trip leaves out computed fields."""
         if self.annotation is Any or isinstance(value, str):
             return jsonable(value)
         try:
-            text = self._adapter.dump_json(value, by_alias=True, round_trip=True, warnings=False)
-        except (PydanticSerializationError, UnicodeError, TypeError):
+            write = self._adapter.dump_json
+            text = write(value, by_alias=True, round_trip=round_trip, warnings=False)
+        except Exception:  # A serializer or computed field of the user's may fail in any way.
             return jsonable(value)
         return without_omitted(json.loads(text, parse_constant=str), value, self.declared_classes)
 
@@ -200,7 +205,11 @@ class Codec(Generic[T]):
         tagged = encoder.encode(value)
         exact: dict[str, Any] = {"type": self._type_text}
         try:
-            encoder.note_omissions(value, data := self.dump(value))
+            data = self.dump(value)
+            if self._has_serializers or any(map(may_leave_out, encoder.labels)):
+                is_all = self.annotation is Any or not any(map(computed_fields, encoder.labels))
+                written = data if is_all else self._dump(value, round_trip=False)
+                encoder.note_omissions(value, written)
             data = in_order(data, value)
             if not encoder.labels and tagged == data:
                 return Saved(data, None if self.annotation in (Any, str) else exact)
@@ -221,6 +230,10 @@ class Codec(Generic[T]):
     @cached_property
     def declared_classes(self) -> list[type]:
         return list(classes_in(self._adapter.core_schema))
+
+    @cached_property
+    def _has_serializers(self) -> bool:
+        return has_serializers(self._adapter.core_schema)
 
     @cached_property
     def _type_text(self) -> str:

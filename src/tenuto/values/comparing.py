@@ -1,15 +1,14 @@
-"""Whether a value is the one that was saved: after it is read back, or when it is given again."""
+"""Whether a value that was read back is the one that was saved."""
 
 import re
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from datetime import datetime, time, timezone
 from decimal import Decimal
 from types import BuiltinMethodType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 from tenuto.values.classes import cached_of, is_record, state_of
-from tenuto.values.traits import names_a_party
 
 _ABSENT = object()
 _INTERCHANGEABLE = ("lock", "RLock", "SSLContext")
@@ -19,25 +18,6 @@ _INTERCHANGEABLE = ("lock", "RLock", "SSLContext")
 def difference(value: Any, copy: Any) -> str | None:
     """The first field that differs in type or value. It is empty where the whole does."""
     return _Comparison().difference(value, copy)
-
-
-def as_identified(tagged: Any, counts: Callable[[str], bool] = names_a_party) -> Any:
-    """Tagged JSON with only the hidden attributes whose names count.
-
-    The others, such as a private time of loading, may be new each time that a value is built.
-    """
-    match tagged:
-        case {"$record": [label, dict(content), dict(notes)]}:
-            hidden = notes.get("hidden", ())
-            attributes = {k: v for k, v in content.items() if k not in hidden or counts(k)}
-            attributes |= {k: v for k, v in notes.get("private", {}).items() if counts(k)}
-            parts = [attributes, notes.get("extra"), notes.get("unset")]
-            return {"$record": [label, *as_identified(parts, counts)]}
-        case dict():
-            return {key: as_identified(item, counts) for key, item in tagged.items()}
-        case list():
-            return [as_identified(item, counts) for item in tagged]
-    return tagged
 
 
 class _Comparison:

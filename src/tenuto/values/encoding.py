@@ -8,6 +8,7 @@ A record is its class's label, its attributes, and notes:
 - `extra`, `private` and `unset`: a model's extra fields, private attributes and unset fields.
 - `absent`: the private attributes that had no value.
 - `hidden`: its other attributes that are stored and never shown.
+- `generated`: the hidden attributes that have a `default_factory`.
 - `omitted`: the fields of a subclass that its declared type does not show.
 - `rebuilt`: hidden attributes that are not stored, because the class makes them again.
 - `$cached`: the values of its cached properties.
@@ -29,7 +30,7 @@ from tenuto.values import libraries, omitted
 from tenuto.values.classes import adapter_of, attributes_of, cached_of, declared_fields, is_record
 from tenuto.values.comparing import difference
 from tenuto.values.finding import reference_to
-from tenuto.values.hidden import secret_in, shown_fields
+from tenuto.values.hidden import generated_fields, secret_in, shown_fields
 from tenuto.values.plain import DEEPEST, WIDEST_INT, is_generator, jsonable
 from tenuto.values.stdlib import BASES, BY_TYPE, as_subclass
 from tenuto.values.validation import for_class, for_field
@@ -123,14 +124,15 @@ class Encoder:
 
     def note_omissions(self, value: Any, data: Any) -> None:
         """After `encode`: what the value's plain JSON leaves out or masks is hidden state too."""
-        if not any(map(omitted.may_leave_out, self.labels)):
-            return
-        for field, part, written in omitted.side_by_side(value, data):
-            if omitted.is_masked(part, written):
+        parts = list(omitted.side_by_side(value, data))
+        texts = {part for _, part, _ in parts if type(part) is str}
+        for field, part, written in parts:
+            # A serializer that sorts a list sets each item beside another's text.
+            if omitted.is_masked(part, written) and written not in texts:
                 raise Unsavable(_IS_MASKED, field=field)
             if type(written) is dict and id(part) in self._records:
                 try:
-                    self._note_missing(part, omitted.missing_from(written, part))
+                    self._note_missing(part, written)
                 except Unsavable as refusal:
                     refusal.field = field + refusal.field
                     raise
@@ -138,11 +140,11 @@ class Encoder:
     def refuse(self, value: Any, problem: str) -> Any:
         raise Unsavable(problem)
 
-    def _note_missing(self, record: Any, missing: list[str]) -> None:
-        for name in missing:
+    def _note_missing(self, record: Any, written: dict[str, Any]) -> None:
+        for name in omitted.missing_from(written, record):
             if (below := secret_in(name, getattr(record, name, None), lambda _: False)) is not None:
                 raise Unsavable(_IS_OMITTED_SECRET, field=f".{name}{below}")
-        if names := missing and omitted.added_by_subclass(record, missing):
+        if names := omitted.added_by_subclass(record, written):
             if not hasattr(record, "__weakref__"):
                 raise Unsavable(
                     f"is {_a(type(record))}, with slots and with fields that its declared type "
@@ -227,7 +229,9 @@ class Encoder:
             notes |= {key: part for key, part in parts.items() if part}
         rebuilt |= private.keys() - notes.get("private", {}).keys()
         hidden = sorted(content.keys() - shown)
-        parts = {"hidden": hidden, "rebuilt": sorted(rebuilt), "$cached": self._cached(value)}
+        generated = sorted(generated_fields(kind) & {*hidden, *private})
+        parts = {"hidden": hidden, "generated": generated, "rebuilt": sorted(rebuilt)}
+        parts["$cached"] = self._cached(value)
         notes |= {key: part for key, part in parts.items() if part}
         return [label, content, notes]
 

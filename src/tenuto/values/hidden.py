@@ -28,6 +28,13 @@ def shown_fields(kind: Any) -> frozenset[str]:
     return names
 
 
+@lru_cache(1024)
+def generated_fields(kind: Any) -> frozenset[str]:
+    """The fields and private attributes that have a `default_factory`."""
+    tables = (getattr(kind, name, {}) for name in ("__pydantic_fields__", "__private_attributes__"))
+    return frozenset(name for table in tables for name, it in table.items() if it.default_factory)
+
+
 def secret_in(name: str, value: Any, skip: Callable[[Any], bool]) -> str | None:
     """Where text lies under a secret's name in an attribute. Empty if it is the attribute itself.
 

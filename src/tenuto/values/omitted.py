@@ -16,10 +16,10 @@ from typing import Any
 from pydantic import PydanticUserError, RootModel
 
 from tenuto.values.classes import adapter_of, is_record, state_of
-from tenuto.values.core_schemas import parts_of
+from tenuto.values.core_schemas import fields_in, parts_of, record_in
 from tenuto.values.hidden import shown_fields
 
-_MASK = re.compile(r"\*\*|•|[xX]{4}|(?i:redacted|hidden|masked)")
+_MASK = re.compile(r"\*\*|•|[xX#]{3}|(?:\.{3}|…)(?=\w)|(?i:redacted|hidden|masked)")
 _SEQUENCES = (list, tuple, set, frozenset, deque)
 
 _omitted: dict[int, Collection[str]] = {}
@@ -74,29 +74,37 @@ def missing_from(data: Mapping[str, Any], record: Any) -> list[str]:
     return [name for name in names if key_of(kind, name, data) not in data]
 
 
-def added_by_subclass(record: Any, missing: Collection[str]) -> list[str]:
-    """Its fields beyond those of the base class that it was written as, if it was."""
+def added_by_subclass(record: Any, data: Mapping[str, Any]) -> list[str]:
+    """Its fields beyond those of the base class that this JSON data was written as, if it was."""
     kind: Any = type(record)
+    fields = {*_all_fields(kind), *(getattr(record, "model_extra", None) or ())}
+    missing = {name for name in fields if key_of(kind, name, data) not in data}
     for base in reversed(_bases(kind)):
-        own, inherited = shown_fields(kind), shown_fields(base)
-        added = (own - inherited) | (set(missing) - own)
-        if added and added <= set(missing):
-            return sorted(added | (_computed(kind) - _computed(base)))
+        added = fields - _all_fields(base)
+        if added and added <= missing:
+            # Its own class may leave them out too, as a serializer that drops None does.
+            return [] if _own_keys(record) == set(data) else sorted(added)
     return []
 
 
 def is_masked(value: Any, data: Any) -> bool:
     """Whether a serializer has written something like `****1234` in the place of this."""
-    is_scalar = type(value) in (str, int) and type(data) is str
-    return is_scalar and bool(_MASK.search(data)) and not _MASK.search(str(value))
+    if type(value) not in (str, int) or type(data) is not str:
+        return False
+    text = str(value).strip()
+    return text.lower() not in data.lower() and bool(_MASK.search(data)) and not _MASK.search(text)
+
+
+def has_serializers(schema: Any) -> bool:
+    parts = (part for part in parts_of(schema) if type(part) is dict)
+    return any("serialization" in part or "serialization_exclude_if" in part for part in parts)
 
 
 @lru_cache(1024)
 def may_leave_out(kind: Any) -> bool:
     """Whether an instance's JSON may lack or mask a field that is not declared as hidden."""
     with suppress(PydanticUserError):  # Pydantic may have no schema for it.
-        parts = (part for part in parts_of(adapter_of(kind).core_schema) if type(part) is dict)
-        if any("serialization" in part or "serialization_exclude_if" in part for part in parts):
+        if has_serializers(adapter_of(kind).core_schema):
             return True
     return bool(_bases(kind))
 
@@ -107,14 +115,27 @@ def _bases(kind: Any) -> list[type]:
     return [base for base in kind.__mro__[1:] if shown_fields(base)]
 
 
-def _computed(kind: Any) -> set[str]:
+def computed_fields(kind: Any) -> set[str]:
     return set(getattr(kind, "__pydantic_computed_fields__", ()))
+
+
+def _all_fields(kind: Any) -> frozenset[str]:
+    return shown_fields(kind) | computed_fields(kind)
+
+
+def _own_keys(record: Any) -> set[str] | None:
+    kind: Any = type(record)
+    with suppress(Exception):  # A serializer of the user's may fail in any way.
+        return set(adapter_of(kind).dump_python(record, by_alias=True, warnings=False))
+    return None
 
 
 @lru_cache(1024)
 def _aliases(kind: Any) -> dict[str, str]:
-    fields = getattr(kind, "__pydantic_fields__", {})
+    """From Pydantic's schema, since a plain dataclass may have them too."""
     computed = getattr(kind, "__pydantic_computed_fields__", {})
-    return {name: field.serialization_alias for name, field in fields.items()} | {
-        name: field.alias for name, field in computed.items()
-    }
+    aliases = {name: field.alias for name, field in computed.items()}
+    with suppress(PydanticUserError, StopIteration):
+        fields = fields_in(record_in(adapter_of(kind).core_schema, kind))
+        aliases |= {name: field.get("serialization_alias") for name, field in fields.items()}
+    return aliases

@@ -39,7 +39,9 @@ _RECENT_SECONDS = 120
 _LONGEST_WITH_CLOCK = 2000
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
-_PARTY = "(current )?(user|tenant|customer|account|org|organization|owner|team|workspace|who)"
+_PARTY = (
+    "(current )?(user|tenant|customer|account|company|org|organization|owner|team|workspace|who)"
+)
 _ID = "(id|pk|uuid|number|no|slug|name|username|email|login)"
 _CALLER = re.compile(rf"({_PARTY} )*({_PARTY}|{_ID}|role|is (admin|staff|superuser))")
 _IDENTIFIER = re.compile(rf"{_CALLER.pattern}|.* (id|pk|uuid|name|slug|number|no)")
