@@ -9,6 +9,7 @@ import queue
 import threading
 import time
 from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
+from functools import partial
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
@@ -495,3 +496,50 @@ async def test_a_blocking_script_ends_in_silence(server):
 
     with spawned(script) as process:
         assert (await process.ended(), process.output) == (0, '"Hi."\n')
+
+
+@tool
+async def shout(text: str) -> str:
+    return await asyncio.to_thread(str.upper, text)
+
+
+@tool
+async def shout_twice(text: str) -> str:
+    return await asyncio.to_thread(lambda: loud.run_sync(text).output * 2)
+
+
+loud = Workflow("loud").step(shout, lambda s: {"text": s.input})
+
+
+def in_an_inner_pool(text):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(lambda: loud.run_sync(text).output).result()
+
+
+@pytest.mark.parametrize(
+    ("ask", "expected"),
+    [
+        (lambda text: writer.run_sync(text).output, ["Hi.", "Hi.", "Hi."]),
+        (lambda text: asyncio.run(writer.run(text)).output, ["Hi.", "Hi.", "Hi."]),
+        (lambda text: loud.run_sync(text).output, ["A", "B", "C"]),
+        (lambda text: loud.run_sync(text, detach=True).output, ["A", "B", "C"]),
+        (lambda text: asyncio.run(shout_twice(text)), ["AA", "BB", "CC"]),
+        (in_an_inner_pool, ["A", "B", "C"]),
+    ],
+    ids=["model", "own_loop", "tool", "detached", "two_levels", "inner_pool"],
+)
+@pytest.mark.parametrize("by_to_thread", [True, False])
+async def test_calls_that_fill_the_default_executor_can_still_use_it(
+    server, monkeypatch, ask, expected, by_to_thread
+):
+    # A name, unlike an address, is looked up in that executor.
+    monkeypatch.setenv("OPENAI_BASE_URL", f"{server.url}/v1".replace("127.0.0.1", "localhost"))
+    server.respond = lambda _: Say("Hi.")
+    loop = asyncio.get_running_loop()
+    loop.set_default_executor(ThreadPoolExecutor(1))
+    hand_out = asyncio.to_thread if by_to_thread else partial(loop.run_in_executor, None)
+
+    async def work():
+        return await asyncio.gather(*(hand_out(ask, text) for text in "abc"))
+
+    assert (await flow(work).run()).output == expected

@@ -18,6 +18,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar, Token
 from typing import TYPE_CHECKING, Any
 
+from tenuto.runtime import executors
 from tenuto.runtime.blocking import BlockedCall, this_thread, walk_loop
 from tenuto.runtime.halts import Halt, HaltedInThread
 from tenuto.runtime.host import must_finish
@@ -73,6 +74,7 @@ class Member:
         self.has_future = has_future
         self.began = time.monotonic()
         self.last_call: BlockedCall | None = None
+        self.occupied = executors.occupied.get()
         self._must_finish = must_finish.get()
         self._thread: threading.Thread | None = None
         self._has_worked = False
@@ -119,6 +121,7 @@ class Member:
         loop = None if self.is_thread else self.scope.walk.loop
         scope, finish = current_scope.set(self.scope), must_finish.set(self._must_finish)
         loop_token, outer = walk_loop.set(loop), this_thread.member
+        occupied = executors.occupied.set(self.occupied)
         this_thread.member, self._thread = self, threading.current_thread()
         try:
             return function(*args, **kwargs)
@@ -128,6 +131,7 @@ class Member:
             else:
                 this_thread.move_on()
             this_thread.member = outer
+            executors.occupied.reset(occupied)
             walk_loop.reset(loop_token)
             must_finish.reset(finish)
             current_scope.reset(scope)
@@ -234,9 +238,15 @@ def _start(original: Callable[..., Any], /, thread: threading.Thread) -> Any:
 def _submit(
     original: Callable[..., Any], pool: Any, function: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
-    if str(pool._thread_name_prefix).startswith("tenuto-") or not (scope := scope_to_carry()):
+    if str(pool._thread_name_prefix).startswith("tenuto-"):
+        return original(pool, function, *args, **kwargs)
+    if not (scope := scope_to_carry()):
+        if executors.is_default(pool):
+            pool = executors.for_other_work(pool, function, is_in_run=bool(current_scope.get()))
         return original(pool, function, *args, **kwargs)
     member = Member(scope, has_future=True)
+    if executors.is_default(pool):
+        member.occupied, pool = executors.occupy(pool, function), executors.for_user_code(pool)
     member.join()
     with current_scope.hidden():
         try:
