@@ -543,3 +543,15 @@ class Broken(dict):
 async def test_an_odd_container_is_refused_by_field(value, message):
     with pytest.raises(RunFailed, match=rf"saved: rows\[0\] is {message}"):
         await Workflow("flow").step(lambda: {"rows": [value]}).run()
+
+
+async def test_infinity_answers_a_wait_that_is_known_only_by_its_schema():
+    def asking(schema):
+        inner = Workflow("inner").await_human("limit", schema=schema)
+        return Workflow("outer").step(lambda: inner.run_sync().output).run()
+
+    unbounded, bounded = await asking(float), await asking(Annotated[float, Field(le=10)])
+
+    assert (await unbounded.resume(float("inf"))).output == float("inf")
+    with pytest.raises(AnswerRefused, match="greater than the maximum"):
+        await bounded.resume(float("inf"))

@@ -89,8 +89,14 @@ def _check_schema(wait: Node, value: Any) -> None:
     from jsonschema.exceptions import best_match
     from referencing import Registry
 
+    def check_type(validator: Any, kind: Any, data: Any, schema: Any) -> Any:
+        if kind == "number" and data in ("Infinity", "-Infinity", "NaN"):  # JSON has only text.
+            return validator.descend(float(data), schema)
+        return Draft202012Validator.VALIDATORS["type"](validator, kind, data, schema)
+
     # Two members of a set may look alike as JSON.
-    checker = validators.extend(Draft202012Validator, {"uniqueItems": lambda *_: None})  # type: ignore[no-untyped-call]
+    keywords = {"uniqueItems": lambda *_: None, "type": check_type}
+    checker = validators.extend(Draft202012Validator, keywords)  # type: ignore[no-untyped-call]
     # An empty registry, so that a `$ref` is never fetched.
     validator = checker(wait.noted("schema") or {}, registry=Registry())
     if error := best_match(validator.iter_errors(value)):
