@@ -10,7 +10,7 @@ from uuid import UUID
 import pytest
 from pydantic import BaseModel, Field, RootModel
 
-from tenuto import RunFailed, Workflow
+from tenuto import Agent, RunFailed, Workflow
 from tests.values.test_omitted_fields import ANA, User
 from tests.values.test_round_trips import Colour, returning
 
@@ -92,13 +92,27 @@ async def rendered(flow, template, input=None):
         ("[it] | selectattr('colour', 'eq', 'red') | list | length", "1"),
         ("labels[it.colour] ~ labels.get(it.colour) ~ by_colour.get(wanted)", "StopStop1"),
         ("tasks | sort(attribute='priority') | map(attribute='title') | join", "ab"),
-        ("tasks | groupby('priority') | map('first') | list", "[1, 2]"),
-        ("tasks[0].priority | int + it | length", "7"),
+        ("tasks | groupby('priority') | map(attribute='grouper.name') | join", "LOWHIGH"),
+        ("([it, it] | sort(attribute='colour') | first).total * 2", "20"),
+        (
+            "(tasks | map(attribute='priority') | max).name ~ by_colour | dictsort",
+            "HIGH[('red', 1)]",
+        ),
+        (
+            "'{0.total:.1f} {0.due:%d} {0.colour.name} {1:>11}'.format(it, it.due)",
+            "10.0 05 RED  2027-01-05",
+        ),
+        ("'{due}'.format(**it) ~ ' %(colour)s ' % it ~ ','.join(colours)", "2027-01-05 red red"),
+        ("colours == ['red'] and it is mapping and it.colour is string", "true"),
+        ("it.colour | length ~ ['a', 'b', 'c'][tasks[0].priority] ~ by_colour.red", "3c1"),
+        ("labels.items() | join ~ '%s=%s' % (labels | dictsort)[0]", "('red', 'Stop')red=Stop"),
+        ("'<' | e | e ~ '<' | safe | e", "&lt;<"),
+        ("tasks[0].priority | int + it | length + tasks[0].priority * 2", "11"),
         ("tasks[0] | dictsort", '[["priority", 2], ["title", "b"]]'),
         ("groups.b ~ groups['c'] ~ groups | length", "[][]1"),
         ("skus | join(',')", "a,b"),
     ],
-    ids=range(27),
+    ids=range(35),
 )
 async def test_a_value_is_read_as_an_object_or_as_its_json(expression, shown):
     assert await rendered(Workflow("flow"), f"{{{{ {expression} }}}}", VALUES) == shown
@@ -122,14 +136,16 @@ async def test_a_loop_over_a_model_gives_its_shown_keys_or_fields(template, show
     [
         "{{ 'For ' ~ previous }}",
         "{{ [previous] | join }}",
-        "{{ previous | string }}",
+        "{{ previous | string }} {{ dict(previous) }}",
         "{{ {'all': [previous]} | pprint }}",
         "{{ '%s' % previous }} {{ '%(it)s' % {'it': previous} }} {{ '%s' | format(previous) }}",
         "{{ '{}'.format(previous) }} {{ 'x' | replace('x', previous) }}",
+        "{{ [{'k': 1, 'it': previous}] | groupby('k') | join }}",
+        "{{ '{it} {it!r}'.format_map({'it': previous}) }}",
         "{{ previous | list }} {{ previous | items | list }}",
         "{% for name, value in previous %}{{ name }}={{ value }} {% endfor %}",
     ],
-    ids=range(8),
+    ids=range(10),
 )
 @pytest.mark.parametrize(
     ("kind", "value", "field"), [(User, ANA, "ana"), (Shipment, Shipment(), "2027-01-05")]
@@ -139,6 +155,17 @@ async def test_no_way_of_making_text_shows_a_hidden_field(template, kind, value,
 
     assert field in text
     assert "84000" not in text
+
+
+async def test_an_evaluation_is_its_draft_where_text_is_needed(fake):
+    fake("writer", "my draft")
+    fake("critic", "Fine.")
+    flow = Workflow("flow").evaluate(
+        Agent("writer"), evaluator=Agent("critic"), until=lambda review: True
+    )
+    template = "{{ [previous | length, 'my' in previous, previous[:2], '>' + previous | indent] }}"
+
+    assert await rendered(flow, template, "Write.") == '[8, true, "my", ">my draft"]'
 
 
 async def test_an_operator_that_fails_names_its_template():

@@ -1,22 +1,24 @@
-"""Jinja's filters and comparisons, made to read a value as the JSON that it is shown as.
+"""Jinja's filters and comparisons, made to read a value as the JSON that it is shown as."""
 
-Left alone they would use `str()`, which gives `Status.PAID` and shows a model's hidden fields.
-"""
-
-import inspect
 import json
 import operator
-from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Set
-from enum import Enum, Flag
+from collections.abc import Callable, Iterator, Mapping, Set
+from enum import Enum
 from functools import wraps
-from numbers import Number
+from types import SimpleNamespace
 from typing import Any
 
 from jinja2 import Undefined, filters, tests
-from pydantic import BaseModel, RootModel
 
-from tenuto.values import as_text, jsonable
-from tenuto.values.classes import is_record
+from tenuto.values import jsonable
+from tenuto.workflows.conversions import (
+    as_collection,
+    as_peer,
+    for_text,
+    key_in,
+    plain,
+    without_enum,
+)
 
 _ON_TEXT = (
     "capitalize center e escape forceescape format indent lower pprint replace safe string "
@@ -24,69 +26,34 @@ _ON_TEXT = (
 )
 _ON_NUMBERS = "abs filesizeformat float int round"
 _ON_COLLECTIONS = (
-    "batch count dictsort first items last length list map reject rejectattr reverse select "
+    "batch count first items last length list map reject rejectattr reverse select "
     "selectattr slice sum unique"
 )
 _ORDERING = "groupby max min sort"
 _COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
 
 
-def plain(value: Any) -> Any:
-    """An iterator, such as Jinja's `loop`, would be used up."""
-    return value if isinstance(value, Undefined | Iterator) else jsonable(value)
-
-
-def for_text(value: Any) -> Any:
-    """A number stays one, for `%.2f`. A class that has its own `__str__` is left to use it."""
-    method = type(value).__str__
-    if inspect.isfunction(method) and method not in (BaseModel.__str__, Enum.__str__, Flag.__str__):
-        return value
-    return _without_enum(value) if isinstance(value, Number) else plain(value)
-
-
-def as_collection(value: Any) -> Any:
-    """A record is a dict, unless its class says how to iterate over it."""
-    if getattr(type(value), "__iter__", BaseModel.__iter__) is not BaseModel.__iter__:
-        return value
-    if isinstance(value, RootModel):
-        return value.root
-    return plain(value) if is_record(value) and not hasattr(value, "__len__") else value
-
-
-def key_in(keyed: Mapping[Any, Any] | Set[Any], key: Any) -> Any:
-    """The key that this stands for, such as an enum's text where the keys are text."""
-    first = next(iter(keyed), key)
-    if type(first) is type(key) or not isinstance(key, Hashable) or key in keyed:
-        return key
-    if type(key) is str:
-        return next((each for each in keyed if as_text(each) == key), key)
-    peer = _as_peer(key, first)
-    return peer if isinstance(peer, Hashable) else key
-
-
-def _without_enum(value: Any) -> Any:
-    return value.value if isinstance(value, Enum) else value
-
-
-def _as_peer(value: Any, other: Any) -> Any:
-    """What to compare with `other`."""
-    if type(other) is str:
-        return plain(value)
-    return value if isinstance(other, Enum) else _without_enum(value)
-
-
 def _comparing(compare: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    return lambda left, right: compare(_as_peer(left, right), _as_peer(right, left))
+    def test(left: Any, right: Any) -> Any:
+        is_equality = compare in (operator.eq, operator.ne)
+        if is_equality and {type(left), type(right)} & {list, dict} and left != right:
+            return compare(plain(left), plain(right))
+        return compare(as_peer(left, right), as_peer(right, left))
+
+    return test
 
 
-def _is_in(value: Any, within: Any) -> bool:
-    within = as_collection(within)
+def _is_in(value: Any, seq: Any) -> bool:
+    within = list(seq) if isinstance(seq, Iterator) else as_collection(seq)
     if isinstance(within, Mapping | Set):
         return key_in(within, value) in within
-    if isinstance(within, list | tuple | Iterator):
-        return any(TESTS["eq"](value, each) for each in within)
-    is_text = isinstance(within, str) or not isinstance(within, Container | Iterable)
-    return plain(value) in plain(within) if is_text else value in within
+    if isinstance(within, str):
+        return plain(value) in within
+    if (is_found := value in within) or not isinstance(within, list | tuple):
+        return is_found
+    # For speed, items are compared one by one only if some are of another type.
+    is_mixed = not set(map(type, within)) <= {type(value), type(None)}
+    return is_mixed and any(TESTS["eq"](value, each) for each in within)
 
 
 def _converting(name: str, convert: Callable[[Any], Any], *, all_arguments: bool) -> Any:
@@ -111,10 +78,30 @@ def _ordering(name: str) -> Any:
         items = list(as_collection(value))
         try:
             return original(environment, items, *args, **options)
-        except TypeError:  # Enums have no order, and their JSON has.
-            return original(environment, plain(items), *args, **options)
+        except TypeError:  # Enums have no order, and their values have.
+            members = {}
+
+        def key(found: Any) -> Any:
+            if isinstance(found, Enum):
+                members[found.value] = found
+            return without_enum(found)
+
+        def member(found: Any) -> Any:
+            if name == "groupby":
+                return found._replace(grouper=members.get(found.grouper, found.grouper))
+            return members.get(found, found) if isinstance(found, str | int | float) else found
+
+        by_value = SimpleNamespace(
+            is_async=False, getitem=lambda *at: key(environment.getitem(*at))
+        )
+        ordered = original(by_value, list(map(key, items)), *args, **options)
+        return member(ordered) if name in ("min", "max") else list(map(member, ordered))
 
     return filter
+
+
+def _sortable(value: Any) -> Any:
+    return {without_enum(key): item for key, item in as_collection(value).items()}
 
 
 @wraps(filters.FILTERS["join"])
@@ -131,13 +118,16 @@ def _to_json(value: Any, indent: int | None = None) -> str:
 
 FILTERS: dict[str, Any] = {
     **{name: _converting(name, for_text, all_arguments=True) for name in _ON_TEXT.split()},
-    **{name: _converting(name, _without_enum, all_arguments=False) for name in _ON_NUMBERS.split()},
+    **{name: _converting(name, without_enum, all_arguments=False) for name in _ON_NUMBERS.split()},
     **{n: _converting(n, as_collection, all_arguments=False) for n in _ON_COLLECTIONS.split()},
     **{name: _ordering(name) for name in _ORDERING.split()},
+    "dictsort": _converting("dictsort", _sortable, all_arguments=False),
     "join": _join,
     "tojson": _to_json,
 }
 TESTS: dict[str, Any] = {
     **{name: _comparing(test) for name, test in tests.TESTS.items() if test in _COMPARISONS},
     "in": _is_in,
+    "mapping": lambda value: isinstance(as_collection(value), Mapping),
+    "string": lambda value: isinstance(as_collection(value), str),
 }

@@ -2,22 +2,30 @@
 
 import inspect
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from datetime import date, time
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 from jinja2 import StrictUndefined, Template, TemplateError, Undefined, nodes
 from jinja2.runtime import Context
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.sandbox import ImmutableSandboxedEnvironment, SandboxedFormatter
 from jinja2.visitor import NodeTransformer
 from pydantic import BaseModel, RootModel
 
 from tenuto.values import as_text
 from tenuto.values.classes import is_record
 from tenuto.values.omitted import key_of
-from tenuto.workflows.filters import FILTERS, TESTS, as_collection, for_text, key_in, plain
+from tenuto.workflows.conversions import (
+    as_collection,
+    defines,
+    for_text,
+    key_in,
+    plain,
+    without_enum,
+)
+from tenuto.workflows.filters import FILTERS, TESTS
 
 _TEST_NAMES = {"lteq": "le", "gteq": "ge", "notin": "in"}
 
@@ -37,51 +45,66 @@ def handed_on(value: Any) -> Any:
 
 
 class _Environment(ImmutableSandboxedEnvironment):
-    intercepted_binops = frozenset("+%")
+    intercepted_binops = frozenset("+-*/%")
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        """`order.items` means the key of that name, not the dict's method."""
-        if isinstance(obj, Mapping) and attribute in obj:
-            return obj[attribute]
-        if isinstance(obj, Mapping) and attribute == "get":
-            return lambda key, default=None: obj.get(key_in(obj, key), default)
-        found = _or_from_json(super().getattr, obj, attribute)
-        return _formatting(found) if isinstance(obj, str) and attribute == "format" else found
+        if isinstance(obj, Mapping):
+            if (key := key_in(obj, attribute)) in obj:  # `order.items` is no method then.
+                return obj[key]
+            if attribute == "get":
+                return lambda key, default=None: obj.get(key_in(obj, key), default)
+        elif type(obj) is str and attribute in ("format", "format_map", "join"):
+            return partial(getattr(_Formatter(self), attribute), obj)
+        return _or_from_json(super().getattr, obj, attribute)
 
     def getitem(self, obj: Any, argument: Any) -> Any:
-        key = key_in(obj, argument) if isinstance(obj, Mapping) else argument
+        key = key_in(obj, argument) if isinstance(obj, Mapping) else without_enum(argument)
         return _or_from_json(super().getitem, obj, key)
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        kinds = {type(left), type(right)}
         if operator == "%" and isinstance(left, str):
             if type(right) is dict:
                 return left % {key: for_text(each) for key, each in right.items()}
-            return left % tuple(map(for_text, right if type(right) is tuple else [right]))
-        if operator == "+" and str in (type(left), type(right)):
-            left, right = plain(left), plain(right)
-        return super().call_binop(context, operator, left, right)
+            return left % (
+                tuple(map(for_text, right)) if isinstance(right, tuple) else for_text(right)
+            )
+        if operator == "+" and str in kinds:
+            return plain(left) + plain(right)
+        if operator == "+" and list in kinds and kinds <= {list, tuple, set, frozenset}:
+            return [*left, *right]
+        return super().call_binop(context, operator, without_enum(left), without_enum(right))
 
 
 def _or_from_json(look_up: Callable[[Any, Any], Any], owner: Any, key: Any) -> Any:
-    """Finds a field by its alias, a number or an enum among keys by its text, and a set's item."""
+    """Finds a field by its alias, and a set's item by its index."""
     if isinstance(owner, defaultdict) and key not in owner and not hasattr(owner, str(key)):
         owner = defaultdict(owner.default_factory)  # Reading would add the key.
-    if isinstance(found := look_up(owner, key), Undefined):
-        has_other_keys = isinstance(owner, Mapping) and type(next(iter(owner), "")) is not str
-        if is_record(owner) or has_other_keys or type(key) is int:
-            with suppress(LookupError, TypeError):
-                return plain(owner)[key]
+    found = look_up(owner, key)
+    may_differ = is_record(owner) or (
+        type(key) is int and not isinstance(owner, Mapping | Sequence)
+    )
+    if isinstance(found, Undefined) and may_differ:
+        with suppress(LookupError, TypeError):
+            return plain(owner)[key]
     return found
 
 
-def _formatting(format: Callable[..., str]) -> Callable[..., str]:
-    def field(value: Any) -> Any:
-        """A date stays one, for `{:%Y}`."""
-        return value if isinstance(value, date | time) else for_text(value)
+class _Formatter(SandboxedFormatter):
+    """The methods of `str` that make text of other values."""
 
-    return lambda *args, **named: format(
-        *map(field, args), **{name: field(each) for name, each in named.items()}
-    )
+    def format_map(self, text: str, values: Any) -> str:
+        return self.vformat(text, (), as_collection(values))
+
+    def join(self, text: str, items: Any) -> str:
+        return text.join(str(for_text(item)) for item in as_collection(items))
+
+    def convert_field(self, value: Any, conversion: str | None) -> Any:
+        return super().convert_field(for_text(value) if conversion else value, conversion)
+
+    def format_field(self, value: Any, spec: str) -> str:
+        is_own = defines(value, "__format__") or (isinstance(value, date | time) and "%" in spec)
+        return format(value if is_own else for_text(value), spec)
 
 
 class _AsJson(NodeTransformer):
@@ -97,6 +120,10 @@ class _AsJson(NodeTransformer):
         self.generic_visit(node)
         if isinstance(method := node.node, nodes.Getattr):
             method.node = _through(_with_method, method.node, method.attr)
+        elif isinstance(node.node, nodes.Name) and node.node.name == "dict":
+            node.args = [_through(_as_pairs, each) for each in node.args]
+        if node.dyn_kwargs:
+            node.dyn_kwargs = _through(as_collection, node.dyn_kwargs)
         return node
 
     def visit_Concat(self, node: nodes.Concat) -> nodes.Node:
@@ -127,7 +154,9 @@ def _as_test(left: nodes.Expr, right: nodes.Operand) -> nodes.Expr:
 
 
 def _with_method(value: Any, name: str) -> Any:
-    return value if hasattr(value, name) else plain(value)
+    if hasattr(value, name):
+        return value
+    return shown if hasattr(shown := plain(value), name) else value
 
 
 def _as_pairs(value: Any) -> Any:
