@@ -185,6 +185,41 @@ async def test_an_id_is_refused_to_an_input_with_other_private_state(changed):
         await flow.run(request(**changed), id="once")
 
 
+class Query(BaseModel):
+    doc: int = Field(default_factory=lambda: next(numbers), exclude=True)
+    amount: float = Field(0.0, exclude=True)
+    trace_id: str = Field("", exclude=True)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "is_same"),
+    [
+        (Query(), Query(amount=0.0, trace_id="a"), True),
+        (request(_auth={"user": 1, "a": 2}), request(_auth={"a": 2, "user": 1}), True),
+        (request(_auth={"user": {"seen": 1.5}}), request(_auth={"user": {"seen": 2.5}}), True),
+        (Query(doc=1), Query(doc=2), False),
+        (Query(amount=10.0), Query(amount=999.0), False),
+        (request(_auth={"allow": []}), request(_auth={}), False),
+        (request(_depot=[["a"], ["b", "c"]]), request(_depot=[["a", "b"], ["c"]]), False),
+        (
+            [request(_auth={"a": 1}), request(_auth={})],
+            [request(_auth={}), request(_auth={"a": 1})],
+            False,
+        ),
+    ],
+    ids=range(8),
+)
+async def test_hidden_state_is_compared_by_its_shape_and_by_what_was_passed(first, second, is_same):
+    flow = Workflow("flow").step(lambda: next(numbers))
+    run = await flow.run(first, id="once")
+
+    if is_same:
+        assert (await flow.run(second, id="once")).output == run.output
+    else:
+        with pytest.raises(InputError, match="other input"):
+            await flow.run(second, id="once")
+
+
 async def test_a_replay_stops_at_an_input_that_privately_names_another_tenant():
     tenant = ["acme"]
 

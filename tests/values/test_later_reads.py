@@ -111,11 +111,12 @@ print(Workflow("flow").step(lambda: ALL).run_sync().output)
 
 def test_a_module_that_the_application_imports_while_a_step_runs_is_not_the_step_s(python):
     script = """
-import asyncio
+import asyncio, importlib.util
 from tenuto import Workflow
 async def main():
     began, done = asyncio.Event(), asyncio.Event()
     async def slow():
+        importlib.util.find_spec("shop.reports")
         began.set()
         await done.wait()
     other = asyncio.create_task(Workflow("other").step(slow).run())

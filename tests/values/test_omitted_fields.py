@@ -77,9 +77,10 @@ def as_dict(state) -> dict[str, Any]:
         (list[User], [ANA], lambda flow, to: flow.map(to), SHOWN),
         (dict[int, set[User]], {1: {ANA}}, lambda flow, to: flow.step(to), {"1": [SHOWN]}),
         (Team, Team(lead=ANA), lambda flow, to: flow.step(to, "{{ previous.lead }}"), SHOWN),
+        (list[User], [ANA, ANA], lambda flow, to: flow.step(to), [SHOWN, SHOWN]),
         (Animal, Dog("ana", "collie"), lambda flow, to: flow.step(to), SHOWN),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 async def test_a_subclass_is_kept_whole_and_shown_as_declared(fake, kind, value, hand_on, shown):
     model = fake("writer", "Done.")

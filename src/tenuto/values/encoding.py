@@ -64,7 +64,8 @@ class _Begun(NamedTuple):
 
     record: Any
     number: int
-    notes: dict[str, Any]
+    notes: list[dict[str, Any]]
+    """Those of each place where it is written out."""
     is_hidden: bool
 
 
@@ -104,7 +105,7 @@ class Encoder:
         ):
             return value
         if (begun := self._records.get(id(value))) and (self._is_hidden or begun.is_hidden):
-            return {"$same": begun.notes.setdefault("id", begun.number)}
+            return {"$same": begun.notes[0].setdefault("id", begun.number)}
         if id(value) in self._within:
             return self.refuse(value, "contains itself. Break the cycle.")
         if self._depth > DEEPEST:
@@ -150,7 +151,8 @@ class Encoder:
                     f"is {_a(type(record))}, with slots and with fields that its declared type "
                     "lacks. Declare it as its own class, or with Pydantic's SerializeAsAny."
                 )
-            self._records[id(record)].notes["omitted"] = names
+            for notes in self._records[id(record)].notes:
+                notes["omitted"] = names
 
     def _composite(self, value: Any) -> Any:
         kind = type(value)
@@ -209,8 +211,8 @@ class Encoder:
         label, content = self._label(kind), {}
         notes: dict[str, Any] = {}
         if not isinstance(value, tuple):
-            begun = _Begun(value, len(self._records), notes, self._is_hidden)
-            self._records.setdefault(id(value), begun)
+            begun = _Begun(value, len(self._records), [], self._is_hidden)
+            self._records.setdefault(id(value), begun).notes.append(notes)
         attributes, shown = attributes_of(value), shown_fields(kind)
         for name, item in attributes.items():
             if name in shown:
@@ -229,8 +231,10 @@ class Encoder:
             notes |= {key: part for key, part in parts.items() if part}
         rebuilt |= private.keys() - notes.get("private", {}).keys()
         hidden = sorted(content.keys() - shown)
-        generated = sorted(generated_fields(kind) & {*hidden, *private})
-        parts = {"hidden": hidden, "generated": generated, "rebuilt": sorted(rebuilt)}
+        given = set(hidden).intersection(getattr(value, "__pydantic_fields_set__", ()))
+        generated = (generated_fields(kind) & {*hidden, *private}) - given
+        names = {"hidden": hidden, "given": given, "generated": generated, "rebuilt": rebuilt}
+        parts = {key: sorted(part) for key, part in names.items()}
         parts["$cached"] = self._cached(value)
         notes |= {key: part for key, part in parts.items() if part}
         return [label, content, notes]

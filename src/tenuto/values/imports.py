@@ -19,8 +19,8 @@ class _Observer:
 
     @staticmethod
     def find_spec(name: str, path: Any = None, target: Any = None) -> None:
-        if _calls.get() and name not in sys.modules:
-            _loaded_by_calls.add(name)
+        if name not in sys.modules:  # The last to ask counts, since `find_spec` imports nothing.
+            (_loaded_by_calls.add if _calls.get() else _loaded_by_calls.discard)(name)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Comparing an input that is given again, whose hidden state may be new each time it is built."""
 
 from collections.abc import Iterator
+from itertools import count
 from typing import Any, NamedTuple
 
 from tenuto.values.traits import is_transient, names_a_party
@@ -9,43 +10,51 @@ from tenuto.values.traits import is_transient, names_a_party
 class Hidden(NamedTuple):
     """One value in a record's hidden state."""
 
-    names: tuple[str, ...]
-    """The record's attribute, and then the keys and fields that lead to the value."""
+    path: tuple[str | int, ...]
+    """The record's number, its attribute, and the keys, fields and indexes that lead on."""
     tagged: Any
-    is_generated: bool
-    """Whether it comes from a `default_factory`."""
+    origin: str | None
+    """`given` to the constructor, or `generated` by a `default_factory`, where that is known."""
+
+    @property
+    def names(self) -> list[str]:
+        return [part for part in self.path if isinstance(part, str)]
 
     @property
     def is_transient(self) -> bool:
         return any(map(is_transient, self.names))
 
     @property
+    def is_time(self) -> bool:
+        return type(self.tagged) is float or _tag_of(self.tagged) == "$datetime"
+
+    @property
     def names_a_party(self) -> bool:
-        return any(map(names_a_party, self.names)) and not self.is_transient
+        return any(map(names_a_party, self.names)) and not (self.is_transient or self.is_time)
 
     @property
     def is_incidental(self) -> bool:
         """Whether it is a time, a cache or a fresh id, and so no part of what was asked for."""
-        is_time = type(self.tagged) is float or _tag_of(self.tagged) == "$datetime"
-        is_cache = any("cache" in name for name in self.names)
-        is_fresh = self.is_transient or self.is_generated or is_time
-        return is_cache or (is_fresh and not self.names_a_party)
+        if self.is_transient or any("cache" in name for name in self.names):
+            return True
+        is_fresh = self.origin == "generated" or (self.is_time and self.origin != "given")
+        return is_fresh and not self.names_a_party
 
 
 def split(tagged: Any) -> tuple[Any, list[Hidden]]:
     """Tagged JSON without its records' hidden state, and that state."""
     hidden: list[Hidden] = []
+    numbers = count()
 
     def shown(part: Any) -> Any:
         match part:
             case {"$record": [label, dict(content), dict(notes)]}:
-                names = notes.get("hidden", ())
+                names, number = notes.get("hidden", ()), next(numbers)
                 state = {name: content[name] for name in names} | notes.get("private", {})
-                for name, item in state.items():
-                    hidden.extend(_leaves(item, (name,), name in notes.get("generated", ())))
+                hidden.extend(_attributes(state, notes, (number,)))
                 fields = {name: item for name, item in content.items() if name not in names}
-                parts = [fields, notes.get("extra"), notes.get("unset")]
-                return {"$record": [label, *shown(parts)]}
+                unset = [name for name in notes.get("unset", ()) if name not in names]
+                return {"$record": [label, *shown([fields, notes.get("extra"), unset])]}
             case dict():
                 return {key: shown(item) for key, item in part.items()}
             case list():
@@ -57,27 +66,40 @@ def split(tagged: Any) -> tuple[Any, list[Hidden]]:
 
 def is_same_input(first: Any, second: Any) -> bool:
     """For the tagged JSON of two inputs to a run with one id."""
+    (shown, hidden), (other_shown, other_hidden) = split(first), split(second)
 
-    def essential(tagged: Any) -> Any:
-        shown, hidden = split(tagged)
-        return shown, [(each.names, each.tagged) for each in hidden if not each.is_incidental]
+    def is_within(these: list[Hidden], those: list[Hidden]) -> bool:
+        found = {each.path: each.tagged for each in those}
+        essential = (each for each in these if not each.is_incidental)
+        return all(each.path in found and found[each.path] == each.tagged for each in essential)
 
-    return bool(essential(first) == essential(second))
+    is_shown_alike = bool(shown == other_shown)
+    return is_shown_alike and is_within(hidden, other_hidden) and is_within(other_hidden, hidden)
 
 
-def _leaves(tagged: Any, names: tuple[str, ...], is_generated: bool = False) -> Iterator[Hidden]:
+def _attributes(state: dict[str, Any], notes: dict[str, Any], path: Any) -> Iterator[Hidden]:
+    for name, item in sorted(state.items()):
+        origin = next((key for key in ("given", "generated") if name in notes.get(key, ())), None)
+        yield from _leaves(item, (*path, name), origin)
+
+
+def _leaves(tagged: Any, path: tuple[str | int, ...], origin: str | None) -> Iterator[Hidden]:
+    filled = origin if origin == "given" else None  # A factory's container is filled later.
     match tagged:
-        case {"$record": [_, dict(content), dict(notes)]}:
-            for name, item in (content | notes.get("private", {}) | notes.get("extra", {})).items():
-                yield from _leaves(item, (*names, name), name in notes.get("generated", ()))
+        case {"$record": [label, dict(content), dict(notes)]}:
+            yield Hidden(path, label, filled)
+            state = content | notes.get("private", {}) | notes.get("extra", {})
+            yield from _attributes(state, notes, path)
         case dict() if _tag_of(tagged) is None:
-            for name, item in tagged.items():
-                yield from _leaves(item, (*names, name))
+            yield Hidden(path, {}, filled)
+            for name, item in sorted(tagged.items()):
+                yield from _leaves(item, (*path, name), filled)
         case list():
-            for item in tagged:
-                yield from _leaves(item, names)
+            yield Hidden(path, [], filled)
+            for index, item in enumerate(tagged):
+                yield from _leaves(item, (*path, index), filled)
         case _:
-            yield Hidden(names, tagged, is_generated)
+            yield Hidden(path, tagged, origin)
 
 
 def _tag_of(tagged: Any) -> str | None:
