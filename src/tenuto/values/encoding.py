@@ -8,7 +8,8 @@ A record is its class's label, its attributes, and notes:
 - `extra`, `private` and `unset`: a model's extra fields, private attributes and unset fields.
 - `absent`: the private attributes that had no value.
 - `hidden`: its other attributes that are stored and never shown.
-- `generated`: the hidden attributes that have a `default_factory`.
+- `given`: the hidden fields that were passed to a model's constructor.
+- `generated`: the other hidden attributes that have a `default_factory`.
 - `omitted`: the fields of a subclass that its declared type does not show.
 - `rebuilt`: hidden attributes that are not stored, because the class makes them again.
 - `$cached`: the values of its cached properties.
@@ -151,8 +152,10 @@ class Encoder:
                     f"is {_a(type(record))}, with slots and with fields that its declared type "
                     "lacks. Declare it as its own class, or with Pydantic's SerializeAsAny."
                 )
-            for notes in self._records[id(record)].notes:
-                notes["omitted"] = names
+            places = self._records[id(record)].notes
+            if places[-1].get("omitted") != names:  # It gets here once for each place.
+                for notes in places:
+                    notes["omitted"] = names
 
     def _composite(self, value: Any) -> Any:
         kind = type(value)
