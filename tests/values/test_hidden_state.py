@@ -172,19 +172,6 @@ async def test_private_state_that_is_new_each_time_does_not_make_an_input_anothe
         await flow.run(request(_tenant="other"), id="once")
 
 
-@pytest.mark.parametrize(
-    "changed",
-    [{"_depot": "south"}, {"_auth": {"user_id": 2}}, {"_company_id": 2}],
-    ids=lambda changed: next(iter(changed)),
-)
-async def test_an_id_is_refused_to_an_input_with_other_private_state(changed):
-    flow = Workflow("flow").step(lambda s: s.input._depot)
-    await flow.run(Request(), id="once")
-
-    with pytest.raises(InputError, match="other input"):
-        await flow.run(request(**changed), id="once")
-
-
 class Query(BaseModel):
     doc: int = Field(default_factory=lambda: next(numbers), exclude=True)
     amount: float = Field(0.0, exclude=True)
@@ -197,6 +184,9 @@ class Query(BaseModel):
         (Query(), Query(amount=0.0, trace_id="a"), True),
         (request(_auth={"user": 1, "a": 2}), request(_auth={"a": 2, "user": 1}), True),
         (request(_auth={"user": {"seen": 1.5}}), request(_auth={"user": {"seen": 2.5}}), True),
+        (Request(), request(_depot="south"), False),
+        (Request(), request(_auth={"user_id": 2}), False),
+        (Request(), request(_company_id=2), False),
         (Query(doc=1), Query(doc=2), False),
         (Query(amount=10.0), Query(amount=999.0), False),
         (request(_auth={"allow": []}), request(_auth={}), False),
@@ -207,7 +197,7 @@ class Query(BaseModel):
             False,
         ),
     ],
-    ids=range(8),
+    ids=range(11),
 )
 async def test_hidden_state_is_compared_by_its_shape_and_by_what_was_passed(first, second, is_same):
     flow = Workflow("flow").step(lambda: next(numbers))

@@ -69,7 +69,7 @@ def _traits_of_hidden(state: list[inputs.Hidden]) -> Traits:
         if each.is_transient:
             found.others.append(each)
         else:
-            groups[each.names[0], each.names_a_party].append(each[:2])
+            groups[each.names[0], each.names_a_party].append((each.path, each.tagged))
     for (attribute, is_firm), values in groups.items():
         short = digest(json.dumps(values))[:8]
         if is_firm:

@@ -67,10 +67,10 @@ def key_of(kind: type, name: str, data: Mapping[str, Any]) -> str:
     return alias if alias and alias in data else name
 
 
-def missing_from(data: Mapping[str, Any], record: Any) -> list[str]:
-    """The fields that the record would show, and that its JSON data lacks."""
+def missing_from(data: Mapping[str, Any], record: Any, *more: str) -> list[str]:
+    """The fields that the record would show, and any `more`, that its JSON data lacks."""
     kind: Any = type(record)
-    names = [*shown_fields(kind), *(getattr(record, "model_extra", None) or ())]
+    names = [*shown_fields(kind), *(getattr(record, "model_extra", None) or ()), *more]
     return [name for name in names if key_of(kind, name, data) not in data]
 
 
@@ -78,7 +78,7 @@ def added_by_subclass(record: Any, data: Mapping[str, Any]) -> list[str]:
     """Its fields beyond those of the base class that this JSON data was written as, if it was."""
     kind: Any = type(record)
     fields = {*_all_fields(kind), *(getattr(record, "model_extra", None) or ())}
-    missing = {name for name in fields if key_of(kind, name, data) not in data}
+    missing = set(missing_from(data, record, *computed_fields(kind)))
     for base in reversed(_bases(kind)):
         added = fields - _all_fields(base)
         if added and added <= missing:

@@ -59,6 +59,10 @@ def as_collection(value: Any) -> Any:
     return value if has_length or isinstance(value, Container | Number) else plain(value)
 
 
+def joined(separator: str, items: Any) -> str:
+    return separator.join(str(for_text(item)) for item in as_collection(items))
+
+
 def key_in(keyed: Mapping[Any, Any] | Set[Any], key: Any) -> Any:
     """The key that this stands for, such as an enum's text where the keys are text."""
     first = next(iter(keyed), key)

@@ -15,6 +15,7 @@ from tenuto.workflows.conversions import (
     as_collection,
     as_peer,
     for_text,
+    joined,
     key_in,
     plain,
     without_enum,
@@ -107,7 +108,7 @@ def _sortable(value: Any) -> Any:
 @wraps(filters.FILTERS["join"])
 def _join(context: Any, value: Any, d: str = "", attribute: str | int | None = None) -> str:
     items = map(filters.make_attrgetter(context.environment, attribute), as_collection(value))
-    return str(d).join(str(for_text(item)) for item in items)
+    return joined(str(d), items)
 
 
 def _to_json(value: Any, indent: int | None = None) -> str:

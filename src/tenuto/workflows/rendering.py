@@ -21,6 +21,7 @@ from tenuto.workflows.conversions import (
     as_collection,
     defines,
     for_text,
+    joined,
     key_in,
     plain,
     without_enum,
@@ -53,7 +54,9 @@ class _Environment(ImmutableSandboxedEnvironment):
                 return obj[key]
             if attribute == "get":
                 return lambda key, default=None: obj.get(key_in(obj, key), default)
-        elif type(obj) is str and attribute in ("format", "format_map", "join"):
+        elif type(obj) is str and attribute == "join":
+            return partial(joined, obj)
+        elif type(obj) is str and attribute in ("format", "format_map"):
             return partial(getattr(_Formatter(self), attribute), obj)
         return _or_from_json(super().getattr, obj, attribute)
 
@@ -80,24 +83,19 @@ def _or_from_json(look_up: Callable[[Any, Any], Any], owner: Any, key: Any) -> A
     """Finds a field by its alias, and a set's item by its index."""
     if isinstance(owner, defaultdict) and key not in owner and not hasattr(owner, str(key)):
         owner = defaultdict(owner.default_factory)  # Reading would add the key.
-    found = look_up(owner, key)
-    may_differ = is_record(owner) or (
-        type(key) is int and not isinstance(owner, Mapping | Sequence)
-    )
-    if isinstance(found, Undefined) and may_differ:
+    if not isinstance(found := look_up(owner, key), Undefined):
+        return found
+    if is_record(owner) or (type(key) is int and not isinstance(owner, Mapping | Sequence)):
         with suppress(LookupError, TypeError):
             return plain(owner)[key]
     return found
 
 
 class _Formatter(SandboxedFormatter):
-    """The methods of `str` that make text of other values."""
+    """Converts a field only as it is written, so that `{0.total}` still reads the object."""
 
     def format_map(self, text: str, values: Any) -> str:
         return self.vformat(text, (), as_collection(values))
-
-    def join(self, text: str, items: Any) -> str:
-        return text.join(str(for_text(item)) for item in as_collection(items))
 
     def convert_field(self, value: Any, conversion: str | None) -> Any:
         return super().convert_field(for_text(value) if conversion else value, conversion)
