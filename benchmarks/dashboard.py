@@ -22,10 +22,12 @@ import tenuto
 from tenuto import Agent, Budget, Price, RunFailed, Workflow, runs, tool
 from tenuto.evals.evaluation import evaluate
 from tenuto.evals.history import list_evals
-from tenuto.journal import blobs, history, nodes, tables
 from tenuto.journal.database import database
-from tenuto.journal.runs import snapshot
-from tenuto.journal.spending import spending
+from tenuto.journal.db import tables
+from tenuto.journal.ledger.spending import spending
+from tenuto.journal.queries import history
+from tenuto.journal.runs import blobs, nodes
+from tenuto.journal.runs.records import snapshot
 from tenuto.testing import FakeModel, call
 from tenuto.web.dashboard import local
 

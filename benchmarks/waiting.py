@@ -19,7 +19,7 @@ import tenuto
 from benchmarks.rig import Rig
 from tenuto.engine.client import SCHEMA as ENGINE_SCHEMA
 from tenuto.journal.database import database
-from tenuto.journal.dialects import SCHEMA
+from tenuto.journal.db.dialects import SCHEMA
 from tests.support.workers import WorkerProcess
 
 ORIGINAL = "original-run"

@@ -55,7 +55,7 @@ def postgres_template(postgres):
     """A migrated database. Copying it is several times quicker than migrating."""
     from tenuto.engine.client import connect
     from tenuto.journal.database import Database
-    from tenuto.journal.engines import parse_url
+    from tenuto.journal.db.engines import parse_url
 
     name = postgres.create_database()
     db = Database(parse_url(postgres.url(name)))

@@ -7,9 +7,9 @@ import time
 import pytest
 
 from tenuto import Agent, Budget, InputError, Price, budgets, conversations, runs
-from tenuto.journal import pruning
 from tenuto.journal.database import database
-from tenuto.runtime.cleanup import prune
+from tenuto.journal.runs import pruning
+from tenuto.runs.cleanup import prune
 from tenuto.testing import FakeModel, call
 from tests.support.processes import spawned, until
 

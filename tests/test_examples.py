@@ -9,7 +9,7 @@ import pytest
 
 from tenuto import configure, runs
 from tenuto.inspection import check
-from tenuto.runtime.definition import Definition
+from tenuto.runs.definition import Definition
 from tests.support import generic
 from tests.support.provider_server import MODELS, Say
 from tests.support.web import data_of, serving_app

@@ -12,8 +12,8 @@ import pytest
 from pydantic import BaseModel
 
 from tenuto import Agent, DatabaseError, Model, RunFailed, ToolError, Workflow, conversations, prune
-from tenuto.journal import sqlite
 from tenuto.journal.database import close_all, database
+from tenuto.journal.db import sqlite
 from tenuto.redaction import is_secret_name
 from tenuto.testing import FakeModel, call
 from tests.support.provider_server import Reject

@@ -2,11 +2,9 @@
 
 from tenuto import budgets, conversations, events, runs
 from tenuto.agents.agent import Agent
-from tenuto.agents.delegation import Delegate
 from tenuto.agents.middleware import Middleware, ToolInput
-from tenuto.agents.tools import Tool, tool
-from tenuto.budget.limits import Budget
-from tenuto.budget.prices import Price
+from tenuto.agents.tools.delegation import Delegate
+from tenuto.agents.tools.function import Tool, tool
 from tenuto.errors import (
     AnswerRefused,
     BudgetExceeded,
@@ -20,22 +18,24 @@ from tenuto.errors import (
     TenutoError,
     ToolError,
 )
-from tenuto.journal.feed import Notice
+from tenuto.estimates.estimate import Estimate
+from tenuto.execution.context import Context
+from tenuto.journal.runs.feed import Notice
 from tenuto.messages import Attachment, Citation
 from tenuto.models.model import Model
-from tenuto.runtime.cleanup import prune, prune_sync
-from tenuto.runtime.context import Context
-from tenuto.runtime.estimates import Estimate
-from tenuto.runtime.run import NotContinued, Run
-from tenuto.runtime.views import Wait
-from tenuto.runtime.worker import Worker
+from tenuto.pricing.limits import Budget
+from tenuto.pricing.prices import Price
+from tenuto.runs.cleanup import prune, prune_sync
+from tenuto.runs.run import NotContinued, Run
+from tenuto.runs.views import Wait
 from tenuto.settings import configure
 from tenuto.usage import Usage
-from tenuto.workflows.debate import DebateResult, Ruling
-from tenuto.workflows.evaluate import Evaluation, Review
-from tenuto.workflows.fan_out import Failed
+from tenuto.workers.worker import Worker
 from tenuto.workflows.state import State
 from tenuto.workflows.step import Step
+from tenuto.workflows.steps.debate import DebateResult, Ruling
+from tenuto.workflows.steps.evaluate import Evaluation, Review
+from tenuto.workflows.steps.fan_out import Failed
 from tenuto.workflows.workflow import Workflow
 
 __all__ = [

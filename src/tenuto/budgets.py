@@ -6,14 +6,14 @@ from datetime import date
 from decimal import Decimal
 from typing import get_args
 
-from tenuto.budget.money import Dollars, dollars, to_nanos, to_usd
 from tenuto.checks import check_label
 from tenuto.errors import InputError
-from tenuto.journal import shared_budgets, spending
-from tenuto.journal.accounts import Account
+from tenuto.execution.concurrency.blocking import sync_version
 from tenuto.journal.database import database
-from tenuto.journal.spending import Dimension
-from tenuto.runtime.blocking import twin
+from tenuto.journal.ledger import shared_budgets, spending
+from tenuto.journal.ledger.accounts import Account
+from tenuto.journal.ledger.spending import Dimension
+from tenuto.pricing.money import Dollars, dollars, to_nanos, to_usd
 
 __all__ = ["SharedBudget", "Spending", "costs", "freeze", "list", "set_cap", "unfreeze"]
 
@@ -103,8 +103,8 @@ async def _change(name: str, **values: object) -> SharedBudget:
     return SharedBudget.of(await database().write(shared_budgets.change, name, **values))
 
 
-list_sync = twin(list)
-set_cap_sync = twin(set_cap)
-freeze_sync = twin(freeze)
-unfreeze_sync = twin(unfreeze)
-costs_sync = twin(costs)
+list_sync = sync_version(list)
+set_cap_sync = sync_version(set_cap)
+freeze_sync = sync_version(freeze)
+unfreeze_sync = sync_version(unfreeze)
+costs_sync = sync_version(costs)

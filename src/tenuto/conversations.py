@@ -6,14 +6,15 @@ from datetime import UTC, datetime
 from decimal import Decimal
 
 from tenuto.agents.conversation import messages_of
-from tenuto.budget.money import to_usd
 from tenuto.checks import check_count, check_label
 from tenuto.errors import InputError
-from tenuto.journal import conversations, history, pruning
+from tenuto.execution.concurrency.blocking import sync_version
 from tenuto.journal.database import database
+from tenuto.journal.queries import conversations, history
+from tenuto.journal.runs import pruning
 from tenuto.messages import Message
-from tenuto.runtime.blocking import twin
-from tenuto.runtime.cleanup import drop_unused_content
+from tenuto.pricing.money import to_usd
+from tenuto.runs.cleanup import drop_unused_content
 
 __all__ = ["Conversation", "delete", "list", "messages"]
 
@@ -63,6 +64,6 @@ async def delete(id: str) -> None:
     await drop_unused_content(db, used)
 
 
-list_sync = twin(list)
-messages_sync = twin(messages)
-delete_sync = twin(delete)
+list_sync = sync_version(list)
+messages_sync = sync_version(messages)
+delete_sync = sync_version(delete)

@@ -12,9 +12,9 @@ from types import ModuleType
 from typing import Any
 
 from tenuto.errors import ConfigError, TenutoError
-from tenuto.runtime.catalog import catalog_of
-from tenuto.runtime.definition import Definition
+from tenuto.runs.definition import Definition
 from tenuto.settings import nearest_pyproject, settings
+from tenuto.workers.catalog import catalog_of
 
 
 def app_modules(given: Sequence[str] = ()) -> list[str]:

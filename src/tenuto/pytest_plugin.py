@@ -51,7 +51,7 @@ def tenuto_database_url() -> Iterator[str]:
 
 @pytest.fixture(autouse=True)
 def _tenuto_sandbox(request: pytest.FixtureRequest, tenuto_database_url: str) -> Iterator[None]:
-    from tenuto.runtime.interception import intercepting
+    from tenuto.models.interception import intercepting
     from tenuto.settings import overridden
 
     item = request.node

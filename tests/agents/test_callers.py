@@ -33,7 +33,7 @@ ROLE = contextvars.ContextVar("role", default="guest")
 
 @pytest.fixture(autouse=True)
 def _short_waits(monkeypatch):
-    monkeypatch.setattr("tenuto.journal.wakeups._HEAD_START_SECONDS", 0.2)
+    monkeypatch.setattr("tenuto.journal.runs.wakeups._HEAD_START_SECONDS", 0.2)
     configure(lease_seconds=2)
 
 

@@ -15,7 +15,7 @@ from tenuto import (
     tool,
 )
 from tenuto.journal.database import database
-from tenuto.journal.tables import blobs
+from tenuto.journal.db.tables import blobs
 from tenuto.messages import Prompt, Reply
 from tenuto.testing import call
 from tests.support.models import every_format

@@ -6,7 +6,7 @@ from sqlalchemy import select
 
 from tenuto import Agent, Model, RunFailed
 from tenuto.journal.database import database
-from tenuto.journal.tables import metadata
+from tenuto.journal.db.tables import metadata
 from tenuto.testing import FakeModel, call, fail
 from tests.support.ledger import assert_nothing_held
 from tests.support.provider_server import MODELS, Reject, Say

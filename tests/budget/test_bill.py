@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 from tenuto import Agent, Attachment, Budget, BudgetExceeded, Model
-from tenuto.budget.money import to_usd
 from tenuto.models.model import as_model
+from tenuto.pricing.money import to_usd
 from tests.support.ledger import assert_nothing_held, shared
 from tests.support.models import every_format
 from tests.support.processes import spawned, until

@@ -2,9 +2,9 @@ from dataclasses import replace
 
 import pytest
 
-from tenuto.budget import bounds
-from tenuto.budget.bounds import Anchor, input_bound, message_tokens, schema_tokens, text_tokens
 from tenuto.messages import Attachment, Prompt, Reasoning, Reply, Request, ToolResult, ToolSpec
+from tenuto.pricing import bounds
+from tenuto.pricing.bounds import Anchor, input_bound, message_tokens, schema_tokens, text_tokens
 from tenuto.usage import Usage
 
 TOOL = ToolSpec("lookup", "x" * 5000, {"type": "object"})

@@ -8,9 +8,9 @@ import pytest
 from sqlalchemy import select
 
 from tenuto import Agent, Budget, BudgetExceeded, ConfigError
-from tenuto.budget.limits import period_around
 from tenuto.journal.database import database
-from tenuto.journal.tables import budgets
+from tenuto.journal.db.tables import budgets
+from tenuto.pricing.limits import period_around
 from tenuto.testing import FakeModel, call
 from tests.support.ledger import (
     CENT,

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tenuto.budget.prices import Price, Tariff
 from tenuto.errors import ConfigError
+from tenuto.pricing.prices import Price, Tariff
 from tenuto.usage import Usage
 
 

@@ -6,8 +6,8 @@ import pytest
 
 import tenuto
 from tenuto import Agent, BudgetExceeded, Failed, Price, RunFailed, Step, Worker, Workflow
-from tenuto.journal import runs
 from tenuto.journal.database import database
+from tenuto.journal.runs import records as runs
 from tenuto.testing import FakeModel
 from tests.support.workers import PATIENCE, until
 

@@ -2,9 +2,9 @@ import pytest
 
 import tenuto
 from tenuto import Agent, ConfigError, Price, RunFailed, Worker, Workflow
-from tenuto.journal import feed
+from tenuto.execution import hooks
 from tenuto.journal.database import database
-from tenuto.runtime import hooks
+from tenuto.journal.runs import feed
 from tests.support.workers import PATIENCE, until
 
 

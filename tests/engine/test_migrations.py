@@ -8,8 +8,9 @@ from alembic.migration import MigrationContext
 
 import tenuto
 from tenuto import DatabaseError, Worker, Workflow
-from tenuto.journal import migrations, tables
+from tenuto.journal import migrations
 from tenuto.journal.database import close_all, database
+from tenuto.journal.db import tables
 from tests.support.postgres import PASSWORD
 
 flow = Workflow("flow").step(lambda state: "done")

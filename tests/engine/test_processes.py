@@ -9,7 +9,7 @@ import pytest
 
 import tenuto
 from tenuto import BudgetExceeded, RunFailed
-from tenuto.journal.lifecycle import MAX_CRASHES
+from tenuto.journal.runs.lifecycle import MAX_CRASHES
 from tests.engine import app
 from tests.support.workers import PATIENCE, until
 

@@ -8,8 +8,9 @@ import pytest
 import tenuto
 from tenuto import Agent, ConfigError, InputError, Model, NotContinued, RunFailed, Worker, Workflow
 from tenuto.engine.client import drop_finished_segments
-from tenuto.journal import runs, wakeups
 from tenuto.journal.database import database
+from tenuto.journal.runs import records as runs
+from tenuto.journal.runs import wakeups
 from tenuto.testing import FakeModel, call
 from tests.support.workers import PATIENCE, until
 

@@ -13,8 +13,8 @@ import pytest
 from tenuto import Agent, Budget, Price, budgets, runs
 from tenuto.errors import ConfigError, InputError, RunNotFound
 from tenuto.evals import evaluate, list_evals, load_eval
-from tenuto.journal import evals
 from tenuto.journal.database import database
+from tenuto.journal.queries import evals
 from tenuto.testing import FakeModel, fail
 from tests.support.processes import spawned, until
 

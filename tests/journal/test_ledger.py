@@ -9,14 +9,14 @@ import pytest
 from sqlalchemy import func, select
 
 from tenuto import Agent, Budget, Run, RunFailed, runs
-from tenuto.budget.limits import Caps
-from tenuto.budget.money import to_usd
-from tenuto.journal import accounts, holds
 from tenuto.journal.database import database
-from tenuto.journal.spending import spending
-from tenuto.journal.tables import budgets
-from tenuto.journal.tables import runs as runs_table
+from tenuto.journal.db.tables import budgets
+from tenuto.journal.db.tables import runs as runs_table
+from tenuto.journal.ledger import accounts, holds
+from tenuto.journal.ledger.spending import spending
 from tenuto.models.backend import CallFailed
+from tenuto.pricing.limits import Caps
+from tenuto.pricing.money import to_usd
 from tenuto.testing import FakeModel, call
 from tests.support.ledger import CENT_A_TOKEN, assert_nothing_held, costing, shared
 from tests.support.processes import until

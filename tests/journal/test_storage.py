@@ -4,7 +4,7 @@ from sqlalchemy.exc import OperationalError
 
 from tenuto import Agent, Attachment, BudgetExceeded, RunFailed
 from tenuto.journal.database import database
-from tenuto.journal.tables import blobs, metadata
+from tenuto.journal.db.tables import blobs, metadata
 from tenuto.testing import call, fail
 from tests.support.ledger import CENT_A_TOKEN
 

@@ -8,11 +8,11 @@ from datetime import UTC, datetime
 
 import pytest
 
-from tenuto.budget.prices import Price
 from tenuto.errors import ConfigError
 from tenuto.messages import Prompt, Reply, Text
 from tenuto.models import catalog
 from tenuto.models.model import Model, as_model
+from tenuto.pricing.prices import Price
 from tenuto.usage import Usage
 from tests.support.models import ask, every_format, total
 from tests.support.provider_server import MODELS

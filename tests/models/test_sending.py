@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from tenuto.budget.money import to_usd
-from tenuto.budget.prices import Price
 from tenuto.messages import OUTPUT_TOOL
 from tenuto.models.model import Model
+from tenuto.pricing.money import to_usd
+from tenuto.pricing.prices import Price
 from tenuto.usage import Usage
 from tests.support.models import LOOKUP, SCORE, ask, every_format, streamed_or_not, total
 from tests.support.provider_server import MODELS, Say

@@ -2,9 +2,9 @@ import pytest
 from sqlalchemy import func, select
 
 from tenuto import Agent, Budget, RunFailed, budgets, runs, tool
-from tenuto.journal import tables
 from tenuto.journal.database import database
-from tenuto.runtime.cleanup import prune
+from tenuto.journal.db import tables
+from tenuto.runs.cleanup import prune
 from tenuto.testing import call
 from tests.support.provider_server import MODELS, Say
 

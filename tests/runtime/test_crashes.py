@@ -11,7 +11,7 @@ from sqlalchemy import update
 
 from tenuto import Agent, Budget, BudgetExceeded, Context, Usage, tool
 from tenuto.journal.database import database
-from tenuto.journal.tables import owners
+from tenuto.journal.db.tables import owners
 from tenuto.messages import Reply, Text
 from tenuto.testing import FakeModel, call
 from tests.support.ledger import (

@@ -23,7 +23,7 @@ from tenuto import (
     Workflow,
     tool,
 )
-from tenuto.runtime.runnable import Runnable
+from tenuto.execution.runnable import Runnable
 from tests.support.generic import example_of
 from tests.support.provider_server import MODELS, Reject, Say
 

@@ -7,7 +7,7 @@ from sqlalchemy import update
 
 from tenuto import Agent, InputError, NotContinued, RunError, RunFailed, RunNotFound, tool
 from tenuto.journal.database import database
-from tenuto.journal.tables import nodes
+from tenuto.journal.db.tables import nodes
 from tenuto.testing import FakeModel, call, fail
 from tests.support.ledger import CENT_A_TOKEN, assert_nothing_held
 from tests.support.processes import until

@@ -3,9 +3,9 @@
 from sqlalchemy import select, update
 
 from tenuto import Price
-from tenuto.journal import accounts
 from tenuto.journal.database import database
-from tenuto.journal.tables import budgets, nodes
+from tenuto.journal.db.tables import budgets, nodes
+from tenuto.journal.ledger import accounts
 from tenuto.messages import Reply, Text
 from tenuto.usage import Usage
 

@@ -4,9 +4,9 @@ from contextlib import contextmanager
 
 import pytest
 
-from tenuto.budget.money import to_usd
 from tenuto.messages import Prompt, Request, ToolSpec
 from tenuto.models.backend import CallFailed
+from tenuto.pricing.money import to_usd
 from tests.support.provider_server import MODELS, ProviderServer
 
 LOOKUP = ToolSpec(

@@ -9,7 +9,7 @@ from websockets.asyncio.client import connect
 
 from tenuto import Agent, Middleware, Worker, Workflow, runs, tool
 from tenuto.journal.database import database
-from tenuto.journal.tables import feed
+from tenuto.journal.db.tables import feed
 from tenuto.testing import call
 from tenuto.web import follow_over_sse, follow_over_websocket
 from tests.support.provider_server import MODELS, Say

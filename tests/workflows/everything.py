@@ -11,8 +11,8 @@ import signal
 from pathlib import Path
 
 from tenuto import Agent, Context, Review, Ruling, Run, Step, Workflow, tool
-from tenuto.journal import owners
 from tenuto.journal.database import Database, close_all
+from tenuto.journal.runs import owners
 from tenuto.testing import FakeModel, call
 
 

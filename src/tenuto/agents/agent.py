@@ -9,29 +9,29 @@ from typing import Any
 from typing_extensions import TypeForm, TypeVar
 
 from tenuto.agents.conversation import messages_of
-from tenuto.agents.delegation import MAX_DEPTH, Delegate
 from tenuto.agents.loop import Loop
 from tenuto.agents.middleware import Middleware, around, through, withholds_text
 from tenuto.agents.model_calls import MESSAGES
 from tenuto.agents.output import Output
 from tenuto.agents.prompts import prompt_from
-from tenuto.agents.tool_calls import CallToTool
-from tenuto.agents.toolbox import Toolbox, Tools
-from tenuto.budget.limits import Budgets
+from tenuto.agents.tools.calls import CallToTool
+from tenuto.agents.tools.delegation import MAX_DEPTH, Delegate
+from tenuto.agents.tools.toolbox import Toolbox, Tools
 from tenuto.checks import Duration, check_count, check_seconds
 from tenuto.errors import ConfigError, InputError, LimitReached, TenutoError
 from tenuto.events import TextDelta
-from tenuto.journal import history
-from tenuto.journal.blobs import Blob, digest
+from tenuto.execution.concurrency.blocking import in_thread
+from tenuto.execution.context import Context
+from tenuto.execution.hooks import Hook
+from tenuto.execution.nested.identity import Stateful
+from tenuto.execution.scope import Scope
+from tenuto.journal.queries import history
 from tenuto.messages import Message, Prompt, Request
+from tenuto.models.interception import intercepted
 from tenuto.models.model import Model, as_model
-from tenuto.runtime.blocking import in_thread
-from tenuto.runtime.context import Context
-from tenuto.runtime.definition import Definition
-from tenuto.runtime.hooks import Hook
-from tenuto.runtime.identity import Stateful
-from tenuto.runtime.interception import intercepted
-from tenuto.runtime.scope import Scope
+from tenuto.nodes import Blob, digest, kinds
+from tenuto.pricing.limits import Budgets
+from tenuto.runs.definition import Definition
 from tenuto.settings import settings
 from tenuto.values import Saved, as_text, clean_text, in_order, jsonable
 from tenuto.values.classes import type_text
@@ -61,7 +61,7 @@ class Agent(Definition[T]):
         hooks: Told of the lifecycle of runs that begin with this agent.
     """
 
-    kind = "agent"
+    kind = kinds.AGENT
 
     def __init__(
         self,
@@ -163,7 +163,7 @@ class Agent(Definition[T]):
         scope.is_muted = scope.is_muted or self._withholds_text
         wrappers, as_said = around(self.middleware, "run"), None
         if not all(layer.streams for layer in wrappers):
-            scope.node.note(withheld=True)
+            scope.node.detail.withheld = True
         has_proceeded = False
         said: list[Any] = []
 
@@ -185,7 +185,7 @@ class Agent(Definition[T]):
             scope.ending.append(TextDelta(path=scope.path, agent=self.name, text=as_text(answer)))
         saved = self.save_output(answer, is_valid=bool(said) and answer is said[0])
         if wrappers:
-            scope.node.note(withheld=saved.data != as_said)
+            scope.node.detail.withheld = saved.data != as_said
         return saved
 
     @cached_property
@@ -217,7 +217,7 @@ class Agent(Definition[T]):
         scope.node.refs = {"prompt": said.hash}
         walk.keep(said)
         walk.stage(scope.node)
-        turns = await walk.db.insist(
+        turns = await walk.db.retry_forever(
             history.turns_of, walk.run.conversation or "", walk.run.turn, self.history_turns
         )
         return messages_of(turns)
@@ -225,8 +225,8 @@ class Agent(Definition[T]):
 
 def _as_first_listed(scope: Scope, tools: dict[str, CallToTool]) -> dict[str, CallToTool]:
     """An invocation gains no tool from being continued by somebody who is given more."""
-    if (names := scope.node.noted("tools")) is None:
-        scope.node.note(tools=list(tools))
+    if (names := scope.node.detail.tools) is None:
+        scope.node.detail.tools = list(tools)
         scope.walk.stage(scope.node)
         return tools
     return {name: call for name, call in tools.items() if name in names}

@@ -5,13 +5,10 @@ from dataclasses import replace
 
 from tenuto.agents.model_calls import MESSAGES
 from tenuto.agents.prompts import presented
-from tenuto.agents.tool_calls import RESULTS
-from tenuto.journal.blobs import Blob
-from tenuto.journal.nodes import Node
-from tenuto.journal.tree import Tree
+from tenuto.agents.tools.calls import RESULTS
 from tenuto.messages import Message, Reply, Text, ToolCall, ToolResult
-from tenuto.runtime.report import REPLIES
-from tenuto.runtime.shape import is_turn
+from tenuto.nodes import Blob, Node, Tree, kinds
+from tenuto.runs.report import REPLIES
 from tenuto.values import as_text
 
 _Result = tuple[ToolResult, Node | None]
@@ -28,12 +25,12 @@ def messages_of(turns: list[tuple[Blob, Tree]]) -> list[Message]:
 def _after(tree: Tree) -> Iterator[Message]:
     last, root = None, tree.attempts("")[-1]
     for turn in tree.children(""):
-        if is_turn(turn) and turn.status == "completed":
+        if turn.is_turn and turn.status == "completed":
             last = REPLIES.load(turn.result)
-            if any(node.kind == "tool_call" for node in tree.children(turn.path)):
+            if any(node.kind == kinds.TOOL_CALL for node in tree.children(turn.path)):
                 nodes = (tree.child(turn, f"tool:{i}") for i in range(len(last.tool_calls)))
                 results = list(map(_result, last.tool_calls, nodes))
-                yield _calls_alone(last) if root.noted("withheld") else last
+                yield _calls_alone(last) if root.detail.withheld else last
                 yield from presented(results if _was_read(tree, turn) else _abridged(results))
     if root.status == "completed":
         answer = as_text(root.result)

@@ -8,10 +8,14 @@ from operator import or_
 from typing import Any
 
 from tenuto.agents.agent import Agent
-from tenuto.agents.delegation import MAX_DEPTH, Delegate
 from tenuto.agents.middleware import around
-from tenuto.agents.tools import Tool
-from tenuto.budget.bounds import (
+from tenuto.agents.tools.delegation import MAX_DEPTH, Delegate
+from tenuto.agents.tools.function import Tool
+from tenuto.estimates.references import cost_of_code
+from tenuto.estimates.worst_case import Cost, Estimator, WorstCase, dearest, forecast
+from tenuto.messages import Request
+from tenuto.models.model import Model
+from tenuto.pricing.bounds import (
     MESSAGE_FRAMING,
     TOOL_CHOICE,
     TOOL_FRAMING,
@@ -19,10 +23,6 @@ from tenuto.budget.bounds import (
     preamble_tokens,
     with_margin,
 )
-from tenuto.messages import Request
-from tenuto.models.model import Model
-from tenuto.runtime.forecasting import Cost, Forecast, Outlook, dearest, forecast
-from tenuto.runtime.sightings import cost_of_code
 
 _COMPLAINT_TOKENS = 500
 """For what the loop tells a model about a bad answer or refused calls."""
@@ -32,14 +32,14 @@ _MOST_PRICINGS = 100
 
 
 @forecast.register(Agent)
-def _agent(agent: Agent[Any], tokens: int, outlook: Outlook) -> Forecast:
-    if outlook.depth >= MAX_DEPTH:
-        return Forecast(Cost(), _COMPLAINT_TOKENS, note="past the depth limit")
-    outlook.assume(
+def _agent(agent: Agent[Any], tokens: int, estimator: Estimator) -> WorstCase:
+    if estimator.depth >= MAX_DEPTH:
+        return WorstCase(Cost(), _COMPLAINT_TOKENS, note="past the depth limit")
+    estimator.assume(
         "Every agent takes all its steps, writes max_tokens each time and calls its dearest tool "
         "as often as it may. Nothing is read from a cache."
     )
-    inside = replace(outlook, depth=outlook.depth + 1, state=None)
+    inside = replace(estimator, depth=estimator.depth + 1, state=None)
     written = with_margin(agent.max_tokens)  # Another model may count the same text differently.
     tools = [call.tool for call in agent.parts().values()]
     toolsets = agent.toolbox.toolsets
@@ -51,38 +51,40 @@ def _agent(agent: Agent[Any], tokens: int, outlook: Outlook) -> Forecast:
     is_fixed = isinstance(agent.instructions, str)
     request = Request((), str(agent.instructions) if is_fixed else "", specs, agent.output.schema)
     fixed = preamble_tokens(request) + 2 * MESSAGE_FRAMING + (TOOL_CHOICE if tools else 0)
-    prompt = tokens + (0 if is_fixed else outlook.result_tokens)
+    prompt = tokens + (0 if is_fixed else estimator.result_tokens)
     result = max((part.output + 2 * TOOL_FRAMING for part in parts), default=0)
     growth = written + _COMPLAINT_TOKENS + agent.max_tool_calls * result
 
-    models = agent.real_models(outlook.model)
+    models = agent.real_models(estimator.model)
     own, stride = Cost(), ceil(steps / _MOST_PRICINGS)
     for done in range(0, steps, stride):  # A group of steps is priced as its last.
         count = min(stride, steps - done)
         earlier = done + count - 1
         size = fixed + prompt + earlier * growth
         held = size + (_BYTES_PER_TOKEN - 1) * (growth if earlier else prompt)
-        own += _call(models, size, held, agent.max_tokens, outlook) * count
-    cost = own + dearest(parts) + _callbacks(agent, outlook)
+        own += _call(models, size, held, agent.max_tokens, estimator) * count
+    cost = own + dearest(parts) + _callbacks(agent, estimator)
     for toolset in toolsets:
         cost += Cost.unseen(f"The tools of {toolset.name!r} are known only once it is connected.")
-    return Forecast(cost, written, parts, "its dearest tool counts" if len(parts) > 1 else "")
+    return WorstCase(cost, written, parts, "its dearest tool counts" if len(parts) > 1 else "")
 
 
-def _call(models: Sequence[Model], size: int, held: int, max_tokens: int, outlook: Outlook) -> Cost:
+def _call(
+    models: Sequence[Model], size: int, held: int, max_tokens: int, estimator: Estimator
+) -> Cost:
     def price(model: Model, tokens: int) -> int:
         within_window = model.bound(Request(()), Anchor(0, tokens))
         return model.worst_case(within_window, max_tokens)
 
     tries = [Cost(1, price(model, size), price(model, held)) for model in models]
-    if not outlook.retries:
+    if not estimator.retries:
         return reduce(or_, tries)
     # An attempt whose outcome is unknown is booked at its whole hold.
     lost = [replace(each, nanos=each.largest_hold) for each in tries]
     return sum((each * (1 + m.retries) for each, m in zip(lost, models, strict=True)), Cost())
 
 
-def _callbacks(agent: Agent[Any], outlook: Outlook) -> Cost:
+def _callbacks(agent: Agent[Any], estimator: Estimator) -> Cost:
     if around(agent.middleware, "model"):
         return Cost.unseen(f"Middleware of {agent.name!r} may change or repeat its model calls.")
     hooks = [
@@ -90,21 +92,21 @@ def _callbacks(agent: Agent[Any], outlook: Outlook) -> Cost:
         *(layer.tool for layer in around(agent.middleware, "tool")),
     ]
     if hooks:
-        outlook.assume("Middleware makes no prompt, result or answer longer.")
+        estimator.assume("Middleware makes no prompt, result or answer longer.")
     owner = f"A callback of {agent.name!r}"
-    return cost_of_code(owner, outlook, agent.instructions, agent.make_deps, *hooks)
+    return cost_of_code(owner, estimator, agent.instructions, agent.make_deps, *hooks)
 
 
 @forecast.register(Tool)
-def _tool(tool: Tool[Any, Any], tokens: int, outlook: Outlook) -> Forecast:
-    cost = cost_of_code(f"The tool {tool.name!r}", outlook, tool.function, tool.gate.approval)
-    return Forecast(cost, max(outlook.result_tokens, _COMPLAINT_TOKENS))
+def _tool(tool: Tool[Any, Any], tokens: int, estimator: Estimator) -> WorstCase:
+    cost = cost_of_code(f"The tool {tool.name!r}", estimator, tool.function, tool.gate.approval)
+    return WorstCase(cost, max(estimator.result_tokens, _COMPLAINT_TOKENS))
 
 
 @forecast.register(Delegate)
-def _delegate(delegate: Delegate, tokens: int, outlook: Outlook) -> Forecast:
-    if outlook.depth >= MAX_DEPTH:
-        return Forecast(Cost(), _COMPLAINT_TOKENS, note="past the depth limit")
-    child = replace(outlook, state=None).of(delegate.child, tokens)
-    asking = cost_of_code(f"The approval of {delegate.name!r}", outlook, delegate.gate.approval)
+def _delegate(delegate: Delegate, tokens: int, estimator: Estimator) -> WorstCase:
+    if estimator.depth >= MAX_DEPTH:
+        return WorstCase(Cost(), _COMPLAINT_TOKENS, note="past the depth limit")
+    child = replace(estimator, state=None).of(delegate.child, tokens)
+    asking = cost_of_code(f"The approval of {delegate.name!r}", estimator, delegate.gate.approval)
     return replace(child, cost=child.cost + asking, output=max(child.output, _COMPLAINT_TOKENS))

@@ -10,13 +10,13 @@ from tenuto.agents.middleware import around
 from tenuto.agents.model_calls import ModelCalls
 from tenuto.agents.output import BadReply, correction
 from tenuto.agents.prompts import presented
-from tenuto.agents.tool_calls import CallToTool, RefusedCall, run_calls
+from tenuto.agents.tools.calls import CallToTool, RefusedCall, run_calls
 from tenuto.agents.turns import take_turn
 from tenuto.errors import LimitReached, ModelError
-from tenuto.journal.tree import join
+from tenuto.execution.runnable import Runnable
+from tenuto.execution.scope import Scope
 from tenuto.messages import Message, Reply, Request, ToolCall
-from tenuto.runtime.runnable import Runnable
-from tenuto.runtime.scope import Scope
+from tenuto.nodes import paths
 
 if TYPE_CHECKING:
     from tenuto.agents.agent import Agent
@@ -35,12 +35,12 @@ class Loop:
         step = reasks = 0
         while True:
             step += 1
-            turn = join(scope.path, f"turn:{step}")
+            turn = paths.join(scope.path, f"turn:{step}")
             # The last step forbids tools, so that the model answers with what it has.
             is_last = step >= agent.max_steps and not self._went_past(step)
             if is_last and request.tools:
                 request = replace(request, allow_tools=False)
-                scope.node.note(limit="max_steps")
+                scope.node.detail.limit = "max_steps"
 
             reply = await take_turn(scope, turn, request, self._calls, middleware)
             if reply.finish == "filtered":
@@ -68,7 +68,7 @@ class Loop:
     def _read(self, reply: Reply) -> Any:
         answer = self._agent.output.read(reply)
         if reply.finish == "length":
-            self._scope.node.note(limit="max_tokens")
+            self._scope.node.detail.limit = "max_tokens"
         return answer
 
     async def _use_tools(self, turn: str, calls: Sequence[ToolCall]) -> list[Message]:
@@ -82,7 +82,7 @@ class Loop:
     def _offered(self, turn: str) -> Mapping[str, CallToTool]:
         """The tools that were in the request, after middleware."""
         node = self._scope.tree.get(turn)
-        names = node.noted("offered") if node else None
+        names = node.detail.offered if node else None
         return {name: call for name, call in self._tools.items() if names is None or name in names}
 
     def _handler(

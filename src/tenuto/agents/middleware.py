@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
+from tenuto.execution.context import Context
+from tenuto.execution.scope import Scope
 from tenuto.messages import Prompt, Reply, Request
-from tenuto.runtime.context import Context
-from tenuto.runtime.scope import Scope
 
 Point = Literal["run", "model", "tool"]
 

@@ -4,18 +4,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from tenuto.budget.bounds import Anchor, is_text
 from tenuto.events import ReasoningDelta, TextDelta
-from tenuto.journal import history
-from tenuto.journal.blobs import Blob
-from tenuto.journal.calls import Pace
-from tenuto.journal.nodes import Node
+from tenuto.execution.metering import MeteredResult, buy
+from tenuto.execution.scope import Scope
+from tenuto.journal.queries import history
+from tenuto.journal.runs.calls import RateLimit
 from tenuto.messages import OUTPUT_TOOL, Attachment, Message, Prompt, Reply, Request
 from tenuto.models.backend import OnDelta
 from tenuto.models.model import Model
-from tenuto.runtime.metering import Purchase, buy
-from tenuto.runtime.report import REPLIES
-from tenuto.runtime.scope import Scope
+from tenuto.nodes import Blob, Node
+from tenuto.nodes.details import ModelCallDetail
+from tenuto.pricing.bounds import Anchor, is_text
+from tenuto.runs.report import REPLIES
 from tenuto.values import Codec, clean_text, jsonable
 
 MESSAGES = Codec[Message](Message)
@@ -96,7 +96,14 @@ class ModelCalls:
 
         def describe(call: Node) -> None:
             call.input, call.refs = stored.link, stored.refs
-            call.detail = {name: getattr(request, name) for name in _SETTINGS}
+            call.detail.update(
+                ModelCallDetail(
+                    allow_tools=request.allow_tools,
+                    max_tokens=request.max_tokens,
+                    timeout=request.timeout,
+                    cache=request.cache,
+                )
+            )
 
         def on_delta(kind: Literal["text", "reasoning"], text: str) -> None:
             event = TextDelta if kind == "text" else ReasoningDelta
@@ -107,9 +114,6 @@ class ModelCalls:
         return await buy(
             scope, path, offers, describe, caller=self._agent, content=unsaved, request=request
         )
-
-
-_SETTINGS = ("allow_tools", "max_tokens", "timeout", "cache")
 
 
 def _preamble_of(request: Request) -> dict[str, object]:
@@ -124,11 +128,11 @@ class _Offer:
     on_delta: OnDelta | None
     name: str = field(init=False)
     retries: int = field(init=False)
-    pace: Pace = field(init=False)
+    pace: RateLimit = field(init=False)
 
     def __post_init__(self) -> None:
         self.name, self.retries = self.model.name, self.model.retries
-        self.pace = Pace(self.model.max_concurrent, self.model.per_minute)
+        self.pace = RateLimit(self.model.max_concurrent, self.model.per_minute)
 
     async def worst_case(self, *, exact: bool) -> int:
         request = self.request
@@ -138,11 +142,11 @@ class _Offer:
             tokens = min(tokens, await self.model.count(request) or tokens)
         return self.model.worst_case(tokens, request.max_tokens, cache=request.cache)
 
-    async def send(self) -> Purchase:
+    async def send(self) -> MeteredResult:
         answer = await self.model.send(self.request, self.on_delta)
         reply = answer.reply
         starts_tools = any(call.name != OUTPUT_TOOL for call in reply.tool_calls)
-        return Purchase(Blob.of(REPLIES.dump(reply)), reply.usage, answer.cost, starts_tools)
+        return MeteredResult(Blob.of(REPLIES.dump(reply)), reply.usage, answer.cost, starts_tools)
 
 
 def _has_document(message: Message) -> bool:

@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-from tenuto.journal.nodes import Node
 from tenuto.messages import Attachment, Message, Prompt, ToolResult
+from tenuto.nodes import Node
 from tenuto.values import Codec, as_text
 
 _ATTACHMENTS = Codec[Attachment](Attachment)
@@ -27,7 +27,7 @@ def presented(results: list[tuple[ToolResult, Node | None]]) -> list[Message]:
     for result, node in results:
         before = len(files)
         content = _set_aside(result.content, files)
-        if node and (edited := node.noted("edited")) is not None:
+        if node and (edited := node.detail.edited) is not None:
             # Or the model would report what it asked for, and not what was done.
             content = {"approver_changed_arguments_to": edited, "result": content}
         elif len(files) == before:

@@ -7,12 +7,12 @@ from typing import Any
 
 from tenuto.agents.middleware import Middleware, through
 from tenuto.agents.model_calls import ModelCalls
-from tenuto.journal.tree import join
+from tenuto.execution.runnable import Runnable
+from tenuto.execution.scope import Scope
 from tenuto.messages import Reply, Request
-from tenuto.models.replies import tidy
-from tenuto.runtime.report import REPLIES
-from tenuto.runtime.runnable import Runnable
-from tenuto.runtime.scope import Scope
+from tenuto.models.replies import sanitize
+from tenuto.nodes import kinds, paths
+from tenuto.runs.report import REPLIES
 from tenuto.values import Saved
 
 
@@ -21,8 +21,8 @@ async def take_turn(
 ) -> Reply:
     saved = scope.tree.get(path)
     # A turn that has begun keeps its form, even if a deploy has added or removed middleware.
-    keeps_form = saved and (saved.kind == "turn" or (saved.is_settled and saved.output))
-    is_wrapped = saved.kind == "turn" if saved and keeps_form else bool(middleware)
+    keeps_form = saved and (saved.kind == kinds.TURN or (saved.is_settled and saved.output))
+    is_wrapped = saved.kind == kinds.TURN if saved and keeps_form else bool(middleware)
     if not is_wrapped:
         return await calls.call(scope, path, request)
     reply: Reply = await scope.enter_at(path, _WrappedTurn(calls, middleware), request)
@@ -32,7 +32,7 @@ async def take_turn(
 class _WrappedTurn(Runnable):
     """Saves the reply as the middleware left it, so that a replay need not run that again."""
 
-    kind = name = "turn"
+    kind = name = kinds.TURN
     output_codec = REPLIES
 
     def __init__(self, calls: ModelCalls, middleware: Sequence[Middleware]) -> None:
@@ -49,12 +49,12 @@ class _WrappedTurn(Runnable):
         exchanges: list[tuple[Request, Reply]] = []
 
         async def call(request: Request) -> Reply:
-            path = join(scope.path, f"call:{next(numbers)}")
+            path = paths.join(scope.path, f"call:{next(numbers)}")
             exchanges.append((request, reply := await self._calls.call(own, path, request)))
             return reply
 
         reply = await through(scope, self._middleware, "model", input, call)
         chosen = (request for request, each in exchanges if each.tool_calls == reply.tool_calls)
         sent = next(chosen, exchanges[-1][0] if exchanges else input)
-        scope.node.note(offered=[tool.name for tool in sent.tools if sent.allow_tools])
-        return tidy(reply, input.messages)
+        scope.node.detail.offered = [tool.name for tool in sent.tools if sent.allow_tools]
+        return sanitize(reply, input.messages)

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from tenuto.budget.limits import Budget
 from tenuto.errors import InputError
+from tenuto.pricing.limits import Budget
 
 _AGO = re.compile(r"(\d{1,4})\s*([smhdw])")
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}

@@ -8,9 +8,9 @@ from tenuto.cli.console import note
 from tenuto.cli.waiting import describe
 from tenuto.errors import InputError
 from tenuto.redaction import redact
-from tenuto.runtime.edits import unmasked
-from tenuto.runtime.run import Run
-from tenuto.runtime.views import Wait
+from tenuto.runs.edits import unmasked
+from tenuto.runs.run import Run
+from tenuto.runs.views import Wait
 
 ASKABLE = ("approval", "outcome", "human")
 

@@ -11,7 +11,6 @@ from typing import Any
 import typer
 
 from tenuto import runs
-from tenuto.budget.limits import Budget
 from tenuto.cli.asking import ASKABLE, ask, read_line
 from tenuto.cli.console import note
 from tenuto.cli.inputs import input_for
@@ -19,11 +18,13 @@ from tenuto.cli.outcome import address_of, conclude
 from tenuto.cli.progress import Display
 from tenuto.cli.watching import prepare_models, watch
 from tenuto.errors import InputError, RunError, RunNotFound
-from tenuto.journal.runs import UNFINISHED
+from tenuto.journal.runs.records import UNFINISHED
+from tenuto.nodes import kinds
+from tenuto.pricing.limits import Budget
 from tenuto.redaction import redact
-from tenuto.runtime.definition import Definition
-from tenuto.runtime.launch import RunOptions
-from tenuto.runtime.run import Run
+from tenuto.runs.definition import Definition
+from tenuto.runs.launch import RunOptions
+from tenuto.runs.run import Run
 
 
 @dataclass
@@ -37,7 +38,7 @@ class Chat:
     _has_failed: bool = False
 
     def talk(self) -> None:
-        if self.agent.kind != "agent":
+        if self.agent.kind != kinds.AGENT:
             raise InputError(f"{self.agent.name!r} is a workflow. Start it with: tenuto run")
         earlier = runs.list_sync(conversation=self.conversation, limit=None)
         prepare_models(self.agent, self.model)

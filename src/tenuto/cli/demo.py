@@ -11,8 +11,6 @@ from typing import Any
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.text import Text
 
-from tenuto.budget.limits import Budget
-from tenuto.budget.money import format_usd
 from tenuto.cli.arguments import budget_of
 from tenuto.cli.console import console, note, show, styled
 from tenuto.cli.inputs import input_for
@@ -24,9 +22,11 @@ from tenuto.cli.watching import prepare_models, watch
 from tenuto.demo import TINY_MODEL, support_pipeline
 from tenuto.errors import BudgetExceeded, InputError, RunError, RunNotFound, TenutoError
 from tenuto.evals.cases import read_cases
-from tenuto.runtime.definition import Definition
-from tenuto.runtime.launch import RunOptions
-from tenuto.runtime.run import Run
+from tenuto.pricing.limits import Budget
+from tenuto.pricing.money import format_usd
+from tenuto.runs.definition import Definition
+from tenuto.runs.launch import RunOptions
+from tenuto.runs.run import Run
 from tenuto.values import as_text
 
 

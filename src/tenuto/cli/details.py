@@ -12,11 +12,11 @@ from tenuto.cli.outcome import summary
 from tenuto.cli.text import one_line, plain_json, readable
 from tenuto.cli.tree import every_node, tree_table
 from tenuto.cli.waiting import in_full, local_time
-from tenuto.journal.runs import UNFINISHED
+from tenuto.journal.runs.records import UNFINISHED
 from tenuto.messages import Attachment, Message, Prompt, Reasoning, Request, ToolCall, ToolResult
-from tenuto.runtime.report import REPLIES
-from tenuto.runtime.run import Run
-from tenuto.runtime.views import TreeNode
+from tenuto.runs.report import REPLIES
+from tenuto.runs.run import Run
+from tenuto.runs.views import TreeNode
 
 
 def overview(run: Run[Any]) -> Iterator[RenderableType]:

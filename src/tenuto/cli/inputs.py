@@ -8,7 +8,8 @@ from typing import Any
 from tenuto.cli.arguments import json_of, value_of
 from tenuto.errors import InputError
 from tenuto.messages import MAX_MESSAGE_BYTES, Attachment
-from tenuto.runtime.definition import Definition
+from tenuto.nodes import kinds
+from tenuto.runs.definition import Definition
 from tenuto.values import Codec
 
 _ATTACHMENTS = Codec[Attachment](Attachment)
@@ -47,7 +48,7 @@ def _read_as(definition: Definition[Any], text: str) -> Any:
     codec = definition.input_codec
     if codec is None:
         # Text such as "[urgent] help" or "1.10" must reach a prompt as it was typed.
-        is_data = definition.kind == "workflow" and text.lstrip().startswith(("{", "["))
+        is_data = definition.kind == kinds.WORKFLOW and text.lstrip().startswith(("{", "["))
         with suppress(InputError):
             return json_of(text, "The input") if is_data else text
         return text

@@ -7,9 +7,9 @@ from typing import Any
 
 from tenuto import discovery, runs
 from tenuto.errors import ConfigError, RunNotFound
-from tenuto.journal.runs import RunRecord
-from tenuto.runtime.definition import Definition
-from tenuto.runtime.run import Run
+from tenuto.journal.runs.records import RunRecord
+from tenuto.runs.definition import Definition
+from tenuto.runs.run import Run
 
 
 def find_definition(target: str) -> Definition[Any]:

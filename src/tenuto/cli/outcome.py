@@ -7,7 +7,6 @@ from typing import Any
 
 from rich.text import Text
 
-from tenuto.budget.money import format_usd
 from tenuto.cli.console import STATUS_STYLES, console, note, print_json, show
 from tenuto.cli.lookup import load_run
 from tenuto.cli.progress import Display
@@ -16,8 +15,9 @@ from tenuto.cli.text import counted, readable
 from tenuto.cli.waiting import in_full
 from tenuto.cli.watching import prepare_models, watch
 from tenuto.errors import BudgetExceeded, RunError, RunFailed
-from tenuto.runtime.definition import Definition
-from tenuto.runtime.run import Run
+from tenuto.pricing.money import format_usd
+from tenuto.runs.definition import Definition
+from tenuto.runs.run import Run
 from tenuto.values import jsonable
 from tenuto.workflows.rendering import handed_on
 

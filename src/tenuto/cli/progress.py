@@ -15,10 +15,10 @@ from rich.spinner import Spinner
 from rich.text import Text
 
 from tenuto import events
-from tenuto.budget.money import format_usd
 from tenuto.cli.console import console, styled
 from tenuto.cli.text import counted, duration, one_line
-from tenuto.journal.tree import parent_of
+from tenuto.nodes import paths
+from tenuto.pricing.money import format_usd
 
 _MOST_SHOWN = 8
 _TAIL_LINES = 3
@@ -106,7 +106,7 @@ class Display:
 
     def _owner(self, path: str) -> _Activity:
         while path not in self._active:
-            path = parent_of(path)
+            path = paths.parent_of(path)
         return self._active[path]
 
     def _begin(self, path: str, name: str) -> None:
@@ -147,7 +147,7 @@ class Display:
 
 def _is_delegate(path: str) -> bool:
     """A sub-agent shows once, as the tool call that it answers."""
-    return parent_of(path).rpartition("/")[2].startswith("tool:")
+    return paths.parent_of(path).rpartition("/")[2].startswith("tool:")
 
 
 def _tail(activity: _Activity, console: Console, width: int, most: int) -> list[Text]:

@@ -3,8 +3,8 @@
 from dataclasses import fields
 from typing import Any
 
-from tenuto.runtime.run import Run
-from tenuto.runtime.views import TreeNode
+from tenuto.runs.run import Run
+from tenuto.runs.views import TreeNode
 
 
 def run_record(run: Run[Any]) -> dict[str, Any]:

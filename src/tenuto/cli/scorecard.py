@@ -8,11 +8,11 @@ from rich.console import RenderableType
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 from rich.text import Text
 
-from tenuto.budget.money import format_usd
 from tenuto.cli.console import console, note, styled, table
 from tenuto.cli.text import counted, one_line
 from tenuto.evals.metrics import Confusion
 from tenuto.evals.report import EvalReport, ModelReport, Result
+from tenuto.pricing.money import format_usd
 
 _WIDEST_MATRIX = 20
 

@@ -6,7 +6,7 @@ import os
 import signal
 
 from tenuto.cli.text import database_address, plain
-from tenuto.runtime.worker import Worker
+from tenuto.workers.worker import Worker
 
 logger = logging.getLogger("tenuto")
 

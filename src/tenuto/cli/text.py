@@ -45,6 +45,6 @@ def duration(seconds: float) -> str:
 def database_address() -> str:
     """Without its password. The journal is imported late, since `--help` loads this module."""
     from tenuto.journal.database import database
-    from tenuto.journal.engines import printable
+    from tenuto.journal.db.engines import printable
 
     return printable(database().url)

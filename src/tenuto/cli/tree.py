@@ -10,12 +10,13 @@ from rich.measure import Measurement
 from rich.table import Table
 from rich.text import Text
 
-from tenuto.budget.money import format_usd, to_usd
 from tenuto.cli.console import STATUS_STYLES, styled, table
 from tenuto.cli.text import counted, duration, one_line
 from tenuto.errors import InputError
-from tenuto.runtime.run import Run
-from tenuto.runtime.views import TreeNode, Wait
+from tenuto.nodes import kinds
+from tenuto.pricing.money import format_usd, to_usd
+from tenuto.runs.run import Run
+from tenuto.runs.views import TreeNode, Wait
 
 _FIGURES = ("Tokens in", "Out", "Cost", "Time")
 
@@ -65,7 +66,7 @@ def _rows(node: TreeNode, branch: str, trunk: str) -> Iterator[tuple[RenderableT
     if node.usage.calls:
         cost = ("~" if node.estimated else "") + format_usd(node.cost)
         figures = (f"{node.usage.input_tokens:,}", f"{node.usage.output_tokens:,}", cost)
-    took = "" if node.kind == "decision" else duration(node.seconds)
+    took = "" if node.kind == kinds.DECISION else duration(node.seconds)
     text = Text(" ").join([*_label(node), *_remarks(node)])
     yield _Branch(branch, trunk, text), *(Text(figure, style) for figure in (*figures, took))
     for child in node.children:
@@ -88,17 +89,17 @@ def _label(node: TreeNode) -> Iterator[Text]:
 def _remarks(node: TreeNode) -> Iterator[Text]:
     if node.attempt > 1:
         yield Text(f"(attempt {node.attempt})", "dim")
-    if node.kind == "decision" and node.status == "completed":
+    if node.kind == kinds.DECISION and node.status == "completed":
         yield styled(f"→ {_decision(node.output)}", "magenta")
     if node.status not in ("completed", "suspended"):
         yield Text(node.status, STATUS_STYLES[node.status])
     if node.error and not any(child.error == node.error for child in node.children):
         yield styled(one_line(node.error, 200), "red")
-    if node.kind == "tool_call" and node.output and node.output["is_error"]:
+    if node.kind == kinds.TOOL_CALL and node.output and node.output["is_error"]:
         yield styled(one_line(node.output["content"]), "red")
-    if node.kind == "wait" and node.status == "completed":
+    if node.kind == kinds.WAIT and node.status == "completed":
         yield styled(f"→ {_answer(Wait.of(node.node))}", "magenta")
-    if limit := node.node.noted("limit"):
+    if limit := node.node.detail.limit:
         yield styled(f"hit {limit}", "yellow")
     if node.model and node.estimated:
         yield Text("estimated", "yellow")

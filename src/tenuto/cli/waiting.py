@@ -8,7 +8,7 @@ from rich.text import Text
 
 from tenuto.cli.console import styled
 from tenuto.cli.text import one_line, plain_json
-from tenuto.runtime.views import Wait
+from tenuto.runs.views import Wait
 
 
 def describe(wait: Wait) -> str:

@@ -7,13 +7,13 @@ from typing import Any
 from tenuto.agents.agent import Agent
 from tenuto.errors import RunFailed
 from tenuto.events import Event, RunEnded
-from tenuto.runtime.blocking import block_on
-from tenuto.runtime.definition import Definition
-from tenuto.runtime.host import Listener
-from tenuto.runtime.launch import RunOptions
-from tenuto.runtime.run import Run
-from tenuto.runtime.runnable import reachable
-from tenuto.runtime.streaming import stream_of
+from tenuto.execution.concurrency.blocking import block_on
+from tenuto.execution.host import Listener
+from tenuto.execution.runnable import reachable
+from tenuto.runs.definition import Definition
+from tenuto.runs.launch import RunOptions
+from tenuto.runs.run import Run
+from tenuto.runs.streaming import stream_of
 
 
 def prepare_models(definition: Definition[Any], override: str | None) -> None:

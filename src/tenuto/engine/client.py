@@ -8,10 +8,10 @@ from sqlalchemy import Connection
 
 from tenuto.engine import logs
 from tenuto.errors import DatabaseError
-from tenuto.journal import sqlite
 from tenuto.journal.database import Database
-from tenuto.journal.runs import RunRecord
-from tenuto.journal.wakeups import Enqueue
+from tenuto.journal.db import sqlite
+from tenuto.journal.runs.records import RunRecord
+from tenuto.journal.runs.wakeups import Enqueue
 from tenuto.redaction import redact
 
 APPLICATION = "tenuto"

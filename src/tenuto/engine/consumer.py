@@ -9,7 +9,7 @@ from tenuto import forks
 from tenuto.engine import client, logs
 from tenuto.errors import ConfigError
 from tenuto.journal.database import Database
-from tenuto.journal.engines import open_engine
+from tenuto.journal.db.engines import open_engine
 
 Serve = Callable[[str, str], None]
 """Walks the run with this id, taken from this queue. It is called on a thread of its own."""

@@ -5,19 +5,20 @@ from decimal import Decimal
 from itertools import count
 from typing import Any
 
-from tenuto.budget.limits import Caps
-from tenuto.budget.money import to_usd
 from tenuto.errors import RunFailed
 from tenuto.evals.fingerprint import fingerprint
 from tenuto.evals.routes import Decider
-from tenuto.journal import evals, lifecycle, runs
+from tenuto.execution.host import Host
 from tenuto.journal.database import database
-from tenuto.journal.nodes import Node
+from tenuto.journal.queries import evals
+from tenuto.journal.runs import lifecycle, records
 from tenuto.models.model import Model
-from tenuto.runtime.definition import Definition
-from tenuto.runtime.host import Host
-from tenuto.runtime.launch import RunOptions
-from tenuto.runtime.run import Run
+from tenuto.nodes import Node, kinds
+from tenuto.pricing.limits import Caps
+from tenuto.pricing.money import to_usd
+from tenuto.runs.definition import Definition
+from tenuto.runs.launch import RunOptions
+from tenuto.runs.run import Run
 from tenuto.settings import settings
 
 
@@ -61,7 +62,7 @@ class Attempts:
         host = Host(definition, (), deps, model, stop_before=stop_before)
         for generation in count(1):
             run_id = stem if generation == 1 else f"{stem}-{generation}"
-            is_saved = await db.read(runs.find, run_id) is not None
+            is_saved = await db.read(records.find, run_id) is not None
             run = await definition.load(run_id) if is_saved else None
             if run is None or not self._is_void(run, stop_at):
                 break
@@ -100,7 +101,7 @@ class Attempts:
         if run.status != "cancelled" or (stop_at and stop_at.chosen(run.snapshot.tree)):
             return False
         wait = _refused_wait(run)
-        return wait is None or (wait.noted("kind") == "outcome" and self.terms.retry_errors)
+        return wait is None or (wait.detail.kind == "outcome" and self.terms.retry_errors)
 
     def _is_final(self, run: Run[Any]) -> bool:
         if (error := run.snapshot.record.error) is None:
@@ -115,16 +116,16 @@ def obstacle_of(run: Run[Any]) -> str:
     """Why a run that has ended has no output."""
     if run.error or (wait := _refused_wait(run)) is None:
         return run.error or "The run was cancelled."
-    if wait.noted("kind") == "approval":
+    if wait.detail.kind == "approval":
         return f"It called {wait.name}, which needs approval. An eval never runs such a tool."
-    return f"It came to a wait, and an eval does not wait: {wait.noted('reason')}"
+    return f"It came to a wait, and an eval does not wait: {wait.detail.reason}"
 
 
 def _needs_outside_help(node: Node) -> bool:
-    if node.kind != "wait":
+    if node.kind != kinds.WAIT:
         return False
     seconds = (node.deadline or 0) - node.started_at
-    return node.noted("kind") != "sleep" or seconds > settings().short_sleep_seconds
+    return node.detail.kind != "sleep" or seconds > settings().short_sleep_seconds
 
 
 def _refused_wait(run: Run[Any]) -> Node | None:

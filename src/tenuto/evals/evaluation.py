@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from tenuto.agents.agent import Agent
-from tenuto.budget.limits import DEFAULT_CAPS, Budget, Budgets, Caps
 from tenuto.checks import check_count
 from tenuto.errors import ConfigError, InputError
 from tenuto.evals import history
@@ -25,11 +24,12 @@ from tenuto.evals.fingerprint import fingerprint
 from tenuto.evals.report import EvalReport, Result
 from tenuto.evals.routes import DIRECT
 from tenuto.evals.scorers import Match, Scorer, Scoring, Unscored, check_labels
+from tenuto.execution import failures
+from tenuto.execution.concurrency.blocking import sync_version
+from tenuto.execution.runnable import prepare_all, reachable
 from tenuto.models.model import Model, as_model
-from tenuto.runtime import failures
-from tenuto.runtime.blocking import twin
-from tenuto.runtime.definition import Definition
-from tenuto.runtime.runnable import prepare_all, reachable
+from tenuto.pricing.limits import DEFAULT_CAPS, Budget, Budgets, Caps
+from tenuto.runs.definition import Definition
 
 OnProgress = Callable[[int, int], object]
 
@@ -111,7 +111,7 @@ async def evaluate(
     return await history.load_eval(eval_id)
 
 
-evaluate_sync = twin(evaluate)
+evaluate_sync = sync_version(evaluate)
 
 
 class _Sitting:

@@ -7,8 +7,8 @@ from typing import Any
 
 from tenuto.errors import InputError
 from tenuto.evals.cases import read_cases
-from tenuto.journal.blobs import Blob
-from tenuto.runtime.definition import Definition
+from tenuto.nodes import Blob
+from tenuto.runs.definition import Definition
 from tenuto.values import Saved
 from tenuto.workflows.sequence import StepSequence
 

@@ -16,11 +16,11 @@ from typing import Any
 from pydantic import BaseModel
 
 from tenuto.agents.agent import Agent
-from tenuto.agents.toolset import Toolset
+from tenuto.agents.tools.toolset import Toolset
 from tenuto.evals.origins import importable_source, installed_source, is_users
 from tenuto.models.embeddings.embedder import Embedder
 from tenuto.models.model import Model
-from tenuto.runtime.definition import Definition
+from tenuto.runs.definition import Definition
 from tenuto.values import Codec
 from tenuto.workflows.templates import Template
 

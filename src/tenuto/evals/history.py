@@ -5,12 +5,12 @@ from datetime import UTC, datetime
 from decimal import Decimal
 from typing import Any
 
-from tenuto.budget.money import to_nanos, to_usd
 from tenuto.checks import check_count, check_label
 from tenuto.evals.report import EvalReport, ModelReport, Result
-from tenuto.journal import evals
+from tenuto.execution.concurrency.blocking import sync_version
 from tenuto.journal.database import database
-from tenuto.runtime.blocking import twin
+from tenuto.journal.queries import evals
+from tenuto.pricing.money import to_nanos, to_usd
 from tenuto.values import Codec, jsonable
 
 _RESULTS = Codec[list[Result]](list[Result])
@@ -77,17 +77,17 @@ async def load_eval(id: str) -> EvalReport:
     )
 
 
-list_evals_sync = twin(list_evals)
-load_eval_sync = twin(load_eval)
+list_evals_sync = sync_version(list_evals)
+load_eval_sync = sync_version(load_eval)
 
 
 async def save_plan(eval_id: str, plan: Plan) -> None:
-    await database().insist(evals.begin, eval_id, jsonable(asdict(plan)))
+    await database().retry_forever(evals.begin, eval_id, jsonable(asdict(plan)))
 
 
 async def save_result(eval_id: str, position: int, result: Result) -> None:
     """`position` is that of its model in the plan."""
-    await database().insist(
+    await database().retry_forever(
         evals.save_result,
         eval_id,
         position,

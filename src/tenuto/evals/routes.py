@@ -5,16 +5,15 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tenuto.agents.agent import Agent
-from tenuto.agents.delegation import Delegate
+from tenuto.agents.tools.delegation import Delegate
 from tenuto.errors import ConfigError
 from tenuto.evals.labels import Labels, as_truth, fold
-from tenuto.journal.nodes import Node
-from tenuto.journal.tree import Tree, is_under, join, parent_of
-from tenuto.runtime.report import REPLIES
-from tenuto.runtime.runnable import Runnable
+from tenuto.execution.runnable import Runnable
+from tenuto.nodes import Node, Tree, kinds, paths
+from tenuto.runs.report import REPLIES
 from tenuto.values import as_text
-from tenuto.workflows.choice import DECISION, Route, When
 from tenuto.workflows.sequence import StepSequence
+from tenuto.workflows.steps.choice import DECISION, Route, When
 
 DIRECT = "(direct)"
 """The label of an orchestrator's own answer."""
@@ -54,7 +53,10 @@ class Orchestrator(Decider):
         self._options = specialists or list(calls)
 
     def _carries_out(self, node: Node) -> bool:
-        is_its_call = node.kind == "tool_call" and parent_of(parent_of(node.path)) == self.path
+        is_its_call = (
+            node.kind == kinds.TOOL_CALL
+            and paths.parent_of(paths.parent_of(node.path)) == self.path
+        )
         return is_its_call and node.name in self._options
 
     def chosen(self, tree: Tree) -> str | None:
@@ -90,11 +92,11 @@ class Fork(Decider):
             self._steps.setdefault("false", "none")
 
     def _carries_out(self, node: Node) -> bool:
-        is_inside = node.path != self.path and is_under(node.path, self.path)
-        return is_inside and not is_under(node.path, join(self.path, DECISION))
+        is_inside = node.path != self.path and paths.is_under(node.path, self.path)
+        return is_inside and not paths.is_under(node.path, paths.join(self.path, DECISION))
 
     def chosen(self, tree: Tree) -> str | None:
-        decision = tree.get(join(self.path, DECISION))
+        decision = tree.get(paths.join(self.path, DECISION))
         if decision is None or decision.status != "completed":
             return None
         key = as_text(decision.result)
@@ -146,6 +148,6 @@ def _deciders(runnable: Runnable, path: str, name: str, later: Sequence[str]) ->
     elif isinstance(runnable, Route | When):
         yield Fork(path, name, later, runnable)
     elif isinstance(runnable, StepSequence):
-        paths = [join(path, step) for step in runnable.steps]
+        steps = [paths.join(path, step) for step in runnable.steps]
         for position, (step, part) in enumerate(runnable.parts().items()):
-            yield from _deciders(part, paths[position], step, [*paths[position + 1 :], *later])
+            yield from _deciders(part, steps[position], step, [*steps[position + 1 :], *later])

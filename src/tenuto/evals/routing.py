@@ -9,8 +9,8 @@ from tenuto.evals.examples import Example
 from tenuto.evals.labels import Labels
 from tenuto.evals.routes import Orchestrator, decider_in
 from tenuto.evals.scorers import Score, Scorer, Scoring
-from tenuto.runtime.definition import Definition
-from tenuto.runtime.run import Run
+from tenuto.runs.definition import Definition
+from tenuto.runs.run import Run
 from tenuto.values import as_text
 
 

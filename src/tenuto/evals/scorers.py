@@ -13,8 +13,8 @@ from tenuto.evals.attempts import Attempts
 from tenuto.evals.examples import Example
 from tenuto.evals.labels import Labels, as_number, as_truth
 from tenuto.evals.routes import Decider, orchestrator_in
-from tenuto.runtime.definition import Definition
-from tenuto.runtime.run import Run
+from tenuto.runs.definition import Definition
+from tenuto.runs.run import Run
 from tenuto.values import as_text, jsonable
 from tenuto.workflows.sequence import StepSequence
 

@@ -12,12 +12,12 @@ from tenuto.evals.attempts import Attempts, obstacle_of
 from tenuto.evals.examples import Example
 from tenuto.evals.fingerprint import fingerprint
 from tenuto.evals.scorers import Score, Scorer, Scoring, Unscored
-from tenuto.runtime import failures
-from tenuto.runtime.blocking import call_either
-from tenuto.runtime.definition import Definition
-from tenuto.runtime.run import Run
-from tenuto.runtime.runnable import prepare_all
-from tenuto.runtime.signatures import name_of
+from tenuto.execution import failures
+from tenuto.execution.concurrency.blocking import call_either
+from tenuto.execution.runnable import prepare_all
+from tenuto.execution.signatures import name_of
+from tenuto.runs.definition import Definition
+from tenuto.runs.run import Run
 from tenuto.values import as_text, jsonable
 
 _OFFERED = ("output", "expected", "input", "row", "run")

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from tenuto.agents.agent import Agent
-from tenuto.agents.delegation import MAX_DEPTH, Delegate
-from tenuto.budget.bounds import tool_tokens
+from tenuto.agents.tools.delegation import MAX_DEPTH, Delegate
 from tenuto.errors import ConfigError
+from tenuto.execution.runnable import Runnable, reachable
+from tenuto.pricing.bounds import tool_tokens
 from tenuto.redaction import redact
-from tenuto.runtime.definition import Definition
-from tenuto.runtime.runnable import Runnable, reachable
+from tenuto.runs.definition import Definition
 
 MOST_TOOLS = 15
 _FEWEST_LETTERS = 10

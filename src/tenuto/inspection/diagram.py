@@ -6,16 +6,16 @@ from itertools import count, pairwise
 from typing import Any
 
 from tenuto.agents.agent import Agent
-from tenuto.agents.delegation import Delegate
-from tenuto.runtime.definition import Definition
-from tenuto.runtime.runnable import Runnable
-from tenuto.workflows.choice import Route, When
-from tenuto.workflows.debate import Debate
-from tenuto.workflows.evaluate import Evaluate
-from tenuto.workflows.fan_out import Map, Parallel
+from tenuto.agents.tools.delegation import Delegate
+from tenuto.execution.runnable import Runnable
+from tenuto.runs.definition import Definition
 from tenuto.workflows.sequence import StepSequence
 from tenuto.workflows.step import Step
-from tenuto.workflows.waits import AwaitEvent, AwaitHuman, Sleep
+from tenuto.workflows.steps.choice import Route, When
+from tenuto.workflows.steps.debate import Debate
+from tenuto.workflows.steps.evaluate import Evaluate
+from tenuto.workflows.steps.fan_out import Map, Parallel
+from tenuto.workflows.steps.waits import AwaitEvent, AwaitHuman, Sleep
 
 _Exit = tuple[str, str]
 """A node that leads on, and the label of its arrow."""

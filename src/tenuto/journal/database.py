@@ -16,7 +16,7 @@ from sqlalchemy.exc import DBAPIError
 from tenuto import forks
 from tenuto.errors import DatabaseError
 from tenuto.journal import migrations
-from tenuto.journal.engines import (
+from tenuto.journal.db.engines import (
     POOL_SIZE,
     is_conflict,
     is_passing,
@@ -24,7 +24,7 @@ from tenuto.journal.engines import (
     parse_url,
     printable,
 )
-from tenuto.journal.writers import Write, Writers
+from tenuto.journal.db.writers import Write, Writers
 from tenuto.redaction import redact
 from tenuto.settings import settings
 
@@ -97,7 +97,7 @@ class Database:
         start = partial(self._start_write, lambda conn: query(conn, *args, **kwargs))
         return await self._repeat(start, _PATIENCE_SECONDS)
 
-    async def insist(self, query: Query[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    async def retry_forever(self, query: Query[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Commit `query`, however long the database is away. For what is already paid for."""
         start = partial(self._start_write, lambda conn: query(conn, *args, **kwargs))
         return await self._repeat(start, float("inf"))

@@ -4,10 +4,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict, replace
 from typing import Any
 
-from tenuto.budget.limits import Budgets, Caps
 from tenuto.checks import check_count, check_label, check_name
 from tenuto.errors import ConfigError, InputError
-from tenuto.journal.blobs import digest
+from tenuto.execution.concurrency.blocking import in_thread, sync_version
+from tenuto.execution.concurrency.threads import current_scope
+from tenuto.execution.scope import Scope
 from tenuto.journal.database import database
 from tenuto.journal.knowledge import documents as stored
 from tenuto.knowledge.documents import Added, Document, Passage
@@ -18,9 +19,9 @@ from tenuto.knowledge.retrieval import Cutoff, Retriever, checked_query
 from tenuto.knowledge.tool import Scoping, SearchTool
 from tenuto.models.embeddings.embedder import EMBEDDINGS, Embedder
 from tenuto.models.embeddings.local import MINILM
-from tenuto.runtime.blocking import in_thread, twin
-from tenuto.runtime.interception import intercepted
-from tenuto.runtime.scope import Scope, current_scope
+from tenuto.models.interception import intercepted
+from tenuto.nodes import digest
+from tenuto.pricing.limits import Budgets, Caps
 from tenuto.values import Codec
 
 _ADDED = Codec[Added](Added)
@@ -79,7 +80,7 @@ class KnowledgeBase:
         run = await Job(f"add_{self.name}", _ADDED, work).run(summary, budget=budget)
         return replace(run.output, cost=run.cost, run_id=run.id if embedder.is_metered else None)
 
-    add_sync = twin(add)
+    add_sync = sync_version(add)
 
     async def search(
         self,
@@ -106,20 +107,20 @@ class KnowledgeBase:
         asked = {"query": query, "where": list(map(asdict, conditions)), **asdict(cutoff)}
         return (await Job(f"search_{self.name}", _PASSAGES, work).run(asked, budget=budget)).output
 
-    search_sync = twin(search)
+    search_sync = sync_version(search)
 
     async def get(self, id: str) -> Document | None:
         row = await database().read(stored.get, self.name, check_label(id, "A document id"))
         return await in_thread(Document, **row) if row else None
 
-    get_sync = twin(get)
+    get_sync = sync_version(get)
 
     async def ids(self, *, where: Where | None = None) -> list[str]:
         """Those of its documents, sorted."""
         conditions = conditions_of({} if where is None else where)
         return await database().read(stored.list_ids, self.name, conditions)
 
-    ids_sync = twin(ids)
+    ids_sync = sync_version(ids)
 
     async def delete(self, *ids: str, where: Where | None = None) -> int:
         """Remove these documents, or those that match. Given both, they must be both.
@@ -134,13 +135,13 @@ class KnowledgeBase:
             return 0
         return await database().write(stored.remove, self.name, chosen or None, conditions)
 
-    delete_sync = twin(delete)
+    delete_sync = sync_version(delete)
 
     async def clear(self) -> None:
         """Remove every document and vector. Any embedder may then be used."""
         await database().write(stored.clear, self.name)
 
-    clear_sync = twin(clear)
+    clear_sync = sync_version(clear)
 
     def as_tool(
         self,

@@ -8,16 +8,14 @@ from typing import Any
 import numpy as np
 
 from tenuto.errors import ModelError
-from tenuto.journal.blobs import Blob, digest
-from tenuto.journal.calls import Pace
+from tenuto.execution.concurrency.blocking import in_thread
+from tenuto.execution.metering import MeteredResult, buy
+from tenuto.execution.scope import Scope
 from tenuto.journal.knowledge.spaces import Vectors
-from tenuto.journal.nodes import Node
-from tenuto.journal.tree import join
+from tenuto.journal.runs.calls import RateLimit
 from tenuto.models.backend import CallFailed
 from tenuto.models.embeddings.embedder import Embedder, Embeddings, Purpose
-from tenuto.runtime.blocking import in_thread
-from tenuto.runtime.metering import Purchase, buy
-from tenuto.runtime.scope import Scope
+from tenuto.nodes import Blob, Node, digest, paths
 from tenuto.usage import Usage
 
 
@@ -33,20 +31,20 @@ class Batch:
     """Gets the vectors before the call is settled, and returns the output to journal."""
     name: str = field(init=False)
     retries: int = field(init=False)
-    pace: Pace = field(init=False)
+    pace: RateLimit = field(init=False)
 
     def __post_init__(self) -> None:
         self.name, self.retries = self.embedder.name, self.embedder.retries
-        self.pace = Pace(self.embedder.max_concurrent, self.embedder.per_minute)
+        self.pace = RateLimit(self.embedder.max_concurrent, self.embedder.per_minute)
 
     async def worst_case(self, *, exact: bool) -> int:
         return self.embedder.worst_case(self.texts, self.purpose)
 
-    async def send(self) -> Purchase:
+    async def send(self) -> MeteredResult:
         answer = await self.embedder.embed(self.texts, self.purpose)
         kept = await self.keep(await in_thread(self._unit_vectors, answer))
         usage = None if answer.tokens is None else Usage(answer.tokens, calls=1)
-        return Purchase(Blob.of(kept), usage, self.embedder.cost(answer))
+        return MeteredResult(Blob.of(kept), usage, self.embedder.cost(answer))
 
     async def run(self, scope: Scope | None, segment: str) -> Any:
         """What `keep` returned, now or in the finished call that is saved under `segment`."""
@@ -57,9 +55,9 @@ class Batch:
                 raise ModelError(str(failure)) from None
 
         def describe(call: Node) -> None:
-            call.note(embeds=self.purpose, texts=len(self.texts))
+            call.detail.embeds, call.detail.texts = self.purpose, len(self.texts)
 
-        path = join(scope.path, segment)
+        path = paths.join(scope.path, segment)
         call = scope.tree.get(path)
         if call is None or call.status != "completed":
             call = await buy(scope, path, [self], describe, caller=self.base)
@@ -83,6 +81,7 @@ async def embed_query(scope: Scope | None, embedder: Embedder, base: str, query:
     async def packed(vectors: Vectors) -> str:
         return base64.b64encode(vectors[0].astype("<f4").tobytes()).decode()
 
-    segment = f"embed:{digest(embedder.identity + query)[:12]}"  # A replay may ask another way.
+    # Not by position, since a replay may ask another way.
+    segment = paths.numbered("embed", digest(embedder.identity + query)[:12])
     saved = await Batch(embedder, base, [query], "query", packed).run(scope, segment)
     return np.frombuffer(base64.b64decode(saved), "<f4")

@@ -10,8 +10,8 @@ from typing import Any
 
 from tenuto.checks import check_label
 from tenuto.errors import InputError
-from tenuto.journal.blobs import digest
 from tenuto.journal.knowledge.filters import Condition, Label
+from tenuto.nodes import digest
 from tenuto.values import as_text, jsonable
 
 Where = Mapping[str, Any]

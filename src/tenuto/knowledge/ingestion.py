@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from tenuto.errors import InputError
-from tenuto.journal.blobs import digest
+from tenuto.execution import branches
+from tenuto.execution.concurrency.blocking import in_thread
+from tenuto.execution.scope import Scope
 from tenuto.journal.database import Database
 from tenuto.journal.knowledge import documents, spaces
 from tenuto.journal.knowledge.documents import Entry
@@ -16,9 +18,7 @@ from tenuto.knowledge.documents import Added, Document
 from tenuto.knowledge.embedding import Batch
 from tenuto.knowledge.filters import labels_of
 from tenuto.models.embeddings.embedder import Embedder
-from tenuto.runtime import branches
-from tenuto.runtime.blocking import in_thread
-from tenuto.runtime.scope import Scope
+from tenuto.nodes import digest, paths
 
 # They are stored in one transaction, for which SQLite's other writers wait.
 MAX_ADDED_DOCUMENTS = 100_000
@@ -114,7 +114,7 @@ class Ingestion:
             return
         # What is missing says what to send, so no call is replayed and each takes a new path.
         earlier = scope.tree.children(scope.path) if scope else []
-        last = max((int(call.segment.partition(":")[2]) for call in earlier), default=0)
+        last = max((paths.number_of(call.path) for call in earlier), default=0)
         groups = in_groups(self.missing, self.embedder.backend.batch_size)
         calls = [partial(self._embed, scope, n, group) for n, group in enumerate(groups, last + 1)]
         if scope and self.embedder.is_metered:
@@ -128,10 +128,12 @@ class Ingestion:
             scope.walk.host.check()
         texts = [self._texts[each] for each in digests]
         batch = Batch(self.embedder, self.base, texts, "document", partial(self._keep, digests))
-        await batch.run(scope, f"embed:{number}")
+        await batch.run(scope, paths.numbered("embed", number))
 
     async def _keep(self, digests: list[str], vectors: Vectors) -> dict[str, int]:
         """They go straight into the base, which is what keeps the call from being repeated."""
-        await self.db.insist(spaces.store, self.base, self.embedder.identity, digests, vectors)
+        await self.db.retry_forever(
+            spaces.store, self.base, self.embedder.identity, digests, vectors
+        )
         self._embedded += len(digests)
         return {"vectors": len(digests)}

@@ -3,9 +3,11 @@
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
-from tenuto.budget.limits import Budget
-from tenuto.runtime.definition import Definition
-from tenuto.runtime.scope import Scope, current_scope
+from tenuto.execution.concurrency.threads import current_scope
+from tenuto.execution.scope import Scope
+from tenuto.nodes import kinds
+from tenuto.pricing.limits import Budget
+from tenuto.runs.definition import Definition
 from tenuto.values import Codec
 
 T = TypeVar("T")
@@ -17,7 +19,7 @@ _ANY_NUMBER_OF_CALLS = Budget(calls=2**31 - 1)
 class Job(Definition[T]):
     """Its input only describes the work, which keeps documents out of the journal."""
 
-    kind = "knowledge"
+    kind = kinds.KNOWLEDGE
 
     def __init__(self, name: str, output: Codec[T], work: Callable[[Scope], Awaitable[T]]) -> None:
         budget = None if current_scope.get() else _ANY_NUMBER_OF_CALLS

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tenuto.errors import InputError
+from tenuto.execution.concurrency.blocking import in_thread
+from tenuto.execution.scope import Scope
 from tenuto.journal.database import Database
 from tenuto.journal.knowledge import search, spaces
 from tenuto.journal.knowledge.filters import Condition
 from tenuto.knowledge.documents import Passage, checked_text
 from tenuto.knowledge.embedding import embed_query
 from tenuto.models.embeddings.embedder import Embedder
-from tenuto.runtime.blocking import in_thread
-from tenuto.runtime.scope import Scope
 
 MAX_QUERY_CHARACTERS = 8000
 MAX_PASSAGES = 200

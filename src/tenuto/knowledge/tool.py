@@ -4,17 +4,17 @@ import inspect
 from collections.abc import Awaitable, Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from tenuto.agents.approvals import Gate
-from tenuto.agents.base_tool import BaseTool
+from tenuto.agents.tools.approvals import ApprovalPolicy
+from tenuto.agents.tools.base import BaseTool
 from tenuto.checks import check_name
 from tenuto.errors import ConfigError, InputError, ToolError
+from tenuto.execution.context import Context
+from tenuto.execution.scope import Scope
 from tenuto.knowledge.filters import Where, conditions_of
 from tenuto.knowledge.retrieval import Cutoff, checked_query
 from tenuto.messages import ToolSpec
+from tenuto.models.interception import interceptors
 from tenuto.models.schemas import describe_function
-from tenuto.runtime.context import Context
-from tenuto.runtime.interception import interceptors
-from tenuto.runtime.scope import Scope
 
 if TYPE_CHECKING:
     from tenuto.knowledge.base import KnowledgeBase
@@ -40,7 +40,7 @@ class SearchTool(BaseTool):
         self.cutoff = cutoff
         self._schema = describe_function(_taking(narrow_by))
         self.spec = ToolSpec(self.name, description, self._schema.parameters)
-        self.gate = Gate(False, self.name, {})
+        self.gate = ApprovalPolicy(False, self.name, {})
 
     def __repr__(self) -> str:
         return f"SearchTool({self.name!r})"

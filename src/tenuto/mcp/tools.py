@@ -12,12 +12,12 @@ from pydantic import ValidationError
 from pydantic_core import PydanticCustomError
 from referencing import Registry
 
-from tenuto.agents.approvals import Gate
-from tenuto.agents.base_tool import BaseTool
+from tenuto.agents.tools.approvals import ApprovalPolicy
+from tenuto.agents.tools.base import BaseTool
 from tenuto.errors import TenutoError, ToolError
+from tenuto.execution.scope import Scope
 from tenuto.mcp.connection import SharedConnection
 from tenuto.messages import Attachment, ToolSpec
-from tenuto.runtime.scope import Scope
 
 _NO_ANSWER = (types.CONNECTION_CLOSED, types.REQUEST_TIMEOUT)
 _NOT_RUN = (types.INVALID_PARAMS, types.METHOD_NOT_FOUND)
@@ -38,7 +38,7 @@ class MCPTool(BaseTool):
     ) -> None:
         self.name = name
         self.spec = ToolSpec(name, listed.description or "", listed.input_schema)
-        self.gate = Gate(approval, name, None)
+        self.gate = ApprovalPolicy(approval, name, None)
         self.idempotent = idempotent
         self._own_name = listed.name
         self._connection = connection

@@ -5,8 +5,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from tenuto import forks
-from tenuto.budget.bounds import Anchor, input_bound, tool_tokens, with_margin
-from tenuto.budget.prices import FREE, Price, Tariff
 from tenuto.checks import check_count, check_type
 from tenuto.errors import ConfigError
 from tenuto.messages import Reply, Request
@@ -15,7 +13,9 @@ from tenuto.models.backend import Answer, Backend, CallFailed, OnDelta
 from tenuto.models.memo import per_object
 from tenuto.models.options import check_options
 from tenuto.models.providers import COMPATIBLE, LOCAL, PROVIDERS, checked_url, split_name
-from tenuto.models.replies import tidy
+from tenuto.models.replies import sanitize
+from tenuto.pricing.bounds import Anchor, input_bound, tool_tokens, with_margin
+from tenuto.pricing.prices import FREE, Price, Tariff
 from tenuto.redaction import keep_secret, redact
 
 _PRICE_EXAMPLE = "price=Price(input=..., output=...)"
@@ -127,7 +127,7 @@ class Model:
         """Make exactly one attempt, streamed if `on_delta` is given. Raises `CallFailed`."""
         await self._become_ready()
         try:
-            reply = tidy(await self.backend.send(request, on_delta), request.messages)
+            reply = sanitize(await self.backend.send(request, on_delta), request.messages)
         except CallFailed as failure:
             failure.args = (redact(str(failure)),)
             raise

@@ -4,8 +4,8 @@ import os
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
-from tenuto.budget.bounds import IMAGE_TOKENS
 from tenuto.errors import ConfigError
+from tenuto.pricing.bounds import IMAGE_TOKENS
 from tenuto.redaction import keep_secret, keep_url_secrets
 
 _SCALED_IMAGE_TOKENS = 8_000  # Claude and Gemini count under 5,000 for an image of any size.

@@ -10,7 +10,7 @@ from tenuto.values import clean_text
 _PORTABLE_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
 
 
-def tidy(reply: Reply, history: tuple[Message, ...]) -> Reply:
+def sanitize(reply: Reply, history: tuple[Message, ...]) -> Reply:
     parts = [_cleaned(part) for part in reply.parts]
     if reply.tool_calls:
         _give_unique_ids(parts, history)

@@ -4,8 +4,8 @@ import re
 import zlib
 from collections.abc import Sequence
 
-from tenuto.budget.prices import Price
 from tenuto.models.embeddings.embedder import Embedder, Embeddings, Purpose
+from tenuto.pricing.prices import Price
 
 _DIMENSIONS = 256
 

@@ -5,11 +5,11 @@ from types import TracebackType
 from typing import Any, Self
 
 from tenuto.agents.agent import Agent
-from tenuto.budget.prices import Price
 from tenuto.errors import ConfigError
 from tenuto.messages import Request
 from tenuto.models.embeddings.embedder import EMBEDDINGS
-from tenuto.runtime.interception import interceptors
+from tenuto.models.interception import interceptors
+from tenuto.pricing.prices import Price
 from tenuto.testing.embedder import FakeEmbedder
 from tenuto.testing.script import FakeModel
 

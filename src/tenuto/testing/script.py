@@ -8,9 +8,8 @@ from dataclasses import dataclass, field, replace
 from textwrap import shorten
 from typing import Any
 
-from tenuto.agents.base_tool import BaseTool
 from tenuto.agents.output import WRAPPER
-from tenuto.budget.prices import Price
+from tenuto.agents.tools.base import BaseTool
 from tenuto.messages import (
     OUTPUT_TOOL,
     Citation,
@@ -25,7 +24,8 @@ from tenuto.messages import (
 )
 from tenuto.models.backend import CallFailed, OnDelta
 from tenuto.models.model import Model
-from tenuto.runtime.definition import Definition
+from tenuto.pricing.prices import Price
+from tenuto.runs.definition import Definition
 from tenuto.testing.writing import as_model_writes
 from tenuto.usage import Usage
 from tenuto.values import as_text, drained

@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
-from tenuto.runtime.run import Run
+from tenuto.nodes import kinds
+from tenuto.runs.run import Run
 from tenuto.testing.script import Named, name_of
 
 _NOT_STEPS = ("decision", "model", "turn", "wait")
@@ -17,7 +18,8 @@ def steps_of(run: Run[Any]) -> list[str]:
     return [
         node.name
         for node in begun
-        if node.kind not in _NOT_STEPS and not (node.kind == "tool_call" and node.path in delegated)
+        if node.kind not in _NOT_STEPS
+        and not (node.kind == kinds.TOOL_CALL and node.path in delegated)
     ]
 
 

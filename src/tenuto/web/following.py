@@ -9,7 +9,7 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from tenuto.events import EVENTS, Event, RunEnded
-from tenuto.runtime.run import Run
+from tenuto.runs.run import Run
 from tenuto.web.sse import EventStream, frame
 
 _BAD_CURSOR = "The cursor must be a whole number."

@@ -6,8 +6,8 @@ from typing import Any
 from pydantic import ValidationError
 
 from tenuto.errors import ConfigError
+from tenuto.execution.runnable import Runnable
 from tenuto.messages import Attachment
-from tenuto.runtime.runnable import Runnable
 from tenuto.values import Codec, Saved, as_text, jsonable
 
 

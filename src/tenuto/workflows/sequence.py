@@ -7,23 +7,22 @@ from itertools import takewhile
 from typing import Any, TypeVar
 
 from tenuto.errors import ConfigError, InputError
-from tenuto.journal.nodes import Node
-from tenuto.journal.tree import Tree
-from tenuto.runtime import shape
-from tenuto.runtime.context import Context
-from tenuto.runtime.definition import Definition
-from tenuto.runtime.runnable import Runnable, reachable
-from tenuto.runtime.scope import Scope
+from tenuto.execution import compatibility
+from tenuto.execution.context import Context
+from tenuto.execution.runnable import Runnable, reachable
+from tenuto.execution.scope import Scope
+from tenuto.nodes import Node, Tree, kinds
+from tenuto.runs.definition import Definition
 from tenuto.values import Saved
-from tenuto.workflows.fan_out import FanOut, Parallel
 from tenuto.workflows.state import Outputs, State
 from tenuto.workflows.step import Step
+from tenuto.workflows.steps.fan_out import FanOut, Parallel
 
 T = TypeVar("T", covariant=True)
 
 
 class StepSequence(Definition[T]):
-    kind = "workflow"
+    kind = kinds.WORKFLOW
     steps: Mapping[str, Step] = {}
     needed: frozenset[str] = frozenset()
     """The keys that its templates expect of an input that has no type."""
@@ -61,39 +60,39 @@ class StepSequence(Definition[T]):
             self._codec.store(self._codec.restore(input), what, sorted(filter(None, modules)))
 
     async def execute(self, scope: Scope, input: Any) -> Any:
-        scope.node.note(steps=len(self.steps))
+        scope.node.detail.steps = len(self.steps)
         for step in self.steps.values():
             scope.state = self._state(scope, before=step.name)
             await step.run(scope)
         return self.restore(scope.tree, scope.node)
 
     async def execute_branch(self, scope: Scope, step: Node, branch: Node) -> Any:
-        fan_out = shape.part_for(self, step)
-        shape.check_kind(fan_out, step)
-        shape.part_for(fan_out, branch)
+        fan_out = compatibility.part_for(self, step)
+        compatibility.check_kind(fan_out, step)
+        compatibility.part_for(fan_out, branch)
         assert isinstance(fan_out, FanOut)
         scope = replace(scope, node=step, state=self._state(scope, before=step.name))
         return await (await fan_out.branches(scope))[branch.segment]()
 
     def restore(self, tree: Tree, node: Node) -> Any:
-        return self._latest(tree, node, shape.declared_children(tree, node))
+        return self._latest(tree, node, tree.declared_children(node))
 
     def check_shape(self, tree: Tree, node: Node) -> None:
-        shape.check_order(self, tree, node, self.steps)
-        shape.check_nothing_added(tree, node, self.steps)
+        compatibility.check_order(self, tree, node, self.steps)
+        compatibility.check_nothing_added(tree, node, self.steps)
 
     def restore_input(self, node: Node) -> Any:
         return self._codec.restore(node.saved_input)
 
     def _latest(self, tree: Tree, node: Node, done: list[Node]) -> Any:
         for step in reversed(done):
-            if not shape.hands_on_previous(tree, step):
-                return shape.restore_part(self, tree, step)
+            if not tree.passes_through(step):
+                return compatibility.restore_part(self, tree, step)
         return self.restore_input(node)
 
     def _state(self, scope: Scope, before: str) -> State:
         tree, node = scope.tree, scope.node
-        begun = shape.declared_children(tree, node)
+        begun = tree.declared_children(node)
         done = list(takewhile(lambda step: step.name != before, begun))
         readers: dict[str, Callable[[], Any]] = {}
         names: dict[int, str] = {}
@@ -102,7 +101,7 @@ class StepSequence(Definition[T]):
             readers[step.name] = partial(self._latest, tree, node, done[:position])
             names[id(step.target)] = step.name
             if isinstance(parallel := step.runnable, Parallel):
-                for branch in shape.declared_children(tree, saved):
+                for branch in tree.declared_children(saved):
                     readers[branch.name] = partial(parallel.output_of, tree, branch)
                 names |= {id(branch.target): name for name, branch in parallel.steps.items()}
         previous = partial(self._latest, tree, node, done)

@@ -8,9 +8,9 @@ from typing import Any, Generic, overload
 
 from typing_extensions import TypeVar
 
-from tenuto.runtime.context import Context
-from tenuto.runtime.definition import Definition
-from tenuto.runtime.signatures import name_of
+from tenuto.execution.context import Context
+from tenuto.execution.signatures import name_of
+from tenuto.runs.definition import Definition
 
 InputT = TypeVar("InputT", default=Any, covariant=True)
 T = TypeVar("T")

@@ -8,19 +8,18 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from tenuto.budget.limits import Budgets, Caps
 from tenuto.checks import check_name
 from tenuto.errors import ConfigError, InputError
-from tenuto.journal.nodes import Node
-from tenuto.journal.tree import Tree, join
-from tenuto.runtime import branches, shape
-from tenuto.runtime.runnable import Runnable
-from tenuto.runtime.scope import Scope
-from tenuto.runtime.signatures import name_of
+from tenuto.execution import branches, compatibility
+from tenuto.execution.runnable import Runnable
+from tenuto.execution.scope import Scope
+from tenuto.execution.signatures import name_of
+from tenuto.nodes import Detail, Node, Tree, paths
+from tenuto.pricing.limits import Budgets, Caps
 from tenuto.values import drained
-from tenuto.workflows.functions import Function, NoInput
 from tenuto.workflows.rendering import handed_on
 from tenuto.workflows.state import State
+from tenuto.workflows.steps.function import Function, NoInput
 from tenuto.workflows.templates import Known, Template
 
 Target = Runnable | Callable[..., Any]
@@ -117,10 +116,10 @@ class Step:
         **local: Any,
     ) -> Any:
         """`default` is the input if there is no prompt. `local` adds to the state."""
-        path = join(scope.path, segment or self.name)
+        path = paths.join(scope.path, segment or self.name)
         state = replace(scope.state, local={**scope.state.local, **local})
         saved = scope.tree.get(path)
-        notes = {"label": self.label} if self.label else None
+        notes = Detail({"label": self.label}) if self.label else None
         enter = partial(scope.enter_at, path, name=self.name, notes=notes, state=state)
         try:
             input = await self._input(scope, state, default) if self._needs_input(saved) else None
@@ -210,4 +209,4 @@ class Control(Runnable):
         return *self.steps.values(), *self.sources, *settings
 
     def output_of(self, tree: Tree, child: Node) -> Any:
-        return shape.restore_part(self, tree, child)
+        return compatibility.restore_part(self, tree, child)

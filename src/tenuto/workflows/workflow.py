@@ -10,21 +10,21 @@ from typing import Any, overload
 
 from typing_extensions import TypeForm, TypeVar
 
-from tenuto.budget.limits import Budgets
 from tenuto.checks import Duration
 from tenuto.errors import ConfigError
-from tenuto.runtime.definition import Definition
-from tenuto.runtime.hooks import Hook
+from tenuto.execution.hooks import Hook
+from tenuto.pricing.limits import Budgets
+from tenuto.runs.definition import Definition
 from tenuto.values.imports import calling_module
-from tenuto.workflows.choice import Route, When
-from tenuto.workflows.debate import Debate, DebateResult
-from tenuto.workflows.evaluate import Evaluate, Evaluation
-from tenuto.workflows.fan_out import Map, Parallel
 from tenuto.workflows.sequence import StepSequence
 from tenuto.workflows.state import State
 from tenuto.workflows.step import PromptLike, Source, Step, StepLike, as_step
+from tenuto.workflows.steps.choice import Route, When
+from tenuto.workflows.steps.debate import Debate, DebateResult
+from tenuto.workflows.steps.evaluate import Evaluate, Evaluation
+from tenuto.workflows.steps.fan_out import Map, Parallel
+from tenuto.workflows.steps.waits import NO_DEFAULT, AwaitEvent, AwaitHuman, Sleep
 from tenuto.workflows.templates import Known
-from tenuto.workflows.waits import NO_DEFAULT, AwaitEvent, AwaitHuman, Sleep
 
 T = TypeVar("T", default=Any, covariant=True)
 U = TypeVar("U", default=Any)

@@ -6,7 +6,7 @@ import pytest
 
 from tenuto import Agent, Budget, RunFailed, Workflow, budgets
 from tenuto.evals.evaluation import evaluate
-from tenuto.journal import browsing
+from tenuto.journal.queries import browsing
 from tenuto.testing import FakeModel, call, fail
 from tests.web.dashboard.reading import link, text_of
 from tests.web.dashboard.scenes import TICKET, Desk

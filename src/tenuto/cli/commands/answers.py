@@ -67,7 +67,7 @@ def resume(
 
     from tenuto.cli.asking import answer_for
     from tenuto.cli.outcome import change
-    from tenuto.runtime.run import Run
+    from tenuto.runs.run import Run
 
     def act(run: Run[Any], now: bool) -> Run[Any]:
         named = (each for each in run.waits if wait in (None, each.id, each.name, each.path))

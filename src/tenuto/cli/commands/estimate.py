@@ -33,11 +33,11 @@ def estimate(
     as_json: AsJson = False,
 ) -> None:
     """Show the most that a run can cost. Sends nothing."""
-    from tenuto.budget.money import dollars, format_usd
     from tenuto.cli.console import print_json
     from tenuto.cli.lookup import find_definition
     from tenuto.cli.text import plain
     from tenuto.errors import TenutoError
+    from tenuto.pricing.money import dollars, format_usd
 
     limit = None if max_usd is None else dollars(max_usd, "--max-usd")
     worst = find_definition(target).estimate(

@@ -121,7 +121,7 @@ def _show_budgets(name: str | None = None, *, as_json: bool = False) -> None:
 
 
 def _figure(value: object) -> str:
-    from tenuto.budget.money import format_usd
+    from tenuto.pricing.money import format_usd
 
     return (
         "-" if value is None else format_usd(value) if isinstance(value, Decimal) else f"{value:,}"

@@ -19,7 +19,7 @@ def prune(
     """Delete old finished runs. What they spent stays spent."""
     from tenuto.cli.arguments import moment_of
     from tenuto.cli.text import counted
-    from tenuto.runtime import cleanup
+    from tenuto.runs import cleanup
 
     cutoff = moment_of(older_than, "--older-than")
     count = cleanup.prune_sync(max(datetime.now(UTC) - cutoff, timedelta()), dry_run=dry_run)

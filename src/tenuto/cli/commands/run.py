@@ -50,7 +50,7 @@ def run(
     from tenuto.cli.text import plain_json
     from tenuto.cli.watching import prepare_models, watch
     from tenuto.events import EVENTS, Event, RunResumed, RunStarted
-    from tenuto.runtime.launch import RunOptions
+    from tenuto.runs.launch import RunOptions
 
     run_id = secrets.token_hex(8) if id is None else id
     options = RunOptions(

@@ -43,10 +43,10 @@ def list_runs(
     from itertools import product
 
     from tenuto import runs
-    from tenuto.budget.money import format_usd
     from tenuto.cli.arguments import moment_of, pairs_of, readings_of
     from tenuto.cli.console import STATUS_STYLES, note, print_json, show, styled, table
     from tenuto.cli.waiting import local_time
+    from tenuto.pricing.money import format_usd
 
     labels = pairs_of(meta, "--meta")
     found = [

@@ -5,6 +5,7 @@ from typing import Annotated
 from typer import Argument, Option, Typer
 
 from tenuto.cli.options import AsJson, RunId
+from tenuto.nodes import kinds
 
 
 def register(app: Typer) -> None:
@@ -37,7 +38,7 @@ def show_run(
             show(*overview(run))
         return
     node = find_node(run, path.strip("/"), attempt)
-    is_call = node.kind == "model" and node.node.refs
+    is_call = node.kind == kinds.MODEL and node.node.refs
     request = run.request_sync(node.path, node.attempt) if is_call else None
     if as_json:
         print_json({**node_record(node), "request": request})

@@ -31,8 +31,8 @@ def worker(
     from tenuto import discovery
     from tenuto.cli.serving import serve
     from tenuto.errors import ConfigError
-    from tenuto.runtime.queueing import DEFAULT_QUEUE
-    from tenuto.runtime.worker import Worker
+    from tenuto.execution.queueing import DEFAULT_QUEUE
+    from tenuto.workers.worker import Worker
 
     if not (modules := discovery.app_modules(app or ())):
         raise ConfigError("Name the module with your agents and workflows: --app MODULE.")

@@ -10,8 +10,8 @@ from sqlalchemy.exc import DBAPIError
 from sqlalchemy.types import UserDefinedType
 
 from tenuto.errors import ConfigError
-from tenuto.journal.dialects import SCHEMA, lock_name
-from tenuto.journal.engines import is_passing
+from tenuto.journal.db.dialects import SCHEMA, lock_name
+from tenuto.journal.db.engines import is_passing
 
 EXACT_UP_TO = 2000
 """So many vectors are compared one by one, with no need for an index."""

@@ -26,7 +26,7 @@ from sqlalchemy import (
 )
 
 from tenuto.errors import ConfigError
-from tenuto.journal.dialects import lock_name
+from tenuto.journal.db.dialects import lock_name
 from tenuto.journal.knowledge import pgvector
 from tenuto.journal.knowledge.tables import chunks, spaces
 

@@ -2,7 +2,7 @@
 
 from sqlalchemy import JSON, BigInteger, Boolean, Column, Double, Index, Integer, Table, Text
 
-from tenuto.journal.tables import metadata
+from tenuto.journal.db.tables import metadata
 
 spaces = Table(
     "tenuto_vector_spaces",

@@ -6,7 +6,7 @@ from sqlalchemy import Connection, Engine, column, inspect, select, table
 from sqlalchemy.schema import CreateSchema
 
 from tenuto.errors import DatabaseError
-from tenuto.journal.dialects import SCHEMA, lock_name
+from tenuto.journal.db.dialects import SCHEMA, lock_name
 
 VERSION_TABLE = "tenuto_version"
 _FOLDER = Path(__file__).parent

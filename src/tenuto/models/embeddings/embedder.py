@@ -8,10 +8,10 @@ from decimal import Decimal
 from functools import cached_property
 from typing import Literal, Protocol
 
-from tenuto.budget.prices import FREE, Price, Tariff
 from tenuto.checks import check_count
 from tenuto.errors import ConfigError
 from tenuto.models.providers import ANTHROPIC, LOCAL, checked_url, split_name
+from tenuto.pricing.prices import FREE, Price, Tariff
 from tenuto.redaction import keep_secret
 from tenuto.usage import Usage
 

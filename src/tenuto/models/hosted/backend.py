@@ -11,7 +11,6 @@ from pydantic_ai.output import OutputObjectDefinition
 from pydantic_ai.settings import ModelSettings
 from pydantic_ai.tools import ToolDefinition
 
-from tenuto.budget.bounds import preamble_tokens
 from tenuto.messages import OUTPUT_TOOL, Reply, Request, ToolSpec
 from tenuto.models.backend import OnDelta
 from tenuto.models.hosted.dialect import open_dialect
@@ -20,6 +19,7 @@ from tenuto.models.hosted.history import History
 from tenuto.models.hosted.http import attempt
 from tenuto.models.hosted.reading import forward, read_reply
 from tenuto.models.memo import per_object
+from tenuto.pricing.bounds import preamble_tokens
 from tenuto.values import clean_text
 
 _COUNT_TIMEOUT = 30

@@ -5,7 +5,6 @@ from collections.abc import Iterable
 
 from pydantic_ai import messages as layer
 
-from tenuto.budget.bounds import is_text
 from tenuto.errors import InputError
 from tenuto.messages import (
     Attachment,
@@ -18,6 +17,7 @@ from tenuto.messages import (
     ToolResult,
 )
 from tenuto.models.memo import per_object
+from tenuto.pricing.bounds import is_text
 from tenuto.values import as_text, clean_text
 
 _BINARY_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp", "application/pdf")

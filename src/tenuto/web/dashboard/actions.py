@@ -5,11 +5,11 @@ from typing import Any
 from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 
-from tenuto.budget.limits import Budget
 from tenuto.errors import AnswerRefused, InputError
-from tenuto.runtime.edits import unmasked
-from tenuto.runtime.run import Run
-from tenuto.runtime.views import Wait
+from tenuto.pricing.limits import Budget
+from tenuto.runs.edits import unmasked
+from tenuto.runs.run import Run
+from tenuto.runs.views import Wait
 from tenuto.web.dashboard import forms
 from tenuto.web.dashboard.continuing import Continuer
 from tenuto.web.dashboard.rendering import text_parameter, url

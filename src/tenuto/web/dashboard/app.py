@@ -13,7 +13,7 @@ from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
 from tenuto.errors import ConfigError, DatabaseError, RunNotFound, TenutoError
-from tenuto.runtime.definition import Definition
+from tenuto.runs.definition import Definition
 from tenuto.web.dashboard import actions, downloads
 from tenuto.web.dashboard.continuing import Continuer
 from tenuto.web.dashboard.guard import Authenticate, Guard, SecurityHeaders

@@ -3,9 +3,9 @@
 import time
 from dataclasses import dataclass
 
-from tenuto.journal.browsing import ListedRun
-from tenuto.journal.nodes import Node
-from tenuto.runtime.views import Wait
+from tenuto.journal.queries.browsing import ListedRun
+from tenuto.nodes import Node
+from tenuto.runs.views import Wait
 from tenuto.web.dashboard import forms
 from tenuto.web.dashboard.formats import visible
 from tenuto.web.dashboard.values import in_full

@@ -9,13 +9,13 @@ from typing import Any, Literal
 
 from tenuto import runs
 from tenuto.errors import ConfigError, RunFailed
-from tenuto.journal import runs as records
+from tenuto.execution.host import Host
 from tenuto.journal.database import database
-from tenuto.journal.runs import RunRecord
+from tenuto.journal.runs import records
+from tenuto.journal.runs.records import RunRecord
 from tenuto.redaction import redact
-from tenuto.runtime.definition import Definition
-from tenuto.runtime.host import Host
-from tenuto.runtime.run import Run
+from tenuto.runs.definition import Definition
+from tenuto.runs.run import Run
 
 Onward = Literal["here", "worker", "no_definition", "no_objects"]
 

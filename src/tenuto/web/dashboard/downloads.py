@@ -9,9 +9,10 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 
-from tenuto.journal import blobs, history, outlines
 from tenuto.journal.database import database
-from tenuto.journal.nodes import Node
+from tenuto.journal.queries import history, outlines
+from tenuto.journal.runs import blobs
+from tenuto.nodes import Node, kinds
 from tenuto.web.dashboard.rendering import count_parameter, text_parameter
 from tenuto.web.dashboard.values import RASTER_TYPES, in_full, is_attachment
 
@@ -23,7 +24,7 @@ async def value(request: Request) -> Response:
             data = (await database().read(blobs.fetch, [hash_]))[hash_].value
         else:
             node = await _node(request)
-            data = {"detail": node.detail, "error": node.error}
+            data = {"detail": node.detail.to_json(), "error": node.error}
         for key in json.loads(text_parameter(request, "at") or "[]"):
             data = data[key]
         return _file(data) if is_attachment(data) else PlainTextResponse(in_full(data))
@@ -33,7 +34,7 @@ async def value(request: Request) -> Response:
 
 async def sent_request(request: Request) -> Response:
     call = await _node(request)
-    if call.kind != "model" or not call.refs:
+    if call.kind != kinds.MODEL or not call.refs:
         raise HTTPException(404, "That step sent no request to a model.")
     sent = await database().read(history.request_of, call)
     return Response(in_full(sent), media_type="application/json")

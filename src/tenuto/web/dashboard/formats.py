@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from tenuto.budget.money import format_usd, to_usd
+from tenuto.pricing.money import format_usd, to_usd
 
 __all__ = [
     "counted",

@@ -12,7 +12,7 @@ from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 
 from tenuto.errors import ConfigError
-from tenuto.runtime.definition import Definition
+from tenuto.runs.definition import Definition
 from tenuto.web.dashboard.app import dashboard_app
 
 _LOOPBACK = "127.0.0.1"

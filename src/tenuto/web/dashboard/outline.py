@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from operator import attrgetter, itemgetter
 from typing import Any
 
-from tenuto.journal.runs import RunRecord
-from tenuto.journal.tree import is_under, parent_of
+from tenuto.journal.runs.records import RunRecord
+from tenuto.nodes import Kind, paths
 
 _ROWS_OPEN_AT_FIRST = 60
 _SIBLINGS_PER_PAGE = 50
@@ -23,7 +23,7 @@ class Branch:
     path: str
     attempt: int
     position: int
-    kind: str
+    kind: Kind
     name: str
     """For a model call, the model's."""
     status: str
@@ -101,14 +101,14 @@ class Outline:
             if len(branch.children) > 1:
                 branch.children.sort(key=attrgetter("position", "started_at"))
             if branch is not self.root:
-                parent = self.nearest(parent_of(branch.path))
+                parent = self.nearest(paths.parent_of(branch.path))
                 parent.children.append(branch)
                 parent.absorb(branch)
 
     def nearest(self, path: str) -> Branch:
         """The node at this path, or else the closest above it."""
         while path not in self.branches:
-            path = parent_of(path)
+            path = paths.parent_of(path)
         return self.branches[path]
 
     def rows(self, selected: Branch) -> list[Row]:
@@ -128,11 +128,13 @@ class Outline:
     def _rows(
         self, branch: Branch, depth: int, opened: set[Branch], selected: Branch
     ) -> Iterator[Row]:
-        is_on_the_way = is_under(selected.path, branch.path)
+        is_on_the_way = paths.is_under(selected.path, branch.path)
         is_open = is_on_the_way or branch in opened
         yield Row(branch, depth, is_open)
         children = branch.children if is_open else []
-        on_the_way = (n for n, child in enumerate(children) if is_under(selected.path, child.path))
+        on_the_way = (
+            n for n, child in enumerate(children) if paths.is_under(selected.path, child.path)
+        )
         start = next(on_the_way, 0) // _SIBLINGS_PER_PAGE * _SIBLINGS_PER_PAGE
         end = start + _SIBLINGS_PER_PAGE
         if start:

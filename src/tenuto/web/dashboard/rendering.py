@@ -11,8 +11,8 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
 from tenuto.errors import InputError
-from tenuto.journal import browsing
 from tenuto.journal.database import database
+from tenuto.journal.queries import browsing
 from tenuto.redaction import redact, redact_keys
 from tenuto.web.dashboard import formats, values
 

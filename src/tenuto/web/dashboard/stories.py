@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
-from tenuto.journal.nodes import Node
+from tenuto.nodes import Node, kinds
 from tenuto.web.dashboard.values import Shown, present
 
 KINDS = ("route", "when", "evaluate", "debate")
@@ -40,8 +40,8 @@ def tell(node: Node, children: list[Node]) -> Choice | list[Draft] | list[Round]
         return _drafts(node, children)
     if node.kind == "debate":
         return _rounds(children)
-    decision = next((child for child in children if child.kind == "decision"), None)
-    taken = next((child for child in children if child.kind != "decision"), None)
+    decision = next((child for child in children if child.kind == kinds.DECISION), None)
+    taken = next((child for child in children if child.kind != kinds.DECISION), None)
     return Choice(decision.result, taken) if decision and decision.output else None
 
 
@@ -73,8 +73,8 @@ def _rounds(children: list[Node]) -> list[Round]:
     rounds: list[Round] = []
     for number, group in groupby(filter(_number, children), _number):
         nodes = list(group)
-        said = [node for node in nodes if node.kind != "decision"]
-        settled = next((node for node in nodes if node.kind == "decision"), None)
+        said = [node for node in nodes if node.kind != kinds.DECISION]
+        settled = next((node for node in nodes if node.kind == kinds.DECISION), None)
         ruling = said.pop() if settled and said else None
         rounds.append(Round(number, said, ruling, settled.result if settled else None))
     return rounds

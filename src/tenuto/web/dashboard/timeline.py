@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 
+from tenuto.nodes import kinds
 from tenuto.web.dashboard.outline import Branch, Outline
 
 _LONGEST_PAUSE = 0.08
@@ -42,9 +43,9 @@ class Timeline:
 
 
 def _work_of(branch: Branch) -> tuple[float, float] | None:
-    if branch.kind == "wait":
+    if branch.kind == kinds.WAIT:
         return None
     # The tools that a model call asks for hang under it, but begin once it has ended.
-    if branch.kind == "model" and branch.children:
+    if branch.kind == kinds.MODEL and branch.children:
         return branch.started_at, min(child.started_at for child in branch.children)
     return None if branch.children else (branch.started_at, branch.ended_at)

@@ -13,16 +13,15 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from tenuto.agents.agent import Agent
-from tenuto.budget.limits import Budgets
 from tenuto.checks import check_label
 from tenuto.errors import AnswerRefused, InputError, RunFailed
-from tenuto.journal import creation, runs
-from tenuto.journal.blobs import digest
 from tenuto.journal.database import database
-from tenuto.journal.tree import parent_of
+from tenuto.journal.runs import creation, records
+from tenuto.nodes import digest, paths
+from tenuto.pricing.limits import Budgets
 from tenuto.redaction import redact
-from tenuto.runtime.following import read_current
-from tenuto.runtime.launch import RunOptions
+from tenuto.runs.following import read_current
+from tenuto.runs.launch import RunOptions
 from tenuto.values import as_text, jsonable, traits
 from tenuto.web.sse import EventStream, frame
 from tenuto.web.vercel.chunks import Chunks, call_id
@@ -102,7 +101,7 @@ async def _run_for(chat: ChatRequest, agent: Agent[Any], conversation: str, deps
     said = digest(as_text([conversation, identity, chat.position, message.as_input()]))
     for sending in count():
         run_id = digest(f"{said}{sending}")[:20]
-        earlier = await db.read(runs.find, run_id)
+        earlier = await db.read(records.find, run_id)
         if earlier is None or earlier.status != "cancelled":  # As by a dropped connection.
             break
     head = await db.read(creation.head_of, conversation)
@@ -120,7 +119,7 @@ async def _run_for(chat: ChatRequest, agent: Agent[Any], conversation: str, deps
 async def _is_senders(conversation: str, metadata: Mapping[str, Any] | None, deps: Any) -> bool:
     """Whether this request is from the sender of the message that waits."""
     head = await database().read(creation.head_of, conversation)
-    options = runs.Options(caller={} if deps is None else traits.of_caller(deps))
+    options = records.Options(caller={} if deps is None else traits.of_caller(deps))
     return head is None or not creation.other_caller(head, jsonable(metadata or {}), options)
 
 
@@ -150,4 +149,4 @@ async def _save_answers(
     except AnswerRefused as refusal:
         raise HTTPException(409, str(refusal)) from None
     denied = [wait for wait in waits if not answers[wait.id].approved]
-    return run.id, [call_id(run.id, parent_of(wait.path)) for wait in denied]
+    return run.id, [call_id(run.id, paths.parent_of(wait.path)) for wait in denied]

@@ -12,9 +12,8 @@ from tenuto.events import (
     ToolCalled,
     ToolReturned,
 )
-from tenuto.journal.blobs import digest
-from tenuto.journal.tree import parent_of
-from tenuto.runtime.run import Run
+from tenuto.nodes import digest, paths
+from tenuto.runs.run import Run
 from tenuto.values import as_text, jsonable
 
 Chunk = dict[str, Any]
@@ -55,7 +54,7 @@ class Chunks:
         self._has_text = False
 
     def of(self, event: Event) -> Iterator[Chunk]:
-        is_own = "/tool:" not in parent_of(event.path) and "@" not in event.path
+        is_own = "/tool:" not in paths.parent_of(event.path) and "@" not in event.path
         if isinstance(event, TextDelta | ReasoningDelta) and is_own:
             yield from self._delta(event)
         elif isinstance(event, Retracted) and is_own:
@@ -168,7 +167,7 @@ class Chunks:
     def _waits(self, run: Run[Any]) -> Iterator[Chunk]:
         asked = [w for w in run.waits if w.kind == "approval" and self._offers_approvals]
         for wait in asked:
-            path = parent_of(wait.path)
+            path = paths.parent_of(wait.path)
             call = call_id(self._run_id, path)
             if call not in self._announced:
                 # A step of their own: the client sends answers only when the last step has no

@@ -5,11 +5,11 @@ from typing import Any
 from tenuto import runs
 from tenuto.agents.prompts import prompt_from
 from tenuto.checks import check_count, check_label
-from tenuto.journal import blobs
 from tenuto.journal.database import database
-from tenuto.journal.tree import parent_of
-from tenuto.runtime.run import Run
-from tenuto.runtime.views import ToolUse
+from tenuto.journal.runs import blobs
+from tenuto.nodes import paths
+from tenuto.runs.run import Run
+from tenuto.runs.views import ToolUse
 from tenuto.values import as_text
 from tenuto.web.vercel.chunks import call_id
 
@@ -36,7 +36,7 @@ async def vercel_messages(
 
 
 def _parts(run: Run[Any], approvals: bool) -> list[dict[str, Any]]:
-    asked = {parent_of(wait.path): wait for wait in run.waits if wait.kind == "approval"}
+    asked = {paths.parent_of(wait.path): wait for wait in run.waits if wait.kind == "approval"}
     own = [call for call in run.tool_calls if call.path.count("/") == 1 and call.path not in asked]
     finished = {call.path for call in run.tool_results}
     parts = [_call(run, call) | _state(call, call.path in finished) for call in own]

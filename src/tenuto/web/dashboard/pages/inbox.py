@@ -6,9 +6,9 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from tenuto.errors import InputError
-from tenuto.journal import browsing
-from tenuto.journal.browsing import Tray
 from tenuto.journal.database import database
+from tenuto.journal.queries import browsing
+from tenuto.journal.queries.browsing import Tray
 from tenuto.web.dashboard.cards import Card
 from tenuto.web.dashboard.rendering import count_parameter, page, text_parameter
 

@@ -6,10 +6,11 @@ from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 from starlette.responses import Response
 
-from tenuto.journal import blobs, outlines
 from tenuto.journal.database import Database, database
-from tenuto.journal.nodes import Node
-from tenuto.journal.outlines import Place
+from tenuto.journal.queries import outlines
+from tenuto.journal.queries.outlines import Place
+from tenuto.journal.runs import blobs
+from tenuto.nodes import Node, kinds
 from tenuto.web.dashboard import stories
 from tenuto.web.dashboard.cards import Card
 from tenuto.web.dashboard.outline import Branch, Outline
@@ -64,9 +65,9 @@ async def _detail(
     wanted = count_parameter(request, "attempt")
     node = next((each for each in attempts if each.attempt == wanted), attempts[-1])
     detail: dict[str, Any] = {"attempts": attempts, "node": node}
-    if node.kind == "model":
+    if node.kind == kinds.MODEL:
         detail |= await _sent(request, db, node)
-    elif node.kind == "wait":
+    elif node.kind == kinds.WAIT:
         detail["card"] = Card.of(node)
     elif node.kind in stories.KINDS:
         paths = [child.path for child in selected.children[-_LONGEST_STORY:]]

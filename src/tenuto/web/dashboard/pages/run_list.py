@@ -9,9 +9,9 @@ from starlette.responses import Response
 
 from tenuto.errors import InputError
 from tenuto.events import RunStatus
-from tenuto.journal import browsing
 from tenuto.journal.database import database
-from tenuto.journal.listing import Filter
+from tenuto.journal.queries import browsing
+from tenuto.journal.queries.listing import Filter
 from tenuto.web.dashboard.rendering import page, text_parameter
 
 _PAGE_SIZE = 40

@@ -1,0 +1,1 @@
+"""Tools: functions, sub-agents, approvals, and a model's calls to them."""

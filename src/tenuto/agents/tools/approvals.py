@@ -1,0 +1,164 @@
+"""Asking a person before a tool call, or after a crash has left one in doubt."""
+
+import inspect
+from collections.abc import Callable, Collection
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, StrictBool, model_validator
+
+from tenuto.errors import ConfigError, ToolError
+from tenuto.execution.context import Context
+from tenuto.execution.runnable import Runnable
+from tenuto.execution.scope import Scope
+from tenuto.execution.signatures import context_parameter
+from tenuto.execution.waiting import wait_for
+from tenuto.journal.runs import waits
+from tenuto.nodes import kinds, paths
+from tenuto.nodes.details import ToolDetail, WaitDetail
+from tenuto.values import Saved
+
+Approval = bool | Callable[..., Any]
+
+
+class Verdict(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    approved: StrictBool
+    reason: str = ""
+    arguments: dict[str, Any] | None = None
+
+
+class Outcome(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    rerun: StrictBool = False
+    result: Any = None
+
+    @model_validator(mode="after")
+    def _is_one_or_the_other(self) -> "Outcome":
+        if self.rerun == ("result" in self.model_fields_set):
+            raise ValueError('give either {"rerun": true} or {"result": ...}')
+        return self
+
+
+_OUTCOME_SCHEMA = {
+    "type": "object",
+    "properties": {"rerun": {"const": True}, "result": {}},
+    "additionalProperties": False,
+    "minProperties": 1,
+    "maxProperties": 1,
+}
+
+
+class ApprovalPolicy:
+    """Decides whether a call needs approval.
+
+    A predicate names the arguments that it wants, or takes them all as one dict named `args` or
+    `arguments`. Any other name is a mistake, which must not read as "no approval needed".
+    """
+
+    def __init__(self, approval: Approval, tool: str, arguments: Collection[str] | None) -> None:
+        if not (isinstance(approval, bool) or callable(approval)):
+            raise ConfigError(f"approval= on {tool!r} must be True, False or a function.")
+        self.approval = approval
+        if not callable(approval):
+            return
+        parameters = inspect.signature(approval).parameters.values()
+        self._context = context_parameter(approval)
+        self._takes_rest = any(p.kind is p.VAR_KEYWORD for p in parameters)
+        self._names = [
+            p.name for p in parameters if p.name != self._context and p.kind is not p.VAR_KEYWORD
+        ]
+        unknown = [name for name in self._names if name not in (arguments or ())]
+        self._takes_dict = unknown == self._names and unknown in (["args"], ["arguments"])
+        if unknown and not self._takes_dict and arguments is not None:
+            raise ConfigError(
+                f"The approval predicate of {tool!r} takes {unknown[0]!r}, and the tool does not. "
+                f"Name some of its arguments ({', '.join(arguments) or 'it has none'}), or take "
+                "them all as one dict named `arguments`."
+            )
+
+    async def applies(self, scope: Scope, values: dict[str, Any]) -> bool:
+        if not callable(self.approval):
+            return self.approval
+        if self._takes_dict:
+            given: dict[str, Any] = {self._names[0]: dict(values)}
+        else:
+            given = {k: v for k, v in values.items() if self._takes_rest or k in self._names}
+        if self._context:
+            given[self._context] = Context(scope)
+        return bool(await scope.call(self.approval, **given))
+
+
+def was_asked(scope: Scope) -> bool:
+    return scope.tree.child(scope.node, "approval") is not None
+
+
+def was_begun_unnamed(scope: Scope) -> bool:
+    """Whether the call may have been asked about, or have acted, before unions were named."""
+    if wait := scope.tree.child(scope.node, "approval"):
+        return not wait.detail.names_members
+    return bool(scope.node.acting or scope.node.detail.crashes)
+
+
+async def approval(
+    scope: Scope, tool: Runnable, arguments: dict[str, Any], parameters: dict[str, Any]
+) -> Saved:
+    """Wait until the call is approved, and return the verdict. Raises `ToolError` on a denial."""
+    question = WaitDetail(
+        kind="approval",
+        reason=f"Approve a call to {tool.name}",
+        arguments=arguments,
+        schema=_verdict_schema(parameters),
+        names_members=True,
+    )
+    wait = await wait_for(scope, "approval", tool, question)
+    verdict = Verdict.model_validate(wait.result["value"])
+    if not verdict.approved:
+        scope.causes.append(wait.path)
+        raise ToolError(f"The call to {tool.name} was denied. {verdict.reason}".strip())
+    return waits.value_of(wait)
+
+
+def shown_arguments(scope: Scope) -> dict[str, Any]:
+    """Those that the approver saw."""
+    wait = scope.tree.child(scope.node, "approval")
+    return dict(wait.detail.arguments) if wait else {}
+
+
+async def outcome_in_doubt(scope: Scope, tool: Runnable, arguments: Any) -> Saved | None:
+    """What a person says of the last attempt, if that may have acted and left no result."""
+    node, unsaved = scope.node, scope.node.detail.unsaved
+    if node.acting or unsaved:  # The count takes over from the flag, in the same row.
+        node.acting = False
+        node.detail.update(ToolDetail(crashes=node.detail.crashes + 1, unsaved=None))
+        scope.walk.stage(node)
+    if not (crashes := node.detail.crashes):
+        return None
+    reason = f"The process stopped inside {tool.name}, which may or may not have taken effect"
+    if unsaved:
+        reason = f"{tool.name} has run, and left no usable result. {unsaved}"
+    question = WaitDetail(
+        kind="outcome",
+        reason=reason,
+        arguments=arguments,
+        schema=_OUTCOME_SCHEMA,
+        typed=node.kind == kinds.TOOL,  # Python code, unlike a model, relies on the result's type.
+    )
+    wait = await wait_for(scope, paths.numbered("outcome", crashes), tool, question)
+    return waits.value_of(wait)
+
+
+def _verdict_schema(parameters: dict[str, Any]) -> dict[str, Any]:
+    arguments = {key: value for key, value in parameters.items() if key != "$defs"}
+    return {
+        "type": "object",
+        "properties": {
+            "approved": {"type": "boolean"},
+            "reason": {"type": "string"},
+            "arguments": arguments,
+        },
+        "required": ["approved"],
+        "additionalProperties": False,
+        "$defs": parameters.get("$defs", {}),
+    }

@@ -1,0 +1,128 @@
+"""What every kind of tool does around its own work: check, ask, and never act twice."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from pydantic import ValidationError
+
+from tenuto.agents.tools import approvals
+from tenuto.agents.tools.approvals import ApprovalPolicy, Outcome, Verdict
+from tenuto.errors import ToolError
+from tenuto.execution.runnable import Runnable
+from tenuto.execution.scope import Scope
+from tenuto.messages import ToolSpec
+from tenuto.nodes import Node, kinds
+from tenuto.values import Codec, Saved, explain, jsonable
+from tenuto.values.comparing import difference
+from tenuto.values.unions import taking_first_fit
+
+
+class BaseTool(Runnable):
+    kind = kinds.TOOL
+    spec: ToolSpec
+    gate: ApprovalPolicy
+    idempotent = False
+    """Safe to run again after a crash inside it."""
+    alone = False
+    """Never runs beside another call from the same reply."""
+
+    @abstractmethod
+    def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """Typed values from JSON data. Raises `ValidationError` or `ToolError`."""
+
+    def validate_objects(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """`validate`, for arguments that Python code gave."""
+        return self.validate(jsonable(arguments))
+
+    @property
+    def editable(self) -> dict[str, Any]:
+        """The JSON Schema of the arguments that an approver may give."""
+        return self.spec.parameters
+
+    def traits(self) -> tuple[Any, ...]:
+        return self.name, [self]
+
+    def classes(self) -> Iterable[type]:
+        """Those that its arguments and results may hold."""
+        return self.output_codec.classes()
+
+    @abstractmethod
+    async def perform(self, scope: Scope, values: dict[str, Any]) -> Any:
+        """The tool's own work. One with side effects calls `scope.act()` first."""
+
+    async def execute(self, scope: Scope, input: Any) -> Any:
+        return await self.invoke(scope, scope.node.given)
+
+    async def invoke(
+        self, scope: Scope, arguments: Any, values: dict[str, Any] | None = None
+    ) -> Any:
+        """`values` are the arguments as Python values, where code rather than a model calls."""
+        objects = values or {}
+        # A call that 0.1.0 began was not asked to name a union's member, and cannot be now.
+        is_old = approvals.was_begun_unnamed(scope)
+        with taking_first_fit(is_old):
+            values = self._checked(self.validate, arguments) if values is None else values
+        if approvals.was_asked(scope) or await self.gate.applies(scope, values):
+            verdict = await approvals.approval(scope, self, arguments, self.editable)
+            with taking_first_fit(is_old):
+                approved = self._approved(scope, verdict, arguments, objects)
+            arguments, values = approved or (arguments, values)
+        answer = (
+            None if self.idempotent else await approvals.outcome_in_doubt(scope, self, arguments)
+        )
+        if answer and not (outcome := Outcome.model_validate(self._objects_in(answer))).rerun:
+            return outcome.result
+        return await self.perform(scope, values)
+
+    def check_answer(self, wait: Node, answer: Saved) -> None:
+        if wait.detail.kind == "approval":
+            verdict = Verdict.model_validate(self._objects_in(answer))
+            if verdict.approved and verdict.arguments is not None:
+                self._check_edits(wait.detail.arguments, verdict.arguments, answer)
+            return
+        outcome = Outcome.model_validate(self._objects_in(answer))
+        if not outcome.rerun and wait.detail.typed:
+            self.save_output(outcome.result)
+
+    def _check_edits(self, shown: dict[str, Any], edited: dict[str, Any], answer: Saved) -> None:
+        try:
+            (self.validate_objects if answer.exact else self.validate)(edited)
+        except ValidationError as error:
+            fine = _untouched(shown, edited)  # The caller's own object will stand for these.
+            if any(not fine.intersection(problem["loc"][:1]) for problem in error.errors()):
+                raise
+
+    def _objects_in(self, answer: Saved) -> Any:
+        return Codec[Any](Any, self.classes).restore(answer)
+
+    def _approved(
+        self, scope: Scope, verdict: Saved, arguments: dict[str, Any], objects: dict[str, Any]
+    ) -> tuple[dict[str, Any], dict[str, Any]] | None:
+        """What the approver saw or wrote, as JSON data and as values, unless it is `arguments`."""
+        shown = approvals.shown_arguments(scope)
+        edited = Verdict.model_validate(self._objects_in(verdict)).arguments
+        approved = shown if edited is None else edited
+        untouched = _untouched(shown, approved)
+        if untouched != shown.keys() | approved.keys():
+            scope.node.detail.edited = jsonable(approved)
+        elif shown == arguments:
+            return None
+        # The JSON of an untouched argument may say less than the caller's object does.
+        kept = {k: v for k, v in objects.items() if k in untouched and shown[k] == arguments.get(k)}
+        validate = self.validate_objects if kept or verdict.exact else self.validate
+        values = self._checked(validate, approved | kept)
+        values.update(kept)
+        return jsonable(approved), values
+
+    def _checked(self, validate: Callable[[Any], dict[str, Any]], arguments: Any) -> dict[str, Any]:
+        if not isinstance(arguments, dict):
+            raise ToolError(f"The arguments of {self.name} must be a JSON object.")
+        try:
+            return validate(arguments)
+        except ValidationError as error:
+            raise ToolError(f"Invalid arguments for {self.name}: {explain(error)}.") from None
+
+
+def _untouched(shown: dict[str, Any], edited: dict[str, Any]) -> set[str]:
+    return {name for name in shown.keys() & edited if difference(shown[name], edited[name]) is None}

@@ -1,0 +1,153 @@
+"""Running the tool calls of one reply."""
+
+import json
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from tenuto.agents.middleware import Middleware, ToolInput, through
+from tenuto.agents.tools.base import BaseTool
+from tenuto.errors import InputError, TenutoError, ToolError
+from tenuto.events import ToolCalled, ToolReturned
+from tenuto.execution import branches, failures
+from tenuto.execution.runnable import Runnable
+from tenuto.execution.scope import Scope
+from tenuto.messages import MAX_MESSAGE_BYTES, ToolCall, ToolResult
+from tenuto.nodes import Blob, Node, kinds, paths
+from tenuto.values import Codec, Saved, jsonable
+
+RESULTS = Codec[ToolResult](ToolResult)
+_LONGEST_NAME = 64
+
+
+class CallToTool(Runnable):
+    """A model's call to one tool. Whatever the model can put right becomes the result."""
+
+    kind = kinds.TOOL_CALL
+    output_codec = RESULTS
+
+    def __init__(self, tool: BaseTool, middleware: Sequence[Middleware] = ()) -> None:
+        self.name = tool.name
+        self.tool = tool
+        self._middleware = middleware
+
+    def accept(self, input: ToolCall) -> Saved:
+        return Saved(_arguments(input))
+
+    def parts(self) -> Mapping[str, Runnable]:
+        return self.tool.parts()
+
+    async def prepare(self, model: Any) -> None:
+        await self.tool.prepare(model)
+
+    def check_answer(self, wait: Node, answer: Saved) -> None:
+        self.tool.check_answer(wait, answer)
+
+    async def execute(self, scope: Scope, input: ToolCall) -> ToolResult:
+        _announce(scope)
+        try:
+            return _result(scope, input, _plain(await self._invoke(scope)))
+        except ToolError as error:
+            return _result(scope, input, failures.for_model(str(error)), is_error=True)
+
+    async def _invoke(self, scope: Scope) -> Any:
+        node, arguments = scope.node, scope.node.given
+        if not (self._middleware and isinstance(arguments, dict)):
+            return await self.tool.invoke(scope, arguments)
+        has_proceeded = False
+
+        async def once(call: ToolInput) -> Any:
+            nonlocal has_proceeded
+            if has_proceeded or call.name != self.name:
+                raise TenutoError("Middleware may proceed with a tool call once, to the same tool.")
+            has_proceeded = True
+            # Saved at once, so that middleware which then waits or fails cannot cause a rerun.
+            if node.output is None:
+                result = _plain(await self.tool.invoke(scope, jsonable(call.arguments)))
+                node.output, node.acting = Blob.of(_within_limit(result)), False
+                scope.walk.stage(node)
+                await scope.walk.save()
+            return node.result
+
+        # What agents say inside the call is held back until middleware has passed its result.
+        if not all(layer.streams for layer in self._middleware):
+            scope.is_muted = True
+            node.detail.withheld = True
+            scope.walk.stage(node)
+        call = ToolInput(self.name, arguments)
+        try:
+            result = _plain(await through(scope, self._middleware, "tool", call, once))
+        except ToolError:
+            node.detail.withheld = True
+            raise
+        passed = Blob.of(_within_limit(result))
+        node.detail.withheld = node.output is None or passed.hash != node.output.hash
+        return result
+
+
+class RefusedCall(Runnable):
+    kind = kinds.TOOL_CALL
+    output_codec = RESULTS
+
+    def __init__(self, name: str, reason: str) -> None:
+        self.name = failures.safe(name[:_LONGEST_NAME])
+        self._reason = reason
+
+    def accept(self, input: ToolCall) -> Saved:
+        return Saved(_arguments(input))
+
+    async def execute(self, scope: Scope, input: ToolCall) -> ToolResult:
+        _announce(scope)
+        return _result(scope, input, self._reason, is_error=True)
+
+
+async def run_calls(
+    scope: Scope, turn: str, calls: Sequence[tuple[ToolCall, Runnable]]
+) -> list[tuple[ToolResult, Node | None]]:
+    """Side by side, except that a tool marked `alone` runs after those before it, on its own."""
+    places = [paths.tool_call(turn, position) for position in range(len(calls))]
+    groups: list[list[branches.Branch]] = [[]]
+    for path, (call, handler) in zip(places, calls, strict=True):
+        enter = partial(scope.enter_at, path, handler, call)
+        if isinstance(handler, CallToTool) and handler.tool.alone:
+            groups += [[enter], []]
+        else:
+            groups[-1].append(enter)
+    results = [result for group in groups for result in await branches.run_all(scope, group)]
+    return list(zip(results, map(scope.tree.get, places), strict=True))
+
+
+def _arguments(call: ToolCall) -> Any:
+    """Blank means none. Text that is not JSON is kept as it is, and refused later."""
+    try:
+        return jsonable(json.loads(call.arguments.strip() or "{}"))
+    except (ValueError, RecursionError):
+        return call.arguments
+
+
+def _plain(result: Any) -> Any:
+    return result.data if isinstance(result, Saved) else jsonable(result)
+
+
+def _announce(scope: Scope) -> None:
+    if scope.is_new and scope.is_watched:
+        scope.emit(ToolCalled(path=scope.path, name=scope.node.name, arguments=scope.node.given))
+
+
+def _within_limit(content: Any) -> Any:
+    try:
+        Blob.of([content, " " * 1000])  # Leaves room for the rest of the message.
+    except InputError:
+        raise ToolError(
+            f"The tool ran, but its result is over the limit of {MAX_MESSAGE_BYTES:,} bytes."
+        ) from None
+    return content
+
+
+def _result(scope: Scope, call: ToolCall, content: Any, *, is_error: bool = False) -> ToolResult:
+    _within_limit(content)
+    name = scope.node.name
+    scope.ending.append(
+        ToolReturned(path=scope.path, name=name, content=content, is_error=is_error)
+    )
+    return ToolResult(call.id, call.name, content, is_error)

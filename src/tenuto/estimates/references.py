@@ -1,0 +1,110 @@
+"""Whether a user's function visibly refers to an agent, workflow or paid embedder."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from tenuto.estimates.worst_case import Cost, Estimator
+from tenuto.models.embeddings.embedder import Embedder
+from tenuto.runs.definition import Definition
+
+_Lead = tuple[Any, frozenset[str]]
+"""A value, and the names that the code which reached it may read from it."""
+
+_WAYS_TO_RUN = {"run", "run_sync", "stream"}
+_PLAIN = (str, bytes, int, float, type(None))
+
+
+def cost_of_code(
+    owner: str, estimator: Estimator, *functions: object, reads_state: bool = False
+) -> Cost:
+    """`owner` begins a sentence. Anything that is not callable is ignored.
+
+    Code that `reads_state` names agents as keys, so it counts only if it also has a way to run one.
+    """
+    for function in filter(callable, functions):
+        estimator.assume(
+            "Tools and other callbacks call no model unless their code refers to an agent or "
+            "workflow. One that is reached through deps or a late import is not noticed."
+        )
+        if name := _definition_in(function, reads_state):
+            return Cost.unseen(f"{owner} refers to {name}, and may run it any number of times.")
+    return Cost()
+
+
+def _definition_in(function: object, reads_state: bool) -> str | None:
+    leads: list[_Lead] = [(function, frozenset(["__call__"]))]
+    seen: dict[tuple[int, frozenset[str]], object] = {}
+    while leads:
+        value, names = leads.pop()
+        kind = type(value)  # `isinstance` would wake a lazy proxy.
+        if issubclass(kind, Definition):
+            if not reads_state or names & _WAYS_TO_RUN:
+                return repr(value.name)
+            continue
+        if issubclass(kind, Embedder) and value.is_metered:
+            return repr(value.name)
+        if issubclass(kind, type) and issubclass(value, Definition):
+            return str(value.__name__)
+        key = id(value), frozenset() if kind is FunctionType else names
+        if not issubclass(kind, _PLAIN) and key not in seen:
+            seen[key] = value
+            leads.extend(_leads_from(value, names))
+    return None
+
+
+def _leads_from(value: Any, names: frozenset[str]) -> list[_Lead]:
+    kind = type(value)
+    if kind is FunctionType:
+        found = [getattr(value, "__wrapped__", None)]
+        if not _is_library(value):
+            names = frozenset(_names_in(value.__code__))
+            found += [*map(value.__globals__.get, names), *_captured_by(value)]
+    elif kind is MethodType:
+        found = [value.__func__, value.__self__]
+        if type(value.__func__) is FunctionType and not _is_library(value.__func__):
+            names = names.union(_names_in(value.__func__.__code__))  # It may read them from `self`.
+    elif kind is functools.partial:
+        found = [value.func, *value.args, *value.keywords.values()]
+    elif kind in (list, tuple, set, frozenset, dict):
+        found = list(value.values() if kind is dict else value)
+    else:
+        found = [_member(value, name) for name in names]
+        found += (inspect.getattr_static(value, n, None) for n in ("__wrapped__", "embedder"))
+    return [(each, names) for each in found]
+
+
+def _member(owner: object, name: str) -> object:
+    """Read without running any of the user's code."""
+    member = inspect.getattr_static(owner, name, None)
+    is_method = type(member) is FunctionType and type(owner) is not ModuleType
+    return MethodType(member, owner) if is_method else member
+
+
+def _captured_by(function: FunctionType) -> list[Any]:
+    captured = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # The variable is not assigned yet.
+            captured.append(cell.cell_contents)
+    return captured
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_in(constant)
+
+
+def _is_library(function: FunctionType) -> bool:
+    """Tenuto itself, the standard library, or an installed module that holds no agent."""
+    namespace = function.__globals__
+    package = str(namespace.get("__name__")).partition(".")[0]
+    if package == "tenuto" or package in sys.stdlib_module_names:
+        return True
+    is_installed = "site-packages" in function.__code__.co_filename
+    return is_installed and not any(issubclass(type(v), Definition) for v in namespace.values())

@@ -1,0 +1,1 @@
+"""The execution of one node, against the journal."""

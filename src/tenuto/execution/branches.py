@@ -1,0 +1,126 @@
+"""Children that run side by side: in this process, or queued for workers."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+from tenuto.errors import ConfigError
+from tenuto.execution import queueing
+from tenuto.execution.halts import Delegated, NodeFailed, OverBudget, Waiting, most_urgent
+from tenuto.execution.runnable import Runnable
+from tenuto.execution.scope import Scope
+from tenuto.journal.runs import creation
+from tenuto.journal.runs.records import RunRecord
+from tenuto.nodes import Node, digest
+
+Branch = Callable[[], Awaitable[Any]]
+
+
+async def run_all(
+    scope: Scope,
+    branches: Sequence[Branch],
+    *,
+    limit: int | None = None,
+    collect: bool = False,
+    begun: int = 0,
+) -> list[Any]:
+    """Their results in order. None is cancelled because another ends badly.
+
+    With `collect`, a branch's `NodeFailed` takes the place of its result. The first `begun` are
+    entered even after a failure, so that one retry learns of all that have failed.
+    """
+    results: list[Any] = [None] * len(branches)
+    errors: list[BaseException] = []
+    unstarted = iter(enumerate(branches))
+    lanes = min(limit or len(branches), len(branches))
+    is_doomed = False
+
+    async def lane() -> None:
+        nonlocal is_doomed
+        for index, branch in unstarted:
+            if is_doomed and index >= max(begun, lanes):
+                return
+            try:
+                results[index] = await branch()
+            except BaseException as error:
+                if collect and isinstance(error, NodeFailed):
+                    results[index] = error
+                    continue
+                errors.append(error)
+                is_doomed = is_doomed or not isinstance(error, Waiting)
+                # A queued branch keeps its lane for as long as it runs.
+                if isinstance(error, Delegated):
+                    return
+
+    if lanes > 1:
+        await asyncio.gather(*(lane() for _ in range(lanes)))
+    else:
+        await lane()
+    if errors:
+        scope.causes += [error.node.path for error in errors if isinstance(error, NodeFailed)]
+        raise most_urgent(errors)
+    return results
+
+
+async def enter_on_worker(
+    scope: Scope, path: str, runnable: Runnable, input: Any, queue: str, name: str
+) -> Any:
+    """Enter a child as a run of its own, which stays in this tree and under its budgets."""
+    saved, part = scope.tree.get(path), scope.walk.parts.get(path)
+    if saved and saved.is_settled:
+        return await scope.enter_at(path, runnable, input)
+    if part and part.status == "waiting":
+        raise Waiting
+    if part and part.error and "account" in part.error:
+        raise OverBudget(part.error["message"], part.error["account"], part.error["path"])
+    if part and part.error:
+        raise RuntimeError(f"{path}: {part.error['message']}")
+    if part is None or part.status == "failed":
+        await _queue(scope, scope.open(path, runnable, input, name), queue)
+    raise Delegated
+
+
+def _check_portable(scope: Scope) -> None:
+    """A worker would quietly go without what the caller handed to this process alone."""
+    walk = scope.walk
+    if not isinstance(walk.model, str | None):
+        raise ConfigError("A queued branch cannot be handed a model object. Name it with a string.")
+    if scope.has_local_deps:
+        raise ConfigError(
+            "A queued branch cannot be handed the deps of a nested call. Leave out its deps=."
+        )
+    if walk.run.options.get("needs_deps") and not walk.host.definition.rebuilds_deps:
+        raise ConfigError(
+            f"A queued branch cannot be handed deps. Give {walk.run.name!r} a deps= function "
+            "that takes the Context."
+        )
+
+
+async def _queue(scope: Scope, node: Node, queue: str) -> None:
+    walk, parent, path = scope.walk, scope.walk.run, node.path
+    _check_portable(scope)
+    await queueing.attach(walk.db)
+    walk.host.check()
+    part_id = digest(f"{parent.root_id}\n{path}")
+    if node.part_id != part_id:
+        node.status, node.part_id = "queued", part_id
+        walk.stage(node)
+    assert node.input is not None
+    part = RunRecord(
+        id=part_id,
+        root_id=parent.root_id,
+        parent_id=parent.id,
+        path=path,
+        name=parent.name,
+        kind=parent.kind,
+        input=node.input.hash,
+        options={
+            **parent.options,
+            "accounts": list(scope.accounts),
+            "depth": scope.depth,
+            "is_muted": scope.is_muted,
+        },
+        metadata=parent.metadata,
+        queue=queue,
+    )
+    await walk.write(creation.create_part, part)

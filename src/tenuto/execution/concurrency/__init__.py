@@ -1,0 +1,1 @@
+"""Keeps a run's budget and journal in force across threads, pools and processes."""

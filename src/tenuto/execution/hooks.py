@@ -1,0 +1,90 @@
+"""Delivers lifecycle notices from the journal's outbox, at least once each."""
+
+import asyncio
+import contextvars
+import logging
+from collections.abc import Callable, Sequence
+
+from tenuto.errors import ConfigError, DatabaseError
+from tenuto.execution.concurrency.blocking import call_either
+from tenuto.execution.lease import lease_of
+from tenuto.journal.database import Database
+from tenuto.journal.runs import feed
+from tenuto.journal.runs.feed import Notice
+from tenuto.redaction import redact
+
+Hook = Callable[[Notice], object]
+
+MAX_TRIES = 10
+_HOOK_SECONDS = 20
+_FIRST_PAUSE_SECONDS = 5
+logger = logging.getLogger("tenuto")
+
+
+def check_hooks(hooks: Sequence[Hook]) -> tuple[Hook, ...]:
+    if not (isinstance(hooks, Sequence) and all(map(callable, hooks))):
+        raise ConfigError(f"hooks= takes a list of functions, not {hooks!r:.80}.")
+    return tuple(hooks)
+
+
+class HookDispatcher:
+    """Delivers one run's notices in order, beside the walk rather than in its way."""
+
+    def __init__(self, db: Database, run_id: str, hooks: Sequence[Hook]) -> None:
+        self._db = db
+        self._run_id = run_id
+        self._hooks = hooks
+        self._task: asyncio.Task[None] | None = None
+        self._has_more = False
+
+    def nudge(self) -> None:
+        self._has_more = bool(self._hooks)
+        if self._has_more and (self._task is None or self._task.done()):
+            # An empty context, so that an agent which a hook calls is no part of this run.
+            self._task = asyncio.create_task(self._deliver(), context=contextvars.Context())
+
+    async def finish(self) -> None:
+        self.nudge()
+        if self._task:
+            await self._task
+
+    async def _deliver(self) -> None:
+        try:
+            async with lease_of(self._db).held() as carrier:
+                while self._has_more:
+                    self._has_more = False
+                    while await self._deliver_next(carrier):
+                        pass
+        except DatabaseError as error:
+            logger.warning("Hooks of run %s are left for later. %s", self._run_id, error)
+
+    async def _deliver_next(self, carrier: str) -> bool:
+        longest = _HOOK_SECONDS * (len(self._hooks) + 1)
+        notice = await self._db.write(feed.take_notice, self._run_id, carrier, longest)
+        if notice is None:
+            return False
+        results = [await _tell(hook, notice) for hook in self._hooks]
+        if all(results) or notice.tries >= MAX_TRIES:
+            await self._db.write(feed.acknowledge, notice.id)
+        else:
+            await self._db.write(
+                feed.put_off, notice.id, _FIRST_PAUSE_SECONDS * 2 ** (notice.tries - 1)
+            )
+        return True
+
+
+async def _tell(hook: Hook, notice: Notice) -> bool:
+    try:
+        async with asyncio.timeout(_HOOK_SECONDS):
+            await call_either(hook, notice)
+    except Exception as error:
+        logger.warning(
+            "A hook failed on %r of run %s (try %d of %d): %s",
+            notice.event.type,
+            notice.run_id,
+            notice.tries,
+            MAX_TRIES,
+            redact(repr(error)),
+        )
+        return False
+    return True

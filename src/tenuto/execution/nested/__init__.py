@@ -1,0 +1,1 @@
+"""Calls to agents, workflows and tools that plain Python makes inside a node."""

@@ -1,0 +1,186 @@
+"""What tells one nested call from another: its name, its input, its deps and its definition.
+
+Only digests are saved, and only of the parts that are the same in every process. The other parts
+are compared in memory, so that two calls which differ only there can be refused.
+"""
+
+import contextvars
+import functools
+import inspect
+import json
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain
+from types import FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+from tenuto.execution.runnable import Runnable
+from tenuto.nodes import digest
+from tenuto.values import inputs, traits
+from tenuto.values.traits import NAMES, Part, Traits, is_a
+
+INPUT, DEFINITION = "input", "definition"
+_DEEPEST = 12
+
+
+class Stateful(NamedTuple):
+    """Among a definition's traits, an object that may change as it is used."""
+
+    owner: Any
+
+
+@dataclass(frozen=True)
+class Identity:
+    name: str
+    digests: dict[str, str]
+    """Of its input, its definition and each field of its deps."""
+    others: list[Any]
+    context: Mapping[Any, Any]
+
+    def is_like(self, other: "Identity") -> bool:
+        """For two calls that are saved alike: whether either could take the other's result."""
+        shared = self.context.keys() & other.context.keys()
+        return (
+            len(self.others) == len(other.others)
+            and all(map(_is_same, self.others, other.others))
+            and all(self.context[variable] == other.context[variable] for variable in shared)
+        )
+
+
+def identify(runnable: Runnable, input: Any, *more: Traits) -> Identity:
+    data, others = runnable.compared_input(input)
+    shown, hidden = inputs.split(data)
+    text = json.dumps(shown)
+    digests = {INPUT: traits.digests_of(text, 24) if runnable.allows_clock else digest(text)}
+    for each in (_traits_of_hidden(hidden), *more):
+        digests |= each.digests
+        others += each.others
+    context = {k: v for k, v in contextvars.copy_context().items() if is_a(v, NAMES)}
+    return Identity(runnable.name, digests, others, context)
+
+
+def _traits_of_hidden(state: list[inputs.Hidden]) -> Traits:
+    """As in deps: a party's name is firm, other data is loose, and a request's id is not saved."""
+    found, groups = Traits(), defaultdict[tuple[str, bool], list[Any]](list)
+    for each in state:
+        if each.is_transient:
+            found.others.append(each)
+        else:
+            groups[each.names[0], each.names_a_party].append((each.path, each.tagged))
+    for (attribute, is_firm), values in groups.items():
+        short = digest(json.dumps(values))[:8]
+        if is_firm:
+            found.digests[f"{INPUT}.{attribute}"] = short
+        else:
+            found.digests[f"data in {INPUT}.{attribute}"] = traits.loosened(short)
+    return found
+
+
+def traits_of(definition: Any) -> Traits:
+    """Of an agent, workflow or tool: its texts, its models, and what its functions close over."""
+    parts = parts_of(definition)
+    firm, loose = ([str(p.value) for p in parts if p.is_firm is tier] for tier in (True, False))
+    digests = {
+        DEFINITION: traits.digests_of("\n".join(firm)),
+        "state": traits.loosened(digest(ascii(loose))[:8]),
+    }
+    return Traits(digests, [part.value for part in parts if not part.is_firm])
+
+
+def parts_of(definition: Any) -> list[Part]:
+    return list(_parts(definition, {}, 0))
+
+
+def is_in_a_variable(runnable: Runnable, code: Callable[..., Any] | None = None) -> bool:
+    """Whether a module holds it by name, or `code` does from outside.
+
+    Then it is the only one of its kind. One that is built on the spot, or taken from a collection,
+    may have namesakes that differ from it.
+    """
+    function = getattr(code, "__func__", code)
+    outside = [value for _, value in _closure_of(function)]
+    owners = [
+        *list(sys.modules.values()),
+        *list(getattr(function, "__globals__", {}).values()),
+        *outside,
+        getattr(code, "__self__", None),
+    ]
+    return any(value is runnable for value in chain(outside, *map(_attributes, owners)))
+
+
+def _attributes(owner: Any) -> list[Any]:
+    with suppress(AttributeError):  # Asked in this way, no proxy or lazy module runs any code.
+        return list(object.__getattribute__(owner, "__dict__").values())
+    return []
+
+
+def source_of(code: Callable[..., Any] | None) -> str | None:
+    """A digest of the module that this function is written in."""
+    return _source_of(sys.modules.get(getattr(code, "__module__", "")))
+
+
+@functools.cache
+def _source_of(module: ModuleType | None) -> str | None:
+    with suppress(OSError, TypeError):
+        return digest(inspect.getsource(module))[:8] if module else None
+    return None
+
+
+def _parts(value: Any, seen: dict[int, Any], depth: int) -> Iterator[Part]:
+    if id(value) in seen:
+        return
+    if is_a(value, Runnable | FunctionType):  # Agents may name each other.
+        seen[id(value)] = value
+    below: Any = ()
+    if is_a(value, NAMES):
+        yield Part("", True, value)
+    elif depth > _DEEPEST:
+        yield Part("", None, value)
+    elif _has_traits(type(value)):
+        below = value.traits()
+    elif type(value) is tuple:
+        below = value
+    elif type(value) is FunctionType:
+        below = value.__code__, value.__defaults__
+        for name, content in _closure_of(value):
+            yield Part(name, None, content)
+            yield from (part for part in _held(content, name) if part.is_firm is not None)
+    elif type(value) is MethodType:
+        below = value.__func__, Stateful(value.__self__)
+    elif type(value) is functools.partial:
+        below = value.func, *map(Stateful, (*value.args, *value.keywords.values()))
+    elif type(value) is Stateful:
+        yield from _held(value.owner, "self")
+    else:
+        yield Part("", None, value)
+    for part in below:
+        yield from _parts(part, seen, depth + 1)
+
+
+def _has_traits(kind: type) -> bool:
+    return any(b.__module__.startswith("tenuto.") and "traits" in vars(b) for b in kind.__mro__)
+
+
+def _held(content: Any, name: str) -> Iterator[Part]:
+    """Of an object that a function works on, the lists and numbers are only compared in memory."""
+    is_opaque = is_a(content, Runnable)
+    for part in [Part(name, None, content)] if is_opaque else traits.parts_of(content, name):
+        is_text = is_a(part.value, (*NAMES, traits.Secret))
+        yield part if part.is_firm or is_text else part._replace(is_firm=None)
+
+
+def _closure_of(function: Any) -> Iterator[tuple[str, Any]]:
+    if type(function) is FunctionType:
+        names, cells = function.__code__.co_freevars, function.__closure__ or ()
+        for name, cell in zip(names, cells, strict=True):
+            with suppress(ValueError):  # The variable is not assigned yet.
+                yield name, cell.cell_contents
+
+
+def _is_same(mine: Any, theirs: Any) -> bool:
+    with suppress(Exception):  # An array's `==` has no truth, and a user's may raise.
+        return mine is theirs or bool(mine == theirs)
+    return False

@@ -1,0 +1,121 @@
+"""OpenTelemetry spans for the nodes that a walk executes, by the GenAI conventions."""
+
+import contextlib
+import json
+import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+from tenuto.execution import span_content
+from tenuto.journal.runs.records import RunRecord
+from tenuto.messages import Request
+from tenuto.nodes import Node, Tree, kinds, paths
+from tenuto.pricing.money import to_usd
+from tenuto.settings import settings
+
+_OPERATIONS = {
+    "agent": ("invoke_agent", "gen_ai.agent.name"),
+    "workflow": ("invoke_workflow", "gen_ai.workflow.name"),
+    "tool": ("execute_tool", "gen_ai.tool.name"),
+    "tool_call": ("execute_tool", "gen_ai.tool.name"),
+}
+_PROVIDERS = {"google": "gcp.gemini", "openai-chat": "openai"}
+
+
+def _is_on() -> bool:
+    """Off until the application sets a provider, for which it must have imported the API."""
+    trace = sys.modules.get("opentelemetry.trace")
+    return trace is not None and not isinstance(
+        trace.get_tracer_provider(), trace.ProxyTracerProvider
+    )
+
+
+def traceparent() -> str | None:
+    """The current span, in the form that lets another process continue its trace."""
+    if not _is_on():
+        return None
+    from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+    carrier: dict[str, str] = {}
+    TraceContextTextMapPropagator().inject(carrier)
+    return carrier.get("traceparent")
+
+
+def span(
+    run: RunRecord, tree: Tree, node: Node, request: Request | None = None
+) -> AbstractContextManager[None]:
+    """Covers the work on a node in this walk. What it reports is read from the node at the end."""
+    if not _is_on() or node.kind == kinds.DECISION:
+        return contextlib.nullcontext()
+    return _span(run, tree, node, request)
+
+
+@contextlib.contextmanager
+def _span(run: RunRecord, tree: Tree, node: Node, request: Request | None) -> Iterator[None]:
+    from opentelemetry import trace
+    from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+    name, attributes = _describe(run, node, request)
+    earlier = _earlier_span(run, tree, node) if node.path == run.path else None
+    with trace.get_tracer("tenuto").start_as_current_span(
+        name,
+        TraceContextTextMapPropagator().extract({"traceparent": earlier}) if earlier else None,
+        trace.SpanKind.CLIENT if node.model else trace.SpanKind.INTERNAL,
+        attributes,
+        record_exception=False,  # An error's text may quote content.
+        set_status_on_exception=False,
+    ) as current:
+        if not (node.model or node.detail.trace):
+            node.detail.trace = traceparent()
+        try:
+            yield
+        finally:
+            current.set_attributes(_outcome(node))
+            if node.error:
+                current.set_status(trace.StatusCode.ERROR)
+            if settings().trace_content:
+                content = span_content.of(node, request).items()
+                current.set_attributes({key: json.dumps(value) for key, value in content})
+
+
+def _earlier_span(run: RunRecord, tree: Tree, top: Node) -> str | None:
+    """A walk after a wait, or on a worker, joins the trace in which its run began."""
+    above = tree.get(paths.parent_of(top.path)) if top.path else None
+    noted: str | None = top.detail.trace or (above.detail.trace if above else None)
+    return noted or run.options.get("trace")
+
+
+def _describe(run: RunRecord, node: Node, request: Request | None) -> tuple[str, dict[str, Any]]:
+    attributes: dict[str, Any] = {"tenuto.run_id": node.run_id, "tenuto.path": node.path}
+    if run.conversation:
+        attributes["gen_ai.conversation.id"] = run.conversation
+    if node.model:
+        provider, _, model = node.model.partition(":")
+        operation = "chat" if request else "embeddings"
+        attributes["gen_ai.provider.name"] = _PROVIDERS.get(provider, provider)
+        attributes["gen_ai.request.model"] = subject = model or provider
+        if request:
+            attributes["gen_ai.request.max_tokens"] = request.max_tokens
+    elif node.kind in _OPERATIONS:
+        operation, key = _OPERATIONS[node.kind]
+        attributes[key] = subject = node.name
+    else:
+        return f"{node.kind} {node.name}", attributes
+    return f"{operation} {subject}", {**attributes, "gen_ai.operation.name": operation}
+
+
+def _outcome(node: Node) -> dict[str, Any]:
+    outcome: dict[str, Any] = {"tenuto.status": node.status}
+    if node.error:
+        outcome["error.type"] = node.error["type"]
+    if node.model:
+        outcome |= {
+            "gen_ai.usage.input_tokens": node.usage.input_tokens,
+            "gen_ai.usage.output_tokens": node.usage.output_tokens,
+            "gen_ai.usage.cache_read.input_tokens": node.usage.cached_tokens,
+            "gen_ai.usage.cache_creation.input_tokens": node.usage.cache_write_tokens,
+            "tenuto.cost_usd": float(to_usd(node.cost)),
+            "tenuto.cost_is_estimated": node.estimated,
+        }
+    return outcome

@@ -1,0 +1,112 @@
+"""Waiting inside a walk: save a row, and unwind until it has an answer."""
+
+import time
+from copy import copy
+from datetime import UTC, datetime
+
+from pydantic import ValidationError
+
+from tenuto.errors import InputError, ToolError
+from tenuto.events import WaitOpened
+from tenuto.execution.halts import Stopped, Waiting
+from tenuto.execution.runnable import Runnable
+from tenuto.execution.scope import Scope
+from tenuto.journal.runs import waits
+from tenuto.nodes import Node, digest, kinds, paths
+from tenuto.nodes.details import WaitDetail
+from tenuto.settings import settings
+from tenuto.values import Saved, Unreadable, explain
+
+_RECHECK_SECONDS = 1.0
+
+
+def wait_id(wait: Node) -> str:
+    """A wait that is reopened after a bad answer keeps its id. One that waits afresh does not."""
+    return str(wait.detail.id or digest(f"{wait.run_id}\n{wait.path}\n{wait.attempt}")[:12])
+
+
+def to_datetime(seconds: float | None) -> datetime | None:
+    return None if seconds is None else datetime.fromtimestamp(seconds, UTC)
+
+
+async def wait_for(
+    scope: Scope, segment: str, asker: Runnable, question: WaitDetail, timeout: float | None = None
+) -> Node:
+    """The wait, once it is answered or has timed out. Until then, raises `Waiting`.
+
+    Args:
+        segment: Where the wait is, below the scope's node.
+        asker: Names the wait, and checks its answers.
+        question: What it waits for.
+        timeout: Seconds from when it is first opened.
+    """
+    path = paths.join(scope.path, segment)
+    wait = scope.tree.get(path)
+    if wait is None or wait.reopened or wait.status == "withdrawn":
+        deadline = None if timeout is None else time.time() + timeout
+        wait = await _open(scope, path, asker.name, deadline, question)
+    while True:
+        if question.kind == "sleep":
+            await _sleep_if_short(scope, wait)
+        if wait.status != "completed":
+            raise Waiting
+        # A process without the definition could check the answer only against its JSON Schema.
+        is_late = wait.result.get("timed_out")
+        if is_late or not (refusal := answer_error(asker, wait, waits.value_of(wait))):
+            return wait
+        again = copy(wait.detail)
+        again.refusal, again.id, again.schema = refusal, wait_id(wait), question.schema
+        wait = await _open(scope, path, asker.name, wait.deadline, again)
+
+
+async def _open(
+    scope: Scope, path: str, name: str, deadline: float | None, question: WaitDetail
+) -> Node:
+    host = scope.walk.host
+    host.check()
+    wait = scope.new_node(path, kinds.WAIT, name)
+    wait.status, wait.deadline = "waiting", deadline
+    wait.detail.update(question)
+    if host.stop_before and host.stop_before(wait):
+        wait.status = "withdrawn"  # On record, but never open to an answer.
+        scope.tree.add(wait)
+        scope.walk.stage(wait)
+        host.drain()
+        raise Stopped
+    opened = WaitOpened(
+        path=path,
+        wait_id=wait_id(wait),
+        kind=question.kind,
+        name=name,
+        reason=question.reason,
+        arguments=question.arguments,
+        deadline=to_datetime(deadline),
+    )
+    wait = await scope.walk.write(waits.open_wait, wait, opened)
+    scope.tree.add(wait)
+    if wait.status == "waiting":
+        scope.walk.waits.append(wait)
+        scope.walk.courier.nudge()
+        scope.publish(opened)
+    return wait
+
+
+async def _sleep_if_short(scope: Scope, wait: Node) -> None:
+    """Outside a worker, a short sleep passes in memory and the walk goes on."""
+    host = scope.walk.host
+    longest = 0 if host.is_worker else settings().short_sleep_seconds
+    while wait.status == "waiting" and (left := (wait.deadline or 0) - time.time()) <= longest:
+        await host.pause(min(max(left, 0), _RECHECK_SECONDS))
+        now = await scope.walk.write(waits.recheck, wait)
+        wait.status, wait.output, wait.ended_at = now.status, now.output, now.ended_at
+
+
+def answer_error(asker: Runnable, wait: Node, answer: Saved) -> str | None:
+    """Why this does not answer the wait, or None if it does."""
+    try:
+        asker.check_answer(wait, answer)
+    except ValidationError as error:
+        return explain(error)
+    except (InputError, ToolError, Unreadable) as error:
+        return str(error).rstrip(".")
+    return None

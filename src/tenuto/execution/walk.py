@@ -1,0 +1,171 @@
+"""One pass over a run's tree: its nodes in memory, and the changes not yet written."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Concatenate, ParamSpec, TypeVar
+
+from sqlalchemy import Connection
+
+from tenuto.errors import DatabaseError
+from tenuto.events import Event, ReasoningDelta, TextDelta
+from tenuto.execution.halts import Halt, Stopped
+from tenuto.execution.hooks import HookDispatcher
+from tenuto.execution.host import Host
+from tenuto.journal.database import Database
+from tenuto.journal.runs import calls, feed, progress
+from tenuto.journal.runs.progress import Batch, Cancelled, Superseded
+from tenuto.journal.runs.records import Snapshot
+from tenuto.nodes import Blob, Node
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_FEED_SECONDS = 0.1
+
+
+class Walk:
+    """Changes are staged, and ride along with the next write that has to happen anyway."""
+
+    def __init__(
+        self, db: Database, snapshot: Snapshot, host: Host, courier: HookDispatcher
+    ) -> None:
+        self.db = db
+        self.host = host
+        self.run = snapshot.record
+        self.tree = snapshot.tree
+        self.parts = snapshot.parts
+        self.loop = asyncio.get_running_loop()
+        self.model = host.model or self.run.options.get("model")
+        self.is_followed = self.run.options.get("has_feed", False)
+        saved = list(self.tree.below())
+        self.waits = [node for node in saved if node.status == "waiting"]
+        self._stored = {blob.hash for node in saved for blob in (node.input, node.output) if blob}
+        self.finished_calls = max((node.detail.order for node in saved), default=0)
+        """Numbers the nested calls in the order in which they finish."""
+        self.courier = courier
+        self._nodes: dict[Node, None] = {}
+        self._blobs: list[Blob] = []
+        self._events: list[Event] = []
+        self._writing = asyncio.Lock()
+        self._answered: list[Node] = []
+        self._results = self._saved_results = 0
+        self._timers: dict[float, asyncio.Task[None]] = {}
+        self._is_over = False
+
+    def stage(self, node: Node) -> None:
+        self._nodes[node] = None
+        self.keep(node.input, node.output)
+
+    def keep(self, *blobs: Blob | None) -> None:
+        for blob in blobs:
+            if blob and blob.hash not in self._stored:
+                self._stored.add(blob.hash)
+                self._blobs.append(blob)
+
+    def record(self, event: Event) -> None:
+        """Stage an event for followers and hooks. It is written within a moment."""
+        if not (self.is_followed or (self.host.hooks and feed.is_for_hooks(event))):
+            return
+        last = self._events[-1] if self._events else None
+        if (
+            isinstance(event, TextDelta | ReasoningDelta)
+            and isinstance(last, type(event))
+            and last.path == event.path
+        ):
+            self._events[-1] = replace(event, text=last.text + event.text)
+        else:
+            self._events.append(event)
+        self._save_after(_FEED_SECONDS)
+
+    async def save(self) -> None:
+        await self.write(progress.save)
+
+    def save_soon(self, answered: Node | None = None) -> None:
+        """Save a result in one commit with the start that follows it at once.
+
+        `answered` is a model call to close. If nothing starts, it is saved at the loop's next turn.
+        """
+        if answered:
+            self._answered.append(answered)
+        self._results += 1
+        self.loop.call_soon(self._save_if_left)
+
+    async def save_results(self) -> None:
+        """Return once all that `save_soon` was given is saved."""
+        if self._saved_results < self._results:
+            await self.save()
+
+    async def start(self) -> None:
+        """Save, and raise `Stopped` unless something new may begin."""
+        self.host.check()
+        async with self._writing:
+            results = self._results
+            await self._close_answered(but=1)
+            if self._answered:
+                call = self._answered.pop()
+                try:
+                    await self._commit(calls.close_and_start, call)
+                except Stopped:  # The reply is paid for, so the next write still closes it.
+                    self._answered.append(call)
+                    raise
+            else:
+                await self._commit(progress.start)
+            self._saved_results = results
+
+    async def write(
+        self,
+        query: Callable[Concatenate[Connection, Batch, P], T],
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> T:
+        async with self._writing:
+            results = self._results
+            await self._close_answered()
+            result = await self._commit(query, *args, **kwargs)
+            self._saved_results = results
+            return result
+
+    def end(self) -> None:
+        self._is_over = True
+
+    async def _close_answered(self, but: int = 0) -> None:
+        while len(self._answered) > but:
+            await self._commit(calls.close_call, self._answered.pop(0))
+
+    async def _commit(
+        self,
+        query: Callable[Concatenate[Connection, Batch, P], T],
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> T:
+        nodes, blobs, events = self._nodes, self._blobs, self._events
+        self._nodes, self._blobs, self._events = {}, [], []
+        batch = Batch(self.run, [node.row() for node in nodes], blobs, events)
+        try:
+            result = await self.db.retry_forever(query, batch, *args, **kwargs)
+        except Exception as error:
+            self._nodes = nodes | self._nodes
+            self._blobs[:0], self._events[:0] = blobs, events
+            if isinstance(error, Superseded | Cancelled | DatabaseError):
+                raise Stopped from error
+            raise
+        if any(map(feed.is_for_hooks, events)):
+            self.courier.nudge()
+        return result
+
+    def _save_if_left(self) -> None:
+        if self._nodes or self._answered:
+            self._save_after(0)
+
+    def _save_after(self, seconds: float) -> None:
+        async def save() -> None:
+            await asyncio.sleep(seconds)
+            del self._timers[seconds]
+            if (self._nodes or self._answered or self._events) and not self._is_over:
+                with contextlib.suppress(Halt):  # The walk's own next write meets the same refusal.
+                    await self.save()
+
+        if seconds not in self._timers:
+            self._timers[seconds] = asyncio.create_task(save())

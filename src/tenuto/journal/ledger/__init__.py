@@ -1,0 +1,1 @@
+"""Budgets, the holds on them, and totals of spending."""

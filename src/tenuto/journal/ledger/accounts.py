@@ -1,0 +1,107 @@
+"""The ledger: one row per budget, with its cap and what is spent and held against it."""
+
+import time
+from dataclasses import dataclass, replace
+from typing import Any
+
+from sqlalchemy import Connection, Row, select
+
+from tenuto.errors import ConfigError
+from tenuto.journal.db.dialects import upsert
+from tenuto.journal.db.tables import budgets
+from tenuto.journal.ledger import periods
+from tenuto.pricing.limits import Budget, Caps, period_around
+from tenuto.pricing.money import to_nanos
+
+
+@dataclass(frozen=True)
+class Account:
+    key: str
+    name: str | None
+    per: str
+    cap: int | None
+    """The one in force."""
+    is_overridden: bool
+    max_calls: int | None
+    frozen: bool
+    spent: int
+    """Includes `estimated`."""
+    estimated: int
+    held: int
+    calls: int
+
+
+def run_key(run_id: str) -> str:
+    return f"run:{run_id}"
+
+
+def node_key(run_id: str, path: str) -> str:
+    return f"node:{run_id}\n{path}"  # No id holds a line break.
+
+
+def shared_key(name: str) -> str:
+    return f"shared:{name}"
+
+
+def account_of(row: Row[Any]) -> Account:
+    """As it stands now, if the row is at the current period. Otherwise, as started afresh."""
+    current = periods.is_within(time.time(), row.period_start, row.period_end)
+    return Account(
+        key=row.key,
+        name=row.name,
+        per=row.per,
+        cap=row.cap if row.stored_cap is None else row.stored_cap,
+        is_overridden=row.stored_cap is not None,
+        max_calls=row.max_calls,
+        frozen=row.frozen,
+        spent=row.spent if current else 0,
+        estimated=row.estimated if current else 0,
+        held=row.held,
+        calls=row.calls if current else 0,
+    )
+
+
+def account_at(conn: Connection, row: Row[Any], moment: float | None = None) -> Account:
+    """As it stands in the day or month of `moment`, which is now by default."""
+    figures: dict[str, Any] = periods.figures_at(conn, row, moment or time.time())
+    return replace(account_of(row), **figures)
+
+
+def find(conn: Connection, key: str) -> Account | None:
+    row = conn.execute(select(budgets).where(budgets.c.key == key)).first()
+    return account_at(conn, row) if row else None
+
+
+def declare(conn: Connection, own_key: str, run_id: str, caps: Caps) -> list[str]:
+    """Create these budgets, or set their figures, and return their keys."""
+    wanted = {shared_key(budget.name or ""): budget for budget in caps.shared}
+    if caps.has_own:
+        wanted[own_key] = Budget(caps.usd, calls=caps.calls)
+    for key, budget in sorted(wanted.items()):
+        _declare(conn, key, None if budget.name else run_id, budget)
+    return list(wanted)
+
+
+def _declare(conn: Connection, key: str, run_id: str | None, budget: Budget) -> None:
+    given = {"cap": None if budget.usd is None else to_nanos(budget.usd), "max_calls": budget.calls}
+    # A figure that is left out stays, so that one caller cannot lift a cap that others rely on.
+    figures = {name: figure for name, figure in given.items() if figure is not None}
+    start, end = period_around(time.time(), budget.per)
+    insert = upsert(conn.dialect.name, budgets).values(
+        key=key,
+        run_id=run_id,
+        name=budget.name,
+        per=budget.per,
+        period_start=start,
+        period_end=end,
+        **figures,
+        **{"frozen": False, "spent": 0, "estimated": 0, "held": 0, "calls": 0},
+    )
+    per = conn.scalar(
+        insert.on_conflict_do_update(index_elements=["key"], set_=figures).returning(budgets.c.per)
+    )
+    if per != budget.per:
+        raise ConfigError(
+            f"The shared budget {budget.name!r} is stored with per={per!r}, not {budget.per!r}. "
+            "Give a budget with another period another name."
+        )

@@ -1,0 +1,166 @@
+"""Taking money from the ledger before a call, and settling it afterwards."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from sqlalchemy import (
+    BigInteger,
+    ColumnElement,
+    Connection,
+    Double,
+    bindparam,
+    case,
+    func,
+    or_,
+    select,
+    update,
+)
+
+from tenuto.events import ThresholdCrossed
+from tenuto.journal.db.prepared import Prepared
+from tenuto.journal.db.tables import budgets
+from tenuto.journal.ledger import periods
+from tenuto.journal.ledger.accounts import Account, account_at
+from tenuto.pricing.money import to_usd
+
+THRESHOLD_PERCENTS = (50, 80, 95)
+
+
+@dataclass(frozen=True)
+class Refused:
+    """Waiting cannot help."""
+
+    account: Account
+
+
+@dataclass(frozen=True)
+class Crowded:
+    """Only other calls are in the way."""
+
+
+_amount = bindparam("amount", type_=BigInteger)
+_cost = bindparam("cost", type_=BigInteger)
+_guess = bindparam("guess", type_=BigInteger)
+_began = bindparam("began", type_=Double[float]())
+_cap = func.coalesce(budgets.c.stored_cap, budgets.c.cap)
+_this = budgets.c.key == bindparam("account")
+_TAKE = Prepared(
+    lambda _: (
+        update(budgets)
+        .where(
+            _this,
+            ~budgets.c.frozen,
+            or_(_cap.is_(None), budgets.c.spent + budgets.c.held + _amount <= _cap),
+            or_(budgets.c.max_calls.is_(None), budgets.c.calls < budgets.c.max_calls),
+            periods.covers(_began),
+        )
+        .values(held=budgets.c.held + _amount, calls=budgets.c.calls + 1)
+    )
+)
+# A call counts in the period in which it began, and also in a later one that it runs into.
+# Refunds never cross periods.
+_is_charged = or_(budgets.c.period_end.is_(None), budgets.c.period_end > _began)
+_SETTLE = Prepared(
+    lambda _: (
+        update(budgets)
+        .where(_this)
+        .values(
+            held=budgets.c.held - _amount,
+            spent=budgets.c.spent + case((_is_charged, _cost), else_=0),
+            estimated=budgets.c.estimated + case((_is_charged, _guess), else_=0),
+        )
+        .returning(
+            budgets.c.name, budgets.c.spent, _cap, budgets.c.period_start, budgets.c.period_end
+        )
+    )
+)
+
+
+def take(
+    conn: Connection, keys: Sequence[str], amount: int, began: float | None = None
+) -> Refused | Crowded | None:
+    """Hold `amount` against all of these budgets, outermost first, or against none.
+
+    `began` is when the call began, which decides its day and month. The default is now.
+    """
+    began = began or time.time()
+    taken: list[str] = []
+    for key in sorted(keys):
+        if not _TAKE.changes(conn, {"account": key, "amount": amount, "began": began}):
+            settle(conn, taken, amount, cost=0, began=began)
+            uncount(conn, taken, began)
+            if periods.switch_to(conn, keys, began):
+                return take(conn, keys, amount, began)
+            return _obstacle(conn, keys, amount, began)
+        taken.append(key)
+    return None
+
+
+def settle(
+    conn: Connection,
+    keys: Sequence[str],
+    amount: int,
+    cost: int,
+    *,
+    estimated: bool = False,
+    began: float | None = None,
+) -> list[ThresholdCrossed]:
+    began, guess, crossed = began or time.time(), cost * estimated, []
+    for key in sorted(keys):
+        values = {"account": key, "amount": amount, "cost": cost, "guess": guess, "began": began}
+        name, spent, cap, start, end = _SETTLE.rows(conn, values)[0]
+        if not periods.is_within(began, start, end):
+            _add(conn, periods.set_aside(key, began), spent=cost, estimated=guess)
+            if began > start:
+                continue  # The budget is at an earlier period, which was not charged.
+        if cap and not key.startswith("node:"):
+            crossed += [
+                ThresholdCrossed(budget=name, percent=percent, spent=to_usd(spent), cap=to_usd(cap))
+                for percent in THRESHOLD_PERCENTS
+                if (spent - cost) * 100 < cap * percent <= spent * 100
+            ]
+    return crossed
+
+
+def uncount(conn: Connection, keys: Sequence[str], began: float) -> None:
+    """Give back the call that a hold counted, because it was never sent."""
+    for key in sorted(keys):
+        _add_in_own_period(conn, key, began, calls=-1)
+
+
+def correct(conn: Connection, keys: Sequence[str], amount: int, cost: int, began: float) -> None:
+    """Replace a hold that was booked as an estimate with the real price."""
+    for key in sorted(keys):
+        if cost > amount:
+            is_later = (budgets.c.key == key) & (budgets.c.period_start > began)
+            _add(conn, is_later, spent=cost - amount)
+        _add_in_own_period(conn, key, began, spent=cost - amount, estimated=-amount)
+
+
+def _add_in_own_period(conn: Connection, key: str, began: float, **changes: int) -> None:
+    this = budgets.c.key == key
+    if not _add(conn, this & periods.covers(began), **changes):
+        # With the budget's row locked, its period cannot change between the two.
+        conn.execute(select(budgets.c.key).where(this).with_for_update())
+        _add(conn, (this & periods.covers(began)) | periods.set_aside(key, began), **changes)
+
+
+def _add(conn: Connection, where: ColumnElement[bool], **changes: int) -> int:
+    sums = {name: budgets.c[name] + change for name, change in changes.items()}
+    return conn.execute(update(budgets).where(where).values(sums)).rowcount
+
+
+def _obstacle(
+    conn: Connection, keys: Sequence[str], amount: int, began: float
+) -> Refused | Crowded:
+    rows = conn.execute(select(budgets).where(budgets.c.key.in_(keys))).all()
+    for row in sorted(rows, key=lambda row: keys.index(row.key)):
+        account = account_at(conn, row, began)
+        if (
+            account.frozen
+            or (account.cap is not None and account.spent + amount > account.cap)
+            or (account.max_calls is not None and account.calls >= account.max_calls)
+        ):
+            return Refused(account)
+    return Crowded()

@@ -1,0 +1,65 @@
+"""Daily totals of spending. They are kept as calls settle, and outlive pruned runs."""
+
+import time
+from datetime import date
+from typing import Any, Literal
+
+from sqlalchemy import BigInteger, Column, Connection, Table, Text, func, select
+
+from tenuto.journal.db.dialects import upsert
+from tenuto.journal.db.prepared import Prepared
+from tenuto.journal.db.tables import metadata
+from tenuto.journal.runs.records import RunRecord
+from tenuto.nodes import Node
+
+Dimension = Literal["agent", "model", "workflow", "day"]
+
+_KEY = ("day", "workflow", "agent", "model")
+_SUMS = ("cost", "estimated", "calls", "input_tokens", "output_tokens")
+
+spending = Table(
+    "tenuto_spending",
+    metadata,
+    *(Column(name, Text, primary_key=True) for name in _KEY),
+    *(Column(name, BigInteger, nullable=False) for name in _SUMS),
+    sqlite_with_rowid=False,
+)
+
+
+@Prepared
+def _add(dialect: str) -> Any:
+    insert = upsert(dialect, spending)
+    sums = {name: spending.c[name] + insert.excluded[name] for name in _SUMS}
+    return insert.on_conflict_do_update(index_elements=_KEY, set_=sums)
+
+
+def add(conn: Connection, run: RunRecord, call: Node, *, replaces_estimate: bool = False) -> None:
+    """Count a settled call, on the UTC day that it began."""
+    booked = call.hold if replaces_estimate else 0
+    row = {
+        "day": time.strftime("%Y-%m-%d", time.gmtime(call.started_at)),
+        "workflow": run.name,
+        "agent": call.name,
+        "model": call.model,
+        "cost": call.cost - booked,
+        "estimated": call.cost * call.estimated - booked,
+        "calls": call.usage.calls - replaces_estimate,
+        "input_tokens": call.usage.input_tokens,
+        "output_tokens": call.usage.output_tokens,
+    }
+    _add.each(conn, [row])
+
+
+def totals(
+    conn: Connection, by: Dimension, since: date | None, until: date | None
+) -> list[tuple[str, int, int, int, int, int]]:
+    """Each label with its sums. Days come in order, and anything else dearest first."""
+    label = spending.c[by]
+    sums = [func.sum(spending.c[name]) for name in _SUMS]
+    query = select(label, *sums).group_by(label)
+    if since:
+        query = query.where(spending.c.day >= since.isoformat())
+    if until:
+        query = query.where(spending.c.day <= until.isoformat())
+    order = [label] if by == "day" else [sums[0].desc(), label]
+    return [(name, *map(int, values)) for name, *values in conn.execute(query.order_by(*order))]  # type: ignore[misc]

@@ -1,0 +1,94 @@
+"""Evals and their results, one row for each case on each model."""
+
+import time
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+from sqlalchemy import (
+    BigInteger,
+    Column,
+    Connection,
+    Double,
+    Integer,
+    Row,
+    Table,
+    Text,
+    delete,
+    func,
+    select,
+)
+
+from tenuto.errors import RunNotFound
+from tenuto.journal.db.dialects import upsert
+from tenuto.journal.db.tables import Json, metadata
+from tenuto.journal.ledger import accounts
+from tenuto.journal.runs import records
+from tenuto.pricing.limits import Caps
+
+evals = Table(
+    "tenuto_evals",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("updated_at", Double, nullable=False),
+    Column("plan", Json, nullable=False),
+)
+
+results = Table(
+    "tenuto_eval_results",
+    metadata,
+    Column("eval_id", Text, primary_key=True),
+    Column("model", Integer, primary_key=True, autoincrement=False),
+    Column("number", Integer, primary_key=True, autoincrement=False),
+    Column("outcome", Text, nullable=False),
+    Column("cost", BigInteger, nullable=False),
+    Column("judge_cost", BigInteger, nullable=False),
+    Column("result", Json, nullable=False),
+)
+
+
+def begin(conn: Connection, eval_id: str, plan: Mapping[str, Any]) -> None:
+    values = {"plan": plan, "updated_at": time.time()}
+    insert = upsert(conn.dialect.name, evals).values(id=eval_id, **values)
+    conn.execute(insert.on_conflict_do_update(index_elements=["id"], set_=values))
+
+
+def save_result(conn: Connection, /, eval_id: str, model: int, number: int, **values: Any) -> None:
+    key = {"eval_id": eval_id, "model": model, "number": number}
+    insert = upsert(conn.dialect.name, results).values(**key, **values)
+    conn.execute(insert.on_conflict_do_update(index_elements=list(key), set_=values))
+
+
+def load(conn: Connection, eval_id: str) -> tuple[Row[Any], list[Any]]:
+    """The eval, and its results in the order of the cases."""
+    if (found := conn.execute(select(evals).where(evals.c.id == eval_id)).first()) is None:
+        raise RunNotFound(f"There is no eval with the id {eval_id!r}.")
+    mine = select(results.c.result).where(results.c.eval_id == eval_id)
+    return found, list(conn.scalars(mine.order_by(results.c.model, results.c.number)))
+
+
+def newest(conn: Connection, limit: int, offset: int) -> list[tuple[Row[Any], list[Row[Any]]]]:
+    """Each eval, with its count and costs for each model and outcome."""
+    page = select(evals).order_by(evals.c.updated_at.desc(), evals.c.id).limit(limit).offset(offset)
+    found = conn.execute(page).all()
+    groups = results.c.eval_id, results.c.model, results.c.outcome
+    sums = (func.sum(results.c[name]).label(name) for name in ("cost", "judge_cost"))
+    totals = select(*groups, func.count().label("cases"), *sums).group_by(*groups)
+    by_eval = defaultdict(list)
+    for row in conn.execute(totals.where(results.c.eval_id.in_([each.id for each in found]))):
+        by_eval[row.eval_id].append(row)
+    return [(each, by_eval[each.id]) for each in found]
+
+
+def delete_old(conn: Connection, cutoff: float) -> int:
+    old = evals.c.updated_at < cutoff
+    conn.execute(delete(results).where(results.c.eval_id.in_(select(evals.c.id).where(old))))
+    return conn.execute(delete(evals).where(old)).rowcount
+
+
+def move_to_budgets(conn: Connection, run_id: str, caps: Caps) -> None:
+    """A run that one eval began and another continues draws on the budgets of the second."""
+    run = records.lock(conn, run_id)
+    own = accounts.run_key(run_id)
+    keys = [own, *accounts.declare(conn, own, run_id, caps)]
+    records.change(conn, run, options={**run.options, "accounts": keys})

@@ -1,0 +1,59 @@
+"""Reading back what was said: exact requests, and the earlier turns of a conversation."""
+
+from typing import Any
+
+from sqlalchemy import Connection, exists, select
+
+from tenuto.journal.db.tables import nodes as nodes_table
+from tenuto.journal.db.tables import runs
+from tenuto.journal.runs import blobs, nodes
+from tenuto.nodes import Blob, Node, Tree, kinds
+
+
+def link(before: Blob | None, messages: list[Blob]) -> Blob:
+    """A request's messages, as those of an earlier request plus some more."""
+    return Blob.of({"before": before and before.hash, "messages": [m.hash for m in messages]})
+
+
+def request_of(conn: Connection, call: Node) -> dict[str, Any]:
+    """What a model call sent, as the JSON form of a `Request`."""
+    hashes: list[str] = []
+    current = call.given
+    while current:
+        hashes[:0] = current["messages"]
+        before = current["before"]
+        current = before and blobs.fetch(conn, [before])[before].value
+    refs = call.refs or {}
+    found = blobs.fetch(conn, {*hashes, *refs.values()})
+    return {
+        "messages": [found[hash_].value for hash_ in hashes],
+        **{name: found[hash_].value for name, hash_ in refs.items()},
+        **(call.detail.to_json() or {}),
+    }
+
+
+def turns_of(
+    conn: Connection, conversation: str, before: int | None = None, most: int | None = None
+) -> list[tuple[Blob, Tree]]:
+    """The prompt and nodes of each turn that got as far as a model, oldest first."""
+    # A failed turn that did nothing is left out, since its prompt may be what cannot be sent.
+    call = nodes_table.alias("call")
+    acted = exists().where(call.c.run_id == runs.c.id, call.c.kind == kinds.TOOL_CALL)
+    is_kept = (runs.c.status != "failed") | acted
+    turns = select(runs.c.id).where(runs.c.conversation == conversation, is_kept)
+    if before is not None:
+        turns = turns.where(runs.c.turn < before)
+    turns = turns.order_by(runs.c.turn.desc()).limit(most)
+    grouped: dict[str, list[Node]] = {run_id: [] for run_id in reversed(conn.scalars(turns).all())}
+    # What sub-agents said among themselves is no part of the conversation.
+    own = nodes_table.c.run_id.in_(turns), nodes_table.c.path.not_like("%/%/%")
+    for node in nodes.load(conn, *own):
+        if node.run_id in grouped:
+            grouped[node.run_id].append(node)
+    prompted = [
+        (root.refs["prompt"], tree)
+        for tree in map(Tree, grouped.values())
+        if (root := tree.get("")) and root.refs
+    ]
+    prompts = blobs.fetch(conn, {hash_ for hash_, _ in prompted})
+    return [(prompts[hash_], tree) for hash_, tree in prompted]

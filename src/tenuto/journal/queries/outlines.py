@@ -1,0 +1,97 @@
+"""One run in pieces, so that a page reads only what it shows of a large one."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from sqlalchemy import Connection, func, select
+
+from tenuto.errors import RunNotFound
+from tenuto.journal.db.tables import blobs as blobs_table
+from tenuto.journal.db.tables import nodes as table
+from tenuto.journal.ledger import accounts
+from tenuto.journal.ledger.accounts import Account
+from tenuto.journal.runs import blobs, nodes, owners, records
+from tenuto.journal.runs.nodes import IS_OPEN_WAIT
+from tenuto.journal.runs.records import RunRecord
+from tenuto.nodes import Blob, Node
+
+_LINE = select(
+    *table.c["path", "attempt", "position", "kind"],
+    func.coalesce(table.c.model, table.c.name),
+    *table.c["status", "started_at", "ended_at", "output"],
+    *table.c["cost", "calls", "input_tokens", "output_tokens", "cached_tokens"],
+)
+_ERROR_RESULT = '"is_error":true,"kind":"tool_result"}'
+_GLIMPSE_CHARACTERS = 200
+
+
+@dataclass(frozen=True)
+class Overview:
+    record: RunRecord
+    account: Account | None
+    is_owned: bool
+    """A live process is walking it."""
+    lines: Sequence[Any]
+    """A row for each attempt at each node, with no text."""
+    waits: list[Node]
+    """The first few that are open."""
+
+
+class Place(NamedTuple):
+    """A point in a request: `skip` messages from the end of one link of its history."""
+
+    link: str
+    skip: int
+
+
+def overview(conn: Connection, run_id: str, most_waits: int) -> Overview:
+    record = records.get(conn, run_id)
+    if record.parent_id:
+        raise RunNotFound(f"{run_id!r} is a branch of the run {record.root_id!r}.")
+    mine = table.c.run_id == run_id
+    waits = nodes.SELECT.where(mine, IS_OPEN_WAIT).order_by(table.c.path).limit(most_waits)
+    return Overview(
+        record,
+        accounts.find(conn, accounts.run_key(run_id)),
+        owners.holds_lease(conn, record.owner),
+        [tuple(row) for row in conn.execute(_LINE.where(mine))],  # Less for the collector to scan.
+        [] if record.is_finished else nodes.read(conn, waits, content=False),
+    )
+
+
+def attempts(conn: Connection, run_id: str, paths: Collection[str]) -> list[Node]:
+    """Every attempt at these paths, earliest first, with inputs and outputs."""
+    query = nodes.SELECT.where(table.c.run_id == run_id, table.c.path.in_(paths))
+    return nodes.read(conn, query.order_by(table.c.attempt), content=True)
+
+
+def glimpses(conn: Connection, hashes: Collection[str]) -> dict[str, tuple[str, bool]]:
+    """The start of each value's JSON, and whether it is a tool's error."""
+    text = blobs_table.c.text
+    query = select(
+        blobs_table.c.hash,
+        func.substr(text, 1, _GLIMPSE_CHARACTERS),
+        text.endswith(_ERROR_RESULT, autoescape=True),
+    )
+    rows = conn.execute(query.where(blobs_table.c.hash.in_(hashes)))
+    return {hash_: (opening, is_error) for hash_, opening, is_error in rows}
+
+
+def messages_before(conn: Connection, end: Place, most: int) -> tuple[list[Blob], Place | None]:
+    """The last messages up to this place, in order, and the place before them if there is one."""
+    newest_first: list[str] = []
+    place: Place | None = end
+    while place and len(newest_first) < most:
+        stored = blobs.fetch(conn, [place.link]).get(place.link)
+        link = stored and stored.value
+        if not (isinstance(link, dict) and link.keys() == {"before", "messages"}):
+            raise RunNotFound("There are no such messages.")
+        taken = link["messages"][::-1][place.skip : place.skip + most - len(newest_first)]
+        newest_first += taken
+        if (skip := place.skip + len(taken)) < len(link["messages"]):
+            place = Place(place.link, skip)
+        else:
+            place = Place(link["before"], 0) if link["before"] else None
+    found = blobs.fetch(conn, newest_first)
+    return [found[hash_] for hash_ in reversed(newest_first) if hash_ in found], place

@@ -1,0 +1,161 @@
+"""The two transactions around each request to a model, and the calls that never get a second."""
+
+import time
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+
+from sqlalchemy import Connection, bindparam, func, insert, select, update
+
+from tenuto.events import CostBooked, Event, Retracted
+from tenuto.journal.db.dialects import lock_name
+from tenuto.journal.db.prepared import Prepared
+from tenuto.journal.db.tables import nodes as table
+from tenuto.journal.db.tables import runs as runs_table
+from tenuto.journal.ledger import holds, spending
+from tenuto.journal.ledger.holds import Crowded, Refused
+from tenuto.journal.runs import feed, nodes, owners, progress, records
+from tenuto.journal.runs.nodes import is_node
+from tenuto.journal.runs.progress import Batch, Superseded
+from tenuto.journal.runs.records import RunRecord
+from tenuto.nodes import Blob, Node
+from tenuto.nodes.node import USAGE_COLUMNS
+from tenuto.pricing.money import to_usd
+
+_IS_OPEN = table.c.open_hold.is_not(None)
+_this = (
+    table.c.run_id == bindparam("this_run"),
+    table.c.path == bindparam("this_path"),
+    table.c.attempt == bindparam("this_attempt"),
+)
+_BILL = ["cost", "estimated", *USAGE_COLUMNS]
+_OUTCOME = ["status", "output", "error", "ended_at", "open_hold", *_BILL]
+_STATUS = Prepared(lambda _: select(table.c.status).where(*_this))
+_OPEN = Prepared(lambda _: insert(table))
+_CLOSE = Prepared(lambda _: update(table).where(*_this, _IS_OPEN), _OUTCOME)
+
+
+@dataclass(frozen=True)
+class RateLimit:
+    """A model's limits across every process."""
+
+    max_concurrent: int | None = None
+    per_minute: int | None = None
+
+
+def open_call(
+    conn: Connection, batch: Batch, call: Node, pace: RateLimit, content: Collection[Blob] = ()
+) -> Refused | Crowded | None:
+    """Hold the call's price and save its start. It may be sent only if this returns None.
+
+    `content` is saved only with the call, since pruning takes blobs that no row refers to.
+    """
+    progress.check_owner(conn, batch.run, starting=True)
+    obstacle = None
+    if not _STATUS.rows(conn, _identity(call)):
+        keys = call.accounts or ()
+        obstacle = _throttle(conn, call, pace) or holds.take(conn, keys, call.hold, call.started_at)
+        if obstacle is None:
+            _OPEN.each(conn, [call.row()])
+            batch = replace(batch, blobs=list({*batch.blobs, *content}))
+    progress.apply(conn, batch)
+    return obstacle
+
+
+def close_call(conn: Connection, batch: Batch, call: Node) -> list[Event] | None:
+    """Save the outcome and settle its hold. Returns None if the run is no longer the caller's."""
+    try:
+        progress.check_owner(conn, batch.run)
+    except Superseded:
+        row = call.row()
+        _correct(conn, batch.run, call, {name: row[name] for name in _BILL})
+        return None
+    return _close(conn, batch, call)
+
+
+def close_and_start(conn: Connection, batch: Batch, call: Node) -> None:
+    """`close_call`, and the start of the tools that its reply asks for."""
+    progress.check_owner(conn, batch.run, starting=True)
+    _close(conn, batch, call)
+
+
+def _close(conn: Connection, batch: Batch, call: Node) -> list[Event]:
+    row = call.row()
+    outcome = {name: row[name] for name in _OUTCOME}
+    events: list[Event] = []
+    if _CLOSE.changes(conn, {**_identity(call), **outcome}):
+        events += _settle(conn, batch.run, call)
+    elif not _correct(conn, batch.run, call, outcome) and call.output:
+        conn.execute(update(table).where(is_node(call)).values(outcome))
+    progress.apply(conn, batch, *events)
+    return events
+
+
+def book_open_holds(conn: Connection, run: RunRecord) -> None:
+    """Nobody knows what became of these calls, so each costs its whole hold."""
+    lost = nodes.load(conn, _IS_OPEN, table.c.part_id == run.id, content=False)
+    for call in lost:
+        call.cost, call.estimated = call.hold, True
+        outcome = {"status": "lost", "cost": call.hold, "estimated": True, "open_hold": None}
+        conn.execute(update(table).where(is_node(call)).values(**outcome, ended_at=time.time()))
+        feed.record(conn, run, [Retracted(path=call.path), *_settle(conn, run, call)])
+
+
+def book_abandoned_holds(conn: Connection) -> None:
+    """Free the money that one dead process's run still holds."""
+    abandoned = select(runs_table.c.id, runs_table.c.root_id).where(
+        runs_table.c.id.in_(select(table.c.part_id).where(_IS_OPEN)),
+        ~owners.is_alive(runs_table.c.owner),
+    )
+    if found := conn.execute(abandoned.limit(1)).first():
+        run = records.lock(conn, *found)
+        if not owners.holds_lease(conn, run.owner):
+            book_open_holds(conn, run)
+
+
+def _identity(call: Node) -> dict[str, object]:
+    return {"this_run": call.run_id, "this_path": call.path, "this_attempt": call.attempt}
+
+
+def _settle(conn: Connection, run: RunRecord, call: Node) -> list[Event]:
+    keys = call.accounts or ()
+    crossed = holds.settle(
+        conn, keys, call.hold, call.cost, estimated=call.estimated, began=call.started_at
+    )
+    if not call.usage.calls:
+        holds.uncount(conn, keys, call.started_at)
+    spending.add(conn, run, call)
+    booked = CostBooked(
+        path=call.path,
+        model=call.model or "",
+        usd=to_usd(call.cost),
+        usage=call.usage,
+        estimated=call.estimated,
+    )
+    return [booked, *crossed]
+
+
+def _correct(conn: Connection, run: RunRecord, call: Node, outcome: dict[str, object]) -> bool:
+    """A process that stalled has learnt the real price of a call that was booked as lost."""
+    if call.estimated:
+        return False
+    guessed = update(table).where(is_node(call), table.c.status == "lost", table.c.estimated)
+    if not conn.execute(guessed.values(outcome)).rowcount:
+        return False
+    holds.correct(conn, call.accounts or (), call.hold, call.cost, call.started_at)
+    spending.add(conn, run, call, replaces_estimate=True)
+    return True
+
+
+def _throttle(conn: Connection, call: Node, pace: RateLimit) -> Crowded | None:
+    if pace == RateLimit():
+        return None
+    lock_name(conn, f"model:{call.model}")
+    # Another machine's clock may be a little ahead. A call from further on had a wrong one.
+    now = time.time()
+    recent = (table.c.started_at > now - 60) & (table.c.started_at < now + 60)
+    for limit, counted in (pace.max_concurrent, _IS_OPEN), (pace.per_minute, recent):
+        if limit is not None:
+            count = select(func.count()).where(counted, table.c.model == call.model)
+            if conn.execute(count).scalar_one() >= limit:
+                return Crowded()
+    return None

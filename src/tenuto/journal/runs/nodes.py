@@ -1,0 +1,59 @@
+"""Saving and loading nodes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from sqlalchemy import ColumnElement, Connection, Select, and_, func, literal_column, or_, select
+
+from tenuto.journal.db.dialects import upsert
+from tenuto.journal.db.prepared import Prepared
+from tenuto.journal.db.tables import nodes
+from tenuto.journal.runs import blobs
+from tenuto.nodes import Detail, Node
+from tenuto.nodes.node import COLUMNS, USAGE_COLUMNS
+from tenuto.usage import Usage
+
+_KEY = ["run_id", "path", "attempt"]
+SELECT = select(*(nodes.c[name] for name in COLUMNS))
+
+# A literal, because a bound value keeps SQLite from using the partial index.
+IS_OPEN_WAIT = nodes.c.status == literal_column("'waiting'")
+
+
+def is_node(node: Node) -> ColumnElement[bool]:
+    return and_(*(nodes.c[name] == getattr(node, name) for name in _KEY))
+
+
+def is_within(path: str) -> ColumnElement[bool]:
+    return or_(nodes.c.path == path, func.substr(nodes.c.path, 1, len(path) + 1) == f"{path}/")
+
+
+@Prepared
+def _save(dialect: str) -> Any:
+    insert = upsert(dialect, nodes)
+    changes = {name: insert.excluded[name] for name in nodes.c.keys() if name not in _KEY}  # noqa: SIM118
+    unfinished = nodes.c.status != literal_column("'completed'")
+    return insert.on_conflict_do_update(index_elements=_KEY, set_=changes, where=unfinished)
+
+
+def save(conn: Connection, rows: Sequence[Mapping[str, Any]]) -> None:
+    _save.each(conn, rows)
+
+
+def load(conn: Connection, *conditions: ColumnElement[bool], content: bool = True) -> list[Node]:
+    """Without `content`, inputs and outputs are left out."""
+    return read(conn, SELECT.where(*conditions), content=content)
+
+
+def read(conn: Connection, query: Select[Any], *, content: bool) -> list[Node]:
+    rows = conn.execute(query).all()
+    hashes = {hash_ for row in rows for hash_ in (row.input, row.output) if hash_ and content}
+    found = blobs.fetch(conn, hashes)
+    plain = len(COLUMNS) - len(USAGE_COLUMNS)
+    loaded = []
+    for row in rows:
+        node = Node(*row[:plain], Usage(*row[plain:]))  # type: ignore[call-arg]
+        node.detail = Detail(row.detail)
+        node.input, node.output = found.get(row.input), found.get(row.output)
+        loaded.append(node)
+    return loaded

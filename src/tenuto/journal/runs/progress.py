@@ -1,0 +1,66 @@
+"""The writes of a walk. Each checks, in its own transaction, that the walk still owns the run."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from sqlalchemy import Connection, bindparam, select
+
+from tenuto.events import Event
+from tenuto.journal.db.prepared import Prepared
+from tenuto.journal.db.tables import runs
+from tenuto.journal.runs import blobs, feed, nodes
+from tenuto.journal.runs.records import RunRecord
+from tenuto.nodes import Blob
+
+
+class Superseded(Exception):
+    """Another process has taken the run over."""
+
+
+class Cancelled(Exception):
+    """The run was cancelled, so nothing new may start."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    """What a walk has done since its last write. `run` is as the walk claimed it."""
+
+    run: RunRecord
+    rows: Sequence[dict[str, Any]] = ()
+    blobs: Sequence[Blob] = ()
+    events: Sequence[Event] = ()
+
+
+_standing = select(runs.c.epoch, runs.c.status).where(runs.c.id == bindparam("id"))
+_STANDING = Prepared(lambda _: _standing)
+_LOCK = Prepared(lambda _: _standing.with_for_update())
+
+
+def check_owner(conn: Connection, run: RunRecord, *, starting: bool = False) -> None:
+    found = _LOCK.rows(conn, {"id": run.root_id})
+    if run.parent_id:
+        found = _STANDING.rows(conn, {"id": run.id})
+    epoch, status = found[0] if found else (None, None)
+    if epoch != run.epoch:
+        raise Superseded
+    if starting and status == "cancelled":
+        raise Cancelled
+
+
+def apply(conn: Connection, batch: Batch, *events: Event) -> None:
+    nodes.save(conn, batch.rows)
+    blobs.store(conn, batch.blobs)
+    feed.record(conn, batch.run, [*batch.events, *events])
+
+
+def save(conn: Connection, batch: Batch) -> None:
+    """Save results. A cancelled run still keeps what it has paid for."""
+    check_owner(conn, batch.run)
+    apply(conn, batch)
+
+
+def start(conn: Connection, batch: Batch) -> None:
+    """Save that something is about to happen."""
+    check_owner(conn, batch.run, starting=True)
+    apply(conn, batch)

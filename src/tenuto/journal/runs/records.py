@@ -1,0 +1,173 @@
+"""The row that says where a run stands and who owns it."""
+
+import time
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from typing import Any, TypedDict
+
+from sqlalchemy import ColumnElement, Connection, Row, bindparam, or_, select, tuple_, update
+
+from tenuto.errors import RunNotFound
+from tenuto.events import RunStatus
+from tenuto.journal.db.tables import nodes as nodes_table
+from tenuto.journal.db.tables import runs
+from tenuto.journal.runs import nodes
+from tenuto.nodes import Failure, Kind, Tree, paths
+
+UNFINISHED = ("queued", "running", "waiting")
+
+
+class Options(TypedDict, total=False):
+    """How a run began."""
+
+    accounts: list[str]
+    """The budgets above its first node."""
+    depth: int
+    is_muted: bool
+    model: str
+    needs_deps: bool
+    needs_model: bool
+    """It was given a `Model` object, which like deps is not stored."""
+    caller: dict[str, str]
+    """Digests of the fields in its deps that say who began it."""
+    tools: dict[str, str]
+    """Digests of the tools that `tools=` functions gave its caller, and would not give anyone."""
+    definition: list[str]
+    """For a message, its agent's token and digest, since another sender's may share its name."""
+    sender_left: bool
+    """Its sender was told that it waits in line, or stopped waiting."""
+    detached_from: str
+    """The run inside which it was begun."""
+    identity: dict[str, str]
+    asked_by: list[str]
+    """For a run that no node records: the walk and the call that last asked for it."""
+    has_hooks: bool
+    has_feed: bool
+    trace: str
+    """The span that was current, as a W3C traceparent."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunRecord:
+    id: str
+    root_id: str
+    parent_id: str | None = None
+    path: str = ""
+    name: str
+    kind: Kind
+    status: RunStatus = "queued"
+    input: str
+    options: Options
+    metadata: dict[str, Any] = field(default_factory=dict)
+    error: Failure | None = None
+    queue: str | None = None
+    """Set if it continues on workers."""
+    key: str | None = None
+    group_name: str | None = None
+    after_group: str | None = None
+    conversation: str | None = None
+    turn: int | None = None
+    blocked: bool = False
+    """Behind a group, or an earlier message of its conversation."""
+    parked: bool = False
+    """Running only in its queued branches. It stays set until the run is next claimed."""
+    owner: str | None = None
+    ticket: str | None = None
+    """Lets a claim that is repeated after a lost connection recognise itself."""
+    epoch: int = 0
+    wakeups: int = 0
+    wake_at: float | None = None
+    """When a worker should queue it, because nothing else has."""
+    crashes: int = 0
+    done_at_crash: int = 0
+    feed_length: int = 0
+    created_at: float = field(default_factory=time.time)
+    ended_at: float | None = None
+
+    @property
+    def is_finished(self) -> bool:
+        return self.status not in UNFINISHED
+
+    @property
+    def has_work(self) -> bool:
+        """Whether a walk would get somewhere."""
+        is_ready = self.status == "queued" or (self.status == "running" and not self.parked)
+        return is_ready and not self.blocked
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    record: RunRecord
+    tree: Tree
+    parts: dict[str, RunRecord] = field(default_factory=dict)
+    """Its queued branches, by path."""
+
+
+_GET = select(runs).where(runs.c.id == bindparam("id"))
+_LOCK = _GET.with_for_update()
+_UPDATE = update(runs).where(runs.c.id == bindparam("run_id"))
+
+
+def record_of(row: Row[Any]) -> RunRecord:
+    return RunRecord(**row._asdict())
+
+
+def find(conn: Connection, run_id: str) -> RunRecord | None:
+    row = conn.execute(_GET, {"id": run_id}).first()
+    return record_of(row) if row else None
+
+
+def get(conn: Connection, run_id: str) -> RunRecord:
+    if (record := find(conn, run_id)) is None:
+        raise RunNotFound(f"There is no run with the id {run_id!r}.")
+    return record
+
+
+def where(
+    conn: Connection, *conditions: ColumnElement[bool], limit: int | None = None
+) -> list[RunRecord]:
+    query = select(runs).where(*conditions).order_by(runs.c.turn, runs.c.created_at).limit(limit)
+    return [record_of(row) for row in conn.execute(query)]
+
+
+def lock(conn: Connection, run_id: str, root_id: str | None = None) -> RunRecord:
+    """Lock the root's row, which guards the run's whole tree, and read `run_id`."""
+    root = conn.execute(_LOCK, {"id": root_id or run_id}).first()
+    return record_of(root) if root and root.id == run_id else get(conn, run_id)
+
+
+def change(conn: Connection, record: RunRecord, **values: Any) -> RunRecord:
+    conn.execute(_UPDATE, {"run_id": record.id, **values})
+    return replace(record, **values)
+
+
+def parts_of(conn: Connection, record: RunRecord) -> list[RunRecord]:
+    return where(conn, runs.c.root_id == record.root_id, runs.c.parent_id.is_not(None))
+
+
+def branches_of(conn: Connection, record: RunRecord) -> list[RunRecord]:
+    """Only the parts directly below it."""
+    return where(conn, runs.c.root_id == record.root_id, runs.c.parent_id == record.id)
+
+
+def has_busy_branch(conn: Connection, record: RunRecord) -> bool:
+    mine = runs.c.root_id == record.root_id, runs.c.parent_id == record.id
+    return bool(where(conn, *mine, runs.c.status.in_(("queued", "running")), limit=1))
+
+
+def is_one_of(definitions: Collection[tuple[str, str]]) -> ColumnElement[bool]:
+    """By kind and name."""
+    return tuple_(runs.c.kind, runs.c.name).in_(definitions)
+
+
+def snapshot(conn: Connection, run_id: str, *, content: bool = True) -> Snapshot:
+    record = get(conn, run_id)
+    conditions = [nodes_table.c.run_id == record.root_id]
+    if record.parent_id:  # A branch has no use for its siblings, which may be many.
+        step = paths.parent_of(record.path)
+        wanted = ~nodes.is_within(step), nodes_table.c.path == step, nodes.is_within(record.path)
+        items = nodes_table.c.path == paths.join(step, "items:1")  # A map's saved list.
+        conditions.append(or_(*wanted, items))
+    tree = Tree(nodes.load(conn, *conditions, content=content))
+    parts = (branches_of if record.parent_id else parts_of)(conn, record)
+    return Snapshot(record, tree, {part.path: part for part in parts})

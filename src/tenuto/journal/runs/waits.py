@@ -1,0 +1,180 @@
+"""Opening, answering and expiring waits. The root's lock decides every race between them."""
+
+import json
+import time
+from collections.abc import Callable
+from typing import Any, TypedDict
+
+from sqlalchemy import Connection, func, insert, select, update
+
+from tenuto.errors import AnswerRefused
+from tenuto.events import WaitOpened
+from tenuto.journal.db.tables import mail
+from tenuto.journal.db.tables import nodes as table
+from tenuto.journal.runs import blobs, feed, nodes, progress, records, wakeups
+from tenuto.journal.runs.nodes import IS_OPEN_WAIT, is_node
+from tenuto.journal.runs.progress import Batch
+from tenuto.journal.runs.records import RunRecord
+from tenuto.nodes import Blob, Node
+from tenuto.values import Saved
+
+
+class Answer(TypedDict, total=False):
+    """A wait's output."""
+
+    value: Any
+    exact: str
+    """As in `Blob`, where the value has an exact form."""
+    by: str | None
+    timed_out: bool
+    ticket: str
+
+
+def answer_with(value: Blob, by: str | None) -> Answer:
+    answer = Answer(value=value.value, by=by)
+    return answer | {"exact": value.exact} if value.exact else answer
+
+
+def value_of(wait: Node) -> Saved:
+    """What an answered wait was given."""
+    answer = wait.result
+    return Saved(answer["value"], json.loads(answer.get("exact", "null")))
+
+
+def open_wait(conn: Connection, batch: Batch, wait: Node, opened: WaitOpened) -> Node:
+    """Save a wait, and return it as it then stands: an event may be there already."""
+    progress.start(conn, batch)
+    nodes.save(conn, [wait.row()])
+    if opened.kind == "event":
+        _deliver_mail(conn, batch.run, [wait], wake=False)
+    wait = current(conn, wait)
+    if wait.status == "waiting":
+        feed.record(conn, batch.run, [opened])
+    return wait
+
+
+def current(conn: Connection, wait: Node) -> Node:
+    return nodes.load(conn, is_node(wait))[0]
+
+
+def recheck(conn: Connection, batch: Batch, wait: Node) -> Node:
+    """For a walk that sits through a short wait."""
+    progress.start(conn, batch)
+    for due in _due(conn, batch.run.root_id):
+        if due.path == wait.path:
+            _close(conn, due, {"timed_out": True}, wake=False)
+    return current(conn, wait)
+
+
+def answer(conn: Connection, wait: Node, answer: Answer) -> str | None:
+    """Save an answer, or return why it comes too late."""
+    run = records.lock(conn, wait.run_id)
+    expire(conn, run)
+    wait = current(conn, wait)
+    if wait.status == "waiting" and not run.is_finished:
+        _close(conn, wait, answer)
+        return None
+    if wait.output and wait.result.get("ticket") == answer["ticket"]:
+        return None
+    return why_closed(run, wait)
+
+
+def why_closed(run: RunRecord, wait: Node) -> str:
+    if wait.output is None:
+        if run.status == "failed":
+            return f"Run {run.id} has failed. Retry it before you answer."
+        return f"Run {run.id} is {run.status} and no longer waits for {wait.name!r}."
+    if wait.result.get("timed_out"):
+        return f"The wait {wait.name!r} timed out before this answer came."
+    by = wait.result.get("by")
+    return f"The wait {wait.name!r} has already been answered{f' by {by}' if by else ''}."
+
+
+def send(
+    conn: Connection,
+    run_id: str,
+    event_id: str,
+    name: str,
+    payload: Blob,
+    by: str | None,
+    check: Callable[[Node], None],
+) -> None:
+    """Keep an event until a wait takes it. `check` refuses it on behalf of one that is open."""
+    run = records.lock(conn, run_id)
+    kept = list(conn.scalars(select(mail.c.id).where(mail.c.run_id == run_id)))
+    if event_id in kept:
+        return
+    if run.status in ("completed", "cancelled"):
+        raise AnswerRefused(f"Run {run_id} is {run.status}, and takes no more events.")
+    expire(conn, run)
+    waiting = [wait for wait in _open(conn, run_id) if _awaits(wait, name)]
+    if waiting:
+        check(waiting[0])
+    row = {"run_id": run_id, "id": event_id, "name": name, "payload": payload.text, "sender": by}
+    row |= {"exact": payload.exact}
+    conn.execute(insert(mail), {**row, "position": len(kept), "delivered": False})
+    _deliver_mail(conn, run, waiting, wake=True)
+
+
+def expire(conn: Connection, run: RunRecord) -> bool:
+    """Time out every wait of the tree whose deadline has passed."""
+    due = [] if run.is_finished else _due(conn, run.root_id)
+    for wait in due:
+        _close(conn, wait, {"timed_out": True})
+    return bool(due)
+
+
+def touch(conn: Connection, run_id: str) -> None:
+    expire(conn, records.lock(conn, run_id))
+
+
+def next_deadline(conn: Connection, run: RunRecord) -> float | None:
+    mine = table.c.run_id == run.root_id, table.c.part_id == run.id, IS_OPEN_WAIT
+    deadline: float | None = conn.scalar(select(func.min(table.c.deadline)).where(*mine))
+    return deadline
+
+
+def only_sleeps(conn: Connection, run_id: str) -> bool:
+    """Whether time alone will move the run on."""
+    return {wait.detail.kind for wait in _open(conn, run_id)} <= {"sleep"}
+
+
+def withdraw_all(conn: Connection, run: RunRecord) -> None:
+    open_waits = update(table).where(table.c.run_id == run.root_id, IS_OPEN_WAIT)
+    conn.execute(open_waits.values(status="withdrawn", ended_at=time.time()))
+
+
+def _open(conn: Connection, run_id: str) -> list[Node]:
+    found = nodes.load(conn, table.c.run_id == run_id, IS_OPEN_WAIT, content=False)
+    return sorted(found, key=lambda wait: (wait.started_at, wait.path))
+
+
+def _due(conn: Connection, run_id: str) -> list[Node]:
+    now = time.time()
+    return [wait for wait in _open(conn, run_id) if wait.deadline and wait.deadline <= now]
+
+
+def _awaits(wait: Node, event: str) -> bool:
+    return bool(wait.detail.kind == "event" and wait.detail.event == event)
+
+
+def _close(conn: Connection, wait: Node, answer: Answer, *, wake: bool = True) -> None:
+    output = Blob.of(answer, "The answer")
+    ended_at = wait.deadline if answer.get("timed_out") else time.time()
+    closed = {"status": "completed", "output": output.hash, "ended_at": ended_at}
+    conn.execute(update(table).where(is_node(wait)).values(closed))
+    blobs.store(conn, [output])
+    if wake:
+        wakeups.wake(conn, records.get(conn, wait.part_id))
+
+
+def _deliver_mail(conn: Connection, run: RunRecord, waiting: list[Node], *, wake: bool) -> None:
+    run_id = run.root_id
+    unread = select(mail).where(mail.c.run_id == run_id, ~mail.c.delivered)
+    for letter in conn.execute(unread.order_by(mail.c.position)).all():
+        if wait := next((wait for wait in waiting if _awaits(wait, letter.name)), None):
+            waiting.remove(wait)
+            value = Blob("", letter.payload, letter.exact)
+            _close(conn, wait, answer_with(value, letter.sender), wake=wake)
+            this = mail.c.run_id == run_id, mail.c.id == letter.id
+            conn.execute(update(mail).where(*this).values(delivered=True))

@@ -1,0 +1,9 @@
+"""What a run is made of: nodes, their kinds and details, and the paths that they are found by."""
+
+from tenuto.nodes.blobs import Blob, digest
+from tenuto.nodes.details import Detail
+from tenuto.nodes.kinds import Kind
+from tenuto.nodes.node import Failure, Node
+from tenuto.nodes.tree import Tree
+
+__all__ = ["Blob", "Detail", "Failure", "Kind", "Node", "Tree", "digest"]

@@ -1,0 +1,128 @@
+"""What each kind of node records beyond its input and output, in one JSON column."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, dataclass_transform
+
+from tenuto.events import WaitKind
+
+
+@dataclass_transform(kw_only_default=True)
+class _Fields:
+    """Like a dataclass, except that `vars()` has only the fields that were set: what is stored.
+
+    Replace a field's value to change it. A row that is being written shares the old one.
+    """
+
+    def __init__(self, **values: Any) -> None:
+        vars(self).update(values)
+
+
+class CommonDetail(_Fields):
+    label: str | None = None
+    """A workflow step's `label=`."""
+    steps: int = 0
+    """How many steps a workflow has."""
+    citations: Sequence[dict[str, Any]] = ()
+    """What the user's code has passed to `ctx.cite`."""
+    trace: str | None = None
+    """Its OpenTelemetry span, as a W3C traceparent."""
+
+
+class AgentDetail(_Fields):
+    limit: Literal["max_steps", "max_tokens"] | None = None
+    """The limit that cut its answer short."""
+    tools: Sequence[str] | None = None
+    """The names that its `tools=` function listed when it began."""
+    offered: Sequence[str] | None = None
+    """On a turn: the tools that middleware left in the request."""
+    withheld: bool = False
+    """On an agent or a tool call: middleware changed the result, so what led to it is hidden."""
+
+
+class ModelCallDetail(_Fields):
+    allow_tools: bool = True
+    max_tokens: int | None = None
+    timeout: float | None = None
+    cache: bool = False
+    """With the three before it, the settings of a chat's `Request`."""
+    embeds: Literal["query", "document"] | None = None
+    texts: int = 0
+    """How many texts an embedder was sent."""
+
+
+class ToolDetail(_Fields):
+    edited: dict[str, Any] | None = None
+    """The arguments that an approver put in the place of the caller's."""
+    crashes: int = 0
+    """How many attempts may have had their side effect, and left no result."""
+    unsaved: str | None = None
+    """Why the result of a tool that ran could not be saved."""
+
+
+class WaitDetail(_Fields):
+    kind: WaitKind
+    reason: str
+    schema: dict[str, Any] | None = None
+    """The JSON Schema of an answer."""
+    arguments: Any = None
+    """Those of the tool call in question."""
+    event: str | None = None
+    typed: bool = False
+    """A supplied result must be of the tool's return type."""
+    names_members: bool = False
+    """A union among the arguments says which member it is, as those saved by 0.1.0 do not."""
+    refusal: str | None = None
+    """Why the previous answer was turned down."""
+    id: str | None = None
+    """That of the wait which this one reopens."""
+
+
+class NestedCallDetail(_Fields):
+    """On a call made from plain Python."""
+
+    identity: dict[str, str] | None = None
+    """The digests by which a replay recognises it."""
+    order: int = 0
+    """Its place among the run's nested calls, by when they finished."""
+    pause: float = 0
+    """For how many seconds the calling code had been quiet before it."""
+    run: str | None = None
+    """The id of the detached run that it began."""
+
+
+class ReplayDetail(_Fields):
+    """On a node whose code makes nested calls, each of which is given by its segment."""
+
+    source: str | None = None
+    """A digest of the module that the code is in."""
+    changing: Sequence[str] = ()
+    """The fields of the calls' deps that their tools have changed."""
+    turns: Mapping[str, float] = {}
+    """In the place of `order`, for results that reached the code later than they finished."""
+    timeouts: Mapping[str, Sequence[Any]] = {}
+    """The calls that the code stopped waiting for."""
+    outdated: Sequence[str] = ()
+    """Calls made in view of a failure that has since been retried. They need not come again."""
+    dropped: Sequence[str] = ()
+    """Outdated calls that did not come again."""
+
+
+class Detail(
+    CommonDetail,
+    AgentDetail,
+    ModelCallDetail,
+    ToolDetail,
+    WaitDetail,
+    NestedCallDetail,
+    ReplayDetail,
+):
+    """All that is recorded on one node."""
+
+    def __init__(self, stored: Mapping[str, Any] | None = None) -> None:
+        vars(self).update(stored or ())
+
+    def update(self, fields: _Fields) -> None:
+        vars(self).update(vars(fields))
+
+    def to_json(self) -> dict[str, Any] | None:
+        return dict(vars(self)) or None

@@ -1,0 +1,42 @@
+"""The kinds of node that the engine tells apart.
+
+A workflow's control step, such as a route or a map, names a kind of its own in its own file. The
+engine treats all of those alike.
+"""
+
+from typing import NewType
+
+Kind = NewType("Kind", str)
+
+AGENT = Kind("agent")
+WORKFLOW = Kind("workflow")
+FUNCTION = Kind("function")
+"""A step that is a plain function."""
+KNOWLEDGE = Kind("knowledge")
+"""An add to a knowledge base, or a search of one."""
+MODEL = Kind("model")
+"""One request to a model or an embedder."""
+TURN = Kind("turn")
+"""The middleware around the model calls of one of an agent's turns."""
+TOOL_CALL = Kind("tool_call")
+"""A model's call to a tool."""
+TOOL = Kind("tool")
+"""A tool that is a step, or that plain Python called."""
+WAIT = Kind("wait")
+DECISION = Kind("decision")
+"""A choice made by the user's code, saved so that a replay goes the same way."""
+PARALLEL = Kind("parallel")
+"""The control step whose branches' outputs count among those of its workflow."""
+
+DEFINITIONS = (AGENT, WORKFLOW)
+TOOLS = (TOOL, TOOL_CALL)
+INTERNAL = (MODEL, TURN, WAIT, DECISION)
+"""What a node does on its way, as against something that its definition names."""
+UNANNOUNCED = (DECISION, TOOL_CALL, TURN)
+"""Those that give no `StepStarted` or `StepFinished` event."""
+RUNS_USER_CODE = (AGENT, DECISION, FUNCTION, TURN, *TOOLS)
+"""Those inside which plain Python may call an agent, a workflow or a tool."""
+
+
+def is_control_step(kind: Kind) -> bool:
+    return kind not in (FUNCTION, KNOWLEDGE, *DEFINITIONS, *TOOLS, *INTERNAL)

@@ -1,0 +1,120 @@
+"""A node is one attempt at one step, agent, model call, tool call or wait."""
+
+import time
+from dataclasses import dataclass, field
+from operator import attrgetter
+from typing import Any, Literal, NotRequired, TypedDict
+
+from tenuto.nodes import kinds, paths
+from tenuto.nodes.blobs import Blob
+from tenuto.nodes.details import Detail
+from tenuto.nodes.kinds import Kind
+from tenuto.usage import Usage
+from tenuto.values import Saved
+
+NodeStatus = Literal[
+    "queued",  # A branch that a worker has yet to take.
+    "running",
+    "suspended",  # Unwound in good order, by a wait or a stop further down.
+    "waiting",  # A wait with no answer yet.
+    "withdrawn",  # A wait that nothing needs any more.
+    "completed",
+    "failed",
+    "lost",  # A model call whose process went away.
+]
+
+
+class Failure(TypedDict):
+    type: str
+    message: str
+    path: str
+    """Where it began."""
+    causes: NotRequired[list[str]]
+    """The children that `retry` must try afresh."""
+    account: NotRequired[str]
+    """The budget that refused."""
+    traceback: NotRequired[str]
+
+
+@dataclass(slots=True, eq=False)
+class Node:
+    run_id: str
+    path: str
+    attempt: int
+    part_id: str
+    """The id of the run, or of its queued branch, that executes it."""
+    position: int
+    """Its place among its siblings."""
+    kind: Kind
+    name: str
+    status: NodeStatus = "running"
+    acting: bool = False
+    """Inside code with side effects. Found set after a crash, the outcome is unknown."""
+    reopened: bool = False
+    """`retry` has asked for a further attempt."""
+    input: Blob | None = None
+    output: Blob | None = None
+    refs: dict[str, str] | None = None
+    """Hashes of further blobs that it uses."""
+    detail: Detail = field(default_factory=Detail)
+    error: Failure | None = None
+    started_at: float = field(default_factory=time.time)
+    ended_at: float | None = None
+    deadline: float | None = None
+    model: str | None = None
+    accounts: list[str] | None = None
+    """The keys of the budgets that a model call draws on."""
+    open_hold: int | None = None
+    """The nano-dollars held for a model call, for as long as it is in flight."""
+    hold: int = 0
+    cost: int = 0
+    estimated: bool = False
+    usage: Usage = field(default_factory=Usage)
+
+    @property
+    def segment(self) -> str:
+        return paths.segment_of(self.path)
+
+    @property
+    def is_turn(self) -> bool:
+        """Whether it is an agent's model call, or the middleware around some: one reply."""
+        return self.kind in (kinds.MODEL, kinds.TURN) and paths.label_of(self.path) == paths.TURN
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether a walk replays it rather than runs it."""
+        return self.status in ("completed", "failed") and not self.reopened
+
+    @property
+    def given(self) -> Any:
+        """Its input, as plain JSON data."""
+        return self.input.value if self.input else None
+
+    @property
+    def result(self) -> Any:
+        """Its output, as plain JSON data."""
+        return self.output.value if self.output else None
+
+    @property
+    def saved_input(self) -> Saved:
+        return self.input.saved if self.input else Saved(None)
+
+    @property
+    def saved_output(self) -> Saved:
+        return self.output.saved if self.output else Saved(None)
+
+    def row(self) -> dict[str, Any]:
+        row = dict(zip(COLUMNS, _read_row(self), strict=True))
+        row["input"] = self.input and self.input.hash
+        row["output"] = self.output and self.output.hash
+        row["detail"] = self.detail.to_json()
+        return row
+
+
+USAGE_COLUMNS = list(Usage.__dataclass_fields__)
+
+_PLAIN_COLUMNS = [name for name in Node.__dataclass_fields__ if name != "usage"]
+
+COLUMNS = [*_PLAIN_COLUMNS, *USAGE_COLUMNS]
+
+_read_row = attrgetter(*_PLAIN_COLUMNS, *(f"usage.{name}" for name in USAGE_COLUMNS))

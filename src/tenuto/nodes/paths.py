@@ -1,0 +1,87 @@
+"""Building and reading the paths by which nodes are found.
+
+A path is segments joined by slashes, and the root's is empty. A segment has one of three forms:
+
+    risk            a name: a workflow's step, a branch, or a sub-agent
+    turn:2          a label and a number, for what repeats
+    send_mail@1     a call made from plain Python, or `@name` if it was given a `step=`
+"""
+
+SEPARATOR = "/"
+_NUMBERED, _NESTED = ":", "@"
+
+TURN, TOOL = "turn", "tool"
+"""The labels of an agent's turns, and of the tool calls under each."""
+TOOL_CALL_DEPTH = 2
+"""How far below an agent its own tool calls are."""
+CHOICE = "decision:1"
+"""The segment under which a step saves which of its branches it took."""
+
+
+def join(parent: str, segment: str) -> str:
+    return f"{parent}/{segment}" if parent else segment
+
+
+def split(path: str) -> list[str]:
+    return path.split(SEPARATOR) if path else []
+
+
+def parent_of(path: str) -> str:
+    return path.rpartition(SEPARATOR)[0]
+
+
+def segment_of(path: str) -> str:
+    """The path's last segment."""
+    return path.rpartition(SEPARATOR)[2]
+
+
+def lineage(path: str) -> list[str]:
+    """The paths from the root's down to this one."""
+    segments = split(path)
+    return [SEPARATOR.join(segments[:length]) for length in range(len(segments) + 1)]
+
+
+def is_under(path: str, ancestor: str) -> bool:
+    """Whether `path` is `ancestor`, or lies below it."""
+    return not ancestor or path == ancestor or path.startswith(f"{ancestor}/")
+
+
+def numbered(label: str, number: int | str) -> str:
+    return f"{label}{_NUMBERED}{number}"
+
+
+def turn(agent: str, number: int) -> str:
+    """The path of a turn, counted from 1, of the agent at this path."""
+    return join(agent, numbered(TURN, number))
+
+
+def tool_call(turn: str, position: int) -> str:
+    """The path of a tool call, counted from 0, in the reply of the turn at this path."""
+    return join(turn, numbered(TOOL, position))
+
+
+def nested(name: str, key: int | str) -> str:
+    """The segment of a call from plain Python. One with a `step=` has that key, and no name."""
+    return f"{name}{_NESTED}{key}"
+
+
+def label_of(path: str) -> str | None:
+    """Of the last segment, if it is a numbered one."""
+    label, colon, _ = segment_of(path).partition(_NUMBERED)
+    return label if colon else None
+
+
+def number_of(path: str) -> int:
+    """Of the last segment, or 0 if it has none."""
+    number = segment_of(path).replace(_NESTED, _NUMBERED).partition(_NUMBERED)[2]
+    return int(number) if number.isdecimal() else 0
+
+
+def name_of(path: str) -> str:
+    """The last segment, without the key of a call from plain Python."""
+    return segment_of(path).partition(_NESTED)[0]
+
+
+def is_nested(path: str) -> bool:
+    """Whether the last segment is a call from plain Python."""
+    return _NESTED in segment_of(path)

@@ -1,0 +1,104 @@
+"""Caps on dollars and model calls."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from decimal import Decimal
+from typing import Literal
+
+from tenuto.checks import check_count, check_label
+from tenuto.errors import ConfigError
+from tenuto.pricing.money import Dollars, dollars
+
+Period = Literal["total", "day", "month"]
+
+
+@dataclass(frozen=True, init=False)
+class Budget:
+    """A cap. With a `name` it is stored, and shared by every run that names it."""
+
+    usd: Decimal | None
+    calls: int | None
+    name: str | None
+    per: Period
+
+    def __init__(
+        self,
+        usd: Dollars | None = None,
+        *,
+        calls: int | None = None,
+        name: str | None = None,
+        per: Period = "total",
+    ) -> None:
+        if usd is None and calls is None:
+            raise ConfigError("A Budget needs usd=, calls= or both.")
+        if per not in ("total", "day", "month"):
+            raise ConfigError(f"A budget's per= is 'total', 'day' or 'month', not {per!r}.")
+        if per != "total" and name is None:
+            raise ConfigError(f"A budget per {per} is shared between runs: give it a name=.")
+        vars(self).update(
+            usd=None if usd is None else dollars(usd, "A budget"),
+            calls=None if calls is None else check_count(calls, "A budget's calls", least=0),
+            name=None if name is None else check_label(name, "A budget's name"),
+            per=per,
+        )
+
+
+Budgets = Dollars | Budget | Sequence[Dollars | Budget] | None
+"""What `budget=` takes."""
+
+
+@dataclass(frozen=True)
+class Caps:
+    """One holder's own limits, and the shared budgets that it also draws on."""
+
+    usd: Decimal | None = None
+    calls: int | None = None
+    shared: tuple[Budget, ...] = ()
+
+    @classmethod
+    def of(cls, budgets: Budgets) -> "Caps":
+        if budgets is None:
+            return cls()
+        many = isinstance(budgets, Sequence) and not isinstance(budgets, str)
+        given: Iterable[Dollars | Budget] = budgets if many else [budgets]  # type: ignore[assignment, list-item]
+        every = [item if isinstance(item, Budget) else Budget(item) for item in given]
+        own = [budget for budget in every if budget.name is None]
+        shared = {budget for budget in every if budget.name is not None}
+        if len({budget.name for budget in shared}) < len(shared):
+            raise ConfigError("Two different budgets have the same name. Give each its own.")
+        return cls(
+            min((budget.usd for budget in own if budget.usd is not None), default=None),
+            min((budget.calls for budget in own if budget.calls is not None), default=None),
+            tuple(shared),
+        )
+
+    @property
+    def has_own(self) -> bool:
+        return self.usd is not None or self.calls is not None
+
+    def under(self, given: "Caps") -> "Caps":
+        """These caps, with the tighter figure where `given` also sets one."""
+        own = [Budget(c.usd, calls=c.calls) for c in (self, given) if c.has_own]
+        return Caps.of([*own, *self.shared, *given.shared])
+
+    def filled_from(self, other: "Caps") -> "Caps":
+        return Caps(
+            other.usd if self.usd is None else self.usd,
+            other.calls if self.calls is None else self.calls,
+            self.shared,
+        )
+
+
+DEFAULT_CAPS = Caps(usd=Decimal(5), calls=250)
+
+
+def period_around(moment: float, per: str) -> tuple[float, float | None]:
+    """The start and end of the UTC day or month that holds `moment`. A total never ends."""
+    day = datetime.fromtimestamp(moment, UTC).replace(hour=0, minute=0, second=0, microsecond=0)
+    if per == "day":
+        return day.timestamp(), (day + timedelta(days=1)).timestamp()
+    if per == "month":
+        first = day.replace(day=1)
+        return first.timestamp(), (first + timedelta(days=31)).replace(day=1).timestamp()
+    return 0, None

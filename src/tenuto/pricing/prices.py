@@ -1,0 +1,84 @@
+"""What tokens cost."""
+
+from dataclasses import dataclass
+from decimal import Decimal
+from math import ceil
+
+from tenuto.pricing.money import NANOS_PER_DOLLAR, Dollars, dollars
+from tenuto.usage import Usage
+
+_NANOS_PER_TOKEN = NANOS_PER_DOLLAR // 1_000_000  # At one dollar per million tokens.
+
+
+@dataclass(frozen=True, init=False)
+class Price:
+    """Dollars per million tokens. `cached` and `cache_write` are charged as `input` if unset."""
+
+    input: Decimal
+    output: Decimal
+    cached: Decimal | None
+    cache_write: Decimal | None
+
+    def __init__(
+        self,
+        *,
+        input: Dollars,
+        output: Dollars,
+        cached: Dollars | None = None,
+        cache_write: Dollars | None = None,
+    ) -> None:
+        for name, rate in ("input", input), ("output", output):
+            object.__setattr__(self, name, dollars(rate, f"Price({name}=)"))
+        for name, optional in ("cached", cached), ("cache_write", cache_write):
+            checked = None if optional is None else dollars(optional, f"Price({name}=)")
+            object.__setattr__(self, name, checked)
+
+    def _charge(self, usage: Usage) -> Decimal:
+        fresh = max(0, usage.input_tokens - usage.cached_tokens - usage.cache_write_tokens)
+        return (
+            fresh * self.input
+            + usage.cached_tokens * (self.input if self.cached is None else self.cached)
+            + usage.cache_write_tokens
+            * (self.input if self.cache_write is None else self.cache_write)
+            + usage.output_tokens * self.output
+        )
+
+    def _dearest_input(self, may_write_cache: bool) -> Decimal:
+        write = self.cache_write if may_write_cache else None
+        return max(self.input, self.cached or self.input, write or self.input)
+
+
+@dataclass(frozen=True)
+class Tariff:
+    """Every rate at which one model may bill. Amounts are nano-dollars, rounded up."""
+
+    price: Price
+    tiers: tuple[tuple[int, Price], ...] = ()
+    """Ascending. More input tokens than a threshold reprices the whole request."""
+    caches_unasked: bool = True
+    """Whether a request that does not ask for caching can be billed for a cache write."""
+    regional_factor: Decimal = Decimal(1)
+    """Multiplies the bill where the account keeps its calls in one region."""
+
+    @property
+    def is_free(self) -> bool:
+        return self.worst_case(1, 1) == 0 and not self.tiers
+
+    def worst_case(self, input_tokens: int, max_tokens: int, *, cache: bool = True) -> int:
+        """The most that a call can cost with up to this many tokens in and out."""
+        may_write_cache = cache or self.caches_unasked
+        dearest = max(
+            input_tokens * price._dearest_input(may_write_cache) + max_tokens * price.output
+            for price in self._reachable(input_tokens)
+        )
+        return ceil(dearest * self.regional_factor * _NANOS_PER_TOKEN)
+
+    def cost(self, usage: Usage, *, regional: bool = False) -> int:
+        charge = self._reachable(usage.input_tokens)[-1]._charge(usage)
+        return ceil(charge * (self.regional_factor if regional else 1) * _NANOS_PER_TOKEN)
+
+    def _reachable(self, input_tokens: int) -> list[Price]:
+        return [self.price, *(price for start, price in self.tiers if input_tokens > start)]
+
+
+FREE = Tariff(Price(input=0, output=0))

@@ -1,0 +1,142 @@
+"""Finding the wait that an answer is for, and checking that it fits."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from pydantic import ValidationError
+
+from tenuto.errors import AnswerRefused
+from tenuto.events import WaitKind
+from tenuto.execution import compatibility
+from tenuto.execution.runnable import Runnable, reachable
+from tenuto.execution.waiting import answer_error, wait_id
+from tenuto.journal.runs import waits
+from tenuto.journal.runs.records import RunRecord, Snapshot
+from tenuto.nodes import Node, kinds
+from tenuto.runs.views import Wait
+from tenuto.values import Codec, Saved, Unreadable, Unsavable, drained, explain
+
+_HOW_TO_ANSWER = {
+    "approval": "a tool call that needs approve or deny",
+    "outcome": "a tool call that a crash left in doubt, and needs rerun or supply",
+    "human": "a question that needs resume",
+    "event": "an event that needs send",
+    "sleep": "a sleep, which takes no answer",
+}
+
+
+def find_wait(
+    seen: Snapshot, snapshot: Snapshot, wanted: str | Wait | None, kinds: Sequence[WaitKind]
+) -> Node:
+    """`wanted` is a wait, its id, its path or its name. It may be left out if there is only one.
+
+    It means a wait that the caller has `seen` open, if there is one, and not a later namesake.
+    """
+    run = snapshot.record
+    key = wanted.id if isinstance(wanted, Wait) else wanted
+
+    def is_meant(wait: Node) -> bool:
+        if key is None:
+            return wait.detail.kind in kinds
+        return key in (wait_id(wait), wait.path, wait.name)
+
+    every = _waits_in(snapshot)
+    shown = [wait for wait in _waits_in(seen) if wait.status == "waiting"]
+    ids = {wait_id(wait) for wait in shown if is_meant(wait)}
+    if key is None and shown and not ids:
+        _check_kind(shown[0], kinds)
+    if len(ids) > 1:
+        raise _ambiguous(run, shown)
+    named = [wait for wait in every if (wait_id(wait) in ids if ids else is_meant(wait))]
+    matches = [wait for wait in named if wait.status == "waiting"]
+    still_open = [wait for wait in every if wait.status == "waiting"]
+
+    if len(matches) > 1:
+        raise _ambiguous(run, still_open)
+    if not matches and named:
+        return max(named, key=lambda wait: wait.started_at)  # The journal says why it is closed.
+    if not matches:
+        missing = "no such wait" if key is None else f"no wait {key!r}"
+        status = f"Open: {_listed(still_open)}." if still_open else f"It is {run.status}."
+        raise AnswerRefused(f"Run {run.id} has {missing}. {status}")
+    _check_kind(matches[0], kinds)
+    if run.is_finished:
+        raise AnswerRefused(waits.why_closed(run, matches[0]))
+    return matches[0]
+
+
+def as_answer(value: Any, what: str) -> Saved:
+    """It is read back later, with the type that its wait declares."""
+    try:
+        return Codec.around(value := drained(value)).store(value, what)
+    except Unsavable as refusal:
+        raise AnswerRefused(str(refusal)) from None
+
+
+def check_answer(snapshot: Snapshot, definition: Runnable | None, wait: Node, value: Saved) -> None:
+    """By the wait's own type where the definition is at hand, else by its stored JSON Schema."""
+    asker = None
+    if definition and snapshot.tree.get(wait.path):
+        asker = compatibility.lineage(definition, snapshot.tree, wait.path, {})[-1]
+    if asker is None:
+        _check_schema(wait, value.data)
+    elif problem := answer_error(asker, wait, value):
+        raise misfit(wait.name, problem)
+
+
+def _check_schema(wait: Node, value: Any) -> None:
+    from jsonschema import Draft202012Validator, validators
+    from jsonschema.exceptions import best_match
+    from referencing import Registry
+
+    def check_type(validator: Any, kind: Any, data: Any, schema: Any) -> Any:
+        if kind == "number" and data in ("Infinity", "-Infinity", "NaN"):  # JSON has only text.
+            return validator.descend(float(data), schema)
+        return Draft202012Validator.VALIDATORS["type"](validator, kind, data, schema)
+
+    # Two members of a set may look alike as JSON.
+    keywords = {"uniqueItems": lambda *_: None, "type": check_type}
+    checker = validators.extend(Draft202012Validator, keywords)  # type: ignore[no-untyped-call]
+    # An empty registry, so that a `$ref` is never fetched.
+    validator = checker(wait.detail.schema or {}, registry=Registry())
+    if error := best_match(validator.iter_errors(value)):
+        problem = f"{'.'.join(map(str, error.absolute_path))}: {error.message:.300}"
+        raise misfit(wait.name, problem.removeprefix(": "))
+
+
+def check_event(definition: Runnable | None, event: str, payload: Saved) -> None:
+    """Refuse a payload that fits none of the steps in sight that await this event."""
+    codecs = [c for r in (reachable(definition) if definition else ()) if (c := r.awaits(event))]
+    problems = []
+    for codec in codecs:
+        try:
+            codec.receive(payload)
+        except ValidationError as error:
+            problems.append(explain(error))
+        except Unreadable as error:
+            problems.append(str(error))
+    if codecs and len(problems) == len(codecs):
+        raise misfit(event, problems[0])
+
+
+def misfit(name: str, problem: str) -> AnswerRefused:
+    return AnswerRefused(f"That does not fit {name!r}: {problem}.")
+
+
+def _waits_in(snapshot: Snapshot) -> list[Node]:
+    return [node for node in snapshot.tree.below() if node.kind == kinds.WAIT]
+
+
+def _listed(open_waits: list[Node]) -> str:
+    return ", ".join(f"{wait_id(wait)} ({wait.name})" for wait in open_waits)
+
+
+def _ambiguous(run: RunRecord, open_waits: list[Node]) -> AnswerRefused:
+    return AnswerRefused(
+        f"Run {run.id} has several open waits. Name one of: {_listed(open_waits)}."
+    )
+
+
+def _check_kind(wait: Node, kinds: Sequence[WaitKind]) -> None:
+    if (kind := wait.detail.kind) not in kinds:
+        raise AnswerRefused(f"The wait {wait.name!r} is {_HOW_TO_ANSWER[kind]}.")

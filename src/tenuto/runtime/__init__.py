@@ -1,1 +1,0 @@
-"""Walks a run against its journal: scopes, waits, leases and the metered call."""

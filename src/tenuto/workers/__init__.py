@@ -1,0 +1,1 @@
+"""Processes that take runs from queues, and take over from each other."""

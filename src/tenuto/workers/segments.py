@@ -1,0 +1,127 @@
+"""What a worker does with each run that a queue hands it.
+
+A segment never just drops its run: it walks it, finds nothing to do, or leaves it a time at
+which the sweep queues it again.
+"""
+
+import asyncio
+import contextlib
+import logging
+import traceback
+from collections import defaultdict
+from typing import Any
+
+from tenuto.errors import DefinitionChanged, TenutoError
+from tenuto.execution.host import Host
+from tenuto.journal.database import Database, DatabaseUnreachable
+from tenuto.journal.runs import lifecycle, records
+from tenuto.journal.runs.records import RunRecord
+from tenuto.redaction import redact
+from tenuto.runs import driver
+from tenuto.runs.definition import Definition
+from tenuto.workers.catalog import Definitions
+
+_SUSPECT_CRASHES = 3
+_BRIEFLY_SECONDS = 1
+logger = logging.getLogger("tenuto")
+
+
+class Segments:
+    def __init__(self, db: Database, owner: str, catalog: Definitions, concurrency: int) -> None:
+        self._db = db
+        self._owner = owner
+        self._catalog = catalog
+        # The queue's own limit is that of whichever worker started last.
+        self._slots = defaultdict[str, asyncio.Semaphore](lambda: asyncio.Semaphore(concurrency))
+        self._quarantine = asyncio.Lock()
+        self._hosts: set[Host] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._missed: set[tuple[str, str]] = set()
+        self._is_closing = False
+
+    async def serve(self, run_id: str, queue: str) -> None:
+        task = asyncio.create_task(self._serve(run_id, queue))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        await task
+
+    async def close(self, grace: float, wind_down: float) -> int:
+        """Let what is under way finish, and break it off after `grace` seconds or on a cancel.
+
+        Returns how many walks outlast even that.
+        """
+        self._is_closing = True
+        for host in self._hosts:
+            host.drain()
+        try:
+            await self._wait(grace)
+        finally:
+            for host in self._hosts:
+                host.abort()
+            await self._wait(wind_down)
+        return len(self._tasks)
+
+    async def _wait(self, seconds: float) -> None:
+        if self._tasks:
+            await asyncio.wait(self._tasks, timeout=seconds)
+
+    async def _serve(self, run_id: str, queue: str) -> None:
+        async with self._slots[queue]:
+            run = await self._db.retry_forever(records.find, run_id)
+            # A timer outlasts the wait that it was for.
+            if run is None or (run.is_finished and run.owner is None):
+                return
+            definition = self._definition_of(run)
+            if definition is None or run.is_finished or self._is_closing:
+                await self._db.retry_forever(lifecycle.pass_on, run, None, _BRIEFLY_SECONDS)
+                return
+            host = Host(definition, definition.hooks, catalog=self._catalog, is_worker=True)
+            self._hosts.add(host)
+            try:
+                delay = await self._try(run, host)
+            finally:
+                self._hosts.discard(host)
+            if delay is not None:
+                await self._db.retry_forever(lifecycle.pass_on, run, host.ticket, delay)
+
+    def _definition_of(self, run: RunRecord) -> Definition[Any] | None:
+        key = run.kind, run.name
+        if key not in self._catalog and key not in self._missed:
+            self._missed.add(key)
+            logger.warning("This worker has no %s %r, and leaves its runs to others.", *key)
+        return self._catalog.get(key)
+
+    async def _try(self, run: RunRecord, host: Host) -> float | None:
+        """None once the run is seen to, else the seconds after which it needs another look."""
+        try:
+            return await self._walk(run, host)
+        except DatabaseUnreachable:
+            return _BRIEFLY_SECONDS
+        except DefinitionChanged as error:
+            logger.warning("%s It is left for a worker whose code matches.", error)
+        except Exception as error:
+            cause = str(error) if isinstance(error, TenutoError) else traceback.format_exc()
+            logger.error("Run %s is left for later. %s", run.root_id, redact(cause))
+        return driver.LOOK_AGAIN_SECONDS
+
+    async def _walk(self, run: RunRecord, host: Host) -> float | None:
+        if run.parent_id is None and host.lacks_objects_of(run):
+            return 0
+        async with contextlib.AsyncExitStack() as stack:
+            # Suspects go one at a time, so that a run which kills workers takes no other with it.
+            if run.owner and await self._db.read(lifecycle.crashes_of, run) >= _SUSPECT_CRASHES:
+                await stack.enter_async_context(self._quarantine)
+            if host.is_stopping:
+                return 0
+            run = await driver.claim(self._db, run, host, self._owner)
+            if run.ticket != host.ticket:
+                return None if run.is_finished else driver.LOOK_AGAIN_SECONDS
+            run = (await driver.walk(self._db, run, host)).record
+        if run.is_finished:
+            logger.info("Run %s of %s %s.", _title(run), run.name, run.status)
+        # Nothing else queues a run begun with `run()` that was handed back half way.
+        return 0 if run.queue is None and run.has_work else None
+
+
+def _title(run: RunRecord) -> str:
+    return f"{run.root_id} ({run.path})" if run.parent_id else run.id

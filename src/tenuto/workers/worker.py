@@ -1,0 +1,121 @@
+"""A worker: walks queued runs, and takes over from workers that have died."""
+
+import asyncio
+import contextlib
+import contextvars
+import logging
+import os
+from collections.abc import AsyncIterator, Iterable
+from typing import Any, Self
+
+from tenuto import forks
+from tenuto.checks import Duration, check_count, check_label, check_seconds
+from tenuto.errors import ConfigError, DatabaseError
+from tenuto.execution import queueing
+from tenuto.execution.concurrency.blocking import in_thread, walk_loop
+from tenuto.execution.concurrency.threads import current_scope
+from tenuto.execution.lease import Lease
+from tenuto.journal.database import database
+from tenuto.journal.runs import owners
+from tenuto.runs.definition import Definition
+from tenuto.workers.catalog import catalog_of
+from tenuto.workers.segments import Segments
+from tenuto.workers.sweep import Sweep
+
+DEFAULT_CONCURRENCY = 32
+DEFAULT_GRACE_SECONDS = 300
+_WIND_DOWN_SECONDS = 5
+logger = logging.getLogger("tenuto")
+
+
+class Worker:
+    """Serves runs for as long as its `async with` block lasts. A process can have one.
+
+    It walks up to `concurrency` runs from each queue at once. On leaving the block, calls in
+    flight get `grace` seconds to finish, and the runs go back to their queues.
+    """
+
+    def __init__(
+        self,
+        definitions: Iterable[Definition[Any]],
+        *,
+        queues: str | Iterable[str] = queueing.DEFAULT_QUEUE,
+        concurrency: int = DEFAULT_CONCURRENCY,
+        grace: Duration = DEFAULT_GRACE_SECONDS,
+    ) -> None:
+        given = list(definitions) if isinstance(definitions, Iterable) else []
+        if not given or not all(isinstance(each, Definition) for each in given):
+            raise ConfigError(
+                f"A Worker takes a list of agents and workflows, not {definitions!r:.80}."
+            )
+        named = [queues] if isinstance(queues, str) else queues
+        self.queues = tuple(dict.fromkeys(check_label(queue, "A queue") for queue in named))
+        if not self.queues:
+            raise ConfigError("A Worker needs at least one queue.")
+        self.catalog = catalog_of(given)
+        self.concurrency = check_count(concurrency, "concurrency")
+        self.grace = check_seconds(grace, "grace")
+        self.left_behind = 0
+        """Once it has stopped, how many runs were still in a call that cannot be broken off."""
+        self._stack = contextlib.AsyncExitStack()
+
+    async def __aenter__(self) -> Self:
+        self._pid = os.getpid()
+        await self._stack.enter_async_context(self._serving())
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        if self._pid == os.getpid():
+            await self._stack.aclose()
+        else:  # A forked child that leaves the block must not retire its parent's worker.
+            forks.leave_to_parent(self._stack.pop_all())
+
+    @contextlib.asynccontextmanager
+    async def _serving(self) -> AsyncIterator[None]:
+        from tenuto.engine.consumer import Consumer  # Importing the engine takes half a second.
+
+        # A missing key shows now, and no run waits while a local model loads.
+        for definition in self.catalog.values():
+            await definition.prepare(None)
+        db, loop = database(), asyncio.get_running_loop()
+        await queueing.attach(db)
+        await db.write(owners.forget_long_gone)
+
+        lease = Lease(db)
+        segments = Segments(db, lease.owner, self.catalog, self.concurrency)
+        consumer = Consumer(db, lease.owner)
+        context = contextvars.copy_context()
+        context.run(current_scope.set, None)
+        context.run(walk_loop.set, loop)
+
+        def serve(run_id: str, queue: str) -> None:
+            work = segments.serve(run_id, queue)
+            context.copy().run(asyncio.run_coroutine_threadsafe, work, loop).result()
+
+        async with contextlib.AsyncExitStack() as stack:
+            stack.push_async_callback(_retire, lease)
+            await stack.enter_async_context(lease.held())
+            starting = asyncio.create_task(
+                in_thread(consumer.start, self.queues, self.concurrency, serve)
+            )
+
+            async def hand_back() -> None:
+                await asyncio.wait([starting])  # A thread goes on, even if its caller does not.
+                if starting.exception() is None:
+                    patience = self.grace + _WIND_DOWN_SECONDS
+                    stopping = asyncio.create_task(in_thread(consumer.stop, patience))
+                    self.left_behind = await segments.close(self.grace, _WIND_DOWN_SECONDS)
+                    await stopping
+
+            stack.push_async_callback(hand_back)
+            await asyncio.shield(starting)
+            await stack.enter_async_context(Sweep(db, consumer, self.catalog, self.queues).going())
+            yield
+
+
+async def _retire(lease: Lease) -> None:
+    """Spare the other workers the wait for whatever could not be handed back."""
+    try:
+        await lease.db.write(owners.retire, lease.owner)
+    except DatabaseError as error:
+        logger.warning("The worker's lease is left to lapse. %s", error)

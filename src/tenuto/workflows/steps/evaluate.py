@@ -1,0 +1,248 @@
+"""`evaluate`: draft, judge and revise until the draft is good enough."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import count
+from typing import Any, Generic, TypeVar
+
+from pydantic import BaseModel, Field, ValidationError
+
+from tenuto.checks import check_count
+from tenuto.errors import ConfigError, InputError
+from tenuto.execution import compatibility
+from tenuto.execution.decisions import Decision, decide, holds
+from tenuto.execution.scope import Scope
+from tenuto.nodes import Kind, Node, Tree, kinds
+from tenuto.values import Codec, Saved, as_text, explain
+from tenuto.workflows.fields import check_functions, field_of, has_field, with_text
+from tenuto.workflows.rendering import handed_on
+from tenuto.workflows.state import State
+from tenuto.workflows.step import Control, Source, Step, named_steps
+from tenuto.workflows.templates import Known
+
+T = TypeVar("T")
+
+_SKIP = "skip:1"
+_FIRST = "first:1"
+
+
+class Review(BaseModel):
+    """A ready-made output type for an evaluator."""
+
+    feedback: str = Field(description="What to change, specifically.")
+    score: int = Field(ge=1, le=10)
+    approved: bool
+
+
+@dataclass(frozen=True)
+class Attempt(Generic[T]):
+    draft: T
+    review: Any
+    score: float | None
+    satisfied: bool
+
+
+@dataclass(frozen=True)
+class Evaluation(Generic[T]):
+    """The draft that satisfied, or else the best-scoring one. In a prompt it reads as the draft."""
+
+    draft: T
+    review: Any
+    score: float | None
+    satisfied: bool
+    skipped: bool
+    attempts: tuple[Attempt[T], ...]
+
+    @property
+    def iterations(self) -> int:
+        return len(self.attempts)
+
+    def as_prompt(self) -> T:
+        return self.draft
+
+    def __str__(self) -> str:
+        return as_text(self.draft)
+
+
+class Evaluate(Control):
+    kind = Kind("evaluate")
+    local = ("task", "draft", "attempts")
+
+    def __init__(
+        self,
+        name: str,
+        generator: Step,
+        evaluator: Step | None,
+        *,
+        first: str | None,
+        until: Callable[[Any], Any] | None,
+        score: Callable[[Any], float] | None,
+        skip: Callable[[State], Any] | None,
+        max_iterations: int,
+        revise: Source | None,
+    ) -> None:
+        check_functions(name, until=until, score=score, skip=skip)
+        self.name = name
+        self.task = generator.source
+        self.generator = generator.with_source(None)
+        self.reviser = generator.with_source(revise)
+        self.evaluator = evaluator
+        self.first = first
+        self.until = until
+        self.score = score
+        self.skip = skip
+        self.max_iterations = check_count(max_iterations, "max_iterations")
+        self.sources: tuple[Source | None, ...] = (self.task,)
+        self.steps = named_steps(filter(None, [self.generator, evaluator]), repr(name))
+        if until is None and not has_field((evaluator or generator).runnable, "approved"):
+            raise ConfigError(
+                f"The step {name!r} cannot tell when a draft is good enough. Give it until=, "
+                "or an evaluator whose output has an `approved` field, such as Review."
+            )
+
+    def check(self, known: Known) -> set[str]:
+        if self.first is not None and self.first not in known.outputs:
+            raise ConfigError(f"first={self.first!r} of {self.name!r} is not an earlier step.")
+        return super().check(known) | self.reviser.check(replace(known, local=self.local))
+
+    async def execute(self, scope: Scope, input: Any) -> Evaluation[Any]:
+        state, attempts = scope.state, list[Attempt[Any]]()
+        if self.task:
+            task = await self.task.value(scope, state)
+        else:
+            task = state.input if self.first else handed_on(state.previous)
+        is_skipped = await self._is_skipped(scope)
+        for number in count(1):
+            local = {"task": task, "attempts": tuple(attempts)}
+            if number == 1 and self.first:
+                draft = await scope.enter(
+                    _FIRST, self._first_draft(partial(state.__getitem__, self.first))
+                )
+            else:
+                prompt = _revision_prompt(task, attempts)
+                last = attempts[-1].draft if attempts else None
+                writer = self.reviser if attempts else self.generator
+                draft = await writer.run(scope, f"draft:{number}", prompt, draft=last, **local)
+            if is_skipped:
+                return Evaluation(draft, None, None, True, True, ())
+            attempts.append(await self._judge(scope, number, draft, local))
+            # A cap that a deploy has lowered does not undo a draft that has begun.
+            went_on = scope.tree.child(scope.node, f"draft:{number + 1}")
+            if attempts[-1].satisfied or (number >= self.max_iterations and not went_on):
+                break
+        return _best(attempts)
+
+    def check_shape(self, tree: Tree, node: Node) -> None:
+        def segments() -> Iterator[str]:
+            for number in count(1):
+                if number > 1 or not self.first:
+                    yield f"draft:{number}"
+                if self.evaluator:
+                    yield f"review:{number}"
+
+        compatibility.check_order(self, tree, node, segments())
+
+    def restore(self, tree: Tree, node: Node) -> Evaluation[Any]:
+        result = node.result
+
+        def draft(number: int) -> Any:
+            if saved := tree.child(node, f"draft:{number}"):
+                return self.output_of(tree, saved)
+            if first := tree.child(node, _FIRST):
+                return self._drafts.restore(first.saved_output)
+            return self._drafts.load((result["attempts"] or [result])[0]["draft"])
+
+        if result["skipped"]:
+            return Evaluation(draft(1), None, None, True, True, ())
+        attempts = []
+        for number, saved in enumerate(result["attempts"], 1):
+            reviewed = tree.child(node, f"review:{number}")
+            review = self.output_of(tree, reviewed) if reviewed else draft(number)
+            attempts.append(Attempt(draft(number), review, saved["score"], saved["satisfied"]))
+        return _best(attempts)
+
+    async def _is_skipped(self, scope: Scope) -> bool:
+        """Decided before all else, so a `skip` that a deploy adds or removes changes nothing."""
+        begun = scope.tree.children(scope.path)
+        if begun and begun[0].status == "completed" and begun[0].segment == _SKIP:
+            return bool(begun[0].result)
+        if self.skip is None or (begun and begun[0].segment != _SKIP):
+            return False
+        return await holds(scope, _SKIP, self.skip, scope.state)
+
+    @property
+    def _drafts(self) -> Codec[Any]:
+        return self.generator.runnable.output_codec
+
+    def _first_draft(self, earlier_output: Callable[[], Any]) -> Decision:
+        """Saves an earlier step's output as the type that the generator's drafts have."""
+
+        async def convert(_: Scope) -> Saved:
+            try:
+                draft = self._drafts.validate(handed_on(earlier_output()))
+            except ValidationError as error:
+                raise InputError(
+                    f"The output of {self.first!r} is not of the type that {self.generator.name!r} "
+                    f"writes, so it cannot be the first draft: {explain(error)}."
+                ) from None
+            return self._drafts.store(draft, "The first draft")
+
+        return Decision("first", convert, self._drafts)
+
+    async def _judge(
+        self, scope: Scope, number: int, draft: Any, local: Mapping[str, Any]
+    ) -> Attempt[Any]:
+        review = draft
+        if self.evaluator:
+            prompt = with_text(
+                local["task"],
+                f"Review this response to the task above.\n\n{_tagged('response', draft)}",
+            )
+            given = draft if self.evaluator.runnable.kind == kinds.FUNCTION else prompt
+            review = await self.evaluator.run(
+                scope, f"review:{number}", given, draft=draft, **local
+            )
+
+        async def rule(inner: Scope) -> dict[str, Any]:
+            score = (
+                await inner.call(self.score, review) if self.score else field_of(review, "score")
+            )
+            is_good = (
+                await inner.call(self.until, review) if self.until else field_of(review, "approved")
+            )
+            if is_good is None and self.until is None:
+                raise InputError(f"The review in {self.name!r} has no `approved`. Give until=.")
+            return {"score": None if score is None else float(score), "satisfied": bool(is_good)}
+
+        ruling = await decide(scope, f"ruling:{number}", rule)
+        score = None if ruling["score"] in (None, "NaN") else float(ruling["score"])
+        return Attempt(draft, review, score, ruling["satisfied"])
+
+
+def _tagged(tag: str, value: Any) -> str:
+    return f"<{tag}>\n{as_text(value)}\n</{tag}>"
+
+
+def _revision_prompt(task: Any, attempts: list[Attempt[Any]]) -> Any:
+    """With all earlier feedback, so that fixing the last point does not undo the first."""
+    if not attempts:
+        return task
+    feedback = "\n".join(
+        f"{number}. {as_text(field_of(attempt.review, 'feedback') or attempt.review)}"
+        for number, attempt in enumerate(attempts, 1)
+    )
+    return with_text(
+        task,
+        f"Your latest draft:\n{_tagged('draft', attempts[-1].draft)}\n\n"
+        f"Feedback on your drafts so far, oldest first:\n{feedback}\n\n"
+        "Write a new draft that meets all of the feedback.",
+    )
+
+
+def _best(attempts: list[Attempt[Any]]) -> Evaluation[Any]:
+    def merit(attempt: Attempt[Any]) -> tuple[bool, float]:
+        return attempt.satisfied, float("-inf") if attempt.score is None else float(attempt.score)
+
+    best = max(reversed(attempts), key=merit)  # Of equals, the latest.
+    return Evaluation(best.draft, best.review, best.score, best.satisfied, False, tuple(attempts))

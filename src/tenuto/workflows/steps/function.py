@@ -1,0 +1,122 @@
+"""Plain Python as a step."""
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from itertools import chain
+from typing import Any, get_origin
+
+from pydantic import ValidationError
+
+from tenuto.errors import ConfigError, InputError
+from tenuto.execution import compatibility, signatures
+from tenuto.execution.context import Context
+from tenuto.execution.halts import Changed
+from tenuto.execution.results import result_of
+from tenuto.execution.runnable import Runnable
+from tenuto.execution.scope import Scope
+from tenuto.nodes import Node, kinds
+from tenuto.values import Codec, Saved, Unreadable, explain
+from tenuto.values.classes import is_record
+from tenuto.workflows.fields import as_saved
+from tenuto.workflows.rendering import handed_on
+from tenuto.workflows.state import State
+
+
+class NoInput:
+    """Stands for an input that the step was not given, so that its function gets the state."""
+
+
+class Function(Runnable):
+    """Runs at least once. Its return annotation is the type that later steps and replays see."""
+
+    kind = kinds.FUNCTION
+
+    def __init__(self, function: Callable[..., Any], name: str) -> None:
+        self.function = function
+        self.name = name
+        if (codec := signatures.return_codec(function)) is None:
+            raise ConfigError(
+                f"The result of {name!r} cannot be saved. Annotate it with a type that Pydantic "
+                "can validate and that is defined at the top level of its module."
+            )
+        self._earlier_codecs: list[Codec[Any]] = []
+        self.output_codec = Codec(codec.annotation, lambda: chain(codec.classes(), self._earlier()))
+        self._state = signatures.parameter_for(function, State, "state")
+        self._context = signatures.context_parameter(function)
+        others = [
+            parameter
+            for parameter in inspect.signature(function).parameters.values()
+            if parameter.name not in (self._state, self._context)
+            and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        ]
+        if any(parameter.default is parameter.empty for parameter in others[1:]):
+            raise ConfigError(f"The step {name!r} may take the state, a Context and one input.")
+        self._value = others[0] if others else None
+        self._value_codec = signatures.codec_for(function, others[0].annotation) if others else None
+
+    def traits(self) -> tuple[Any, ...]:
+        return (self.function,)
+
+    def follows(self, annotations: Iterable[Any]) -> None:
+        """It may hand on values of these types without naming them."""
+        self._earlier_codecs += map(Codec, annotations)
+
+    def accept(self, input: Any) -> Saved:
+        if input is NoInput:
+            return Saved(None)
+        return Codec.around(input).store(input, f"The input of {self.name!r}")
+
+    async def execute(self, scope: Scope, input: Any) -> Saved:
+        await scope.walk.start()
+        if scope.tree.children(scope.path):  # Its saved calls belong to the input that it had then.
+            input = _input_of(scope.node, input)
+        args, kwargs = self._arguments(scope, input)
+        return (await result_of(scope, self.function, self.save_output, *args, **kwargs)).saved()
+
+    def _earlier(self) -> Iterator[type]:
+        for codec in self._earlier_codecs:
+            yield from codec.declared_classes if codec.is_usable else ()
+
+    def _arguments(self, scope: Scope, input: Any) -> tuple[list[Any], dict[str, Any]]:
+        context: Context = Context(scope)
+        state = replace(scope.state, context=context)
+        named = {name: v for name, v in ((self._state, state), (self._context, context)) if name}
+        if self._value is None or (
+            input is NoInput and self._value.default is not inspect.Parameter.empty
+        ):
+            return [], named
+        value = self._argument(self._value, state, input)
+        if self._value.kind is inspect.Parameter.POSITIONAL_ONLY:
+            return [value], named
+        return [], {self._value.name: value, **named}
+
+    def _argument(self, parameter: inspect.Parameter, state: State, input: Any) -> Any:
+        """With no prompt, a typed parameter gets the previous output, and an untyped the state."""
+        if input is NoInput and parameter.annotation is parameter.empty and self._state is None:
+            return state
+        value = state.previous if input is NoInput else input
+        codec = self._value_codec
+        if codec is None or codec.annotation is Any:
+            return value
+        if is_record(value) and type(value) in (codec.annotation, get_origin(codec.annotation)):
+            return value  # A model's own validators would convert it a second time.
+        try:
+            return codec.validate(value)
+        except ValidationError:
+            pass  # It may be the draft that is wanted, and not the whole evaluation.
+        try:
+            return codec.validate(handed_on(value))
+        except ValidationError as error:
+            raise InputError(f"The input does not fit {self.name!r}: {explain(error)}.") from None
+
+
+def _input_of(node: Node, fresh: Any) -> Any:
+    if node.given is None:
+        return None if fresh is None else NoInput
+    try:
+        return as_saved(node.saved_input, None if fresh is NoInput else fresh)
+    except (Unreadable, ValidationError) as error:
+        raise Changed(
+            f"the saved input of {compatibility.title(node)} cannot be read: {error}"
+        ) from None
