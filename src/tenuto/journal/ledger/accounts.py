@@ -8,10 +8,15 @@ from sqlalchemy import Connection, Row, select
 
 from tenuto.errors import ConfigError
 from tenuto.journal.db.dialects import upsert
-from tenuto.journal.db.tables import budgets
+from tenuto.journal.db.tables import budgets, runs
 from tenuto.journal.ledger import periods
 from tenuto.pricing.limits import Budget, Caps, period_around
 from tenuto.pricing.money import to_nanos
+
+_RUN, _NODE, _SHARED = "run:", "node:", "shared:"
+
+IS_RUNS_BUDGET = budgets.c.key == _RUN + runs.c.id
+"""Joins a row of `runs` to its own budget."""
 
 
 @dataclass(frozen=True)
@@ -32,15 +37,31 @@ class Account:
 
 
 def run_key(run_id: str) -> str:
-    return f"run:{run_id}"
+    """The key of the budget of a whole run. Every run has one, even with no cap."""
+    return _RUN + run_id
 
 
 def node_key(run_id: str, path: str) -> str:
-    return f"node:{run_id}\n{path}"  # No id holds a line break.
+    """The key of the budget that a step or a sub-agent has for itself."""
+    return f"{_NODE}{run_id}\n{path}"  # No id holds a line break.
 
 
 def shared_key(name: str) -> str:
-    return f"shared:{name}"
+    """The key of a named budget, which any run may draw on."""
+    return _SHARED + name
+
+
+def is_run(key: str) -> bool:
+    return key.startswith(_RUN)
+
+
+def is_shared(key: str) -> bool:
+    return key.startswith(_SHARED)
+
+
+def path_of(key: str) -> str | None:
+    """The path of the node whose budget this is, or None for a run's or a shared one."""
+    return key.partition("\n")[2] if key.startswith(_NODE) else None
 
 
 def account_of(row: Row[Any]) -> Account:
