@@ -11,6 +11,7 @@ from pydantic import ConfigDict, Discriminator, with_config
 
 from tenuto.errors import InputError
 from tenuto.usage import Usage
+from tenuto.values import Codec
 
 OUTPUT_TOOL = "final_result"
 """The tool through which a model may give a structured answer."""
@@ -156,3 +157,10 @@ class Request:
     timeout: float = 300
     cache: bool = False
     """Whether this prefix is likely to be sent again."""
+
+
+# To and from the journal's JSON. A codec builds its validators when it is first used.
+MESSAGES = Codec[Message](Message)
+REPLIES = Codec[Reply](Reply)
+REQUESTS = Codec[Request](Request)
+TOOL_RESULTS = Codec[ToolResult](ToolResult)

@@ -13,8 +13,16 @@ from tenuto.cli.text import one_line, plain_json, readable
 from tenuto.cli.tree import every_node, tree_table
 from tenuto.cli.waiting import in_full, local_time
 from tenuto.journal.runs.records import UNFINISHED
-from tenuto.messages import Attachment, Message, Prompt, Reasoning, Request, ToolCall, ToolResult
-from tenuto.runs.report import REPLIES
+from tenuto.messages import (
+    REPLIES,
+    Attachment,
+    Message,
+    Prompt,
+    Reasoning,
+    Request,
+    ToolCall,
+    ToolResult,
+)
 from tenuto.runs.run import Run
 from tenuto.runs.views import TreeNode
 

@@ -18,8 +18,7 @@ from tenuto.errors import BudgetExceeded, RunError, RunFailed
 from tenuto.pricing.money import format_usd
 from tenuto.runs.definition import Definition
 from tenuto.runs.run import Run
-from tenuto.values import jsonable
-from tenuto.workflows.rendering import handed_on
+from tenuto.values import for_prompt, jsonable
 
 
 def address_of(run_id: str, app: Sequence[str] | None) -> str:
@@ -104,7 +103,7 @@ def check(run: Run[Any], address: str) -> None:
 
 
 def answer_of(run: Run[Any]) -> str:
-    return readable(jsonable(handed_on(run.output)))
+    return readable(jsonable(for_prompt(run.output)))
 
 
 def summary(run: Run[Any]) -> str:

@@ -9,8 +9,8 @@ from tenuto.agents.tools.delegation import Delegate
 from tenuto.errors import ConfigError
 from tenuto.evals.labels import Labels, as_truth, fold
 from tenuto.execution.runnable import Runnable
+from tenuto.messages import REPLIES
 from tenuto.nodes import Node, Tree, kinds, paths
-from tenuto.runs.report import REPLIES
 from tenuto.values import as_text
 from tenuto.workflows.sequence import StepSequence
 from tenuto.workflows.steps.choice import DECISION, Route, When

@@ -3,7 +3,15 @@
 from tenuto.values.codec import Codec, Saved
 from tenuto.values.decoding import Unreadable
 from tenuto.values.encoding import Unsavable
-from tenuto.values.plain import as_text, clean_text, drained, explain, in_order, jsonable
+from tenuto.values.plain import (
+    as_text,
+    clean_text,
+    drained,
+    explain,
+    for_prompt,
+    in_order,
+    jsonable,
+)
 
 __all__ = [
     "Codec",
@@ -14,6 +22,7 @@ __all__ = [
     "clean_text",
     "drained",
     "explain",
+    "for_prompt",
     "in_order",
     "jsonable",
 ]

@@ -163,6 +163,18 @@ def as_text(value: Any) -> str:
     return data if isinstance(data, str) else json.dumps(data, ensure_ascii=False)
 
 
+def for_prompt(value: Any) -> Any:
+    """`value` with each object that has an `as_prompt()` method replaced by what that returns.
+
+    This is what a step's output stands for in a prompt: for an evaluation, its draft.
+    """
+    if type(value) is list:
+        return [for_prompt(item) for item in value]
+    if type(value) is dict:
+        return {key: for_prompt(item) for key, item in value.items()}
+    return for_prompt(value.as_prompt()) if hasattr(type(value), "as_prompt") else value
+
+
 def explain(error: ValidationError, most: int = 10) -> str:
     """A validation error on one line, for a model or a person to act on."""
     problems = (
