@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 import tenuto
-from tenuto.cli.text import database_address, plain
+from tenuto.cli.render.text import database_address, plain
 from tenuto.errors import RunNotFound, TenutoError
 from tenuto.redaction import redact
 

@@ -11,14 +11,13 @@ from typing import Any
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.text import Text
 
-from tenuto.cli.arguments import budget_of
-from tenuto.cli.console import console, note, show, styled
-from tenuto.cli.inputs import input_for
-from tenuto.cli.outcome import answer_of, summary
-from tenuto.cli.progress import Display
-from tenuto.cli.text import counted
-from tenuto.cli.tree import tree_table
-from tenuto.cli.watching import prepare_models, watch
+from tenuto.cli.input import budget_of, input_for
+from tenuto.cli.render.console import console, note, show, styled
+from tenuto.cli.render.progress import Display
+from tenuto.cli.render.summaries import answer_of, summary
+from tenuto.cli.render.text import counted
+from tenuto.cli.render.tree import tree_table
+from tenuto.cli.runner import prepare_models, watch
 from tenuto.demo import TINY_MODEL, support_pipeline
 from tenuto.errors import BudgetExceeded, InputError, RunError, RunNotFound, TenutoError
 from tenuto.evals.cases import read_cases

@@ -19,7 +19,7 @@ from tenuto.evals.attempts import (
     obstacle_of,
     working_seconds,
 )
-from tenuto.evals.examples import Cases, Example, examples_of
+from tenuto.evals.cases import Cases, Example, examples_of
 from tenuto.evals.fingerprint import fingerprint
 from tenuto.evals.report import EvalReport, Result
 from tenuto.evals.routes import DIRECT

@@ -2,14 +2,18 @@
 
 import dis
 import inspect
+import sys
+import sysconfig
 import typing
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Set
 from contextlib import suppress
 from enum import Enum
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from hashlib import blake2b
+from importlib.util import find_spec
 from itertools import chain, pairwise
+from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -17,13 +21,13 @@ from pydantic import BaseModel
 
 from tenuto.agents.agent import Agent
 from tenuto.agents.tools.toolset import Toolset
-from tenuto.evals.origins import importable_source, installed_source, is_users
 from tenuto.models.embeddings.embedder import Embedder
 from tenuto.models.model import Model
 from tenuto.runs.definition import Definition
 from tenuto.values import Codec
 from tenuto.workflows.templates import Template
 
+_STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
 _SCALARS = (str, bytes, int, float, complex, type(None), type(...))
 _OF_DEFINITIONS = ("tenuto.agents.", "tenuto.workflows.", "tenuto.evals.")
 _COLLECTING = ("add", "append", "extend")
@@ -197,3 +201,62 @@ def _seen_through(value: Any, names: Iterable[str]) -> Any:
         for name in names
         if name in vars(value)
     ]
+
+
+def is_users(module: str) -> bool:
+    if _is_given(module):
+        return False
+    file = getattr(sys.modules.get(module), "__file__", None)
+    return file is None or not (_package_of(file) or _is_standard(file))
+
+
+def installed_source(module: str) -> bytes | None:
+    """A digest of the whole package, since the user's own application may be installed too."""
+    file = getattr(sys.modules.get(module), "__file__", None)
+    package = _package_of(file) if file and not _is_given(module) else None
+    return _installed_digest(package) if package else None
+
+
+def importable_source(module: str, within: str | None) -> bytes | None:
+    """What a function imports as it runs may not be loaded yet, so its files stand for it."""
+    try:
+        spec = find_spec(module, within)
+    except (ImportError, ValueError):
+        return None
+    if not (spec and spec.origin and spec.has_location) or _is_given(spec.name):
+        return None
+    if package := _package_of(spec.origin):
+        return _installed_digest(package)
+    file = Path(spec.origin)
+    return _digest(file.parent if spec.submodule_search_locations else file)
+
+
+def _is_given(module: str) -> bool:
+    """Python's or Tenuto's. A script of the user's may share a name with one of Python's."""
+    package = module.partition(".")[0]
+    if package not in sys.stdlib_module_names:
+        return package == "tenuto"
+    file = getattr(sys.modules.get(package), "__file__", None)
+    return file is None or _is_standard(file)
+
+
+@cache
+def _is_standard(file: str) -> bool:
+    return Path(file).is_relative_to(_STANDARD_LIBRARY)
+
+
+@cache
+def _package_of(file: str) -> Path | None:
+    path = Path(file)
+    folders = ("site-packages", "dist-packages")
+    return next((each for each in (path, *path.parents) if each.parent.name in folders), None)
+
+
+def _digest(path: Path) -> bytes:
+    digest = blake2b(digest_size=16)
+    for file in sorted(path.rglob("*.py")) if path.is_dir() else [path]:
+        digest.update(file.read_bytes())
+    return digest.digest()
+
+
+_installed_digest = cache(_digest)

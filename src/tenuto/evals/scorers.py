@@ -1,23 +1,30 @@
-"""What every way of scoring a run has in common, and the one that compares outputs."""
+"""The ways to score a run: by its output, by its route, or by a function's or a judge's verdict."""
 
+import inspect
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from pydantic import PydanticUserError
+from pydantic import BaseModel, PydanticUserError
 
 from tenuto.errors import ConfigError, InputError
-from tenuto.evals.attempts import Attempts
-from tenuto.evals.examples import Example
+from tenuto.evals.attempts import Attempts, obstacle_of
+from tenuto.evals.cases import Example
+from tenuto.evals.fingerprint import fingerprint
 from tenuto.evals.labels import Labels, as_number, as_truth
-from tenuto.evals.routes import Decider, orchestrator_in
+from tenuto.evals.routes import Decider, Orchestrator, decider_in, orchestrator_in
+from tenuto.execution import failures
+from tenuto.execution.concurrency.blocking import call_either
+from tenuto.execution.runnable import prepare_all
+from tenuto.execution.signatures import name_of
 from tenuto.runs.definition import Definition
 from tenuto.runs.run import Run
 from tenuto.values import as_text, jsonable
 from tenuto.workflows.sequence import StepSequence
 
+_OFFERED = ("output", "expected", "input", "row", "run")
 Schema = dict[str, Any]
 
 
@@ -186,3 +193,146 @@ def check_labels(scoring: Scoring, examples: Sequence[Example], name: str) -> li
     if len(stray) == len(examples):
         raise InputError(f"No case could be correct. {problem}")
     return [f"{len(stray):,} of {len(examples):,} cases cannot be correct. {problem}"]
+
+
+class Verdict(BaseModel):
+    """Whether an answer is acceptable."""
+
+    reason: str = ""
+    passed: bool
+
+
+@dataclass(frozen=True)
+class Check(Scorer):
+    """A function says whether a run is right, with a bool, a `Verdict` or a failed `assert`.
+
+    It names the parameters that it wants: `output`, `expected`, `input`, `row` and `run`.
+    """
+
+    function: Callable[..., Any]
+    needs_expected = False
+
+    def fit(self, definition: Definition[Any], examples: Sequence[Example]) -> Scoring:
+        return _Checking(definition, self.function, examples)
+
+
+@dataclass(frozen=True)
+class Judge(Scorer):
+    """An agent or workflow, on its own model, is given `input`, `output` and any `expected`.
+
+    Its output is a bool, a `Verdict`, or another type with a `passed` field.
+    """
+
+    judge: Definition[Any]
+    needs_expected = False
+
+    def fit(self, definition: Definition[Any], examples: Sequence[Example]) -> Scoring:
+        return _Judging(definition, self.judge)
+
+
+class _Checking(Scoring):
+    def __init__(
+        self, definition: Definition[Any], function: Callable[..., Any], examples: Sequence[Example]
+    ) -> None:
+        super().__init__(definition)
+        if not callable(function):
+            raise ConfigError(f"A check is a function, not {function!r:.80}.")
+        name, parameters = name_of(function), inspect.signature(function).parameters
+        required = [each.name for each in parameters.values() if each.default is each.empty]
+        if unknown := [each for each in required if each not in _OFFERED]:
+            raise ConfigError(
+                f"The check {name!r} takes {unknown[0]!r}. It may take: {', '.join(_OFFERED)}."
+            )
+        if "expected" in required and all(example.expected is None for example in examples):
+            raise ConfigError(
+                f"The check {name!r} takes 'expected', and no case has that. Name its column."
+            )
+        self._function = function
+        self._wanted = [each for each in parameters if each in _OFFERED]
+        self.description = f"check {name}"
+
+    async def score(self, example: Example, run: Run[Any], attempts: Attempts) -> Score:
+        offered = {**vars(example), "output": run.output, "run": run}
+        try:
+            verdict = await call_either(self._function, **{n: offered[n] for n in self._wanted})
+        except AssertionError as error:
+            verdict = Verdict(passed=False, reason=failures.safe(str(error)))
+        except Exception as error:
+            raise Unscored(f"The check raised {type(error).__name__}: {error}") from error
+        return _score(verdict, run, "check")
+
+
+class _Judging(Scoring):
+    def __init__(self, definition: Definition[Any], judge: Definition[Any]) -> None:
+        super().__init__(definition)
+        if not isinstance(judge, Definition):
+            raise ConfigError(f"A judge is an agent or a workflow, not {judge!r:.80}.")
+        schema = judge.output_codec.schema
+        if schema.get("type") not in (None, "boolean") and "passed" not in schema.get(
+            "properties", ()
+        ):
+            raise ConfigError(
+                f"The judge {judge.name!r} needs output=Verdict, output=bool, or another type "
+                "with a `passed` field."
+            )
+        self._judge = judge
+        self._version = fingerprint(judge)
+        self.description = f"judge {judge.name}"
+
+    async def prepare(self) -> None:
+        await prepare_all(self._judge, None)
+
+    async def score(self, example: Example, run: Run[Any], attempts: Attempts) -> Score:
+        expected = {} if example.expected is None else {"expected": example.expected}
+        question = jsonable({"input": example.input, **expected, "output": run.output})
+        ruling = await attempts.run(self._judge, question, (self._version, run.id, question))
+        if ruling.status != "completed":
+            raise Unscored(f"The judge gave no verdict. {obstacle_of(ruling)}")
+        return _score(ruling.output, run, "judge")
+
+
+def _score(verdict: Any, run: Run[Any], who: str) -> Score:
+    data = jsonable(verdict)
+    fields = data if isinstance(data, dict) else {"passed": data}
+    if not isinstance(fields.get("passed"), bool):
+        raise Unscored(f"The {who} gave {verdict!r:.80}, which is neither a bool nor a Verdict.")
+    return Score(fields["passed"], as_text(run.output), as_text(fields.get("reason") or ""))
+
+
+@dataclass(frozen=True)
+class Routing(Scorer):
+    """The sub-agent that an agent calls first, or the branch that a workflow takes.
+
+    Args:
+        step: The workflow's step that decides. The default is its first route or orchestrator.
+        stop: End each run at the decision, so that specialists cost nothing.
+    """
+
+    step: str | None = None
+    stop: bool = True
+
+    def fit(self, definition: Definition[Any], examples: Sequence[Example]) -> Scoring:
+        return _Routed(definition, self, examples)
+
+
+class _Routed(Scoring):
+    labels: Labels
+
+    def __init__(
+        self, definition: Definition[Any], routing: Routing, examples: Sequence[Example]
+    ) -> None:
+        self._decider = decider = decider_in(definition, routing.step)
+        self.orchestrator = decider if isinstance(decider, Orchestrator) else None
+        self.stop_at = decider if routing.stop else None
+        self.labels = decider.labels([as_text(example.expected) for example in examples])
+        self.description = f"choice at {decider.path}" if decider.path else "first choice"
+
+    def expected(self, example: Example) -> str:
+        return self.labels.spell(example.expected)
+
+    def can_score(self, run: Run[Any]) -> bool:
+        return run.status != "failed" and self._decider.chosen(run.snapshot.tree) is not None
+
+    async def score(self, example: Example, run: Run[Any], attempts: Attempts) -> Score:
+        predicted = self.labels.spell(self._decider.chosen(run.snapshot.tree))
+        return Score(predicted == self.expected(example), predicted)

@@ -1,8 +1,7 @@
 """Fakes for testing agents and workflows. The real loop and journal run under them."""
 
-from tenuto.testing.embedder import FakeEmbedder
-from tenuto.testing.fakes import Fakes, ModelRequestForbidden
-from tenuto.testing.script import FakeModel, call, fail, say
+from tenuto.testing.fakes import FakeEmbedder, Fakes, ModelRequestForbidden
+from tenuto.testing.model import FakeModel, call, fail, say
 from tenuto.testing.steps import assert_steps, steps_of
 
 __all__ = [

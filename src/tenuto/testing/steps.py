@@ -5,7 +5,7 @@ from typing import Any
 
 from tenuto.nodes import kinds
 from tenuto.runs.run import Run
-from tenuto.testing.script import Named, name_of
+from tenuto.testing.model import Named, name_of
 
 _NOT_STEPS = ("decision", "model", "turn", "wait")
 

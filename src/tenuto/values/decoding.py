@@ -11,11 +11,9 @@ from pydantic import BaseModel, ValidationError
 
 from tenuto.values.classes import declared_fields, defaults_of
 from tenuto.values.finding import Finder
-from tenuto.values.hidden import rebuild
-from tenuto.values.libraries import PUT_TOGETHER
-from tenuto.values.omitted import omit
+from tenuto.values.omitted import omit, rebuild
 from tenuto.values.plain import jsonable
-from tenuto.values.stdlib import BY_TAG, as_subclass
+from tenuto.values.tagged_types import BY_TAG, PUT_TOGETHER, as_subclass
 from tenuto.values.validation import for_class, for_field
 
 _ALTERNATIVES = re.compile(r" \| (?!None)")

@@ -12,8 +12,8 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import from_json, to_json
 
 from tenuto.errors import InputError
-from tenuto.values.libraries import is_missing
 from tenuto.values.omitted import without_omitted
+from tenuto.values.tagged_types import is_missing
 
 DEEPEST = 100
 WIDEST_INT = 14_000  # Python reads no more than 4,300 digits.

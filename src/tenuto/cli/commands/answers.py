@@ -28,8 +28,8 @@ def approve(
     as_json: AsJson = False,
 ) -> None:
     """Let a tool call go ahead."""
-    from tenuto.cli.asking import approved, edited
-    from tenuto.cli.outcome import change
+    from tenuto.cli.input import edited
+    from tenuto.cli.runner import approved, change
 
     given = None if arguments is None else edited(arguments)
     change(id, app, lambda run, now: approved(run, wait, given, by, proceed=now), as_json=as_json)
@@ -44,7 +44,7 @@ def deny(
     as_json: AsJson = False,
 ) -> None:
     """Refuse a tool call."""
-    from tenuto.cli.outcome import change
+    from tenuto.cli.runner import change
 
     change(
         id,
@@ -65,8 +65,8 @@ def resume(
     """Answer a workflow's question."""
     from typing import Any
 
-    from tenuto.cli.asking import answer_for
-    from tenuto.cli.outcome import change
+    from tenuto.cli.input import answer_for
+    from tenuto.cli.runner import change
     from tenuto.runs.run import Run
 
     def act(run: Run[Any], now: bool) -> Run[Any]:
@@ -89,8 +89,8 @@ def send(
     as_json: AsJson = False,
 ) -> None:
     """Deliver an event, now or for when the run awaits it."""
-    from tenuto.cli.arguments import value_of
-    from tenuto.cli.outcome import change
+    from tenuto.cli.input import value_of
+    from tenuto.cli.runner import change
 
     value = None if payload is None else value_of(payload, "The payload")
     change(
@@ -105,7 +105,7 @@ def rerun(
     id: RunId, wait: WhichWait = None, by: By = None, app: App = None, as_json: AsJson = False
 ) -> None:
     """Run a tool again that a crash cut short."""
-    from tenuto.cli.outcome import change
+    from tenuto.cli.runner import change
 
     change(id, app, lambda run, now: run.rerun_sync(wait, by=by, proceed=now), as_json=as_json)
 
@@ -119,8 +119,8 @@ def supply(
     as_json: AsJson = False,
 ) -> None:
     """Give the result of a tool that a crash cut short."""
-    from tenuto.cli.arguments import value_of
-    from tenuto.cli.outcome import change
+    from tenuto.cli.input import value_of
+    from tenuto.cli.runner import change
 
     value = value_of(result, "The result")
     change(
@@ -133,10 +133,9 @@ def supply(
 
 def cancel(id: RunId, app: App = None, as_json: AsJson = False) -> None:
     """End a run for good."""
-    from tenuto.cli.console import note, print_json
-    from tenuto.cli.lookup import load_run
-    from tenuto.cli.outcome import summary
-    from tenuto.cli.records import run_record
+    from tenuto.cli.render.console import note, print_json
+    from tenuto.cli.render.summaries import run_record, summary
+    from tenuto.cli.runner import load_run
 
     run = load_run(id, app).cancel_sync()
     if as_json:

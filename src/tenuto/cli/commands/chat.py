@@ -25,9 +25,9 @@ def chat(
     """Talk to an agent, and approve its tool calls as they come."""
     import secrets
 
-    from tenuto.cli.arguments import budget_of
-    from tenuto.cli.chatting import Chat
-    from tenuto.cli.lookup import find_definition
+    from tenuto.cli.chat import Chat
+    from tenuto.cli.input import budget_of
+    from tenuto.cli.runner import find_definition
 
     conversation = conversation or f"chat-{secrets.token_hex(4)}"
     shared = budget_of(budget, name=f"conversation:{conversation}")

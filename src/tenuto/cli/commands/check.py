@@ -28,8 +28,8 @@ def check(
 ) -> None:
     """Report design faults in agents. Exits with 1 if there are any."""
     from tenuto import discovery, inspection
-    from tenuto.cli.console import note, print_json
-    from tenuto.cli.text import counted, plain
+    from tenuto.cli.render.console import note, print_json
+    from tenuto.cli.render.text import counted, plain
     from tenuto.errors import ConfigError
 
     names = [*(targets or ()), *(discovery.app_modules(app or ()) if app or not targets else ())]

@@ -33,9 +33,9 @@ def estimate(
     as_json: AsJson = False,
 ) -> None:
     """Show the most that a run can cost. Sends nothing."""
-    from tenuto.cli.console import print_json
-    from tenuto.cli.lookup import find_definition
-    from tenuto.cli.text import plain
+    from tenuto.cli.render.console import print_json
+    from tenuto.cli.render.text import plain
+    from tenuto.cli.runner import find_definition
     from tenuto.errors import TenutoError
     from tenuto.pricing.money import dollars, format_usd
 

@@ -85,9 +85,9 @@ def score_cases(
     import sys
     from contextlib import redirect_stdout
 
-    from tenuto.cli import scorecard
-    from tenuto.cli.console import note, print_json, show
-    from tenuto.cli.lookup import find_definition
+    from tenuto.cli.render import scorecard
+    from tenuto.cli.render.console import note, print_json, show
+    from tenuto.cli.runner import find_definition
     from tenuto.evals.evaluation import evaluate_sync
 
     least = None if min_accuracy is None else _share(min_accuracy, "--min-accuracy")
@@ -140,9 +140,7 @@ def _scorer(
 ) -> "Scorer":
     from tenuto.discovery import find, load_module
     from tenuto.errors import ConfigError
-    from tenuto.evals.routing import Routing
-    from tenuto.evals.scorers import Match
-    from tenuto.evals.verdicts import Check, Judge
+    from tenuto.evals.scorers import Check, Judge, Match, Routing
 
     if sum(map(bool, (field, route, judge))) > 1:
         raise typer.BadParameter("give only one of --field, --route and --judge.")

@@ -11,8 +11,8 @@ def register(app: typer.Typer) -> None:
 
 def graph(target: Target) -> None:
     """Print a Mermaid diagram of an agent or workflow."""
-    from tenuto.cli.lookup import find_definition
-    from tenuto.cli.text import plain
+    from tenuto.cli.render.text import plain
+    from tenuto.cli.runner import find_definition
     from tenuto.inspection import mermaid
 
     print(plain(mermaid(find_definition(target))))

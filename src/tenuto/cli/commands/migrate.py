@@ -9,7 +9,7 @@ def register(app: typer.Typer) -> None:
 
 def migrate() -> None:
     """Create or upgrade Tenuto's tables."""
-    from tenuto.cli.text import database_address, plain
+    from tenuto.cli.render.text import database_address, plain
     from tenuto.engine.client import connect
     from tenuto.journal.database import database
     from tenuto.journal.migrations import known_versions

@@ -68,8 +68,8 @@ def costs(
 ) -> None:
     """Show where the money went."""
     from tenuto import budgets
-    from tenuto.cli.arguments import moment_of
-    from tenuto.cli.console import note, print_json, show, table
+    from tenuto.cli.input import moment_of
+    from tenuto.cli.render.console import note, print_json, show, table
 
     first_day = moment_of(since, "--since").astimezone(UTC).date() if since else None
     totals = budgets.costs_sync(by, since=first_day)
@@ -97,7 +97,7 @@ def costs(
 
 def _show_budgets(name: str | None = None, *, as_json: bool = False) -> None:
     from tenuto import budgets
-    from tenuto.cli.console import note, print_json, show, table
+    from tenuto.cli.render.console import note, print_json, show, table
 
     listed = budgets.list_sync(evals=name is not None)
     found = [budget for budget in listed if name in (None, budget.name)]

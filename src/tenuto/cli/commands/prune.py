@@ -17,8 +17,8 @@ def prune(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only count them.")] = False,
 ) -> None:
     """Delete old finished runs. What they spent stays spent."""
-    from tenuto.cli.arguments import moment_of
-    from tenuto.cli.text import counted
+    from tenuto.cli.input import moment_of
+    from tenuto.cli.render.text import counted
     from tenuto.runs import cleanup
 
     cutoff = moment_of(older_than, "--older-than")

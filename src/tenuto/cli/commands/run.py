@@ -41,14 +41,12 @@ def run(
     import secrets
     import sys
 
-    from tenuto.cli import outcome
-    from tenuto.cli.arguments import budget_of, pairs_of
-    from tenuto.cli.console import note
-    from tenuto.cli.inputs import input_for, text_of
-    from tenuto.cli.lookup import find_definition, saved_record
-    from tenuto.cli.progress import Display
-    from tenuto.cli.text import plain_json
-    from tenuto.cli.watching import prepare_models, watch
+    from tenuto.cli import runner
+    from tenuto.cli.input import budget_of, input_for, pairs_of, text_of
+    from tenuto.cli.render.console import note
+    from tenuto.cli.render.progress import Display
+    from tenuto.cli.render.text import plain_json
+    from tenuto.cli.runner import find_definition, prepare_models, saved_record, watch
     from tenuto.events import EVENTS, Event, RunResumed, RunStarted
     from tenuto.runs.launch import RunOptions
 
@@ -67,7 +65,7 @@ def run(
     prepare_models(definition, model or (saved.options.get("model") if saved else None))
     if saved and options["budget"] and saved.status != "completed":
         note(f"Run {run_id} keeps the budget that it has. `tenuto retry` changes it.", "yellow")
-    address = outcome.address_of(run_id, [target.rpartition(":")[0]])
+    address = runner.address_of(run_id, [target.rpartition(":")[0]])
     display, results = Display(definition.name), sys.stdout
 
     def report(event: Event) -> None:
@@ -81,12 +79,12 @@ def run(
         with display.showing(live=not events):
             ended = watch(definition, given, options, report)
     except KeyboardInterrupt:
-        outcome.note_interruption(address)
+        runner.note_interruption(address)
         raise
     if events:
-        outcome.check(ended, address)
+        runner.check(ended, address)
     else:
-        outcome.conclude(ended, address, as_json=as_json)
+        runner.conclude(ended, address, as_json=as_json)
 
 
 def retry(
@@ -97,8 +95,8 @@ def retry(
     as_json: AsJson = False,
 ) -> None:
     """Go on from a failure, a crash or Ctrl-C."""
-    from tenuto.cli.arguments import budget_of
-    from tenuto.cli.outcome import change
+    from tenuto.cli.input import budget_of
+    from tenuto.cli.runner import change
 
     caps = budget_of(budget, max_calls)
     change(id, app, lambda run, now: run.retry_sync(budget=caps, proceed=now), as_json=as_json)

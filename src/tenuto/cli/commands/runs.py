@@ -43,9 +43,9 @@ def list_runs(
     from itertools import product
 
     from tenuto import runs
-    from tenuto.cli.arguments import moment_of, pairs_of, readings_of
-    from tenuto.cli.console import STATUS_STYLES, note, print_json, show, styled, table
-    from tenuto.cli.waiting import local_time
+    from tenuto.cli.input import moment_of, pairs_of, readings_of
+    from tenuto.cli.render.console import STATUS_STYLES, note, print_json, show, styled, table
+    from tenuto.cli.render.summaries import local_time
     from tenuto.pricing.money import format_usd
 
     labels = pairs_of(meta, "--meta")
@@ -96,9 +96,9 @@ def list_waits(
 ) -> None:
     """List what waits for an answer, oldest first."""
     from tenuto import runs
-    from tenuto.cli.console import note, print_json, show, styled, table
-    from tenuto.cli.text import one_line
-    from tenuto.cli.waiting import in_full, local_time
+    from tenuto.cli.render.console import note, print_json, show, styled, table
+    from tenuto.cli.render.summaries import in_full, local_time
+    from tenuto.cli.render.text import one_line
 
     found = runs.load_sync(id).waits if id else runs.waits_sync(limit=limit + 1)
     page = found[:limit]

@@ -5,7 +5,6 @@ from typing import Annotated
 from typer import Argument, Option, Typer
 
 from tenuto.cli.options import AsJson, RunId
-from tenuto.nodes import kinds
 
 
 def register(app: Typer) -> None:
@@ -25,10 +24,11 @@ def show_run(
 ) -> None:
     """Show a run's tree, or exactly what one call sent and got."""
     from tenuto import runs
-    from tenuto.cli.console import print_json, show
-    from tenuto.cli.details import details, overview
-    from tenuto.cli.records import node_record, run_record
-    from tenuto.cli.tree import find_node, tree_table
+    from tenuto.cli.render.console import print_json, show
+    from tenuto.cli.render.details import details, overview
+    from tenuto.cli.render.summaries import node_record, run_record
+    from tenuto.cli.render.tree import find_node, tree_table
+    from tenuto.nodes import kinds
 
     run = runs.load_sync(id)
     if path is None:

@@ -32,7 +32,7 @@ def ui(
 
     from tenuto import discovery, runs
     from tenuto.checks import check_label
-    from tenuto.cli.console import note
+    from tenuto.cli.render.console import note
     from tenuto.web.dashboard import local
 
     user = check_label(getpass.getuser() if by is None else by, "--by")

@@ -29,7 +29,7 @@ def worker(
 ) -> None:
     """Serve queued runs until stopped."""
     from tenuto import discovery
-    from tenuto.cli.serving import serve
+    from tenuto.cli.worker import serve
     from tenuto.errors import ConfigError
     from tenuto.execution.queueing import DEFAULT_QUEUE
     from tenuto.workers.worker import Worker

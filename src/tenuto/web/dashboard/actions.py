@@ -11,7 +11,7 @@ from tenuto.runs.edits import unmasked
 from tenuto.runs.run import Run
 from tenuto.runs.views import Wait
 from tenuto.web.dashboard import forms
-from tenuto.web.dashboard.continuing import Continuer
+from tenuto.web.dashboard.background import Continuer
 from tenuto.web.dashboard.rendering import text_parameter, url
 
 _MOST_FORM_BYTES = 1_000_000

@@ -15,10 +15,10 @@ from starlette.staticfiles import StaticFiles
 from tenuto.errors import ConfigError, DatabaseError, RunNotFound, TenutoError
 from tenuto.runs.definition import Definition
 from tenuto.web.dashboard import actions, downloads
-from tenuto.web.dashboard.continuing import Continuer
-from tenuto.web.dashboard.guard import Authenticate, Guard, SecurityHeaders
+from tenuto.web.dashboard.background import Continuer
 from tenuto.web.dashboard.pages import evals, inbox, run, run_list, spend
 from tenuto.web.dashboard.rendering import problem
+from tenuto.web.dashboard.security import Authenticate, Guard, SecurityHeaders
 
 
 def dashboard_app(

@@ -1,17 +1,24 @@
-"""A form made from a JSON Schema, and the value that a filled one stands for."""
+"""The card on which a wait is answered: a form made from a JSON Schema, and its parsed value."""
 
 import json
+import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NoReturn
 
 from tenuto.errors import InputError
+from tenuto.journal.queries.browsing import ListedRun
+from tenuto.nodes import Node
 from tenuto.redaction import redact_keys
+from tenuto.runs.views import Wait
 from tenuto.values import as_text
+from tenuto.web.dashboard.formats import visible
+from tenuto.web.dashboard.values import in_full
 
 Control = Literal["choice", "integer", "number", "date", "line", "text", "json", "any"]
 
 _DEEPEST = 3
+_LONGEST_EDITABLE = 20_000
 _MOST_REFERENCES = 8
 
 
@@ -163,3 +170,32 @@ def _control(schema: Mapping[str, Any]) -> Control:
 
 def _option_label(option: Any) -> str:
     return ("Yes" if option else "No") if isinstance(option, bool) else as_text(option)
+
+
+@dataclass(frozen=True)
+class Card:
+    node: Node
+    wait: Wait
+    run: ListedRun | None
+    """Given where the card is shown away from its run."""
+
+    @classmethod
+    def of(cls, node: Node, run: ListedRun | None = None) -> "Card":
+        return cls(node, Wait.of(node), run)
+
+    @property
+    def source(self) -> dict[str, str | int]:
+        return {"id": self.node.run_id, "node": self.node.path, "attempt": self.node.attempt}
+
+    @property
+    def fields(self) -> list[Field]:
+        return fields_of(None if self.wait.kind == "outcome" else self.wait.schema)
+
+    @property
+    def editable_arguments(self) -> str | None:
+        text = visible(in_full(self.wait.arguments))
+        return text if len(text) <= _LONGEST_EDITABLE else None
+
+    @property
+    def is_overdue(self) -> bool:
+        return self.node.deadline is not None and self.node.deadline <= time.time()

@@ -1,8 +1,9 @@
-"""A run's tree with its totals, and the rows of it that one page shows."""
+"""A run's tree with its totals, the rows of it that one page shows, and their timeline bars."""
 
 from __future__ import annotations
 
 import time
+from bisect import bisect_right
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,8 +11,11 @@ from operator import attrgetter, itemgetter
 from typing import Any
 
 from tenuto.journal.runs.records import RunRecord
-from tenuto.nodes import Kind, paths
+from tenuto.nodes import Kind, kinds, paths
 
+_LONGEST_PAUSE = 0.08
+"""As a share of the time that the run worked."""
+_THINNEST_BAR = 0.8
 _ROWS_OPEN_AT_FIRST = 60
 _SIBLINGS_PER_PAGE = 50
 
@@ -150,3 +154,44 @@ class Outline:
 def _not_begun(run: RunRecord) -> Branch:
     began = run.created_at
     return Branch("", 1, 0, run.kind, run.name, run.status, began, began, None, 0, 0, 0, 0, 0, [])
+
+
+class Timeline:
+    def __init__(self, outline: Outline) -> None:
+        root = outline.root
+        work = sorted(
+            span for branch in outline.branches.values() if (span := _work_of(branch)) is not None
+        )
+        busy = [(root.started_at, root.started_at)]
+        for start, end in [*work, (root.ended_at, root.ended_at)]:
+            if start > busy[-1][1]:
+                busy.append((start, end))
+            elif end > busy[-1][1]:
+                busy[-1] = busy[-1][0], end
+        longest = max(sum(end - start for start, end in busy) * _LONGEST_PAUSE, 0.05)
+        self._times, self._places = [root.started_at], [0.0]
+        for start, end in busy:
+            place = self._places[-1] + min(start - self._times[-1], longest)
+            self._times += start, end
+            self._places += place, place + end - start
+
+    def bar(self, branch: Branch) -> tuple[float, float]:
+        """Its offset and length, in percent."""
+        start = min(self._percent(branch.started_at), 100 - _THINNEST_BAR)
+        return round(start, 2), round(max(self._percent(branch.ended_at) - start, _THINNEST_BAR), 2)
+
+    def _percent(self, moment: float) -> float:
+        after = bisect_right(self._times, moment)
+        if after == len(self._times):
+            return 100
+        (t0, t1), (p0, p1) = self._times[after - 1 : after + 1], self._places[after - 1 : after + 1]
+        return 100 * (p0 + (p1 - p0) * (moment - t0) / (t1 - t0)) / self._places[-1]
+
+
+def _work_of(branch: Branch) -> tuple[float, float] | None:
+    if branch.kind == kinds.WAIT:
+        return None
+    # The tools that a model call asks for hang under it, but begin once it has ended.
+    if branch.kind == kinds.MODEL and branch.children:
+        return branch.started_at, min(child.started_at for child in branch.children)
+    return None if branch.children else (branch.started_at, branch.ended_at)

@@ -9,7 +9,7 @@ from tenuto.errors import InputError
 from tenuto.journal.database import database
 from tenuto.journal.queries import browsing
 from tenuto.journal.queries.browsing import Tray
-from tenuto.web.dashboard.cards import Card
+from tenuto.web.dashboard.forms import Card
 from tenuto.web.dashboard.rendering import count_parameter, page, text_parameter
 
 _PAGE_SIZE = 20

@@ -11,11 +11,10 @@ from tenuto.journal.queries import outlines
 from tenuto.journal.queries.outlines import Place
 from tenuto.journal.runs import blobs
 from tenuto.nodes import Node, kinds
-from tenuto.web.dashboard import stories
-from tenuto.web.dashboard.cards import Card
-from tenuto.web.dashboard.outline import Branch, Outline
+from tenuto.web.dashboard import step_views
+from tenuto.web.dashboard.forms import Card
+from tenuto.web.dashboard.outline import Branch, Outline, Timeline
 from tenuto.web.dashboard.rendering import count_parameter, page, text_parameter
-from tenuto.web.dashboard.timeline import Timeline
 
 _MOST_WAITS = 5
 _MESSAGES_PER_PAGE = 20
@@ -69,10 +68,10 @@ async def _detail(
         detail |= await _sent(request, db, node)
     elif node.kind == kinds.WAIT:
         detail["card"] = Card.of(node)
-    elif node.kind in stories.KINDS:
+    elif node.kind in step_views.KINDS:
         paths = [child.path for child in selected.children[-_LONGEST_STORY:]]
         latest = {each.path: each for each in await db.read(outlines.attempts, run_id, paths)}
-        detail["story"] = stories.tell(node, [latest[path] for path in paths if path in latest])
+        detail["story"] = step_views.tell(node, [latest[path] for path in paths if path in latest])
         detail["is_story_cut"] = len(paths) < len(selected.children)
     return detail
 

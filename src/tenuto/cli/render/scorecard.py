@@ -8,8 +8,8 @@ from rich.console import RenderableType
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 from rich.text import Text
 
-from tenuto.cli.console import console, note, styled, table
-from tenuto.cli.text import counted, one_line
+from tenuto.cli.render.console import console, note, styled, table
+from tenuto.cli.render.text import counted, one_line
 from tenuto.evals.metrics import Confusion
 from tenuto.evals.report import EvalReport, ModelReport, Result
 from tenuto.pricing.money import format_usd

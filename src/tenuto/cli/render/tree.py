@@ -10,8 +10,8 @@ from rich.measure import Measurement
 from rich.table import Table
 from rich.text import Text
 
-from tenuto.cli.console import STATUS_STYLES, styled, table
-from tenuto.cli.text import counted, duration, one_line
+from tenuto.cli.render.console import STATUS_STYLES, styled, table
+from tenuto.cli.render.text import counted, duration, one_line
 from tenuto.errors import InputError
 from tenuto.nodes import kinds
 from tenuto.pricing.money import format_usd, to_usd

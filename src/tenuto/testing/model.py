@@ -1,12 +1,14 @@
-"""A model that follows a script."""
+"""A model that follows a script, and the replies that a script is made of."""
 
 import inspect
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from textwrap import shorten
 from typing import Any
+
+from pydantic import RootModel
 
 from tenuto.agents.output import WRAPPER
 from tenuto.agents.tools.base import BaseTool
@@ -26,10 +28,12 @@ from tenuto.models.backend import CallFailed, OnDelta
 from tenuto.models.model import Model
 from tenuto.pricing.prices import Price
 from tenuto.runs.definition import Definition
-from tenuto.testing.writing import as_model_writes
 from tenuto.usage import Usage
-from tenuto.values import as_text, drained
+from tenuto.values import as_text, drained, jsonable
+from tenuto.values.classes import is_record
+from tenuto.values.unions import member_name
 
+_ARRAYS = (list, tuple, set, frozenset)
 Named = str | Definition[Any] | Callable[..., Any]
 """An agent, workflow, tool or function, or its name."""
 
@@ -180,3 +184,51 @@ def _usage(request: Request, reply: Reply) -> Usage:
     written = as_text([getattr(part, "text", None) or part for part in reply.parts])
     output = min(len(written) // 4, request.max_tokens)
     return Usage(len(request.instructions + as_text(said)) // 4 + 1, output, calls=1)
+
+
+def as_model_writes(value: Any, schema: dict[str, Any], root: dict[str, Any] | None = None) -> Any:
+    """JSON data that names a union's member wherever the JSON Schema asks for that."""
+    root = root or schema
+    schema = root.get("$defs", {}).get(schema.get("$ref", "").rpartition("/")[2], schema)
+    options = schema.get("anyOf") or schema.get("oneOf") or ()
+    for name in _names_of(value) if options else ():
+        for option in options:
+            if list(option.get("properties", ())) == [name]:
+                return {name: as_model_writes(value, option["properties"][name], root)}
+    data = jsonable(value)
+    for option in options:
+        if (named := as_model_writes(value, option, root)) != data:
+            return named
+    if isinstance(value, RootModel):
+        return as_model_writes(value.root, schema, root)
+    if isinstance(value, _ARRAYS) and (schema.get("items") or schema.get("prefixItems")):
+        schemas = [*schema.get("prefixItems", ()), *[schema.get("items") or {}] * len(value)]
+        return [as_model_writes(*pair, root) for pair in zip(value, schemas, strict=False)]
+    for key, item in _parts_of(value, data).items():
+        part = schema.get("properties", {}).get(key) or schema.get("additionalProperties")
+        if isinstance(part, dict):
+            data[key] = as_model_writes(item, part, root)
+    return data
+
+
+def _names_of(value: Any) -> list[str]:
+    """What a schema may call the member that this value is, the likeliest first."""
+    kind = type(value)
+    if is_record(value) or not isinstance(value, (*_ARRAYS, dict)):
+        return [member_name(each.__name__) for each in kind.__mro__]
+    items = value.values() if isinstance(value, dict) else value
+    if isinstance(value, dict) and not any(map(is_record, items)):
+        return []  # It is data that the test wrote out, and may be wrong on purpose.
+    names = [f"{kind.__name__}_of_{name}" for item in items for name in _names_of(item)]
+    return [*names, kind.__name__]
+
+
+def _parts_of(value: Any, data: Any) -> dict[str, Any]:
+    """The objects behind the keys of a value's JSON data."""
+    if not isinstance(data, dict):
+        return {}
+    if isinstance(value, Mapping):
+        return dict(zip(data, value.values(), strict=False))
+    fields = getattr(type(value), "__pydantic_fields__", {})
+    names: dict[str, str] = {field.serialization_alias: name for name, field in fields.items()}
+    return {key: getattr(value, names.get(key) or key, item) for key, item in data.items()}

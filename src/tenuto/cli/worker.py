@@ -5,7 +5,7 @@ import logging
 import os
 import signal
 
-from tenuto.cli.text import database_address, plain
+from tenuto.cli.render.text import database_address, plain
 from tenuto.workers.worker import Worker
 
 logger = logging.getLogger("tenuto")

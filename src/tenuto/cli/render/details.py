@@ -7,11 +7,10 @@ from typing import Any
 from rich.console import RenderableType
 from rich.text import Text
 
-from tenuto.cli.console import STATUS_STYLES, styled
-from tenuto.cli.outcome import summary
-from tenuto.cli.text import one_line, plain_json, readable
-from tenuto.cli.tree import every_node, tree_table
-from tenuto.cli.waiting import in_full, local_time
+from tenuto.cli.render.console import STATUS_STYLES, styled
+from tenuto.cli.render.summaries import in_full, local_time, summary
+from tenuto.cli.render.text import one_line, plain_json, readable
+from tenuto.cli.render.tree import every_node, tree_table
 from tenuto.journal.runs.records import UNFINISHED
 from tenuto.messages import (
     REPLIES,

@@ -1,4 +1,4 @@
-"""A conversation at the terminal. Each message is a run."""
+"""A conversation at the terminal. Each message is a run, whose waits are answered on the spot."""
 
 import secrets
 import shlex
@@ -11,12 +11,11 @@ from typing import Any
 import typer
 
 from tenuto import runs
-from tenuto.cli.asking import ASKABLE, ask, read_line
-from tenuto.cli.console import note
-from tenuto.cli.inputs import input_for
-from tenuto.cli.outcome import address_of, conclude
-from tenuto.cli.progress import Display
-from tenuto.cli.watching import prepare_models, watch
+from tenuto.cli.input import answer_for, edited, input_for, value_of
+from tenuto.cli.render.console import note
+from tenuto.cli.render.progress import Display
+from tenuto.cli.render.summaries import describe
+from tenuto.cli.runner import address_of, approved, conclude, prepare_models, watch
 from tenuto.errors import InputError, RunError, RunNotFound
 from tenuto.journal.runs.records import UNFINISHED
 from tenuto.nodes import kinds
@@ -25,6 +24,9 @@ from tenuto.redaction import redact
 from tenuto.runs.definition import Definition
 from tenuto.runs.launch import RunOptions
 from tenuto.runs.run import Run
+from tenuto.runs.views import Wait
+
+ASKABLE = ("approval", "outcome", "human")
 
 
 @dataclass
@@ -92,3 +94,46 @@ class Chat:
         display = Display(self.agent.name)
         with display.showing():
             return watch(self.agent, input, options, display.add)
+
+
+def read_line(prompt: str) -> str:
+    """Raises `EOFError` at the end of input."""
+    try:
+        return input(prompt if sys.stdin.isatty() and sys.stdout.isatty() else "").strip()
+    except UnicodeDecodeError:
+        raise InputError("The input is not UTF-8 text.") from None
+
+
+def ask(run: Run[Any], wait: Wait, by: str | None) -> Run[Any]:
+    """Saves an answer, without continuing the run. One that is refused is asked for again."""
+    note(describe(wait), "yellow")
+    while wait.id in (each.id for each in run.waits):
+        try:
+            return _ask_once(run, wait, by)
+        except InputError as error:
+            note(redact(str(error)), "red")
+            run = run.refresh_sync()
+    return run
+
+
+def _ask_once(run: Run[Any], wait: Wait, by: str | None) -> Run[Any]:
+    if wait.kind == "human":
+        answer = answer_for(wait, read_line("answer> "))
+        return run.resume_sync(answer, wait=wait, by=by, proceed=False)
+    is_approval = wait.kind == "approval"
+    note("yes · no [REASON] · edit JSON" if is_approval else "rerun · supply RESULT")
+    word, _, rest = read_line("approve? " if is_approval else "what now? ").partition(" ")
+    match is_approval, word.lower(), rest.strip():
+        case True, "y" | "yes", "":
+            return run.approve_sync(wait, by=by, proceed=False)
+        case True, "n" | "no" | "no,", reason:
+            return run.deny_sync(wait, reason=reason, by=by, proceed=False)
+        case True, "e" | "edit", arguments:
+            return approved(run, wait.id, edited(arguments), by, proceed=False)
+        case False, "r" | "rerun", "":
+            return run.rerun_sync(wait, by=by, proceed=False)
+        case False, "s" | "supply", result if result:
+            return run.supply_sync(
+                wait, result=value_of(result, "The result"), by=by, proceed=False
+            )
+    raise InputError("That is not one of the choices.")

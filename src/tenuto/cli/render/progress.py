@@ -15,8 +15,8 @@ from rich.spinner import Spinner
 from rich.text import Text
 
 from tenuto import events
-from tenuto.cli.console import console, styled
-from tenuto.cli.text import counted, duration, one_line
+from tenuto.cli.render.console import console, styled
+from tenuto.cli.render.text import counted, duration, one_line
 from tenuto.nodes import paths
 from tenuto.pricing.money import format_usd
 

@@ -1,14 +1,18 @@
-"""Waits, put into words for the person who must answer them."""
+"""Runs and their waits in brief: as lines for a person, and as the JSON that `--json` prints."""
 
 import shlex
+from dataclasses import fields
 from datetime import datetime
 from typing import Any
 
 from rich.text import Text
 
-from tenuto.cli.console import styled
-from tenuto.cli.text import one_line, plain_json
-from tenuto.runs.views import Wait
+from tenuto.cli.render.console import styled
+from tenuto.cli.render.text import counted, one_line, plain_json, readable
+from tenuto.pricing.money import format_usd
+from tenuto.runs.run import Run
+from tenuto.runs.views import TreeNode, Wait
+from tenuto.values import for_prompt, jsonable
 
 
 def describe(wait: Wait) -> str:
@@ -55,3 +59,47 @@ def _shape(schema: dict[str, Any]) -> str:
     if "anyOf" in schema:
         return " | ".join(map(_shape, schema["anyOf"]))
     return one_line(schema.get("type") or schema.get("$ref", "any").rpartition("/")[2])
+
+
+def run_record(run: Run[Any]) -> dict[str, Any]:
+    root = run.snapshot.tree.get("")
+    return {
+        "id": run.id,
+        "name": run.name,
+        "status": run.status,
+        "output": root.result if root and run.status == "completed" else None,
+        "error": run.error,
+        "cost": f"{run.cost:f}",
+        "estimated_cost": f"{run.estimated_cost:f}",
+        "usage": run.usage,
+        "metadata": run.metadata,
+        "created_at": run.created_at,
+        "progress": run.progress,
+        "limits_reached": run.limits_reached,
+        "waits": run.waits,
+        "answers": run.answers,
+    }
+
+
+def node_record(node: TreeNode) -> dict[str, Any]:
+    shown = {field.name: getattr(node, field.name) for field in fields(node) if field.repr}
+    del shown["children"]
+    return {
+        **shown,
+        "cost": f"{node.cost:f}",
+        "input": node.input,
+        "output": node.output,
+        "children": [node_record(child) for child in node.children],
+    }
+
+
+def summary(run: Run[Any]) -> str:
+    cost = format_usd(run.cost)
+    if run.estimated_cost:
+        cost += f" ({format_usd(run.estimated_cost)} of it estimated)"
+    calls, tokens = counted(run.usage.calls, "call"), counted(run.usage.total_tokens, "token")
+    return f"Run {run.id} {run.status} · {calls} · {tokens} · {cost}"
+
+
+def answer_of(run: Run[Any]) -> str:
+    return readable(jsonable(for_prompt(run.output)))

@@ -9,7 +9,7 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from tenuto.cli.text import plain, plain_json
+from tenuto.cli.render.text import plain, plain_json
 from tenuto.values import jsonable
 
 _UNWRAPPED = 10_000

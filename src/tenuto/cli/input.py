@@ -1,0 +1,141 @@
+"""Parses what is typed or piped in: option values, a run's input, and answers to waits."""
+
+import json
+import re
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from tenuto.errors import InputError
+from tenuto.messages import MAX_MESSAGE_BYTES, Attachment
+from tenuto.nodes import kinds
+from tenuto.pricing.limits import Budget
+from tenuto.runs.definition import Definition
+from tenuto.runs.views import Wait
+from tenuto.values import Codec
+
+_ATTACHMENTS = Codec[Attachment](Attachment)
+_AGO = re.compile(r"(\d{1,4})\s*([smhdw])")
+_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
+
+
+def json_of(text: str, what: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{what} is not valid JSON: {error}.") from None
+
+
+def value_of(text: str, what: str) -> Any:
+    """JSON, or else text. What begins like an object or a list is a slip, and not text."""
+    try:
+        return json_of(text, what)
+    except InputError:
+        if text.lstrip().startswith(("{", "[")):
+            raise
+        return text
+
+
+def readings_of(text: str) -> list[Any]:
+    """A label typed as `42` may have been stored as text or as a number."""
+    try:
+        return [text, json_of(text, "The value")]
+    except InputError:
+        return [text]
+
+
+def pairs_of(given: Sequence[str] | None, option: str) -> dict[str, str]:
+    pairs: dict[str, str] = {}
+    for each in given or ():
+        key, equals, value = each.partition("=")
+        if not (key and equals):
+            raise InputError(f"{option} takes KEY=VALUE, not {each!r}.")
+        if pairs.setdefault(key, value) != value:
+            raise InputError(f"{option} gives {key!r} two values.")
+    return pairs
+
+
+def moment_of(text: str, option: str) -> datetime:
+    """A time ago, such as `2h`, or an ISO date or time, which is local unless it says otherwise."""
+    if ago := _AGO.fullmatch(text.strip()):
+        return datetime.now(UTC) - timedelta(**{_UNITS[ago[2]]: int(ago[1])})
+    try:
+        return datetime.fromisoformat(text.strip()).astimezone()
+    except (ValueError, OverflowError):
+        raise InputError(
+            f"{option} takes a time ago (30m, 2h, 7d) or a date (2026-01-31, 2026-01-31T09:00), "
+            f"not {text!r}."
+        ) from None
+
+
+def budget_of(
+    usd: str | None, calls: int | None = None, *, name: str | None = None
+) -> Budget | None:
+    if usd is None and calls is None:
+        return None
+    return Budget(usd, calls=calls, name=name)
+
+
+def text_of(argument: str | None) -> str | None:
+    """`-` reads standard input, and so does no argument when something is piped in."""
+    if argument != "-" and (argument is not None or not sys.stdin or sys.stdin.isatty()):
+        return argument
+    data = sys.stdin.buffer.read(MAX_MESSAGE_BYTES + 1)
+    if len(data) > MAX_MESSAGE_BYTES:
+        raise InputError(f"The input is over the limit of {MAX_MESSAGE_BYTES:,} bytes.")
+    try:
+        return data.decode("utf-8-sig").rstrip("\r\n") or None
+    except UnicodeDecodeError:
+        raise InputError("The input is not UTF-8 text. Pass a file with --attach.") from None
+
+
+def input_for(definition: Definition[Any], text: str | None, files: Sequence[str] = ()) -> Any:
+    if text is not None and not text.strip():
+        raise InputError("The input is empty.")
+    value = None if text is None else _read_as(definition, text)
+    if not files:
+        return value
+    if definition.input_codec is None:
+        return [*([] if value is None else [value]), *map(_attachment, files)]
+    fields = [file.partition("=") for file in files]
+    if not (isinstance(value, dict | None) and all(path for _, _, path in fields)):
+        raise InputError(
+            f"{definition.name!r} takes typed input, so name the field: --attach FIELD=FILE."
+        )
+    return {**(value or {}), **{field: _attachment(path) for field, _, path in fields}}
+
+
+def _read_as(definition: Definition[Any], text: str) -> Any:
+    codec = definition.input_codec
+    if codec is None:
+        # Text such as "[urgent] help" or "1.10" must reach a prompt as it was typed.
+        is_data = definition.kind == kinds.WORKFLOW and text.lstrip().startswith(("{", "["))
+        with suppress(InputError):
+            return json_of(text, "The input") if is_data else text
+        return text
+    with suppress(InputError):
+        definition.accept(text)
+        return text
+    value = value_of(text, "The input")
+    if isinstance(value, str) and (fields := codec.schema.get("properties")):
+        raise InputError(f"{definition.name!r} takes a JSON object with: {', '.join(fields)}.")
+    return value
+
+
+def _attachment(path: str) -> Any:
+    return _ATTACHMENTS.dump(Attachment.from_path(path))
+
+
+def answer_for(wait: Wait | None, text: str) -> Any:
+    """To a question that takes text, `42` and `true` are text."""
+    takes_text = wait and wait.schema and wait.schema.get("type") == "string"
+    return text if takes_text and not text.startswith('"') else value_of(text, "The answer")
+
+
+def edited(text: str) -> dict[str, Any]:
+    """A tool's arguments. `null` must not pass for "no edit", which approves the model's own."""
+    if not isinstance(arguments := json_of(text, "The edit"), dict):
+        raise InputError("A tool's arguments must be a JSON object.")
+    return arguments

@@ -1,0 +1,182 @@
+"""Finds a run and its definition, executes it in this process, and reports how it ended."""
+
+import shlex
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout, suppress
+from typing import Any
+
+from rich.text import Text
+
+from tenuto import discovery, runs
+from tenuto.agents.agent import Agent
+from tenuto.cli.render.console import STATUS_STYLES, console, note, print_json, show
+from tenuto.cli.render.progress import Display
+from tenuto.cli.render.summaries import answer_of, in_full, run_record, summary
+from tenuto.errors import BudgetExceeded, ConfigError, RunError, RunFailed, RunNotFound
+from tenuto.events import Event, RunEnded
+from tenuto.execution.concurrency.blocking import block_on
+from tenuto.execution.host import Listener
+from tenuto.execution.runnable import reachable
+from tenuto.journal.runs.records import RunRecord
+from tenuto.runs.definition import Definition
+from tenuto.runs.edits import unmasked
+from tenuto.runs.launch import RunOptions
+from tenuto.runs.run import Run
+from tenuto.runs.streaming import stream_of
+
+
+def find_definition(target: str) -> Definition[Any]:
+    """`MODULE:NAME`. What the module prints on import stays out of the command's result."""
+    with redirect_stdout(sys.stderr):
+        return discovery.find(target)
+
+
+def saved_record(run_id: str) -> RunRecord | None:
+    try:
+        return runs.load_sync(run_id).snapshot.record
+    except RunNotFound:
+        return None
+
+
+def load_run(run_id: str, app: Sequence[str] | None) -> Run[Any]:
+    """With its definition, if the application's modules hold it. Those of `--app` must."""
+    run = runs.load_sync(run_id)
+    record, modules = run.snapshot.record, discovery.app_modules(app or ())
+    with redirect_stdout(sys.stderr):
+        definition = discovery.catalog(modules).get((record.kind, record.name))
+    if definition:
+        return definition.load_sync(run_id)
+    if app:
+        raise ConfigError(
+            f"Run {run_id} belongs to the {record.kind} {record.name!r}, "
+            f"which is not in {', '.join(modules)}."
+        )
+    return run
+
+
+def prepare_models(definition: Definition[Any], override: str | None) -> None:
+    """On the main thread and ahead of any display: a download has its own bar, and heeds Ctrl-C."""
+    for part in reachable(definition):
+        for model in part.models(override) if isinstance(part, Agent) else ():
+            model.prepare()
+
+
+def watch(
+    definition: Definition[Any], input: Any, options: RunOptions, report: Callable[[Event], None]
+) -> Run[Any]:
+    """The run once it ends or waits, even if it has failed.
+
+    Unlike leaving `stream()`, Ctrl-C does not cancel the run, so what it paid for stays usable.
+    """
+    host = definition.host(options)
+
+    async def execute(listener: Listener) -> Run[Any]:
+        host.listeners = (listener,)
+        return await definition.run_on(host, input, options)
+
+    async def leave_it() -> None:
+        pass
+
+    async def consume() -> Run[Any]:
+        run: Run[Any]
+        with suppress(RunFailed):
+            async with stream_of(execute, leave_it) as events:
+                async for event in events:
+                    report(event)
+                    if isinstance(event, RunEnded):
+                        run = event.run
+        return run
+
+    return block_on(consume())
+
+
+def address_of(run_id: str, app: Sequence[str] | None) -> str:
+    """What to put after a command's name to reach this run."""
+    return shlex.join([run_id, *(word for module in app or () for word in ("--app", module))])
+
+
+def note_interruption(address: str) -> None:
+    note(f"Stopped. Finished calls are saved. Go on with: tenuto retry {address}", "yellow")
+
+
+def change(
+    run_id: str,
+    app: Sequence[str] | None,
+    act: Callable[[Run[Any], bool], Run[Any]],
+    *,
+    as_json: bool,
+) -> None:
+    """Save a change with `act(run, proceed)`. Then continue the run here, or say what will."""
+    run, address = load_run(run_id, app), address_of(run_id, app)
+    record, definition = run.snapshot.record, run.definition
+    if (obstacle := _obstacle(run, address)) or not isinstance(definition, Definition):
+        run = act(run, False)
+        note("Saved." if run.status == "waiting" else f"Saved. {obstacle}", "")
+        conclude(run, address, as_json=as_json)
+        return
+    if run.status not in ("completed", "cancelled"):
+        prepare_models(definition, record.options.get("model"))
+    display = Display(run.name)
+    try:
+        with display.showing():
+            # Only a run that proceeds by itself also serves the messages in line behind it.
+            with suppress(RunFailed):
+                act(run, record.conversation is not None)
+            run = watch(definition, None, {"id": run_id}, display.add)
+    except KeyboardInterrupt:
+        note_interruption(address)
+        raise
+    conclude(run, address, as_json=as_json)
+
+
+def _obstacle(run: Run[Any], address: str) -> str | None:
+    if run.snapshot.record.queue:
+        return f"Run {run.id} goes on when a worker takes it."
+    if not isinstance(run.definition, Definition):
+        return (
+            f"Run {run.id} cannot go on without its code. A worker or the next run(id=...) "
+            f"continues it, and so does: tenuto retry {address} --app MODULE"
+        )
+    if run.definition.host({}).lacks_objects_of(run.snapshot.record):
+        return (
+            f"Run {run.id} cannot go on without its deps or model object. Continue it with "
+            f"run(id=..., deps=..., model=...), or give {run.name!r} a deps= function that takes "
+            "the Context."
+        )
+    return None
+
+
+def conclude(run: Run[Any], address: str, *, as_json: bool = False) -> None:
+    """Prints the answer or the open waits, and raises if the run has failed or was cancelled."""
+    if as_json:
+        print_json(run_record(run))
+    elif run.status == "completed":
+        show(Text(answer_of(run)))
+    for wait in run.waits if run.status == "waiting" else ():
+        console(stderr=True).print(*in_full(wait, address), sep="\n", soft_wrap=True)
+    for path, limit in run.limits_reached.items():
+        note(f"{path or run.name} reached its {limit}, so its answer may be incomplete.", "yellow")
+    if run.status not in ("queued", "running"):
+        note(summary(run), f"dim {STATUS_STYLES[run.status]}")
+    check(run, address)
+
+
+def check(run: Run[Any], address: str) -> None:
+    if run.status == "cancelled":
+        raise RunError(f"Run {run.id} was cancelled.", run)
+    if run.status == "failed":
+        error = run.as_error()
+        more = " --budget USD" if isinstance(error, BudgetExceeded) else ""
+        more = " --max-calls N" if more and "model calls" in str(error) else more
+        raise RunError(f"{error}\nGo on from there with: tenuto retry {address}{more}", run)
+
+
+def approved(
+    run: Run[Any], wait: str | None, edit: dict[str, Any] | None, by: str | None, *, proceed: bool
+) -> Run[Any]:
+    """The edit may have been copied from arguments that were printed with their keys masked."""
+    approvals = (each for each in run.waits if each.kind == "approval")
+    meant = [each for each in approvals if wait in (None, each.id, each.name, each.path)]
+    arguments = unmasked(edit, meant[0].arguments if len(meant) == 1 else None)
+    return run.approve_sync(wait, arguments=arguments, by=by, proceed=proceed)
