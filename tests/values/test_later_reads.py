@@ -8,6 +8,7 @@ import threading
 from dataclasses import field, make_dataclass
 from datetime import datetime
 from pathlib import Path
+from types import ModuleType
 from typing import Annotated, Any
 
 import pytest
@@ -22,7 +23,9 @@ from pydantic import (
     create_model,
 )
 
-from tenuto import Workflow, configure
+from tenuto import Agent, Review, Workflow, configure
+from tenuto.evals import Verdict
+from tenuto.testing import FakeModel
 from tests.values.stored import app
 from tests.values.test_round_trips import BERLIN, Colour, returning
 
@@ -283,3 +286,43 @@ async def test_an_answer_is_still_checked_by_live_data():
 
     with pytest.raises(LookupError, match="sold out"):
         await run.resume(("a",))
+
+
+def pretend_to_be_in(patch, module, *classes):
+    """Has Tenuto's classes saved as by a release that kept them in this module."""
+    patch.setitem(sys.modules, module, home := ModuleType(module))
+    for kind in classes:
+        patch.setattr(kind, "__module__", module)
+        setattr(home, kind.__name__, kind)
+
+
+@pytest.mark.parametrize("module", ["tenuto.workflows.evaluate", "tenuto.models.hosted.attempts"])
+async def test_tenuto_s_own_classes_are_found_after_they_have_moved(module):
+    question = Workflow("question").await_human("go")
+    [wait] = (await question.run()).waits
+    review = Review(score=9, approved=True, feedback="Good.")
+    writer = Agent("writer", model=FakeModel("Draft."))
+    reviewer = Agent("reviewer", model=FakeModel(review), output=Review)
+    evaluation = (await Workflow("essay").evaluate(writer, evaluator=reviewer).run("Go")).output
+    values = [wait, review, evaluation, Verdict(passed=True)]
+    flow = Workflow("moved").step(lambda: values, name="made").await_human("go")
+    flow = flow.step(lambda state: state["made"] == values, name="same")
+
+    with pytest.MonkeyPatch.context() as patch:
+        pretend_to_be_in(patch, module, *map(type, [*values, *evaluation.attempts]))
+        await flow.run(id="old")
+
+    assert (await (await flow.load("old")).resume()).output is True
+    assert module not in sys.modules
+
+
+def test_a_class_of_tenuto_s_is_not_imported_for_a_row_nor_taken_for_its_namesake(python, tmp_path):
+    (tmp_path / "judged.py").write_text(
+        "import sys, tenuto\n"
+        "made = lambda: [sys.modules['tenuto.evals'].Verdict(passed=True)]\n"
+        "flow = tenuto.Workflow('flow').step(made, name='made').await_human('go')\n"
+        "flow = flow.step(lambda state: repr(state['made']), name='end')\n"
+    )
+    python("-c", "import tenuto.evals, judged; judged.flow.run_sync(id='r')")
+    printed = python("-c", "import judged; judged.flow.load_sync('r').resume_sync()")
+    assert "its class Verdict is not in a loaded module" in printed

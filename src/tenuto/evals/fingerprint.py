@@ -25,6 +25,7 @@ from tenuto.models.embeddings.embedder import Embedder
 from tenuto.models.model import Model
 from tenuto.runs.definition import Definition
 from tenuto.values import Codec
+from tenuto.values.imports import is_tenuto_module
 from tenuto.workflows.templates import Template
 
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
@@ -235,7 +236,7 @@ def _is_given(module: str) -> bool:
     """Python's or Tenuto's. A script of the user's may share a name with one of Python's."""
     package = module.partition(".")[0]
     if package not in sys.stdlib_module_names:
-        return package == "tenuto"
+        return is_tenuto_module(module)
     file = getattr(sys.modules.get(package), "__file__", None)
     return file is None or _is_standard(file)
 

@@ -28,7 +28,7 @@ class Decoder:
 
     def __init__(self, classes: Mapping[str, Any], finder: Finder) -> None:
         self._classes = classes
-        self._found = {label: finder.find(saved[0]) for label, saved in classes.items()}
+        self._found = {label: finder.find(*saved) for label, saved in classes.items()}
         self._missing: list[str] = []
         self._shared: dict[int | None, Any] = {}
 

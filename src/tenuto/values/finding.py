@@ -3,7 +3,7 @@
 import sys
 import types
 import typing
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property, reduce
 from pathlib import Path
@@ -11,9 +11,14 @@ from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from pydantic import PydanticUserError
 
-from tenuto.values.classes import adapter_of
+from tenuto.values.classes import adapter_of, declared_fields
 from tenuto.values.core_schemas import classes_in
-from tenuto.values.imports import is_imported_by, is_loaded_only_by_a_call, members
+from tenuto.values.imports import (
+    is_imported_by,
+    is_loaded_only_by_a_call,
+    is_tenuto_module,
+    members,
+)
 
 Reference = dict[str, Any]
 """A type as JSON: its `module` and `name`, and for a generic its `origin` and `args`."""
@@ -56,18 +61,20 @@ class Finder:
     ) -> None:
         self._at_hand, self._reader_modules = at_hand, reader_modules
 
-    def find(self, reference: Reference) -> Any:
-        """The class, or None."""
+    def find(self, reference: Reference, fields: Collection[str] = ()) -> Any:
+        """The class that `reference` names, or None. `fields` are those it had when saved."""
 
         def is_it(kind: type) -> bool:
             return (_module_of(kind), kind.__qualname__) == (module, name)
 
         module, name = reference["module"], reference["name"]
+        is_generic = "origin" in reference
         return (
             next(filter(is_it, self._known), None)
-            or (self._parametrized(reference) if "origin" in reference else _loaded(module, name))
+            or (self._parametrized(reference, fields) if is_generic else _loaded(module, name))
             or next(filter(is_it, self._declared), None)
             or next(filter(is_it, self._local_subclasses()), None)
+            or _moved_within_tenuto(module, name, fields)
             or self._moved(name)
         )
 
@@ -126,17 +133,17 @@ class Finder:
             if kind.__module__ not in ("builtins", "typing"):
                 yield from (each for each in _subclasses(kind) if not _generic_parts(each))
 
-    def _parametrized(self, reference: Reference) -> Any:
+    def _parametrized(self, reference: Reference, fields: Collection[str]) -> Any:
         """`Page[Item]` exists only once some code has written it, so it is made again."""
         with suppress(LookupError, TypeError):
-            origin, *args = map(self._part, [reference["origin"], *reference["args"]])
-            return origin[tuple(args)]
+            origin = self._part(reference["origin"], fields)
+            return origin[tuple(map(self._part, reference["args"]))]
         return None
 
-    def _part(self, reference: Reference) -> Any:
+    def _part(self, reference: Reference, fields: Collection[str] = ()) -> Any:
         if "module" not in reference:
             return _FORMS[reference["form"]] if "form" in reference else reference["value"]
-        if (found := self.find(reference)) is None:
+        if (found := self.find(reference, fields)) is None:
             raise LookupError(reference["name"])
         return found
 
@@ -175,6 +182,21 @@ def _loaded(module: str, name: str) -> Any:
     if main in files and (found := _class_in(main, name)):
         return found
     return classes.pop() if len(classes) == 1 else None
+
+
+def _moved_within_tenuto(module: str, name: str, fields: Collection[str]) -> Any:
+    """A class of Tenuto's that another release had in `module`, from the loaded one that has it.
+
+    Some share a name. So it must have most of the saved fields, and the nearest module wins.
+    """
+    if not is_tenuto_module(module):
+        return None
+    nearness = {}
+    for home in filter(is_tenuto_module, sys.modules.copy()):
+        kind = _class_in(sys.modules.get(home), name, is_own=True)
+        if kind and (not fields or 2 * len(declared_fields(kind).keys() & fields) > len(fields)):
+            nearness[kind] = len({*home.split(".")} & {*module.split(".")})
+    return max(nearness, key=nearness.__getitem__, default=None)
 
 
 def _class_in(module: Any, name: str, *, is_own: bool = False) -> Any:
