@@ -1,3 +1,4 @@
+import asyncio
 import re
 
 import pytest
@@ -6,6 +7,7 @@ from tenuto import Price
 from tenuto.testing import call
 from tests.cli.app import APP, contract, helper, support
 from tests.support.provider_server import MODELS, Say
+from tests.support.unknown_step import run_with_a_ballot
 
 
 @pytest.fixture
@@ -102,3 +104,12 @@ def test_an_unknown_id_names_the_database_that_lacks_it(tenuto):
     result = tenuto("show", "gone")
     assert result.code == 1
     assert re.search(r"no run with the id 'gone'\. Looked in (sqlite|postgresql)://", result.err)
+
+
+def test_an_unknown_kind_of_step_is_shown_with_its_children_and_output(tenuto):
+    asyncio.run(run_with_a_ballot("r"))
+
+    assert "└ vote" in tenuto("show", "r").out
+    out = tenuto("show", "r", "vote").out
+    assert "item:1 voter" in out
+    assert 'Output\n[\n  "Aye.",\n  "Aye."\n]' in out

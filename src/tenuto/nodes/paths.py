@@ -85,3 +85,8 @@ def name_of(path: str) -> str:
 def is_nested(path: str) -> bool:
     """Whether the last segment is a call from plain Python."""
     return _NESTED in segment_of(path)
+
+
+def key_of(path: str) -> str:
+    """What follows the label in the last segment, as text. Empty if it is not a numbered one."""
+    return segment_of(path).partition(_NUMBERED)[2]

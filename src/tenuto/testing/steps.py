@@ -3,22 +3,20 @@
 from collections.abc import Iterable
 from typing import Any
 
-from tenuto.nodes import kinds
+from tenuto.nodes import kinds, paths
 from tenuto.runs.run import Run
 from tenuto.testing.model import Named, name_of
-
-_NOT_STEPS = ("decision", "model", "turn", "wait")
 
 
 def steps_of(run: Run[Any]) -> list[str]:
     """The name of every step, branch, sub-agent and tool that began, in the order of the tree."""
     tree = run.snapshot.tree
     begun = [n for n in tree.below(run.path) if n.path != run.path and n is tree.get(n.path)]
-    delegated = {node.path.rpartition("/")[0] for node in begun if node.segment == node.name}
+    delegated = {paths.parent_of(node.path) for node in begun if node.segment == node.name}
     return [
         node.name
         for node in begun
-        if node.kind not in _NOT_STEPS
+        if node.kind not in kinds.INTERNAL
         and not (node.kind == kinds.TOOL_CALL and node.path in delegated)
     ]
 

@@ -8,6 +8,7 @@ from tenuto import Agent, Budget, RunFailed, Workflow, budgets
 from tenuto.evals.evaluation import evaluate
 from tenuto.journal.queries import browsing
 from tenuto.testing import FakeModel, call, fail
+from tests.support.unknown_step import run_with_a_ballot
 from tests.web.dashboard.reading import link, text_of
 from tests.web.dashboard.scenes import TICKET, Desk
 
@@ -216,3 +217,14 @@ async def test_an_evals_cases_are_listed_only_when_asked_for(connect):
         assert "All 1 " in text_of(await client.get("/"))
         for query in ({"q": "cat"}, {"key": "eval", "value": f'"{report.id}"'}):
             assert ids_in(await client.get("/", params=query)) == [case.run_id]
+
+
+async def test_an_unknown_kind_of_step_has_an_icon_a_title_and_its_output(connect):
+    await run_with_a_ballot("r")
+    async with connect() as client:
+        page = await client.get("/run", params={"id": "r", "node": "vote"})
+
+    icons = re.findall(r'title="ballot">\s*<svg[^>]*><use href="#(.*?)"', page.text)
+    assert icons == ["i-workflow"] * 2  # In the tree, and above the details.
+    assert "voter item 1" in text_of(page)
+    assert re.search(r"vote Completed vote Cost .* Output 1 Aye\. 2 Aye\.", text_of(page))

@@ -28,7 +28,7 @@ def show_run(
     from tenuto.cli.render.details import details, overview
     from tenuto.cli.render.summaries import node_record, run_record
     from tenuto.cli.render.tree import find_node, tree_table
-    from tenuto.nodes import kinds
+    from tenuto.nodes import kinds, paths
 
     run = runs.load_sync(id)
     if path is None:
@@ -37,7 +37,7 @@ def show_run(
         else:
             show(*overview(run))
         return
-    node = find_node(run, path.strip("/"), attempt)
+    node = find_node(run, path.strip(paths.SEPARATOR), attempt)
     is_call = node.kind == kinds.MODEL and node.node.refs
     request = run.request_sync(node.path, node.attempt) if is_call else None
     if as_json:

@@ -17,7 +17,7 @@ from rich.text import Text
 from tenuto import events
 from tenuto.cli.render.console import console, styled
 from tenuto.cli.render.text import counted, duration, one_line
-from tenuto.nodes import paths
+from tenuto.nodes import kinds, paths
 from tenuto.pricing.money import format_usd
 
 _MOST_SHOWN = 8
@@ -68,10 +68,10 @@ class Display:
     def _apply(self, event: events.Event) -> Iterator[Text]:
         self._has_begun = True
         match event:
-            case events.StepStarted() if event.kind != "wait":
+            case events.StepStarted() if event.kind != kinds.WAIT:
                 if not _is_delegate(event.path):
                     self._begin(event.path, event.name)
-            case events.StepFinished() if event.kind != "wait" and not _is_delegate(event.path):
+            case events.StepFinished() if event.kind != kinds.WAIT and not _is_delegate(event.path):
                 yield self._end(event.path, event.name, event.error)
             case events.ToolCalled():
                 caller = self._owner(event.path)
@@ -122,7 +122,7 @@ class Display:
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         with self._changing:
-            ordered = sorted(self._active.items(), key=lambda item: item[0].split("/"))
+            ordered = sorted(self._active.items(), key=lambda item: paths.split(item[0]))
         now, spinner = time.monotonic(), self._spinner.render(time.monotonic())
         shown = [activity for _, activity in ordered[:_MOST_SHOWN]]
         speakers = sum(bool(activity.text) for activity in shown)
@@ -147,7 +147,7 @@ class Display:
 
 def _is_delegate(path: str) -> bool:
     """A sub-agent shows once, as the tool call that it answers."""
-    return paths.parent_of(path).rpartition("/")[2].startswith("tool:")
+    return paths.label_of(paths.parent_of(path)) == paths.TOOL
 
 
 def _tail(activity: _Activity, console: Console, width: int, most: int) -> list[Text]:

@@ -77,7 +77,7 @@ def _rows(node: TreeNode, branch: str, trunk: str) -> Iterator[tuple[RenderableT
 def _label(node: TreeNode) -> Iterator[Text]:
     """Starts with the last part of the node's path."""
     segment = node.node.segment or node.name
-    is_named = node.kind not in ("model", "turn", "decision", "wait")
+    is_named = node.kind not in kinds.INTERNAL
     if is_named and node.name not in segment:
         yield from (styled(segment), styled(node.name, "bold"))
     else:

@@ -42,25 +42,21 @@ class Branch:
     children: list[Branch]
 
     @property
-    def segment(self) -> str:
-        return self.path.rpartition("/")[2]
-
-    @property
     def title(self) -> str:
-        stem, _, count = self.segment.partition(":")
-        if self.kind in ("model", "turn") and count:
-            return f"{stem.capitalize()} {count}"
-        if self.kind in ("model", "wait"):
-            return stem.capitalize()
+        label = paths.label_of(self.path)
+        if label and self.kind in (kinds.MODEL, kinds.TURN):
+            return f"{label.capitalize()} {paths.key_of(self.path)}"
+        if self.kind in (kinds.MODEL, kinds.WAIT):
+            return (label or paths.segment_of(self.path)).capitalize()
         return self.name.removeprefix("is.")
 
     @property
     def place(self) -> str:
         """What tells it from siblings of the same name, such as "draft 2"."""
-        stem, _, count = self.segment.partition(":")
-        if self.kind in ("model", "turn", "tool_call", "wait", "decision") or not count:
+        label = paths.label_of(self.path)
+        if not label or self.kind in (*kinds.INTERNAL, kinds.TOOL_CALL):
             return ""
-        return f"round {count}" if stem == self.name else f"{stem} {count}"
+        return f"{'round' if label == self.name else label} {paths.key_of(self.path)}"
 
     def absorb(self, other: Branch) -> None:
         self.cost += other.cost

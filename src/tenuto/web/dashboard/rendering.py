@@ -13,6 +13,7 @@ from starlette.responses import HTMLResponse, Response
 from tenuto.errors import InputError
 from tenuto.journal.database import database
 from tenuto.journal.queries import browsing
+from tenuto.nodes import kinds
 from tenuto.redaction import redact, redact_keys
 from tenuto.web.dashboard import formats, values
 
@@ -35,6 +36,12 @@ def count_parameter(request: Request, name: str, default: int = 0) -> int:
     if not (text.isdecimal() and len(text) < 9):
         raise InputError(f"The {name} in this address must be a whole number, not {text!r:.40}.")
     return int(text)
+
+
+def page_links(offset: int, size: int, *, has_more: bool) -> dict[str, int | None]:
+    """The offsets of the previous and the next page, for a template. None where there is none."""
+    previous = max(offset - size, 0) if offset else None
+    return {"previous": previous, "next": offset + size if has_more else None}
 
 
 async def page(request: Request, template: str, **context: Any) -> Response:
@@ -75,5 +82,7 @@ def _templates(prefix: str) -> Environment:
         auto_reload=False,
     )
     templates.filters |= {name: getattr(formats, name) for name in formats.__all__}
-    templates.globals.update(present=values.present, now=time.time, url=partial(_url, prefix))
+    templates.globals.update(
+        kinds=kinds, present=values.present, now=time.time, url=partial(_url, prefix)
+    )
     return templates

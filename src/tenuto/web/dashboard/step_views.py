@@ -1,13 +1,12 @@
 """Routes, evaluations and debates, read from their nodes so that they show while under way."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
-from tenuto.nodes import Node, kinds
+from tenuto.nodes import Kind, Node, kinds, paths
 from tenuto.web.dashboard.values import Shown, present
-
-KINDS = ("route", "when", "evaluate", "debate")
 
 
 @dataclass(frozen=True)
@@ -35,11 +34,7 @@ class Round:
     is_settled: bool | None
 
 
-def tell(node: Node, children: list[Node]) -> Choice | list[Draft] | list[Round] | None:
-    if node.kind == "evaluate":
-        return _drafts(node, children)
-    if node.kind == "debate":
-        return _rounds(children)
+def _choice(_: Node, children: list[Node]) -> Choice | None:
     decision = next((child for child in children if child.kind == kinds.DECISION), None)
     taken = next((child for child in children if child.kind != kinds.DECISION), None)
     return Choice(decision.result, taken) if decision and decision.output else None
@@ -47,7 +42,7 @@ def tell(node: Node, children: list[Node]) -> Choice | list[Draft] | list[Round]
 
 def _drafts(node: Node, children: list[Node]) -> list[Draft]:
     by_segment = {child.segment: child for child in children}
-    numbers = {_number(child) for child in children if not child.segment.startswith("skip:")}
+    numbers = {_number(child) for child in children if paths.label_of(child.path) != "skip"}
     result: dict[str, Any] = node.result or {}
     attempts = result.get("attempts", [])
     best = {name: result.get(name) for name in ("draft", "review", "score", "satisfied")}
@@ -55,7 +50,7 @@ def _drafts(node: Node, children: list[Node]) -> list[Draft]:
     drafts = []
     for number in sorted(numbers - {0}):
         writer, reviewer, ruled = (
-            by_segment.get(f"{stem}:{number}") for stem in ("draft", "review", "ruling")
+            by_segment.get(paths.numbered(label, number)) for label in ("draft", "review", "ruling")
         )
         text = None
         if writer and writer.output:
@@ -69,7 +64,7 @@ def _drafts(node: Node, children: list[Node]) -> list[Draft]:
     return drafts
 
 
-def _rounds(children: list[Node]) -> list[Round]:
+def _rounds(_: Node, children: list[Node]) -> list[Round]:
     rounds: list[Round] = []
     for number, group in groupby(filter(_number, children), _number):
         nodes = list(group)
@@ -82,5 +77,13 @@ def _rounds(children: list[Node]) -> list[Round]:
 
 def _number(node: Node) -> int:
     """Its draft or round. Zero for a call that the step's own functions made."""
-    count = node.segment.partition(":")[2]
-    return int(count) if count.isdecimal() and "@" not in node.segment else 0
+    return 0 if paths.is_nested(node.path) else paths.number_of(node.path)
+
+
+VIEWS: dict[Kind, tuple[str, Callable[[Node, list[Node]], object]]] = {
+    Kind("route"): ("key", _choice),
+    Kind("when"): ("condition", _choice),
+    Kind("evaluate"): ("drafts", _drafts),
+    Kind("debate"): ("rounds", _rounds),
+}
+"""By kind of step: its layout in step_views.html, and what reads its data from its children."""

@@ -26,6 +26,18 @@ def call_id(run_id: str, path: str) -> str:
     return digest(f"{run_id}\n{path}")[:16]
 
 
+def _is_agents_own(path: str) -> bool:
+    """Whether a node is the top agent's, and not inside a tool call or a call from plain Python."""
+    segments = paths.split(path)
+    is_inside_tool = paths.TOOL in map(paths.label_of, segments[:-1])
+    return not (is_inside_tool or any(map(paths.is_nested, segments)))
+
+
+def _turn_of(path: str) -> str:
+    """The top agent's turn that a node belongs to, which the protocol calls a step."""
+    return next(iter(paths.split(path)), "")
+
+
 class Chunks:
     """Shows the agent's own text and calls. Sub-agents appear as preliminary output."""
 
@@ -54,7 +66,7 @@ class Chunks:
         self._has_text = False
 
     def of(self, event: Event) -> Iterator[Chunk]:
-        is_own = "/tool:" not in paths.parent_of(event.path) and "@" not in event.path
+        is_own = _is_agents_own(event.path)
         if isinstance(event, TextDelta | ReasoningDelta) and is_own:
             yield from self._delta(event)
         elif isinstance(event, Retracted) and is_own:
@@ -83,7 +95,7 @@ class Chunks:
             self._step = step
 
     def _delta(self, event: TextDelta | ReasoningDelta) -> Iterator[Chunk]:
-        yield from self._enter_step(event.path.partition("/")[0])
+        yield from self._enter_step(_turn_of(event.path))
         if self._block is None or self._block[0] != event.type:
             yield from self._end_block()
             self._blocks += 1
@@ -101,7 +113,7 @@ class Chunks:
         self, path: str, name: str, arguments: Any, step: str | None = None
     ) -> Iterator[Chunk]:
         call = call_id(self._run_id, path)
-        yield from self._enter_step(step or path.partition("/")[0])
+        yield from self._enter_step(step or _turn_of(path))
         yield from self._end_block()
         self._announced.add(call)
         self._has_text = False

@@ -37,9 +37,9 @@ async def vercel_messages(
 
 def _parts(run: Run[Any], approvals: bool) -> list[dict[str, Any]]:
     asked = {paths.parent_of(wait.path): wait for wait in run.waits if wait.kind == "approval"}
-    own = [call for call in run.tool_calls if call.path.count("/") == 1 and call.path not in asked]
+    own = [call for call in run.tool_calls if len(paths.split(call.path)) == paths.TOOL_CALL_DEPTH]
     finished = {call.path for call in run.tool_results}
-    parts = [_call(run, call) | _state(call, call.path in finished) for call in own]
+    parts = [_call(run, c) | _state(c, c.path in finished) for c in own if c.path not in asked]
     if approvals and asked:
         parts.append({"type": "step-start"})
         parts += [

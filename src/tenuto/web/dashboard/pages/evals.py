@@ -5,7 +5,7 @@ from starlette.responses import Response
 
 from tenuto.errors import InputError
 from tenuto.evals import history
-from tenuto.web.dashboard.rendering import count_parameter, page, text_parameter
+from tenuto.web.dashboard.rendering import count_parameter, page, page_links, text_parameter
 
 _PAGE_SIZE = 25
 
@@ -17,8 +17,7 @@ async def show_all(request: Request) -> Response:
         request,
         "evals.html",
         evals=evals[:_PAGE_SIZE],
-        previous=max(offset - _PAGE_SIZE, 0) if offset else None,
-        next=offset + _PAGE_SIZE if len(evals) > _PAGE_SIZE else None,
+        **page_links(offset, _PAGE_SIZE, has_more=len(evals) > _PAGE_SIZE),
     )
 
 
@@ -34,8 +33,7 @@ async def show(request: Request) -> Response:
         report=report,
         index=index,
         failures=failures[offset : offset + _PAGE_SIZE],
-        previous=max(offset - _PAGE_SIZE, 0) if offset else None,
-        next=offset + _PAGE_SIZE if len(failures) > offset + _PAGE_SIZE else None,
+        **page_links(offset, _PAGE_SIZE, has_more=len(failures) > offset + _PAGE_SIZE),
     )
 
 

@@ -10,7 +10,7 @@ from tenuto.journal.database import database
 from tenuto.journal.queries import browsing
 from tenuto.journal.queries.browsing import Tray
 from tenuto.web.dashboard.forms import Card
-from tenuto.web.dashboard.rendering import count_parameter, page, text_parameter
+from tenuto.web.dashboard.rendering import count_parameter, page, page_links, text_parameter
 
 _PAGE_SIZE = 20
 
@@ -27,6 +27,5 @@ async def show(request: Request) -> Response:
         tray=tray,
         cards=[Card.of(wait, runs.get(wait.run_id)) for wait in waits[:_PAGE_SIZE]],
         automatic=await db.read(browsing.count_waits, "automatic"),
-        previous=max(offset - _PAGE_SIZE, 0) if offset else None,
-        next=offset + _PAGE_SIZE if len(waits) > _PAGE_SIZE else None,
+        **page_links(offset, _PAGE_SIZE, has_more=len(waits) > _PAGE_SIZE),
     )

@@ -18,7 +18,7 @@ from tenuto.web.dashboard.rendering import count_parameter, page, text_parameter
 
 _MOST_WAITS = 5
 _MESSAGES_PER_PAGE = 20
-_LONGEST_STORY = 60
+_MOST_CHILDREN_IN_VIEW = 60
 
 
 async def show(request: Request) -> Response:
@@ -33,7 +33,9 @@ async def show(request: Request) -> Response:
         path = record.error["path"] if record.error else ""
     selected = outline.nearest(path)
     rows = outline.rows(selected)
-    summarised = (row.branch for row in rows if row.branch.kind in ("tool_call", "decision"))
+    summarised = (
+        row.branch for row in rows if row.branch.kind in (kinds.TOOL_CALL, kinds.DECISION)
+    )
     return await page(
         request,
         "run.html",
@@ -68,11 +70,12 @@ async def _detail(
         detail |= await _sent(request, db, node)
     elif node.kind == kinds.WAIT:
         detail["card"] = Card.of(node)
-    elif node.kind in step_views.KINDS:
-        paths = [child.path for child in selected.children[-_LONGEST_STORY:]]
+    elif node.kind in step_views.VIEWS:
+        detail["layout"], read = step_views.VIEWS[node.kind]
+        paths = [child.path for child in selected.children[-_MOST_CHILDREN_IN_VIEW:]]
         latest = {each.path: each for each in await db.read(outlines.attempts, run_id, paths)}
-        detail["story"] = step_views.tell(node, [latest[path] for path in paths if path in latest])
-        detail["is_story_cut"] = len(paths) < len(selected.children)
+        detail["view"] = read(node, [latest[path] for path in paths if path in latest])
+        detail["is_view_cut"] = len(paths) < len(selected.children)
     return detail
 
 

@@ -10,7 +10,7 @@ from starlette.responses import Response
 from tenuto import budgets
 from tenuto.budgets import SharedBudget, Spending
 from tenuto.errors import InputError
-from tenuto.web.dashboard.rendering import count_parameter, page
+from tenuto.web.dashboard.rendering import count_parameter, page, page_links
 
 _PERIODS = (7, 30, 90)
 _MOST_BARS = 8
@@ -39,8 +39,7 @@ async def show(request: Request) -> Response:
             "By entry point": _largest(await budgets.costs("workflow", since=dates[0])),
         },
         budgets=shared[offset : offset + _BUDGETS_PER_PAGE],
-        previous=max(offset - _BUDGETS_PER_PAGE, 0) if offset else None,
-        next=offset + _BUDGETS_PER_PAGE if len(shared) > offset + _BUDGETS_PER_PAGE else None,
+        **page_links(offset, _BUDGETS_PER_PAGE, has_more=len(shared) > offset + _BUDGETS_PER_PAGE),
     )
 
 
