@@ -24,6 +24,7 @@ from tenuto.evals.evaluation import evaluate
 from tenuto.evals.history import list_evals
 from tenuto.journal.database import database
 from tenuto.journal.db import tables
+from tenuto.journal.ledger.accounts import run_key
 from tenuto.journal.ledger.spending import spending
 from tenuto.journal.queries import history
 from tenuto.journal.runs import blobs, nodes
@@ -98,7 +99,7 @@ def copy_runs(conn):
     for table, owner, changed in [
         (tables.runs, "id", {"root_id": id, "input": id, "created_at": at}),
         (tables.nodes, "run_id", {"part_id": id, "started_at": at}),
-        (tables.budgets, "run_id", {"key": "run:" + id}),
+        (tables.budgets, "run_id", {"key": run_key("") + id}),
     ]:
         columns = ({owner: id, **changed}.get(column.name, column) for column in table.c)
         copies = select(*columns).where(table.c[owner] == original)

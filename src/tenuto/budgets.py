@@ -1,6 +1,7 @@
 """Shared budgets as an operator sees them, and where the money went."""
 
 import builtins
+import re
 from dataclasses import dataclass
 from datetime import date
 from decimal import Decimal
@@ -10,12 +11,14 @@ from tenuto.checks import check_label
 from tenuto.errors import InputError
 from tenuto.execution.concurrency.blocking import sync_version
 from tenuto.journal.database import database
-from tenuto.journal.ledger import shared_budgets, spending
+from tenuto.journal.ledger import accounts, spending
 from tenuto.journal.ledger.accounts import Account
 from tenuto.journal.ledger.spending import Dimension
 from tenuto.pricing.money import Dollars, dollars, to_nanos, to_usd
 
 __all__ = ["SharedBudget", "Spending", "costs", "freeze", "list", "set_cap", "unfreeze"]
+
+_EVAL_BUDGET = re.compile("eval-[0-9a-f]{16}")
 
 
 @dataclass(frozen=True)
@@ -36,23 +39,6 @@ class SharedBudget:
     calls: int
     max_calls: int | None
 
-    @classmethod
-    def of(cls, account: Account) -> "SharedBudget":
-        cap, used = account.cap, account.spent + account.held
-        return cls(
-            name=account.name or "",
-            per=account.per,
-            cap=None if cap is None else to_usd(cap),
-            is_overridden=account.is_overridden,
-            frozen=account.frozen,
-            spent=to_usd(account.spent),
-            estimated=to_usd(account.estimated),
-            held=to_usd(account.held),
-            left=None if cap is None else to_usd(max(cap - used, 0)),
-            calls=account.calls,
-            max_calls=account.max_calls,
-        )
-
 
 @dataclass(frozen=True)
 class Spending:
@@ -66,8 +52,8 @@ class Spending:
 
 async def list(*, evals: bool = False) -> builtins.list[SharedBudget]:
     """`evals` includes the budget that each eval makes for itself."""
-    accounts = await database().read(shared_budgets.every, evals)
-    return [SharedBudget.of(account) for account in accounts]
+    every = map(_shared_budget, await database().read(accounts.shared))
+    return [budget for budget in every if evals or not _EVAL_BUDGET.fullmatch(budget.name)]
 
 
 async def set_cap(name: str, usd: Dollars | None) -> SharedBudget:
@@ -100,7 +86,27 @@ async def costs(
 
 async def _change(name: str, **values: object) -> SharedBudget:
     name = check_label(name, "A budget's name")
-    return SharedBudget.of(await database().write(shared_budgets.change, name, **values))
+    if account := await database().write(accounts.change, accounts.shared_key(name), **values):
+        return _shared_budget(account)
+    known = ", ".join(budget.name for budget in (await list())[:20]) or "none yet"
+    raise InputError(f"No run has named a shared budget {name!r}. There are: {known}.")
+
+
+def _shared_budget(account: Account) -> SharedBudget:
+    cap, used = account.cap, account.spent + account.held
+    return SharedBudget(
+        name=account.name or "",
+        per=account.per,
+        cap=None if cap is None else to_usd(cap),
+        is_overridden=account.is_overridden,
+        frozen=account.frozen,
+        spent=to_usd(account.spent),
+        estimated=to_usd(account.estimated),
+        held=to_usd(account.held),
+        left=None if cap is None else to_usd(max(cap - used, 0)),
+        calls=account.calls,
+        max_calls=account.max_calls,
+    )
 
 
 list_sync = sync_version(list)

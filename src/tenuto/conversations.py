@@ -10,7 +10,7 @@ from tenuto.checks import check_count, check_label
 from tenuto.errors import InputError
 from tenuto.execution.concurrency.blocking import sync_version
 from tenuto.journal.database import database
-from tenuto.journal.queries import conversations, history
+from tenuto.journal.queries import history, listing
 from tenuto.journal.runs import pruning
 from tenuto.messages import Message
 from tenuto.pricing.money import to_usd
@@ -34,7 +34,7 @@ async def list(
     """Most recently used first. `prefix` picks out one user's, if their ids begin with theirs."""
     page = check_count(limit, "limit"), check_count(offset, "offset", least=0)
     rows = await database().read(
-        conversations.newest, prefix and check_label(prefix, "A prefix"), *page
+        listing.conversations, prefix and check_label(prefix, "A prefix"), *page
     )
     return [
         Conversation(name, turns, to_usd(cost), *(datetime.fromtimestamp(t, UTC) for t in times))

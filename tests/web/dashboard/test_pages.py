@@ -1,12 +1,15 @@
 """What the pages say, on both databases."""
 
+import math
 import re
+from typing import Annotated
 
 import pytest
+from pydantic import BaseModel, Field
 
-from tenuto import Agent, Budget, RunFailed, Workflow, budgets
+from tenuto import Agent, Budget, RunFailed, ToolError, Workflow, budgets
 from tenuto.evals.evaluation import evaluate
-from tenuto.journal.queries import browsing
+from tenuto.journal.queries import listing
 from tenuto.testing import FakeModel, call, fail
 from tests.support.unknown_step import run_with_a_ballot
 from tests.web.dashboard.reading import link, text_of
@@ -19,6 +22,14 @@ echo = Workflow("echo").step(lambda state: state.input)
 def ids_in(response):
     assert response.status_code == 200, response.text
     return re.findall(r'<tr data-key="([^"]*)"', response.text)
+
+
+async def inbox_of(client):
+    pages = {
+        tray: (await client.get(f"/inbox?tray={tray}")).raise_for_status().text
+        for tray in ("people", "automatic", "answered")
+    }
+    return {k: re.findall(r'<article[^>]*aria-label="(\w+)"', page) for k, page in pages.items()}
 
 
 async def test_each_empty_page_says_what_will_be_there(connect):
@@ -59,7 +70,7 @@ async def test_runs_are_filtered_and_searched(connect):
 
 @both_databases
 async def test_pages_and_a_long_search_miss_no_run(connect, monkeypatch):
-    monkeypatch.setattr(browsing, "SEARCH_REACH", 15)
+    monkeypatch.setattr(listing, "SEARCH_REACH", 15)
     for number in range(42):
         await echo.run("even" if number % 2 == 0 else "odd", id=f"r{number}")
 
@@ -149,13 +160,51 @@ async def test_the_inbox_sorts_waits_by_what_they_need(connect):
     await (await Workflow("d").await_human("dropped").run()).cancel()
     await (await Workflow("e").await_human("settled").run()).resume("Fine", by="bo")
     async with connect() as client:
-        trays = {
-            tray: re.findall(
-                r'<article[^>]*aria-label="(\w+)"', (await client.get(f"/inbox?tray={tray}")).text
-            )
-            for tray in ("people", "automatic", "answered")
-        }
+        trays = await inbox_of(client)
     assert trays == {"people": ["sign_off"], "automatic": ["paid", "nap"], "answered": ["settled"]}
+
+
+@both_databases
+@pytest.mark.parametrize("text", ["a\0b", "a\ud800b", r"\u0000 \\", '"kind": "sleep"'])
+async def test_the_inbox_sorts_waits_whatever_text_they_hold(connect, text):
+    schema = Annotated[str, Field(examples=[text, {"kind": "event"}, "sleep"])]
+    asking = Workflow("a").await_human("sign_off", reason=lambda _: text, schema=schema)
+    await asking.run()
+    await (await asking.run()).resume("Fine")
+    await Workflow("b").await_event("paid", schema=schema).run()
+    async with connect() as client:
+        assert await inbox_of(client) == {
+            "people": ["sign_off"],
+            "automatic": ["paid"],
+            "answered": ["sign_off"],
+        }
+
+
+@pytest.mark.sqlite_only
+async def test_the_inbox_lists_a_wait_whose_schema_holds_infinity(connect):
+    class Limits(BaseModel):
+        most: float = math.inf
+        unit: str = "event"
+
+    await Workflow("a").await_human("limits", schema=Limits).run()
+    async with connect() as client:
+        assert (await inbox_of(client))["people"] == ["limits"]
+
+
+@both_databases
+@pytest.mark.parametrize("text", ["a\0b", "a\ud800b"])
+async def test_the_tree_marks_only_a_tools_own_error_whatever_text_it_holds(connect, text):
+    def refuse() -> str:
+        raise ToolError(text)
+
+    def quote() -> dict:
+        return {"text": text, "is_error": True, "kind": "tool_result"}
+
+    model = FakeModel(call(refuse), call(quote), "Done.")
+    await Agent("clerk", model=model, tools=[refuse, quote]).run("Go", id="run")
+    async with connect() as client:
+        page = (await client.get("/run?id=run")).text
+    assert re.findall(r'class="k-tool_call s-(\w+)"', page)[:2] == ["failed", "completed"]
 
 
 @both_databases

@@ -2,8 +2,21 @@
 
 from typing import Any
 
-from sqlalchemy import Connection, Double, Table, func, select
+from sqlalchemy import (
+    JSON,
+    ColumnElement,
+    Connection,
+    Double,
+    Table,
+    Text,
+    and_,
+    cast,
+    func,
+    or_,
+    select,
+)
 from sqlalchemy.ext.compiler import compiles
+from sqlalchemy.sql.compiler import SQLCompiler
 from sqlalchemy.sql.expression import FunctionElement
 
 SCHEMA = "tenuto"
@@ -42,6 +55,33 @@ def _sqlite_age(*_: Any, **__: Any) -> str:
 @compiles(database_age, "postgresql")
 def _postgresql_age(*_: Any, **__: Any) -> str:
     return "date_part('epoch', clock_timestamp() - pg_postmaster_start_time())"
+
+
+class _parsed(FunctionElement[Any]):
+    """Text as a JSON document."""
+
+    type = JSON()
+    inherit_cache = True
+
+
+@compiles(_parsed)
+def _parse(element: _parsed, compiler: SQLCompiler, **options: Any) -> str:
+    text = compiler.process(element.clauses, **options)
+    return f"CAST({text} AS JSON)" if compiler.dialect.name == "postgresql" else text
+
+
+def json_field_in(column: ColumnElement[Any], field: str, *words: str) -> ColumnElement[bool]:
+    """Whether a field of a JSON column is one of these ASCII words, whatever the others hold.
+
+    PostgreSQL's operators fail on a NUL or a lone surrogate anywhere in a document, and SQLite's
+    on infinity or NaN, so those are replaced before it is parsed. Parsing is slow, and is spared
+    a document that has none of the words.
+    """
+    text: ColumnElement[str] = cast(column, Text)
+    has_word = or_(*(text.like(f'%"{word}"%') for word in words))
+    for unreadable, stand_in in (r"\u", r"\/"), ("Infinity", "0"), ("NaN", "0"):
+        text = func.replace(text, unreadable, stand_in)
+    return and_(has_word, _parsed(text)[field].as_string().in_(words))
 
 
 def upsert(dialect: str, table: Table) -> Any:

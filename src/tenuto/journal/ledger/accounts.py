@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass, replace
 from typing import Any
 
-from sqlalchemy import Connection, Row, select
+from sqlalchemy import Connection, Row, select, update
 
 from tenuto.errors import ConfigError
 from tenuto.journal.db.dialects import upsert
@@ -64,7 +64,7 @@ def path_of(key: str) -> str | None:
     return key.partition("\n")[2] if key.startswith(_NODE) else None
 
 
-def account_of(row: Row[Any]) -> Account:
+def _account_of(row: Row[Any]) -> Account:
     """As it stands now, if the row is at the current period. Otherwise, as started afresh."""
     current = periods.is_within(time.time(), row.period_start, row.period_end)
     return Account(
@@ -85,12 +85,25 @@ def account_of(row: Row[Any]) -> Account:
 def account_at(conn: Connection, row: Row[Any], moment: float | None = None) -> Account:
     """As it stands in the day or month of `moment`, which is now by default."""
     figures: dict[str, Any] = periods.figures_at(conn, row, moment or time.time())
-    return replace(account_of(row), **figures)
+    return replace(_account_of(row), **figures)
 
 
 def find(conn: Connection, key: str) -> Account | None:
     row = conn.execute(select(budgets).where(budgets.c.key == key)).first()
     return account_at(conn, row) if row else None
+
+
+def shared(conn: Connection) -> list[Account]:
+    """Every shared budget, in order of name."""
+    query = select(budgets).where(budgets.c.run_id.is_(None)).order_by(budgets.c.name)
+    return [_account_of(row) for row in conn.execute(query)]
+
+
+def change(conn: Connection, /, key: str, **values: Any) -> Account | None:
+    """Set these columns of a budget and return it, or None if there is no such budget."""
+    changed = update(budgets).where(budgets.c.key == key).values(values)
+    row = conn.execute(changed.returning(budgets)).first()
+    return _account_of(row) if row else None
 
 
 def declare(conn: Connection, own_key: str, run_id: str, caps: Caps) -> list[str]:

@@ -21,7 +21,7 @@ from tenuto.events import ThresholdCrossed
 from tenuto.journal.db.prepared import Prepared
 from tenuto.journal.db.tables import budgets
 from tenuto.journal.ledger import periods
-from tenuto.journal.ledger.accounts import Account, account_at
+from tenuto.journal.ledger.accounts import Account, account_at, path_of
 from tenuto.pricing.money import to_usd
 
 THRESHOLD_PERCENTS = (50, 80, 95)
@@ -114,7 +114,7 @@ def settle(
             _add(conn, periods.set_aside(key, began), spent=cost, estimated=guess)
             if began > start:
                 continue  # The budget is at an earlier period, which was not charged.
-        if cap and not key.startswith("node:"):
+        if cap and path_of(key) is None:
             crossed += [
                 ThresholdCrossed(budget=name, percent=percent, spent=to_usd(spent), cap=to_usd(cap))
                 for percent in THRESHOLD_PERCENTS

@@ -9,7 +9,6 @@ from sqlalchemy import BigInteger, Column, Connection, Table, Text, func, select
 from tenuto.journal.db.dialects import upsert
 from tenuto.journal.db.prepared import Prepared
 from tenuto.journal.db.tables import metadata
-from tenuto.journal.runs.records import RunRecord
 from tenuto.nodes import Node
 
 Dimension = Literal["agent", "model", "workflow", "day"]
@@ -33,12 +32,12 @@ def _add(dialect: str) -> Any:
     return insert.on_conflict_do_update(index_elements=_KEY, set_=sums)
 
 
-def add(conn: Connection, run: RunRecord, call: Node, *, replaces_estimate: bool = False) -> None:
-    """Count a settled call, on the UTC day that it began."""
+def add(conn: Connection, workflow: str, call: Node, *, replaces_estimate: bool = False) -> None:
+    """Count a settled call, on the UTC day that it began. `workflow` is its run's name."""
     booked = call.hold if replaces_estimate else 0
     row = {
         "day": time.strftime("%Y-%m-%d", time.gmtime(call.started_at)),
-        "workflow": run.name,
+        "workflow": workflow,
         "agent": call.name,
         "model": call.model,
         "cost": call.cost - booked,

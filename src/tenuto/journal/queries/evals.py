@@ -15,13 +15,14 @@ from sqlalchemy import (
     Table,
     Text,
     delete,
+    exists,
     func,
     select,
 )
 
 from tenuto.errors import RunNotFound
 from tenuto.journal.db.dialects import upsert
-from tenuto.journal.db.tables import Json, metadata
+from tenuto.journal.db.tables import Json, labels, metadata, runs
 from tenuto.journal.ledger import accounts
 from tenuto.journal.runs import records
 from tenuto.pricing.limits import Caps
@@ -45,6 +46,12 @@ results = Table(
     Column("judge_cost", BigInteger, nullable=False),
     Column("result", Json, nullable=False),
 )
+
+# The test of the id is cheap, and spares most rows the subquery.
+IS_CASE = (func.substr(runs.c.id, 1, len("eval-")) == "eval-") & exists().where(
+    labels.c.run_id == runs.c.id, labels.c.key == "eval"
+)
+"""Selects the runs of evals' cases."""
 
 
 def begin(conn: Connection, eval_id: str, plan: Mapping[str, Any]) -> None:

@@ -7,7 +7,7 @@ from sqlalchemy import Connection, exists, select
 from tenuto.journal.db.tables import nodes as nodes_table
 from tenuto.journal.db.tables import runs
 from tenuto.journal.runs import blobs, nodes
-from tenuto.nodes import Blob, Node, Tree, kinds
+from tenuto.nodes import Blob, Node, Tree, kinds, paths
 
 
 def link(before: Blob | None, messages: list[Blob]) -> Blob:
@@ -46,7 +46,7 @@ def turns_of(
     turns = turns.order_by(runs.c.turn.desc()).limit(most)
     grouped: dict[str, list[Node]] = {run_id: [] for run_id in reversed(conn.scalars(turns).all())}
     # What sub-agents said among themselves is no part of the conversation.
-    own = nodes_table.c.run_id.in_(turns), nodes_table.c.path.not_like("%/%/%")
+    own = nodes_table.c.run_id.in_(turns), nodes.is_no_deeper_than(paths.TOOL_CALL_DEPTH)
     for node in nodes.load(conn, *own):
         if node.run_id in grouped:
             grouped[node.run_id].append(node)

@@ -1,10 +1,11 @@
 """One run in pieces, so that a page reads only what it shows of a large one."""
 
+import json
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, func, select
+from sqlalchemy import Connection, case, func, select
 
 from tenuto.errors import RunNotFound
 from tenuto.journal.db.tables import blobs as blobs_table
@@ -22,8 +23,7 @@ _LINE = select(
     *table.c["status", "started_at", "ended_at", "output"],
     *table.c["cost", "calls", "input_tokens", "output_tokens", "cached_tokens"],
 )
-_ERROR_RESULT = '"is_error":true,"kind":"tool_result"}'
-_GLIMPSE_CHARACTERS = 200
+_PREVIEW_CHARACTERS = 200
 
 
 @dataclass(frozen=True)
@@ -66,16 +66,17 @@ def attempts(conn: Connection, run_id: str, paths: Collection[str]) -> list[Node
     return nodes.read(conn, query.order_by(table.c.attempt), content=True)
 
 
-def glimpses(conn: Connection, hashes: Collection[str]) -> dict[str, tuple[str, bool]]:
-    """The start of each value's JSON, and whether it is a tool's error."""
+def previews(conn: Connection, hashes: Collection[str], flag: str) -> dict[str, tuple[str, bool]]:
+    """By hash, the start of each blob's JSON, and whether its top-level field `flag` is true."""
     text = blobs_table.c.text
-    query = select(
-        blobs_table.c.hash,
-        func.substr(text, 1, _GLIMPSE_CHARACTERS),
-        text.endswith(_ERROR_RESULT, autoescape=True),
-    )
-    rows = conn.execute(query.where(blobs_table.c.hash.in_(hashes)))
-    return {hash_: (opening, is_error) for hash_, opening, is_error in rows}
+    # Python does the parsing, because the databases refuse some values that users may store.
+    candidate = case((text.contains(f'"{flag}":true', autoescape=True), text), else_="null")
+    query = select(blobs_table.c.hash, func.substr(text, 1, _PREVIEW_CHARACTERS), candidate)
+    found = {}
+    for hash_, opening, whole in conn.execute(query.where(blobs_table.c.hash.in_(hashes))):
+        value = json.loads(whole)
+        found[hash_] = opening, isinstance(value, dict) and value.get(flag) is True
+    return found
 
 
 def messages_before(conn: Connection, end: Place, most: int) -> tuple[list[Blob], Place | None]:

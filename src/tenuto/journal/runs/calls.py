@@ -123,7 +123,7 @@ def _settle(conn: Connection, run: RunRecord, call: Node) -> list[Event]:
     )
     if not call.usage.calls:
         holds.uncount(conn, keys, call.started_at)
-    spending.add(conn, run, call)
+    spending.add(conn, run.name, call)
     booked = CostBooked(
         path=call.path,
         model=call.model or "",
@@ -142,7 +142,7 @@ def _correct(conn: Connection, run: RunRecord, call: Node, outcome: dict[str, ob
     if not conn.execute(guessed.values(outcome)).rowcount:
         return False
     holds.correct(conn, call.accounts or (), call.hold, call.cost, call.started_at)
-    spending.add(conn, run, call, replaces_estimate=True)
+    spending.add(conn, run.name, call, replaces_estimate=True)
     return True
 
 

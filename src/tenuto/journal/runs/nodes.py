@@ -9,14 +9,15 @@ from tenuto.journal.db.dialects import upsert
 from tenuto.journal.db.prepared import Prepared
 from tenuto.journal.db.tables import nodes
 from tenuto.journal.runs import blobs
-from tenuto.nodes import Detail, Node
+from tenuto.nodes import Detail, Node, kinds, paths
 from tenuto.nodes.node import COLUMNS, USAGE_COLUMNS
 from tenuto.usage import Usage
 
 _KEY = ["run_id", "path", "attempt"]
 SELECT = select(*(nodes.c[name] for name in COLUMNS))
 
-# A literal, because a bound value keeps SQLite from using the partial index.
+# Literals, because a bound value keeps SQLite from using a partial index.
+IS_WAIT = nodes.c.kind == literal_column(f"'{kinds.WAIT}'")
 IS_OPEN_WAIT = nodes.c.status == literal_column("'waiting'")
 
 
@@ -25,7 +26,15 @@ def is_node(node: Node) -> ColumnElement[bool]:
 
 
 def is_within(path: str) -> ColumnElement[bool]:
-    return or_(nodes.c.path == path, func.substr(nodes.c.path, 1, len(path) + 1) == f"{path}/")
+    """Selects the node at this path and all below it. Not for the root."""
+    prefix = path + paths.SEPARATOR
+    return or_(nodes.c.path == path, func.substr(nodes.c.path, 1, len(prefix)) == prefix)
+
+
+def is_no_deeper_than(depth: int) -> ColumnElement[bool]:
+    """Selects the nodes whose paths have at most this many segments, which is one or more."""
+    joined = func.replace(nodes.c.path, paths.SEPARATOR, "")
+    return func.length(nodes.c.path) - func.length(joined) < depth
 
 
 @Prepared

@@ -9,6 +9,7 @@ from tenuto.journal.db.dialects import lock_name
 from tenuto.journal.db.tables import nodes, runs
 from tenuto.journal.runs import blobs, calls, owners
 from tenuto.journal.runs.records import UNFINISHED, where
+from tenuto.nodes import kinds
 
 _BATCH = 200
 
@@ -108,7 +109,7 @@ def _references(
     columns = select(nodes.c.kind, nodes.c.input, nodes.c.output, nodes.c.refs)
     for kind, given, output, refs in conn.execute(columns.where(of_nodes)):
         yield from filter(None, (given, output, *(refs or {}).values()))
-        if kind == "model" and refs:
+        if kind == kinds.MODEL and refs:
             links.add(given)
     unread = set(links)
     while unread:

@@ -12,9 +12,11 @@ from tenuto.events import RunStatus
 from tenuto.journal.db.tables import nodes as nodes_table
 from tenuto.journal.db.tables import runs
 from tenuto.journal.runs import nodes
-from tenuto.nodes import Failure, Kind, Tree, paths
+from tenuto.nodes import Failure, Kind, Tree, kinds, paths
 
 UNFINISHED = ("queued", "running", "waiting")
+IS_ROOT: ColumnElement[bool] = runs.c.parent_id.is_(None)
+"""Selects whole runs, as against their queued branches."""
 
 
 class Options(TypedDict, total=False):
@@ -161,13 +163,17 @@ def is_one_of(definitions: Collection[tuple[str, str]]) -> ColumnElement[bool]:
 
 
 def snapshot(conn: Connection, run_id: str, *, content: bool = True) -> Snapshot:
+    """The run with its nodes. Without `content`, their inputs and outputs are left out.
+
+    A queued branch gets its step's decisions but not its sibling branches, which may be many.
+    """
     record = get(conn, run_id)
     conditions = [nodes_table.c.run_id == record.root_id]
-    if record.parent_id:  # A branch has no use for its siblings, which may be many.
+    if record.parent_id:
         step = paths.parent_of(record.path)
         wanted = ~nodes.is_within(step), nodes_table.c.path == step, nodes.is_within(record.path)
-        items = nodes_table.c.path == paths.join(step, "items:1")  # A map's saved list.
-        conditions.append(or_(*wanted, items))
+        beside = nodes.is_no_deeper_than(len(paths.split(record.path)))
+        conditions.append(or_(*wanted, beside & (nodes_table.c.kind == kinds.DECISION)))
     tree = Tree(nodes.load(conn, *conditions, content=content))
     parts = (branches_of if record.parent_id else parts_of)(conn, record)
     return Snapshot(record, tree, {part.path: part for part in parts})

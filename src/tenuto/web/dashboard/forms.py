@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NoReturn
 
 from tenuto.errors import InputError
-from tenuto.journal.queries.browsing import ListedRun
+from tenuto.journal.queries.listing import ListedRun
 from tenuto.nodes import Node
 from tenuto.redaction import redact_keys
 from tenuto.runs.views import Wait

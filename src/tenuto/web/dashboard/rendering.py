@@ -12,7 +12,7 @@ from starlette.responses import HTMLResponse, Response
 
 from tenuto.errors import InputError
 from tenuto.journal.database import database
-from tenuto.journal.queries import browsing
+from tenuto.journal.queries import listing
 from tenuto.nodes import kinds
 from tenuto.redaction import redact, redact_keys
 from tenuto.web.dashboard import formats, values
@@ -45,7 +45,7 @@ def page_links(offset: int, size: int, *, has_more: bool) -> dict[str, int | Non
 
 
 async def page(request: Request, template: str, **context: Any) -> Response:
-    waiting = await database().read(browsing.count_waits, "people")
+    waiting = await database().read(listing.count_waits, "people")
     user = request.state.tenuto_user
     return _render(request, template, 200, waiting=waiting, user=user, **context)
 

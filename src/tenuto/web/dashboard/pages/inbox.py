@@ -7,8 +7,8 @@ from starlette.responses import Response
 
 from tenuto.errors import InputError
 from tenuto.journal.database import database
-from tenuto.journal.queries import browsing
-from tenuto.journal.queries.browsing import Tray
+from tenuto.journal.queries import listing
+from tenuto.journal.queries.listing import WaitCategory
 from tenuto.web.dashboard.forms import Card
 from tenuto.web.dashboard.rendering import count_parameter, page, page_links, text_parameter
 
@@ -16,16 +16,16 @@ _PAGE_SIZE = 20
 
 
 async def show(request: Request) -> Response:
-    tray = cast(Tray, text_parameter(request, "tray") or "people")
-    if tray not in get_args(Tray):
-        raise InputError(f"The inbox has these trays: {', '.join(get_args(Tray))}.")
+    tray = cast(WaitCategory, text_parameter(request, "tray") or "people")
+    if tray not in get_args(WaitCategory):
+        raise InputError(f"The inbox has these trays: {', '.join(get_args(WaitCategory))}.")
     db, offset = database(), count_parameter(request, "offset")
-    waits, runs = await db.read(browsing.wait_page, tray, offset, _PAGE_SIZE + 1)
+    waits, runs = await db.read(listing.wait_page, tray, offset, _PAGE_SIZE + 1)
     return await page(
         request,
         "inbox.html",
         tray=tray,
         cards=[Card.of(wait, runs.get(wait.run_id)) for wait in waits[:_PAGE_SIZE]],
-        automatic=await db.read(browsing.count_waits, "automatic"),
+        automatic=await db.read(listing.count_waits, "automatic"),
         **page_links(offset, _PAGE_SIZE, has_more=len(waits) > _PAGE_SIZE),
     )

@@ -36,6 +36,7 @@ async def show(request: Request) -> Response:
     summarised = (
         row.branch for row in rows if row.branch.kind in (kinds.TOOL_CALL, kinds.DECISION)
     )
+    outputs = {branch.output for branch in summarised if branch.output}
     return await page(
         request,
         "run.html",
@@ -47,7 +48,7 @@ async def show(request: Request) -> Response:
         has_more_waits=len(overview.waits) > _MOST_WAITS,
         root=outline.root,
         rows=rows,
-        glimpses=await db.read(outlines.glimpses, {b.output for b in summarised if b.output}),
+        previews=await db.read(outlines.previews, outputs, "is_error"),
         timeline=await run_in_threadpool(Timeline, outline),
         selected=selected,
         **await _detail(request, db, record.id, selected, record.input),

@@ -10,7 +10,7 @@ from starlette.responses import Response
 from tenuto.errors import InputError
 from tenuto.events import RunStatus
 from tenuto.journal.database import database
-from tenuto.journal.queries import browsing
+from tenuto.journal.queries import listing
 from tenuto.journal.queries.listing import Filter
 from tenuto.web.dashboard.rendering import page, text_parameter
 
@@ -35,12 +35,12 @@ async def show(request: Request) -> Response:
     return await page(
         request,
         "runs.html",
-        found=await db.read(browsing.run_page, wanted, text, _PAGE_SIZE, evals),
-        counts=await db.read(browsing.status_counts, evals),
-        names=await db.read(browsing.run_names),
+        found=await db.read(listing.run_page, wanted, text, _PAGE_SIZE, evals),
+        counts=await db.read(listing.status_counts, evals),
+        names=await db.read(listing.run_names),
         filters=filters,
         is_first_page=not wanted.before,
-        reach=browsing.SEARCH_REACH,
+        reach=listing.SEARCH_REACH,
     )
 
 
