@@ -19,6 +19,7 @@ from decimal import Decimal
 
 import tenuto
 from benchmarks.rig import Rig
+from tenuto.runs.run import error_of
 from tests.support.postgres import PASSWORD
 from tests.support.workers import WorkerProcess, until
 
@@ -122,7 +123,7 @@ def judge(campaign: Campaign, runs: list[tenuto.Run]) -> list[str]:
         if run.status == "completed":
             if (run.output, len(saved), payments[run.id]) != (right, CALLS_PER_RUN, 1):
                 problems.append(f"{run.id}: {run.output} from {len(saved)} calls")
-        elif run.name == "checkout" or not isinstance(run.as_error(), tenuto.BudgetExceeded):
+        elif run.name == "checkout" or not isinstance(error_of(run), tenuto.BudgetExceeded):
             problems.append(f"{run.id} is {run.status}: {run.error}")
         if requests[run.id] > len(calls) or any(
             call is not run.snapshot.tree.get(call.path) for call in saved

@@ -19,7 +19,7 @@ from tenuto.errors import (
     ToolError,
 )
 from tenuto.estimates.estimate import Estimate
-from tenuto.execution.context import Context
+from tenuto.execution.scope import Context
 from tenuto.journal.runs.feed import Notice
 from tenuto.messages import Attachment, Citation
 from tenuto.models.model import Model

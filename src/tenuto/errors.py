@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tenuto.runs.run import Run
 
 
 class TenutoError(Exception):
@@ -50,9 +53,14 @@ class ModelError(TenutoError):
 
 
 class RunError(TenutoError):
-    """A run is not in the state that the caller needs. `run` is that `Run`."""
+    """A run is not in the state that the caller needs.
 
-    def __init__(self, message: str, run: Any) -> None:
+    Args:
+        message: What is wrong.
+        run: The run in question, kept as `run`.
+    """
+
+    def __init__(self, message: str, run: Run[Any]) -> None:
         super().__init__(message)
         self.run = run
 

@@ -3,12 +3,19 @@
 from dataclasses import dataclass, field
 from datetime import datetime
 from decimal import Decimal
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, cast
 
 from pydantic import Discriminator, Field
 
 from tenuto.usage import Usage
 from tenuto.values import Codec
+
+if TYPE_CHECKING:
+    from tenuto.runs.run import Run
+
+    _Run = Run[Any]
+else:
+    _Run = Any
 
 RunStatus = Literal["queued", "running", "waiting", "completed", "failed", "cancelled"]
 WaitKind = Literal["approval", "outcome", "human", "event", "sleep"]
@@ -16,6 +23,8 @@ WaitKind = Literal["approval", "outcome", "human", "event", "sleep"]
 
 @dataclass(frozen=True, kw_only=True)
 class BaseEvent:
+    """What every event has. Each also has a `type`, which names it in JSON."""
+
     path: str = ""
     """The node that this is about. The root's path is empty."""
     cursor: int = field(default=0, compare=False)
@@ -24,16 +33,22 @@ class BaseEvent:
 
 @dataclass(frozen=True, kw_only=True)
 class RunStarted(BaseEvent):
+    """The run has begun."""
+
     type: Literal["started"] = "started"
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunResumed(BaseEvent):
+    """The run goes on, after a wait, a retry or a crash."""
+
     type: Literal["resumed"] = "resumed"
 
 
 @dataclass(frozen=True, kw_only=True)
 class StepStarted(BaseEvent):
+    """A workflow's step, a sub-agent or a nested call has begun. `kind` is its node's."""
+
     name: str
     kind: str
     type: Literal["step_started"] = "step_started"
@@ -41,6 +56,8 @@ class StepStarted(BaseEvent):
 
 @dataclass(frozen=True, kw_only=True)
 class StepFinished(BaseEvent):
+    """What `StepStarted` announced has ended. `error` says why, if it failed."""
+
     name: str
     kind: str
     error: str | None = None
@@ -49,6 +66,8 @@ class StepFinished(BaseEvent):
 
 @dataclass(frozen=True, kw_only=True)
 class TextDelta(BaseEvent):
+    """More of the text that this agent's model is writing."""
+
     agent: str
     text: str
     type: Literal["text"] = "text"
@@ -56,6 +75,8 @@ class TextDelta(BaseEvent):
 
 @dataclass(frozen=True, kw_only=True)
 class ReasoningDelta(BaseEvent):
+    """More of the reasoning that this agent's model shows."""
+
     agent: str
     text: str
     type: Literal["reasoning"] = "reasoning"
@@ -70,6 +91,8 @@ class Retracted(BaseEvent):
 
 @dataclass(frozen=True, kw_only=True)
 class ToolCalled(BaseEvent):
+    """A model has called the tool with this name."""
+
     name: str
     arguments: Any
     type: Literal["tool_call"] = "tool_call"
@@ -77,7 +100,7 @@ class ToolCalled(BaseEvent):
 
 @dataclass(frozen=True, kw_only=True)
 class ToolReturned(BaseEvent):
-    """Has the path of its call. A preliminary one holds a sub-agent's text so far."""
+    """A tool's result, at the path of its call. A preliminary one is a sub-agent's text so far."""
 
     name: str
     content: Any
@@ -88,6 +111,8 @@ class ToolReturned(BaseEvent):
 
 @dataclass(frozen=True, kw_only=True)
 class WaitOpened(BaseEvent):
+    """The run needs an answer, or sleeps. The fields are those of `Wait`."""
+
     wait_id: str
     kind: WaitKind
     name: str
@@ -99,6 +124,8 @@ class WaitOpened(BaseEvent):
 
 @dataclass(frozen=True, kw_only=True)
 class CostBooked(BaseEvent):
+    """A model call has been paid for. If `estimated`, its whole hold stands for its price."""
+
     model: str
     usd: Decimal
     usage: Usage
@@ -108,7 +135,7 @@ class CostBooked(BaseEvent):
 
 @dataclass(frozen=True, kw_only=True)
 class ThresholdCrossed(BaseEvent):
-    """`budget` is a shared budget's name, or None for the run's own."""
+    """Spending has passed this share of a cap. `budget` names a shared one, or is None."""
 
     budget: str | None
     percent: int
@@ -123,8 +150,10 @@ class RunEnded(BaseEvent):
 
     status: RunStatus
     error: str | None = None
-    run: Annotated[Any, Field(exclude=True)] = field(default=None, repr=False, compare=False)
-    """The `Run`. Hooks do not get it."""
+    run: Annotated[_Run, Field(exclude=True)] = field(
+        default=cast(_Run, None), repr=False, compare=False
+    )
+    """The run as it then stood. Only streams have it: a hook gets None."""
     type: Literal["end"] = "end"
 
 

@@ -55,7 +55,7 @@ class Text:
     text: str
     citations: tuple[Citation, ...] = ()
     native: dict[str, Any] | None = None
-    """What only the provider understands and wants back, such as ids and signatures."""
+    """What only the provider understands and wants back, such as ids and """
     kind: Literal["text"] = "text"
 
 

@@ -3,6 +3,8 @@
 import pytest
 
 from tenuto import Agent, Price, runs, tool
+from tenuto.execution.host import Host
+from tenuto.runs.definition import run_on
 from tenuto.testing import call
 from tests.support.processes import until
 
@@ -81,8 +83,8 @@ async def test_a_tool_that_a_stop_kept_from_starting_is_not_in_doubt(fake):
 
     agent = Agent("support", tools=[pay])
     fake(agent, stop_first, "Done.")
-    host = agent.host({})
-    await agent.run_on(host, "Go", {"id": "r"})
+    host = Host(agent)
+    await run_on(host, "Go", {"id": "r"})
     assert paid == []
 
     assert ((await agent.run(id="r")).output, paid) == ("Done.", [1])

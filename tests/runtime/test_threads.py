@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 
 from tenuto import Agent, Budget, BudgetExceeded, TenutoError, Workflow, budgets, runs, tool
-from tenuto.runs import driver
+from tenuto.runs import walker as driver
 from tests.support.processes import spawned, until
 from tests.support.provider_server import MODELS, Say
 

@@ -1,48 +1,50 @@
 """An agent: instructions, models, tools and limits."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
 
 from typing_extensions import TypeForm, TypeVar
 
-from tenuto.agents.conversation import messages_of
+from tenuto.agents.conversation import join_conversation
 from tenuto.agents.loop import Loop
-from tenuto.agents.middleware import Middleware, around, through, withholds_text
-from tenuto.agents.model_calls import MESSAGES
+from tenuto.agents.middleware import Middleware, call_through, layers_for, withholds_text
 from tenuto.agents.output import Output
 from tenuto.agents.prompts import prompt_from
 from tenuto.agents.tools.calls import CallToTool
-from tenuto.agents.tools.delegation import MAX_DEPTH, Delegate
+from tenuto.agents.tools.delegation import MAX_DEPTH, PAST_THE_DEPTH_LIMIT, Delegate
 from tenuto.agents.tools.toolbox import Toolbox, Tools
+from tenuto.agents.worst_case import loop_worst_case
 from tenuto.checks import Duration, check_count, check_seconds
 from tenuto.errors import ConfigError, InputError, LimitReached, TenutoError
+from tenuto.estimates.worst_case import Estimator, WorstCase
 from tenuto.events import TextDelta
 from tenuto.execution.concurrency.blocking import in_thread
-from tenuto.execution.context import Context
+from tenuto.execution.functions import call_user_code, save_output
 from tenuto.execution.hooks import Hook
 from tenuto.execution.nested.identity import Stateful
-from tenuto.execution.scope import Scope
-from tenuto.journal.queries import history
-from tenuto.messages import Message, Prompt, Request
+from tenuto.execution.scope import Context, Scope
+from tenuto.messages import Prompt, Request
 from tenuto.models.interception import intercepted
 from tenuto.models.model import Model, as_model
-from tenuto.nodes import Blob, digest, kinds
+from tenuto.nodes import digest, kinds
 from tenuto.pricing.limits import Budgets
-from tenuto.runs.definition import Definition
+from tenuto.runs.definition import Definition, DepsFunction, DepsT, InputT
 from tenuto.settings import settings
-from tenuto.values import Saved, as_text, clean_text, in_order, jsonable
+from tenuto.values import Codec, Saved, as_text, clean_text, in_order, jsonable
 from tenuto.values.classes import type_text
 
-T = TypeVar("T", default=str, covariant=True)
+OutputT = TypeVar("OutputT", default=str, covariant=True)
 
 
-class Agent(Definition[T]):
+class Agent(Definition[OutputT, InputT, DepsT]):
     """A model that uses tools until it can answer.
 
+    Its type is `Agent[Output, Input, Deps]`, each inferred from the arguments.
+
     Args:
+        name: Names it in runs, and as a tool: letters, digits, `_` and `-`.
+        instructions: The system prompt, or a function that makes it from the `Context`.
         description: Tells a parent agent when to delegate to this one, and what to pass.
         model: One model, or several in failover order. The default is `TENUTO_MODEL`.
         tools: Functions, agents, workflows and MCP servers, or a function that returns them
@@ -53,11 +55,13 @@ class Agent(Definition[T]):
         max_tokens: Output tokens per call, reasoning included.
         max_tool_calls: Tool calls per step.
         max_reasks: How often an unusable answer is sent back.
-        timeout: Per request.
+        timeout: For each request, as a `timedelta` or seconds.
         history_turns: How many earlier turns of a conversation it sees. The default is all.
         budget: A cap on each invocation.
         deps: Builds `ctx.deps` where none are passed, as on a worker. If it takes the `Context`,
             it also stands in for deps that were passed and are no longer at hand.
+        deps_type: For type checkers, the type of `deps` where no function builds them.
+        middleware: Wraps its runs, model calls and tool calls. The first is the outermost.
         hooks: Told of the lifecycle of runs that begin with this agent.
     """
 
@@ -67,12 +71,12 @@ class Agent(Definition[T]):
         self,
         name: str,
         *,
-        instructions: str | Callable[[Context[Any]], Any] = "",
+        instructions: str | Callable[[Context[DepsT]], Any] = "",
         description: str = "",
         model: str | Model | Sequence[str | Model] | None = None,
         tools: Tools = (),
-        input: Any = None,
-        output: TypeForm[T] = str,  # type: ignore[assignment]
+        input: TypeForm[InputT] | None = None,
+        output: TypeForm[OutputT] = str,  # type: ignore[assignment]
         max_steps: int = 10,
         max_tokens: int = 4096,
         max_tool_calls: int = 8,
@@ -80,7 +84,8 @@ class Agent(Definition[T]):
         timeout: Duration = 300,
         history_turns: int | None = None,
         budget: Budgets = None,
-        deps: Callable[..., Any] | None = None,
+        deps: DepsFunction[DepsT] | None = None,
+        deps_type: TypeForm[DepsT] | None = None,
         middleware: Sequence[Middleware] = (),
         hooks: Sequence[Hook] = (),
     ) -> None:
@@ -91,7 +96,7 @@ class Agent(Definition[T]):
             raise ConfigError(f"The instructions of {name!r} must be text or a function.")
         if not all(isinstance(layer, Middleware) for layer in middleware):
             raise ConfigError(f"The middleware of {name!r} must be instances of Middleware.")
-        self.instructions = instructions
+        self.instructions: str | Callable[[Context[Any]], Any] = instructions
         self.model = list(model) if isinstance(model, list | tuple) else [model] if model else []
         self.output = Output(output, name)
         self.output_codec = self.output.codec
@@ -104,21 +109,7 @@ class Agent(Definition[T]):
             raise ConfigError(f"The timeout of {name!r} must be above 0.")
         self.history_turns = history_turns and check_count(history_turns, "history_turns")
         self.middleware = tuple(middleware)
-        self.toolbox = Toolbox(name, tools, around(middleware, "tool"))
-
-    def models(self, override: str | Model | None = None) -> Sequence[Model]:
-        """In failover order."""
-        return intercepted(self.name, partial(self.real_models, override))
-
-    def real_models(self, override: str | Model | None = None) -> list[Model]:
-        """Its own, even where a test has put a fake in their place."""
-        named: list[Any] = [override] if override else self.model or [settings().model]
-        if named == [None]:
-            raise ConfigError(
-                f"The agent {self.name!r} has no model. Give it "
-                'model="anthropic:claude-haiku-4-5", or set TENUTO_MODEL.'
-            )
-        return [as_model(model) for model in named]
+        self.toolbox = Toolbox(name, tools, layers_for(middleware, "tool"))
 
     def parts(self) -> Mapping[str, CallToTool]:
         return self.toolbox.calls
@@ -131,37 +122,43 @@ class Agent(Definition[T]):
         output = self.output_codec.annotation
         limits = f"{self.max_steps} {self.max_tokens} {type_text(output)}"
         layers = map(Stateful, self.middleware)
-        own = self.instructions, self.make_deps, limits, [output, self.toolbox.toolsets]
+        make_deps = self.deps_factory and self.deps_factory.function
+        own = self.instructions, make_deps, limits, [output, self.toolbox.toolsets]
         return *own, *map(_traits_of_model, self.model), *layers, *tools
 
-    def listed_parts(self) -> Mapping[str, Any] | None:
+    def listed_traits(self) -> Mapping[str, Any] | None:
         if not self.toolbox.is_lazy:
             return None
         tools = {name: call.tool for name, call in self.toolbox.calls.items()}
         listed = {name: () if isinstance(tool, Delegate) else tool for name, tool in tools.items()}
         return listed | {toolset.name: Stateful(toolset) for toolset in self.toolbox.toolsets}
 
-    def has_hidden_part(self, name: str) -> bool:
+    def has_dynamic_part(self, name: str) -> bool:
         return any(name.startswith(f"{toolset.name}_") for toolset in self.toolbox.toolsets)
 
     async def prepare(self, model: str | Model | None) -> None:
-        for each in self.models(model):
+        for each in models_of(self, model):
             if not each.ready:
                 await in_thread(each.prepare)
 
-    def save_input(self, valid: Any) -> Saved:
+    def worst_case(self, tokens: int, estimator: Estimator) -> WorstCase:
+        if estimator.depth >= MAX_DEPTH:
+            return PAST_THE_DEPTH_LIMIT
+        return loop_worst_case(self, real_models(self, estimator.model), tokens, estimator)
+
+    def _save_input(self, codec: Codec[Any], valid: Any) -> Saved:
         if valid is None and self.input_codec is None:
             raise InputError(f"The agent {self.name!r} needs an input.")
         # Only a model reads it, so its plain form is all that there is to keep.
-        return self._codec.show(valid, f"The input of {self.name!r}")
+        return codec.show(valid, f"The input of {self.name!r}")
 
     async def execute(self, scope: Scope, input: Any) -> Any:
         scope.depth += 1
         if scope.depth > MAX_DEPTH:
             raise LimitReached(f"Agents may be nested {MAX_DEPTH} deep, and no more.")
-        is_heard = not scope.is_muted
+        was_streaming = not scope.is_muted
         scope.is_muted = scope.is_muted or self._withholds_text
-        wrappers, as_said = around(self.middleware, "run"), None
+        wrappers, as_said = layers_for(self.middleware, "run"), None
         if not all(layer.streams for layer in wrappers):
             scope.node.detail.withheld = True
         has_proceeded = False
@@ -174,16 +171,18 @@ class Agent(Definition[T]):
             has_proceeded = True
             async with self.toolbox.open() as listed:
                 tools = _as_first_listed(scope, listed) if self.toolbox.is_lazy else listed
-                opening = await self._opening(scope, prompt, tools)
-                said.append(await Loop(self, scope, tools).run(opening))
+                request = await self._first_request(scope, prompt, tools)
+                said.append(
+                    await Loop(self, scope, models_of(self, scope.walk.model), tools).run(request)
+                )
             as_said = self.output_codec.dump(said[0]) if wrappers else None
             return said[0]
 
         prompt = prompt_from(scope.node.given)
-        answer = await through(scope, wrappers, "run", prompt, converse)
-        if is_heard and scope.is_muted:
+        answer = await call_through(scope, wrappers, "run", prompt, converse)
+        if was_streaming and scope.is_muted:
             scope.ending.append(TextDelta(path=scope.path, agent=self.name, text=as_text(answer)))
-        saved = self.save_output(answer, is_valid=bool(said) and answer is said[0])
+        saved = save_output(self, answer, is_valid=bool(said) and answer is said[0])
         if wrappers:
             scope.node.detail.withheld = saved.data != as_said
         return saved
@@ -192,14 +191,16 @@ class Agent(Definition[T]):
     def _withholds_text(self) -> bool:
         return withholds_text(self.middleware)
 
-    async def _opening(
+    async def _first_request(
         self, scope: Scope, prompt: Prompt, calls: Mapping[str, CallToTool]
     ) -> Request:
         instructions = self.instructions
         if callable(instructions):
-            instructions = await scope.call(instructions, Context(scope))
+            instructions = await call_user_code(scope, instructions, Context(scope))
         in_conversation = bool(scope.walk.run.conversation) and not scope.path
-        earlier = await self._join_conversation(scope, prompt) if in_conversation else []
+        earlier = (
+            await join_conversation(scope, prompt, self.history_turns) if in_conversation else []
+        )
         tools = tuple(call.tool.spec for call in calls.values())
         return Request(
             (*earlier, prompt),
@@ -211,16 +212,20 @@ class Agent(Definition[T]):
             cache=in_conversation or (bool(tools) and self.max_steps > 1),
         )
 
-    async def _join_conversation(self, scope: Scope, prompt: Prompt) -> list[Message]:
-        """Saves the prompt as middleware has left it, since later turns send it again."""
-        walk, said = scope.walk, Blob.of(MESSAGES.dump(prompt), "The prompt")
-        scope.node.refs = {"prompt": said.hash}
-        walk.keep(said)
-        walk.stage(scope.node)
-        turns = await walk.db.retry_forever(
-            history.turns_of, walk.run.conversation or "", walk.run.turn, self.history_turns
+
+def models_of(agent: Agent[Any], override: str | Model | None = None) -> Sequence[Model]:
+    """The models to call, in failover order. In a test, these are its fakes."""
+    return intercepted(agent.name, partial(real_models, agent, override))
+
+
+def real_models(agent: Agent[Any], override: str | Model | None = None) -> list[Model]:
+    named: list[Any] = [override] if override else agent.model or [settings().model]
+    if named == [None]:
+        raise ConfigError(
+            f"The agent {agent.name!r} has no model. Give it "
+            'model="anthropic:claude-haiku-4-5", or set TENUTO_MODEL.'
         )
-        return messages_of(turns)
+    return [as_model(model) for model in named]
 
 
 def _as_first_listed(scope: Scope, tools: dict[str, CallToTool]) -> dict[str, CallToTool]:

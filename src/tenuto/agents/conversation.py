@@ -3,12 +3,21 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from tenuto.agents.model_calls import MESSAGES
-from tenuto.agents.prompts import presented
-from tenuto.agents.tools.calls import RESULTS
-from tenuto.messages import Message, Reply, Text, ToolCall, ToolResult
-from tenuto.nodes import Blob, Node, Tree, kinds
-from tenuto.runs.report import REPLIES
+from tenuto.agents.prompts import result_messages
+from tenuto.execution.scope import Scope
+from tenuto.journal.queries import history
+from tenuto.messages import (
+    MESSAGES,
+    REPLIES,
+    TOOL_RESULTS,
+    Message,
+    Prompt,
+    Reply,
+    Text,
+    ToolCall,
+    ToolResult,
+)
+from tenuto.nodes import Blob, Node, Tree, kinds, paths
 from tenuto.values import as_text
 
 _Result = tuple[ToolResult, Node | None]
@@ -17,21 +26,40 @@ _LONGEST_UNREAD = 2000
 _UNFINISHED = "This call has no result: the turn ended first. It may or may not have run."
 
 
+async def join_conversation(scope: Scope, prompt: Prompt, most_turns: int | None) -> list[Message]:
+    """Save the prompt as middleware has left it, for later turns, and return the history."""
+    walk, said = scope.walk, Blob.of(MESSAGES.dump(prompt), "The prompt")
+    scope.node.refs = {"prompt": said.hash}
+    walk.stage_blobs(said)
+    walk.stage(scope.node)
+    run = walk.run
+    return messages_of(
+        await walk.db.retry_forever(history.turns_of, run.conversation or "", run.turn, most_turns)
+    )
+
+
 def messages_of(turns: list[tuple[Blob, Tree]]) -> list[Message]:
-    """Every call has a result, however its turn ended, and rejected answers are left out."""
-    return [m for prompt, tree in turns for m in (MESSAGES.load(prompt.value), *_after(tree))]
+    """The history, from each earlier run's prompt and nodes.
+
+    Every tool call has a result, however its run ended, and rejected answers are left out.
+    """
+    return [
+        m for prompt, tree in turns for m in (MESSAGES.load(prompt.value), *_after_prompt(tree))
+    ]
 
 
-def _after(tree: Tree) -> Iterator[Message]:
+def _after_prompt(tree: Tree) -> Iterator[Message]:
     last, root = None, tree.attempts("")[-1]
     for turn in tree.children(""):
         if turn.is_turn and turn.status == "completed":
             last = REPLIES.load(turn.result)
             if any(node.kind == kinds.TOOL_CALL for node in tree.children(turn.path)):
-                nodes = (tree.child(turn, f"tool:{i}") for i in range(len(last.tool_calls)))
+                nodes = (
+                    tree.get(paths.tool_call(turn.path, i)) for i in range(len(last.tool_calls))
+                )
                 results = list(map(_result, last.tool_calls, nodes))
                 yield _calls_alone(last) if root.detail.withheld else last
-                yield from presented(results if _was_read(tree, turn) else _abridged(results))
+                yield from result_messages(results if _was_read(tree, turn) else _abridged(results))
     if root.status == "completed":
         answer = as_text(root.result)
         is_verbatim = last and last.text == answer and not last.tool_calls
@@ -44,7 +72,7 @@ def _calls_alone(reply: Reply) -> Reply:
 
 
 def _was_read(tree: Tree, turn: Node) -> bool:
-    following = tree.get(f"turn:{int(turn.segment.partition(':')[2]) + 1}")
+    following = tree.get(paths.turn("", paths.number_of(turn.path) + 1))
     return following is not None and following.status == "completed"
 
 
@@ -61,5 +89,5 @@ def _cut(text: str) -> str:
 
 def _result(call: ToolCall, node: Node | None) -> _Result:
     if node and node.status == "completed":
-        return RESULTS.load(node.result), node
+        return TOOL_RESULTS.load(node.result), node
     return ToolResult(call.id, call.name, _UNFINISHED, True), None

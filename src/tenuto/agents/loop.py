@@ -1,41 +1,60 @@
 """The agent loop: ask the model, run the tools that it calls, and go on until it answers."""
 
-from __future__ import annotations
-
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
-from tenuto.agents.middleware import around
-from tenuto.agents.model_calls import ModelCalls
-from tenuto.agents.output import BadReply, correction
-from tenuto.agents.prompts import presented
+from tenuto.agents.middleware import Middleware, layers_for
+from tenuto.agents.model_calls import ModelCalls, take_turn
+from tenuto.agents.output import BadReply, Output, correction
+from tenuto.agents.prompts import result_messages
 from tenuto.agents.tools.calls import CallToTool, RefusedCall, run_calls
-from tenuto.agents.turns import take_turn
+from tenuto.agents.tools.toolbox import Toolbox
 from tenuto.errors import LimitReached, ModelError
-from tenuto.execution.runnable import Runnable
-from tenuto.execution.scope import Scope
-from tenuto.messages import Message, Reply, Request, ToolCall
+from tenuto.execution.runnable import DepsFactory, Runnable
+from tenuto.execution.scope import Context, Scope
+from tenuto.messages import Reply, Request, ToolCall
+from tenuto.models.model import Model
 from tenuto.nodes import paths
 
-if TYPE_CHECKING:
-    from tenuto.agents.agent import Agent
+
+class AgentSpec(Protocol):
+    """What the loop, and an estimate of it, read of an `Agent`."""
+
+    name: str
+    instructions: str | Callable[[Context[Any]], Any]
+    output: Output
+    toolbox: Toolbox
+    middleware: tuple[Middleware, ...]
+    deps_factory: DepsFactory | None
+    max_steps: int
+    max_tokens: int
+    max_tool_calls: int
+    max_reasks: int
 
 
 class Loop:
-    def __init__(self, agent: Agent[Any], scope: Scope, tools: Mapping[str, CallToTool]) -> None:
+    """One invocation of an agent. On a replay, each turn and tool call returns its saved result."""
+
+    def __init__(
+        self,
+        agent: AgentSpec,
+        scope: Scope,
+        models: Sequence[Model],
+        tools: Mapping[str, CallToTool],
+    ) -> None:
         self._agent = agent
         self._scope = scope
         self._tools = tools
-        self._calls = ModelCalls(agent.name, agent.models(scope.walk.model))
+        self._calls = ModelCalls(agent.name, models)
 
     async def run(self, request: Request) -> Any:
         agent, scope = self._agent, self._scope
-        middleware = around(agent.middleware, "model")
+        middleware = layers_for(agent.middleware, "model")
         step = reasks = 0
         while True:
             step += 1
-            turn = paths.join(scope.path, f"turn:{step}")
+            turn = paths.turn(scope.path, step)
             # The last step forbids tools, so that the model answers with what it has.
             is_last = step >= agent.max_steps and not self._went_past(step)
             if is_last and request.tools:
@@ -46,8 +65,11 @@ class Loop:
             if reply.finish == "filtered":
                 self._give_up(turn, ModelError("The provider's content filter withheld the reply."))
 
-            if self._wants_tools(reply, step) and not is_last:
-                added = await self._use_tools(turn, reply.tool_calls)
+            if self._wants_tools(reply, turn) and not is_last:
+                results = await run_calls(scope, turn, self._handlers(turn, reply.tool_calls))
+                for result, node in results:
+                    self._calls.reuse_output(result, node)
+                added = result_messages(results)
             else:
                 try:
                     return self._read(reply)
@@ -58,9 +80,9 @@ class Loop:
                     added = correction(reply, problem)
             request = replace(request, messages=(*request.messages, reply, *added))
 
-    def _wants_tools(self, reply: Reply, step: int) -> bool:
+    def _wants_tools(self, reply: Reply, turn: str) -> bool:
         """Calls in a reply that was cut off may be incomplete, and are never run."""
-        if not (self._tools or self._has_begun(f"turn:{step}/tool:0")):
+        if not (self._tools or self._scope.tree.get(paths.tool_call(turn, 0))):
             return False  # An invented call is an unusable answer, and counts as a re-ask.
         names = (call.name for call in reply.tool_calls)
         return reply.finish == "stop" and not all(map(self._agent.output.is_answer, names))
@@ -71,19 +93,12 @@ class Loop:
             self._scope.node.detail.limit = "max_tokens"
         return answer
 
-    async def _use_tools(self, turn: str, calls: Sequence[ToolCall]) -> list[Message]:
-        offered = self._offered(turn)
-        handled = [(call, self._handler(offered, place, call)) for place, call in enumerate(calls)]
-        results = await run_calls(self._scope, turn, handled)
-        for result, node in results:
-            self._calls.know(result, node)
-        return presented(results)
-
-    def _offered(self, turn: str) -> Mapping[str, CallToTool]:
-        """The tools that were in the request, after middleware."""
+    def _handlers(self, turn: str, calls: Sequence[ToolCall]) -> list[tuple[ToolCall, Runnable]]:
+        """What is to answer each call. Only tools that middleware left in the request may run."""
         node = self._scope.tree.get(turn)
         names = node.detail.offered if node else None
-        return {name: call for name, call in self._tools.items() if names is None or name in names}
+        offered = {n: call for n, call in self._tools.items() if names is None or n in names}
+        return [(call, self._handler(offered, place, call)) for place, call in enumerate(calls)]
 
     def _handler(
         self, offered: Mapping[str, CallToTool], position: int, call: ToolCall
@@ -100,10 +115,9 @@ class Loop:
 
     def _went_past(self, step: int) -> bool:
         """A limit that a deploy has lowered does not undo steps that were taken."""
-        return self._has_begun(f"turn:{step}/tool:0") or self._has_begun(f"turn:{step + 1}")
-
-    def _has_begun(self, path: str) -> bool:
-        return self._scope.tree.child(self._scope.node, path) is not None
+        agent, tree = self._scope.path, self._scope.tree
+        following = paths.tool_call(paths.turn(agent, step), 0), paths.turn(agent, step + 1)
+        return any(map(tree.get, following))
 
     def _out_of_tries(self, is_last: bool, problem: BadReply) -> LimitReached:
         agent = self._agent

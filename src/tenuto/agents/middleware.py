@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
-from tenuto.execution.context import Context
-from tenuto.execution.scope import Scope
+from tenuto.execution.functions import call_user_code
+from tenuto.execution.scope import Context, Scope
 from tenuto.messages import Prompt, Reply, Request
 
 Point = Literal["run", "model", "tool"]
@@ -14,12 +14,19 @@ Point = Literal["run", "model", "tool"]
 
 @dataclass(frozen=True)
 class ToolInput:
+    """A model's call to a tool, as middleware sees it."""
+
     name: str
+    """The tool's name, which middleware may not change."""
     arguments: dict[str, Any]
+    """As JSON data, not yet validated."""
 
 
 class Middleware:
-    """Override any method: change what goes to `proceed`, change what comes back, or skip it."""
+    """Wraps an agent's runs, model calls or tool calls. Subclass it, and override any method.
+
+    A method may change what goes to `proceed`, change what comes back, or not call it at all.
+    """
 
     streams = False
     """Set this if it never changes or withholds what a model says. Otherwise, where it wraps
@@ -29,45 +36,69 @@ class Middleware:
     async def run(
         self, ctx: Context, prompt: Prompt, proceed: Callable[[Prompt], Awaitable[Any]]
     ) -> Any:
+        """Wrap one invocation of the agent, and return its answer.
+
+        Args:
+            ctx: The run's context.
+            prompt: The agent's input, as its model will read it.
+            proceed: Runs the agent. It may be called once.
+        """
         return await proceed(prompt)
 
     async def model(
         self, ctx: Context, request: Request, proceed: Callable[[Request], Awaitable[Reply]]
     ) -> Reply:
+        """Wrap one turn's call to the model, and return the reply to go on with.
+
+        Args:
+            ctx: The run's context.
+            request: What is about to be sent.
+            proceed: Sends a request. Each call to it is paid for, under the run's budgets.
+        """
         return await proceed(request)
 
     async def tool(
         self, ctx: Context, call: ToolInput, proceed: Callable[[ToolInput], Awaitable[Any]]
     ) -> Any:
+        """Wrap a model's call to a tool, and return the result that the model gets.
+
+        Args:
+            ctx: The run's context.
+            call: The tool's name and arguments.
+            proceed: Asks for any approval, and runs the tool. It may be called once.
+        """
         return await proceed(call)
 
 
-def around(middleware: Sequence[Middleware], point: Point) -> list[Middleware]:
+def layers_for(middleware: Sequence[Middleware], point: Point) -> list[Middleware]:
+    """Those that override this method."""
     return [m for m in middleware if getattr(type(m), point) is not getattr(Middleware, point)]
 
 
 def withholds_text(middleware: Sequence[Middleware]) -> bool:
-    return not all(m.streams for m in around(middleware, "run") + around(middleware, "model"))
+    return not all(
+        m.streams for m in layers_for(middleware, "run") + layers_for(middleware, "model")
+    )
 
 
-async def through(
+def call_through(
     scope: Scope,
     layers: Sequence[Middleware],
     point: Point,
     value: Any,
     core: Callable[[Any], Awaitable[Any]],
-) -> Any:
-    """The first layer is the outermost."""
+) -> Awaitable[Any]:
+    """`core(value)`, inside these layers, of which the first is the outermost."""
     if not layers:
-        return await core(value)
+        return core(value)
 
     async def proceed(value: Any) -> Any:
-        return await scope.nested.own(lambda: core(value))
+        return await scope.nested.run_wrapped(lambda: core(value))
 
     call: Callable[[Any], Awaitable[Any]] = proceed
     for layer in reversed(layers):
         call = partial(_wrap, getattr(layer, point), Context(scope), call)
-    return await scope.call(call, value)
+    return call_user_code(scope, call, value)
 
 
 async def _wrap(method: Any, ctx: Context, proceed: Any, value: Any) -> Any:

@@ -1,24 +1,36 @@
 """An agent's calls to its models: what is stored of each request, and what is held for it."""
 
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass, field
-from typing import Literal
+from itertools import count
+from typing import Any, Literal
 
+from tenuto.agents.middleware import Middleware, call_through
 from tenuto.events import ReasoningDelta, TextDelta
-from tenuto.execution.metering import MeteredResult, buy
+from tenuto.execution.executor import execute
+from tenuto.execution.metering import MeteredResult, send_metered
+from tenuto.execution.runnable import Runnable
 from tenuto.execution.scope import Scope
 from tenuto.journal.queries import history
 from tenuto.journal.runs.calls import RateLimit
-from tenuto.messages import OUTPUT_TOOL, Attachment, Message, Prompt, Reply, Request
+from tenuto.messages import (
+    MESSAGES,
+    OUTPUT_TOOL,
+    REPLIES,
+    Attachment,
+    Message,
+    Prompt,
+    Reply,
+    Request,
+)
 from tenuto.models.backend import OnDelta
 from tenuto.models.model import Model
-from tenuto.nodes import Blob, Node
+from tenuto.models.replies import sanitize
+from tenuto.nodes import Blob, Node, kinds, paths
 from tenuto.nodes.details import ModelCallDetail
 from tenuto.pricing.bounds import Anchor, is_text
-from tenuto.runs.report import REPLIES
-from tenuto.values import Codec, clean_text, jsonable
-
-MESSAGES = Codec[Message](Message)
+from tenuto.values import Saved, clean_text, jsonable
 
 
 @dataclass(frozen=True)
@@ -35,7 +47,11 @@ class _Stored:
 
 
 class ModelCalls:
-    """Those of one invocation. Each builds on the last, so the work per call does not grow."""
+    """The model calls of one invocation of an agent.
+
+    Each request is stored and measured as the last one plus its new messages, so the work per call
+    does not grow.
+    """
 
     def __init__(self, agent: str, models: Sequence[Model]) -> None:
         self._agent = agent
@@ -45,8 +61,8 @@ class ModelCalls:
         self._known: dict[int, tuple[Message, Blob]] = {}
         self._unsaved: set[Blob] = set()
 
-    def know(self, message: Message, node: Node | None) -> None:
-        """This message is that node's output, and needs no second encoding."""
+    def reuse_output(self, message: Message, node: Node | None) -> None:
+        """Note that this message is already stored as that node's output."""
         if node and node.output:
             self._known[id(message)] = message, node.output
 
@@ -55,9 +71,9 @@ class ModelCalls:
         unsaved = list(self._unsaved)
         node = scope.tree.get(path)
         if node is None or node.status != "completed" or node.reopened:
-            node = await self._buy(scope, path, stored, unsaved)
+            node = await self._send(scope, path, stored, unsaved)
         reply = REPLIES.load(node.result)
-        self.know(reply, node)
+        self.reuse_output(reply, node)
         # A replayed call may have been sent by other code, with another prompt.
         if node.input == stored.link and node.refs == stored.refs:
             self._unsaved.difference_update(unsaved)
@@ -91,7 +107,7 @@ class ModelCalls:
             self._unsaved.add(blob)
         return self._known[id(message)][1]
 
-    async def _buy(self, scope: Scope, path: str, stored: _Stored, unsaved: list[Blob]) -> Node:
+    async def _send(self, scope: Scope, path: str, stored: _Stored, unsaved: list[Blob]) -> Node:
         request = stored.request
 
         def describe(call: Node) -> None:
@@ -110,9 +126,11 @@ class ModelCalls:
             scope.emit(event(path=path, agent=self._agent, text=clean_text(text)))
 
         listener = on_delta if scope.is_watched and not scope.is_muted else None
-        offers = [_Offer(m, request, self._anchors.get(m.name), listener) for m in self._models]
-        return await buy(
-            scope, path, offers, describe, caller=self._agent, content=unsaved, request=request
+        candidates = [
+            _ChatRequest(m, request, self._anchors.get(m.name), listener) for m in self._models
+        ]
+        return await send_metered(
+            scope, path, candidates, describe, caller=self._agent, content=unsaved, request=request
         )
 
 
@@ -121,18 +139,18 @@ def _preamble_of(request: Request) -> dict[str, object]:
 
 
 @dataclass(eq=False)
-class _Offer:
+class _ChatRequest:
     model: Model
     request: Request
     anchor: Anchor | None
     on_delta: OnDelta | None
     name: str = field(init=False)
     retries: int = field(init=False)
-    pace: RateLimit = field(init=False)
+    rate_limit: RateLimit = field(init=False)
 
     def __post_init__(self) -> None:
         self.name, self.retries = self.model.name, self.model.retries
-        self.pace = RateLimit(self.model.max_concurrent, self.model.per_minute)
+        self.rate_limit = RateLimit(self.model.max_concurrent, self.model.per_minute)
 
     async def worst_case(self, *, exact: bool) -> int:
         request = self.request
@@ -155,3 +173,48 @@ def _has_document(message: Message) -> bool:
         isinstance(item, Attachment) and not (is_text(item) or item.media_type.startswith("image/"))
         for item in message.content
     )
+
+
+async def take_turn(
+    scope: Scope, path: str, request: Request, calls: ModelCalls, middleware: Sequence[Middleware]
+) -> Reply:
+    """The model's reply to this request, after any middleware."""
+    saved = scope.tree.get(path)
+    # A turn that has begun keeps its form, even if a deploy has added or removed middleware.
+    keeps_form = saved and (saved.kind == kinds.TURN or (saved.is_settled and saved.output))
+    is_wrapped = saved.kind == kinds.TURN if saved and keeps_form else bool(middleware)
+    if not is_wrapped:
+        return await calls.call(scope, path, request)
+    reply: Reply = await execute(scope, path, _WrappedTurn(calls, middleware), request)
+    return reply
+
+
+class _WrappedTurn(Runnable):
+    """Saves the reply as the middleware left it, so that a replay need not run that again."""
+
+    kind = name = kinds.TURN
+    output_codec = REPLIES
+
+    def __init__(self, calls: ModelCalls, middleware: Sequence[Middleware]) -> None:
+        self._calls = calls
+        self._middleware = middleware
+
+    def accept(self, input: Any) -> Saved:
+        return Saved(None)  # Each call stores the request that it sent.
+
+    async def execute(self, scope: Scope, input: Request) -> Reply:
+        numbers = count(1)
+        # The agent's own calls may stream. Those of an agent that middleware consults never do.
+        own, scope.is_muted = copy(scope), True
+        exchanges: list[tuple[Request, Reply]] = []
+
+        async def call(request: Request) -> Reply:
+            path = scope.path_to(paths.numbered("call", next(numbers)))
+            exchanges.append((request, reply := await self._calls.call(own, path, request)))
+            return reply
+
+        reply = await call_through(scope, self._middleware, "model", input, call)
+        chosen = (request for request, each in exchanges if each.tool_calls == reply.tool_calls)
+        sent = next(chosen, exchanges[-1][0] if exchanges else input)
+        scope.node.detail.offered = [tool.name for tool in sent.tools if sent.allow_tools]
+        return sanitize(reply, input.messages)

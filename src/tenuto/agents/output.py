@@ -22,6 +22,8 @@ class BadReply(Exception):
 
 
 class Output:
+    """An agent's output type: the schema that a model is sent, and how its answer is read."""
+
     def __init__(self, annotation: Any, agent: str) -> None:
         self.codec: Codec[Any] = Codec(annotation)
         self.is_text = annotation is str
@@ -74,7 +76,7 @@ class Output:
 
 
 def correction(reply: Reply, problem: BadReply) -> list[Message]:
-    """Every call needs a result, even one that was never run."""
+    """Tells the model what was wrong. Providers want a result for every call, run or not."""
     if reply.tool_calls:
         return [ToolResult(call.id, call.name, str(problem), True) for call in reply.tool_calls]
     return [Prompt((str(problem),), is_from_loop=True)]

@@ -20,7 +20,7 @@ def prompt_from(data: Any) -> Prompt:
     return Prompt(tuple(files) if _is_attachment(data) else (text, *files))
 
 
-def presented(results: list[tuple[ToolResult, Node | None]]) -> list[Message]:
+def result_messages(results: list[tuple[ToolResult, Node | None]]) -> list[Message]:
     """A step's tool results, followed by any files that they hold."""
     files: list[Attachment] = []
     messages: list[Message] = []

@@ -25,7 +25,7 @@ from tenuto.pricing.limits import Budget
 from tenuto.pricing.money import format_usd
 from tenuto.runs.definition import Definition
 from tenuto.runs.launch import RunOptions
-from tenuto.runs.run import Run
+from tenuto.runs.run import Run, raise_if_failed
 from tenuto.values import as_text
 
 
@@ -38,7 +38,7 @@ def answer_one(ticket: str, model: str, usd: str) -> None:
     with display.showing():
         run = watch(pipeline, given, {"budget": budget, "model": _override(model)}, display.add)
     show(*_result(run))
-    run.checked()
+    raise_if_failed(run)
     note(f"\nEvery call is saved. To read one: tenuto show {run.id} classify/turn:1")
 
 
@@ -60,7 +60,7 @@ def answer_file(file: Path, column: str, limit: int | None, model: str, usd: str
             run = _answer(pipeline, text, model, budget, display)
             runs[run.id] = run
             show(*_result(run), "")
-            run.checked()
+            raise_if_failed(run)
         except BudgetExceeded:
             raise TenutoError(
                 f"Stopped at ticket {number}: its next call could have passed the --budget. "

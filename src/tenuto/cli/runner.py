@@ -4,25 +4,27 @@ import shlex
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout, suppress
+from functools import partial
 from typing import Any
 
 from rich.text import Text
 
 from tenuto import discovery, runs
-from tenuto.agents.agent import Agent
+from tenuto.agents.agent import Agent, models_of
 from tenuto.cli.render.console import STATUS_STYLES, console, note, print_json, show
 from tenuto.cli.render.progress import Display
 from tenuto.cli.render.summaries import answer_of, in_full, run_record, summary
 from tenuto.errors import BudgetExceeded, ConfigError, RunError, RunFailed, RunNotFound
 from tenuto.events import Event, RunEnded
 from tenuto.execution.concurrency.blocking import block_on
-from tenuto.execution.host import Listener
+from tenuto.execution.host import Host
 from tenuto.execution.runnable import reachable
 from tenuto.journal.runs.records import RunRecord
-from tenuto.runs.definition import Definition
-from tenuto.runs.edits import unmasked
+from tenuto.runs.callers import lacks_objects
+from tenuto.runs.definition import Definition, host_for, run_on
 from tenuto.runs.launch import RunOptions
-from tenuto.runs.run import Run
+from tenuto.runs.masking import unmasked
+from tenuto.runs.run import Run, error_of
 from tenuto.runs.streaming import stream_of
 
 
@@ -58,7 +60,7 @@ def load_run(run_id: str, app: Sequence[str] | None) -> Run[Any]:
 def prepare_models(definition: Definition[Any], override: str | None) -> None:
     """On the main thread and ahead of any display: a download has its own bar, and heeds Ctrl-C."""
     for part in reachable(definition):
-        for model in part.models(override) if isinstance(part, Agent) else ():
+        for model in models_of(part, override) if isinstance(part, Agent) else ():
             model.prepare()
 
 
@@ -69,11 +71,7 @@ def watch(
 
     Unlike leaving `stream()`, Ctrl-C does not cancel the run, so what it paid for stays usable.
     """
-    host = definition.host(options)
-
-    async def execute(listener: Listener) -> Run[Any]:
-        host.listeners = (listener,)
-        return await definition.run_on(host, input, options)
+    host = host_for(definition, options)
 
     async def leave_it() -> None:
         pass
@@ -81,7 +79,7 @@ def watch(
     async def consume() -> Run[Any]:
         run: Run[Any]
         with suppress(RunFailed):
-            async with stream_of(execute, leave_it) as events:
+            async with stream_of(host, partial(run_on, host, input, options), leave_it) as events:
                 async for event in events:
                     report(event)
                     if isinstance(event, RunEnded):
@@ -138,7 +136,7 @@ def _obstacle(run: Run[Any], address: str) -> str | None:
             f"Run {run.id} cannot go on without its code. A worker or the next run(id=...) "
             f"continues it, and so does: tenuto retry {address} --app MODULE"
         )
-    if run.definition.host({}).lacks_objects_of(run.snapshot.record):
+    if lacks_objects(Host(run.definition), run.snapshot.record):
         return (
             f"Run {run.id} cannot go on without its deps or model object. Continue it with "
             f"run(id=..., deps=..., model=...), or give {run.name!r} a deps= function that takes "
@@ -166,7 +164,7 @@ def check(run: Run[Any], address: str) -> None:
     if run.status == "cancelled":
         raise RunError(f"Run {run.id} was cancelled.", run)
     if run.status == "failed":
-        error = run.as_error()
+        error = error_of(run)
         more = " --budget USD" if isinstance(error, BudgetExceeded) else ""
         more = " --max-calls N" if more and "model calls" in str(error) else more
         raise RunError(f"{error}\nGo on from there with: tenuto retry {address}{more}", run)

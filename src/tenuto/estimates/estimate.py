@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from decimal import ROUND_CEILING, Decimal
 
-from tenuto.estimates.worst_case import Estimator, WorstCase
-from tenuto.execution.runnable import Runnable
+from tenuto.estimates.worst_case import Estimable, Estimator, WorstCase
 from tenuto.pricing.limits import Caps
 from tenuto.pricing.money import format_usd, to_usd
 
@@ -17,6 +16,7 @@ class NodeEstimate:
     """One node's own worst case over the whole run, with all that is below it."""
 
     path: str
+    """The names from the definition's down to its own."""
     kind: str
     times: int
     """How often it may run."""
@@ -32,16 +32,21 @@ class Estimate:
     """The most that one run can cost, under `assumptions`."""
 
     calls: int
+    """Model calls, in all."""
     usd: Decimal
+    """Dollars, in all."""
     largest_hold: Decimal
     """About the smallest budget that lets the dearest single call through."""
     budget_usd: Decimal
+    """The run's cap on dollars, which stops it whatever `usd` says."""
     budget_calls: int
-    """The run's budget, which stops it whatever `usd` and `calls` say."""
+    """The run's cap on model calls, which stops it whatever `calls` says."""
     nodes: tuple[NodeEstimate, ...]
+    """The breakdown, parents first."""
     unseen: tuple[str, ...]
     """What only the run's budget bounds. It raises `usd`, `calls` or both to at least that."""
     assumptions: tuple[str, ...]
+    """What the figures take as given, as sentences."""
 
     def __str__(self) -> str:
         budget = f"{_shown(self.budget_usd)} and {_calls(self.budget_calls)}"
@@ -62,7 +67,7 @@ class Estimate:
         return "\n\n".join("\n".join(lines) for lines in sections if lines)
 
 
-def estimate_of(root: Runnable, input_tokens: int, estimator: Estimator, caps: Caps) -> Estimate:
+def estimate_of(root: Estimable, input_tokens: int, estimator: Estimator, caps: Caps) -> Estimate:
     """`caps` are the run's, with both dimensions set."""
     assert caps.usd is not None
     assert caps.calls is not None

@@ -8,11 +8,11 @@ from contextlib import suppress
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from tenuto.estimates.worst_case import Cost, Estimator
+from tenuto.estimates.worst_case import Cost, Estimable, Estimator
 from tenuto.models.embeddings.embedder import Embedder
-from tenuto.runs.definition import Definition
+from tenuto.nodes import kinds
 
-_Lead = tuple[Any, frozenset[str]]
+_Reference = tuple[Any, frozenset[str]]
 """A value, and the names that the code which reached it may read from it."""
 
 _WAYS_TO_RUN = {"run", "run_sync", "stream"}
@@ -22,9 +22,13 @@ _PLAIN = (str, bytes, int, float, type(None))
 def cost_of_code(
     owner: str, estimator: Estimator, *functions: object, reads_state: bool = False
 ) -> Cost:
-    """`owner` begins a sentence. Anything that is not callable is ignored.
+    """Nothing, or an unbounded cost if one of these functions refers to something that spends.
 
-    Code that `reads_state` names agents as keys, so it counts only if it also has a way to run one.
+    Args:
+        owner: Whose functions they are, as the start of a sentence.
+        functions: Anything that is not callable is ignored.
+        reads_state: They may name an agent just to read its output, as in `state[agent]`. It then
+            counts only if they also name a way to run one.
     """
     for function in filter(callable, functions):
         estimator.assume(
@@ -37,27 +41,27 @@ def cost_of_code(
 
 
 def _definition_in(function: object, reads_state: bool) -> str | None:
-    leads: list[_Lead] = [(function, frozenset(["__call__"]))]
+    pending: list[_Reference] = [(function, frozenset(["__call__"]))]
     seen: dict[tuple[int, frozenset[str]], object] = {}
-    while leads:
-        value, names = leads.pop()
+    while pending:
+        value, names = pending.pop()
         kind = type(value)  # `isinstance` would wake a lazy proxy.
-        if issubclass(kind, Definition):
+        if _is_definition(kind):
             if not reads_state or names & _WAYS_TO_RUN:
                 return repr(value.name)
             continue
         if issubclass(kind, Embedder) and value.is_metered:
             return repr(value.name)
-        if issubclass(kind, type) and issubclass(value, Definition):
+        if issubclass(kind, type) and _is_definition(value):
             return str(value.__name__)
         key = id(value), frozenset() if kind is FunctionType else names
         if not issubclass(kind, _PLAIN) and key not in seen:
             seen[key] = value
-            leads.extend(_leads_from(value, names))
+            pending.extend(_references_of(value, names))
     return None
 
 
-def _leads_from(value: Any, names: frozenset[str]) -> list[_Lead]:
+def _references_of(value: Any, names: frozenset[str]) -> list[_Reference]:
     kind = type(value)
     if kind is FunctionType:
         found = [getattr(value, "__wrapped__", None)]
@@ -76,6 +80,10 @@ def _leads_from(value: Any, names: frozenset[str]) -> list[_Lead]:
         found = [_member(value, name) for name in names]
         found += (inspect.getattr_static(value, n, None) for n in ("__wrapped__", "embedder"))
     return [(each, names) for each in found]
+
+
+def _is_definition(kind: type) -> bool:
+    return issubclass(kind, Estimable) and getattr(kind, "kind", None) in kinds.DEFINITIONS
 
 
 def _member(owner: object, name: str) -> object:
@@ -107,4 +115,4 @@ def _is_library(function: FunctionType) -> bool:
     if package == "tenuto" or package in sys.stdlib_module_names:
         return True
     is_installed = "site-packages" in function.__code__.co_filename
-    return is_installed and not any(issubclass(type(v), Definition) for v in namespace.values())
+    return is_installed and not any(_is_definition(type(v)) for v in namespace.values())

@@ -1,22 +1,23 @@
-"""The worst case of each kind of runnable, and the arithmetic that combines them."""
+"""The arithmetic that combines worst cases, and the pass over a definition that finds them."""
 
 from __future__ import annotations
 
+from abc import ABC
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from functools import reduce, singledispatch
+from functools import reduce
 from operator import or_
-from typing import Any
+from typing import Any, ClassVar
 
-from tenuto.execution.runnable import Runnable
 from tenuto.models.model import Model
+from tenuto.nodes import Kind
 from tenuto.pricing.limits import Caps
 from tenuto.pricing.money import to_nanos
 
 
 @dataclass(frozen=True)
 class Cost:
-    """`a + b` is both, `a | b` is either, and `a * n` is `a` that many times."""
+    """Calls and nano-dollars. `a + b` is both, `a | b` is either, and `a * n` is `a` repeated."""
 
     calls: int = 0
     nanos: int = 0
@@ -28,6 +29,7 @@ class Cost:
 
     @classmethod
     def unseen(cls, reason: str) -> Cost:
+        """Bounded only by a budget, because of code that an estimate cannot see into."""
         return cls(unseen_calls=frozenset([reason]), unseen_spend=frozenset([reason]))
 
     def __or__(self, other: Cost) -> Cost:
@@ -48,7 +50,7 @@ class Cost:
         return replace(self, calls=self.calls * times, nanos=self.nanos * times)
 
     def within(self, caps: Caps) -> Cost:
-        """A shared budget is no ceiling, since a stored raise wins over the figure in code."""
+        """Clipped to these caps. A shared budget clips nothing, since an operator can raise it."""
         if caps.calls == 0:
             return Cost()
         cost = self
@@ -67,6 +69,8 @@ class Cost:
 
 @dataclass(frozen=True, eq=False)
 class WorstCase:
+    """The most that a runnable costs and returns, with the same for each of its parts."""
+
     cost: Cost
     """Of all its `times`, parts included."""
     output: int
@@ -77,6 +81,8 @@ class WorstCase:
     name: str = ""
     kind: str = ""
     times: int = 1
+    item: int | None = None
+    """Where the result is a list, the most tokens that one item takes."""
 
     def repeated(self, times: int) -> WorstCase:
         return replace(self, cost=self.cost * times, times=self.times * times)
@@ -90,8 +96,25 @@ def total(parts: Iterable[WorstCase]) -> Cost:
     return sum((part.cost for part in parts), Cost())
 
 
-def dearest(parts: Iterable[WorstCase]) -> Cost:
+def costliest(parts: Iterable[WorstCase]) -> Cost:
     return reduce(or_, (part.cost for part in parts), Cost())
+
+
+class Estimable(ABC):
+    """The part of a `Estimable` that an estimate needs."""
+
+    kind: ClassVar[Kind]
+    name: str
+    caps: Caps = Caps()
+    """The budget of each invocation."""
+
+    def worst_case(self, tokens: int, estimator: Estimator) -> WorstCase:
+        """The most that one invocation can cost, on an input of this size.
+
+        What does not say is never taken to be free.
+        """
+        reason = f"The {self.kind} {self.name!r} is of a kind that cannot be estimated."
+        return WorstCase(Cost.unseen(reason), estimator.result_tokens)
 
 
 @dataclass(frozen=True)
@@ -106,25 +129,19 @@ class Estimator:
     state: Any = None
     """The sizes in the state of the workflow that it is a step of."""
     assumptions: dict[str, None] = field(default_factory=dict)
-    _known: dict[tuple[Runnable, int, int], WorstCase] = field(default_factory=dict)
+    _known: dict[tuple[Estimable, int, int], WorstCase] = field(default_factory=dict)
 
     def assume(self, assumption: str) -> None:
+        """Add a sentence to those that the estimate lists, once."""
         self.assumptions[assumption] = None
 
-    def of(self, runnable: Runnable, tokens: int) -> WorstCase:
+    def of(self, runnable: Estimable, tokens: int) -> WorstCase:
         """One invocation on that much input. Remembered, or cycles would take exponential time."""
         key = runnable, tokens, self.depth
         if self.state is None and key in self._known:
             return self._known[key]
-        found = forecast(runnable, tokens, self).within(runnable.caps)
+        found = runnable.worst_case(tokens, self).within(runnable.caps)
         found = replace(found, name=runnable.name, kind=found.kind or runnable.kind)
         if self.state is None:
             self._known[key] = found
         return found
-
-
-@singledispatch
-def forecast(runnable: Runnable, tokens: int, estimator: Estimator) -> WorstCase:
-    """Each kind of runnable registers its own. What has none is never taken to be free."""
-    reason = f"The {runnable.kind} {runnable.name!r} is of a kind that cannot be estimated."
-    return WorstCase(Cost.unseen(reason), estimator.result_tokens)

@@ -16,7 +16,7 @@ from tenuto.models.model import Model
 from tenuto.nodes import Node, kinds
 from tenuto.pricing.limits import Caps
 from tenuto.pricing.money import to_usd
-from tenuto.runs.definition import Definition
+from tenuto.runs.definition import Definition, run_on
 from tenuto.runs.launch import RunOptions
 from tenuto.runs.run import Run
 from tenuto.settings import settings
@@ -59,7 +59,7 @@ class Attempts:
             return _needs_outside_help(node) or bool(stop_at and stop_at.is_past(node))
 
         # No hooks: the application is not to hear of runs that are only a test.
-        host = Host(definition, (), deps, model, stop_before=stop_before)
+        host = Host(definition, deps, model, skips_hooks=True, stop_before=stop_before)
         for generation in count(1):
             run_id = stem if generation == 1 else f"{stem}-{generation}"
             is_saved = await db.read(records.find, run_id) is not None
@@ -89,7 +89,7 @@ class Attempts:
         metadata = None if saved else {"eval": terms.eval_id}  # Another eval may have begun it.
         options = RunOptions(id=id, budget=shared, metadata=metadata, detach=True)
         try:
-            run = await definition.run_on(host, input, options)
+            run = await run_on(host, input, options)
         except RunFailed as failed:
             run = failed.run
         if run.snapshot.record.is_finished:

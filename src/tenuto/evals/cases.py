@@ -13,7 +13,7 @@ from tenuto.errors import InputError
 from tenuto.nodes import Blob
 from tenuto.runs.definition import Definition
 from tenuto.values import Saved
-from tenuto.workflows.sequence import StepSequence
+from tenuto.workflows.workflow import Workflow
 
 Cases = str | Path | Iterable[tuple[Any, Any] | Mapping[str, Any]]
 
@@ -231,7 +231,7 @@ def _input(definition: Definition[Any], row: Mapping[str, Any], columns: list[st
 def _takes_fields(definition: Definition[Any]) -> bool:
     if definition.input_codec:
         return "properties" in definition.input_codec.schema
-    return isinstance(definition, StepSequence) and bool(definition.needed)
+    return isinstance(definition, Workflow) and bool(definition.needed_keys)
 
 
 def _is_blank(value: Any) -> bool:

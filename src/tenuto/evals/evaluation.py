@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from tenuto.agents.agent import Agent
+from tenuto.agents.agent import Agent, models_of
 from tenuto.checks import check_count
 from tenuto.errors import ConfigError, InputError
 from tenuto.evals import history
@@ -24,8 +24,8 @@ from tenuto.evals.fingerprint import fingerprint
 from tenuto.evals.report import EvalReport, Result
 from tenuto.evals.routes import DIRECT
 from tenuto.evals.scorers import Match, Scorer, Scoring, Unscored, check_labels
-from tenuto.execution import failures
 from tenuto.execution.concurrency.blocking import sync_version
+from tenuto.execution.halts import safe_text
 from tenuto.execution.runnable import prepare_all, reachable
 from tenuto.models.model import Model, as_model
 from tenuto.pricing.limits import DEFAULT_CAPS, Budget, Budgets, Caps
@@ -200,7 +200,7 @@ class _Sitting:
             self.refusals += stop.args
             return {"outcome": "pending"}
         except Unscored as error:
-            return {"outcome": "error", "detail": failures.safe(str(error))}
+            return {"outcome": "error", "detail": safe_text(str(error))}
         outcome = "correct" if score.is_correct else "wrong"
         return {"outcome": outcome, "predicted": score.predicted, "detail": score.detail}
 
@@ -230,7 +230,7 @@ def _candidates(
 
 def _names(definition: Definition[Any], override: str | Model | None) -> list[str]:
     agents = (part for part in reachable(definition) if isinstance(part, Agent))
-    return list(dict.fromkeys(agent.models(override)[0].name for agent in agents))
+    return list(dict.fromkeys(models_of(agent, override)[0].name for agent in agents))
 
 
 def _lanes(

@@ -19,8 +19,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from tenuto.agents.agent import Agent
-from tenuto.agents.tools.toolset import Toolset
+from tenuto.agents.agent import Agent, models_of
+from tenuto.agents.tools.toolbox import Toolset
 from tenuto.models.embeddings.embedder import Embedder
 from tenuto.models.model import Model
 from tenuto.runs.definition import Definition
@@ -59,7 +59,7 @@ def _parts(value: Any, model: str | Model | None) -> Iterable[Any]:
     match value:
         case Agent():
             own = _state(value, without=("hooks", "model"))
-            return own, list(value.models(model)), value.parts()
+            return own, list(models_of(value, model)), value.parts()
         case Toolset():
             return type(value), _state(value, without=("_connection",))
         case Embedder():

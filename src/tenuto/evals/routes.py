@@ -12,8 +12,9 @@ from tenuto.execution.runnable import Runnable
 from tenuto.messages import REPLIES
 from tenuto.nodes import Node, Tree, kinds, paths
 from tenuto.values import as_text
-from tenuto.workflows.sequence import StepSequence
-from tenuto.workflows.steps.choice import DECISION, Route, When
+from tenuto.workflows.steps.route import Route
+from tenuto.workflows.steps.when import When
+from tenuto.workflows.workflow import Workflow
 
 DIRECT = "(direct)"
 """The label of an orchestrator's own answer."""
@@ -93,10 +94,10 @@ class Fork(Decider):
 
     def _carries_out(self, node: Node) -> bool:
         is_inside = node.path != self.path and paths.is_under(node.path, self.path)
-        return is_inside and not paths.is_under(node.path, paths.join(self.path, DECISION))
+        return is_inside and not paths.is_under(node.path, paths.join(self.path, paths.CHOICE))
 
     def chosen(self, tree: Tree) -> str | None:
-        decision = tree.get(paths.join(self.path, DECISION))
+        decision = tree.get(paths.join(self.path, paths.CHOICE))
         if decision is None or decision.status != "completed":
             return None
         key = as_text(decision.result)
@@ -147,7 +148,7 @@ def _deciders(runnable: Runnable, path: str, name: str, later: Sequence[str]) ->
         yield Orchestrator(path, name, later, runnable)
     elif isinstance(runnable, Route | When):
         yield Fork(path, name, later, runnable)
-    elif isinstance(runnable, StepSequence):
+    elif isinstance(runnable, Workflow):
         steps = [paths.join(path, step) for step in runnable.steps]
         for position, (step, part) in enumerate(runnable.parts().items()):
             yield from _deciders(part, steps[position], step, [*steps[position + 1 :], *later])

@@ -15,14 +15,14 @@ from tenuto.evals.cases import Example
 from tenuto.evals.fingerprint import fingerprint
 from tenuto.evals.labels import Labels, as_number, as_truth
 from tenuto.evals.routes import Decider, Orchestrator, decider_in, orchestrator_in
-from tenuto.execution import failures
 from tenuto.execution.concurrency.blocking import call_either
+from tenuto.execution.functions import name_of
+from tenuto.execution.halts import safe_text
 from tenuto.execution.runnable import prepare_all
-from tenuto.execution.signatures import name_of
 from tenuto.runs.definition import Definition
 from tenuto.runs.run import Run
 from tenuto.values import as_text, jsonable
-from tenuto.workflows.sequence import StepSequence
+from tenuto.workflows.workflow import Workflow
 
 _OFFERED = ("output", "expected", "input", "row", "run")
 Schema = dict[str, Any]
@@ -166,7 +166,7 @@ def _as_label(value: Any, kind: str | None) -> str:
 
 def _output_schema(definition: Any) -> Schema:
     """Empty where the type does not say."""
-    while isinstance(definition, StepSequence) and definition.steps:
+    while isinstance(definition, Workflow) and definition.steps:
         definition = list(definition.parts().values())[-1]
     try:
         schema: Schema = definition.output_codec.schema
@@ -256,7 +256,7 @@ class _Checking(Scoring):
         try:
             verdict = await call_either(self._function, **{n: offered[n] for n in self._wanted})
         except AssertionError as error:
-            verdict = Verdict(passed=False, reason=failures.safe(str(error)))
+            verdict = Verdict(passed=False, reason=safe_text(str(error)))
         except Exception as error:
             raise Unscored(f"The check raised {type(error).__name__}: {error}") from error
         return _score(verdict, run, "check")

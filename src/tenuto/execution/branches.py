@@ -1,11 +1,13 @@
 """Children that run side by side: in this process, or queued for workers."""
 
 import asyncio
+from abc import abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from tenuto.errors import ConfigError
 from tenuto.execution import queueing
+from tenuto.execution.executor import execute, open_node
 from tenuto.execution.halts import Delegated, NodeFailed, OverBudget, Waiting, most_urgent
 from tenuto.execution.runnable import Runnable
 from tenuto.execution.scope import Scope
@@ -16,6 +18,14 @@ from tenuto.nodes import Node, digest
 Branch = Callable[[], Awaitable[Any]]
 
 
+class Forking(Runnable):
+    """A workflow's step whose branches may be queued for workers."""
+
+    @abstractmethod
+    async def execute_branch(self, scope: Scope, workflow: Runnable, branch: Node) -> Any:
+        """On a worker, execute just this branch. `scope` is that of the workflow's node."""
+
+
 async def run_all(
     scope: Scope,
     branches: Sequence[Branch],
@@ -24,7 +34,7 @@ async def run_all(
     collect: bool = False,
     begun: int = 0,
 ) -> list[Any]:
-    """Their results in order. None is cancelled because another ends badly.
+    """Run up to `limit` at once, and return their results in order. A failure cancels none.
 
     With `collect`, a branch's `NodeFailed` takes the place of its result. The first `begun` are
     entered even after a failure, so that one retry learns of all that have failed.
@@ -33,12 +43,12 @@ async def run_all(
     errors: list[BaseException] = []
     unstarted = iter(enumerate(branches))
     lanes = min(limit or len(branches), len(branches))
-    is_doomed = False
+    has_failed = False
 
     async def lane() -> None:
-        nonlocal is_doomed
+        nonlocal has_failed
         for index, branch in unstarted:
-            if is_doomed and index >= max(begun, lanes):
+            if has_failed and index >= max(begun, lanes):
                 return
             try:
                 results[index] = await branch()
@@ -47,7 +57,7 @@ async def run_all(
                     results[index] = error
                     continue
                 errors.append(error)
-                is_doomed = is_doomed or not isinstance(error, Waiting)
+                has_failed = has_failed or not isinstance(error, Waiting)
                 # A queued branch keeps its lane for as long as it runs.
                 if isinstance(error, Delegated):
                     return
@@ -62,13 +72,16 @@ async def run_all(
     return results
 
 
-async def enter_on_worker(
+async def execute_on_worker(
     scope: Scope, path: str, runnable: Runnable, input: Any, queue: str, name: str
 ) -> Any:
-    """Enter a child as a run of its own, which stays in this tree and under its budgets."""
+    """Execute a child as a queued run of its own, in this tree and under its budgets.
+
+    Raises `Delegated` until a worker has finished it.
+    """
     saved, part = scope.tree.get(path), scope.walk.parts.get(path)
     if saved and saved.is_settled:
-        return await scope.enter_at(path, runnable, input)
+        return await execute(scope, path, runnable, input)
     if part and part.status == "waiting":
         raise Waiting
     if part and part.error and "account" in part.error:
@@ -76,7 +89,7 @@ async def enter_on_worker(
     if part and part.error:
         raise RuntimeError(f"{path}: {part.error['message']}")
     if part is None or part.status == "failed":
-        await _queue(scope, scope.open(path, runnable, input, name), queue)
+        await _queue(scope, open_node(scope, path, runnable, input, name), queue)
     raise Delegated
 
 

@@ -8,26 +8,33 @@ from pydantic import ValidationError
 from tenuto.execution.halts import Changed
 from tenuto.execution.runnable import Runnable
 from tenuto.nodes import Node, Tree, kinds, paths
-from tenuto.values import Unreadable, explain
+from tenuto.values import Codec, Unreadable, explain
+
+UNTYPED = Codec[Any]()
 
 Catalog = Mapping[tuple[str, str], Runnable]
 """Definitions by kind and name."""
 
 
-def title(node: Node) -> str:
+def quoted_path(node: Node) -> str:
     return repr(node.path or node.name)
 
 
 def restore(runnable: Runnable, tree: Tree, node: Node) -> Any:
+    """A completed node's output. Raises `Changed` if today's code cannot read it."""
     check_kind(runnable, node)
     try:
         return runnable.restore(tree, node)
     except ValidationError as error:
         raise Changed(
-            f"the saved output of {title(node)} no longer validates ({explain(error, 3)})"
+            f"the saved output of {quoted_path(node)} no longer validates ({explain(error, 3)})"
         ) from None
     except Unreadable as error:
-        raise Changed(f"the saved output of {title(node)} cannot be read: {error}") from None
+        raise Changed(f"the saved output of {quoted_path(node)} cannot be read: {error}") from None
+
+
+def restore_input(runnable: Runnable, node: Node) -> Any:
+    return (runnable.input_codec or UNTYPED).restore(node.saved_input)
 
 
 def restore_part(parent: Runnable, tree: Tree, child: Node) -> Any:
@@ -35,14 +42,17 @@ def restore_part(parent: Runnable, tree: Tree, child: Node) -> Any:
 
 
 def part_for(parent: Runnable, child: Node) -> Runnable:
+    """What stands for this saved child in today's code."""
     if (part := parent.parts().get(child.name)) is None:
-        raise Changed(f"{title(child)} has already begun, and is now missing or renamed")
+        raise Changed(f"{quoted_path(child)} has already begun, and is now missing or renamed")
     return part
 
 
 def check_kind(runnable: Runnable, node: Node) -> None:
     if node.kind != runnable.kind:
-        raise Changed(f"{title(node)} ran as kind {node.kind!r}, and is now {runnable.kind!r}")
+        raise Changed(
+            f"{quoted_path(node)} ran as kind {node.kind!r}, and is now {runnable.kind!r}"
+        )
 
 
 def check_order(parent: Runnable, tree: Tree, node: Node, segments: Iterable[str]) -> None:
@@ -51,7 +61,8 @@ def check_order(parent: Runnable, tree: Tree, node: Node, segments: Iterable[str
         part_for(parent, begun)
         if begun.segment != expected:
             raise Changed(
-                f"the step {expected!r} now comes before {title(begun)}, which has already begun"
+                f"the step {expected!r} now comes before {quoted_path(begun)}, "
+                "which has already begun"
             )
 
 
@@ -59,23 +70,25 @@ def check_nothing_added(tree: Tree, node: Node, segments: Iterable[str]) -> None
     """Later steps would look in vain for the output of a child added to a finished node."""
     for segment in segments if node.status == "completed" else ():
         if tree.child(node, segment) is None:
-            raise Changed(f"{title(node)} has already finished, without the step {segment!r}")
+            raise Changed(f"{quoted_path(node)} has already finished, without the step {segment!r}")
 
 
 def verify(runnable: Runnable, tree: Tree, node: Node) -> None:
     """Raise `Changed` unless `runnable` can go on from this node."""
     check_kind(runnable, node)
-    runnable.check_shape(tree, node)
+    runnable.check_replay(tree, node)
     for child in tree.declared_children(node):
         # A tool call that is over replays without its tool.
         is_over = child.kind == kinds.TOOL_CALL and child.status in ("completed", "failed")
-        if not (is_over or runnable.has_hidden_part(child.name)):
+        if not (is_over or runnable.has_dynamic_part(child.name)):
             verify(part_for(runnable, child), tree, child)
     if node.status == "completed":
         restore(runnable, tree, node)
 
 
-def lineage(root: Runnable, tree: Tree, path: str, catalog: Catalog) -> list[Runnable | None]:
+def runnables_above(
+    root: Runnable, tree: Tree, path: str, catalog: Catalog
+) -> list[Runnable | None]:
     """The runnable of each node above `path`. None where plain Python hides it."""
     found: list[Runnable | None] = [root]
     for node in tree.ancestors(path)[1:]:

@@ -1,13 +1,19 @@
-"""The ways in which a node ends without a result."""
+"""The ways in which a node ends without a result, and how a failure is recorded."""
 
-from collections.abc import Iterable
+import traceback
+from collections.abc import Iterable, Iterator
 
-from tenuto.errors import TenutoError
+from tenuto.errors import RunFailed, TenutoError
 from tenuto.nodes import Failure, Node
+from tenuto.redaction import redact, redact_certain
+from tenuto.values import clean_text
 
 
 class Halt(BaseException):
-    """Unwinds the walk and leaves its nodes to be continued. `except Exception` lets it pass."""
+    """Unwinds the walk, and leaves its nodes to be continued.
+
+    It is no `Exception`, so that the user's `except Exception` lets it pass.
+    """
 
 
 class Waiting(Halt):
@@ -19,6 +25,8 @@ class Delegated(Waiting):
 
 
 class OverBudget(Halt):
+    """The budget whose key is `account` has refused the model call at `path`."""
+
     def __init__(self, message: str, account: str, path: str) -> None:
         super().__init__(message)
         self.error = Failure(type="BudgetExceeded", message=message, path=path, account=account)
@@ -64,3 +72,60 @@ def most_urgent(errors: Iterable[BaseException]) -> BaseException:
         return next((i for i, kind in enumerate(_URGENCY) if isinstance(error, kind)), -1)
 
     return min(errors, key=rank)
+
+
+_LONGEST_TEXT = 8000
+
+
+def describe_failure(error: BaseException, path: str) -> Failure:
+    """The record to save. A child's failure keeps its type, message and path all the way up."""
+    while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
+        error = error.exceptions[0]
+    if isinstance(error, RunFailed) and isinstance(error.__context__, NodeFailed):
+        error = error.__context__
+    if isinstance(error, NodeFailed | OverBudget):
+        child = error.error
+        return Failure(type=child["type"], message=child["message"], path=child["path"])
+    name = type(error).__name__
+    if isinstance(error, TenutoError):
+        return Failure(type=name, message=safe_text(str(error)), path=path)
+    message = f"{name}: {error}".removesuffix(": ")
+    trace = redact("".join(traceback.format_exception(error)))[-_LONGEST_TEXT:]
+    return Failure(type=name, message=safe_text(message), path=path, traceback=safe_text(trace))
+
+
+def safe_text(text: str) -> str:
+    """Without secrets, and short and clean enough to store."""
+    return _storable(redact(text))
+
+
+def text_for_model(text: str) -> str:
+    """A `ToolError`'s message. The model acts on it, so ids that only look secret must stay."""
+    return _storable(redact_certain(text))
+
+
+def error_chain(error: BaseException) -> Iterator[BaseException]:
+    """This exception and every one that led to it."""
+    stack: list[BaseException | None] = [error]
+    seen: set[int] = set()
+    while stack:
+        if (link := stack.pop()) is not None and id(link) not in seen:
+            seen.add(id(link))
+            yield link
+            stack += [link.__context__, link.__cause__, *_members(link)]
+
+
+def original_error(error: BaseException) -> BaseException | None:
+    """The user's own exception, without the wrappers that carried it up."""
+    found: BaseException | None = error
+    while isinstance(found, NodeFailed | RunFailed):
+        found = found.__cause__
+    return found if isinstance(found, Exception) else None
+
+
+def _storable(text: str) -> str:
+    return clean_text(text[:_LONGEST_TEXT]).replace("\0", "\ufffd")
+
+
+def _members(error: BaseException) -> tuple[BaseException, ...]:
+    return error.exceptions if isinstance(error, BaseExceptionGroup) else ()

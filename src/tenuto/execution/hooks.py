@@ -28,7 +28,7 @@ def check_hooks(hooks: Sequence[Hook]) -> tuple[Hook, ...]:
 
 
 class HookDispatcher:
-    """Delivers one run's notices in order, beside the walk rather than in its way."""
+    """Delivers one run's notices in order, in a task that does not hold up the walk."""
 
     def __init__(self, db: Database, run_id: str, hooks: Sequence[Hook]) -> None:
         self._db = db
@@ -37,33 +37,35 @@ class HookDispatcher:
         self._task: asyncio.Task[None] | None = None
         self._has_more = False
 
-    def nudge(self) -> None:
+    def wake(self) -> None:
+        """Deliver whatever is due, in the background."""
         self._has_more = bool(self._hooks)
         if self._has_more and (self._task is None or self._task.done()):
             # An empty context, so that an agent which a hook calls is no part of this run.
             self._task = asyncio.create_task(self._deliver(), context=contextvars.Context())
 
     async def finish(self) -> None:
-        self.nudge()
+        """Return once each notice that is due has had its try."""
+        self.wake()
         if self._task:
             await self._task
 
     async def _deliver(self) -> None:
         try:
-            async with lease_of(self._db).held() as carrier:
+            async with lease_of(self._db).held() as owner:
                 while self._has_more:
                     self._has_more = False
-                    while await self._deliver_next(carrier):
+                    while await self._deliver_next(owner):
                         pass
         except DatabaseError as error:
             logger.warning("Hooks of run %s are left for later. %s", self._run_id, error)
 
-    async def _deliver_next(self, carrier: str) -> bool:
+    async def _deliver_next(self, owner: str) -> bool:
         longest = _HOOK_SECONDS * (len(self._hooks) + 1)
-        notice = await self._db.write(feed.take_notice, self._run_id, carrier, longest)
+        notice = await self._db.write(feed.take_notice, self._run_id, owner, longest)
         if notice is None:
             return False
-        results = [await _tell(hook, notice) for hook in self._hooks]
+        results = [await _call_hook(hook, notice) for hook in self._hooks]
         if all(results) or notice.tries >= MAX_TRIES:
             await self._db.write(feed.acknowledge, notice.id)
         else:
@@ -73,7 +75,7 @@ class HookDispatcher:
         return True
 
 
-async def _tell(hook: Hook, notice: Notice) -> bool:
+async def _call_hook(hook: Hook, notice: Notice) -> bool:
     try:
         async with asyncio.timeout(_HOOK_SECONDS):
             await call_either(hook, notice)

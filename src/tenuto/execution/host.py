@@ -6,19 +6,15 @@ import uuid
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tenuto.events import Event
 from tenuto.execution.compatibility import Catalog
 from tenuto.execution.halts import Aborted, Stopped
 from tenuto.execution.hooks import Hook
-from tenuto.execution.nested import callers
 from tenuto.execution.runnable import Runnable
-from tenuto.journal.runs.records import RunRecord
+from tenuto.models.model import Model
 from tenuto.nodes import Node
-
-if TYPE_CHECKING:
-    from tenuto.models.model import Model
 
 Listener = Callable[[Event], None]
 
@@ -28,17 +24,21 @@ must_finish = ContextVar("tenuto_must_finish", default=False)
 
 @dataclass(eq=False)
 class Host:
+    """One caller's part in a run. None of this is stored, so each walk is given its own."""
+
     definition: Runnable
-    hooks: Sequence[Hook] = ()
     deps: Any = None
-    model: "str | Model | None" = None
-    """Stands in for every agent's own."""
+    model: str | Model | None = None
+    """Replaces every agent's own."""
     listeners: tuple[Listener, ...] = ()
     catalog: Catalog = field(default_factory=dict)
+    """A worker's definitions, among which it finds the workflow of a queued branch."""
     is_worker: bool = False
+    skips_hooks: bool = False
     stop_before: Callable[[Node], bool] | None = None
     """Ends the walk ahead of the first node that it picks."""
     ticket: str = field(default_factory=lambda: uuid.uuid4().hex)
+    """Saved with a run that this host claims, which is how it knows the run for its own."""
     run_id: str | None = None
     """Set once the run is this host's own, and not one that it merely follows."""
     failure: BaseException | None = None
@@ -48,25 +48,9 @@ class Host:
     _work: set[asyncio.Timeout] = field(default_factory=set)
     _pauses: set[asyncio.Timeout] = field(default_factory=set)
 
-    def again(self) -> "Host":
-        """The same definition and deps, for a further walk."""
-        return Host(self.definition, self.hooks, self.deps, self.model)
-
-    def standing_in(self) -> "Host":
-        """For another caller's run, which must get nothing that this one's caller passed."""
-        return Host(self.definition, self.hooks)
-
-    def lacks_objects_of(self, run: RunRecord) -> bool:
-        """Whether the run was begun with deps, a `Model` or tools that this host cannot supply."""
-        if "tools" in run.options and callers.context_for(self.definition, run) is None:
-            return True
-        return self.lacks_arguments_of(run)
-
-    def lacks_arguments_of(self, run: RunRecord) -> bool:
-        if run.options.get("needs_model") and self.model is None:
-            return True
-        given = self.deps is not None or self.definition.rebuilds_deps
-        return run.options.get("needs_deps", False) and not given
+    @property
+    def hooks(self) -> Sequence[Hook]:
+        return () if self.skips_hooks else self.definition.hooks
 
     def drain(self) -> None:
         """Start nothing new, and let what is under way finish."""
@@ -80,11 +64,13 @@ class Host:
         _expire(self._work)
 
     def check(self) -> None:
+        """Raise `Stopped` unless something new may begin."""
         has_grace = self.is_worker and must_finish.get() and not self._is_aborted
         if self.is_stopping and not has_grace:
             raise Stopped
 
     async def pause(self, seconds: float) -> None:
+        """Sleep, or raise `Stopped` as soon as the host is stopping."""
         self.check()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds) as pause:
@@ -97,6 +83,7 @@ class Host:
 
     @contextlib.asynccontextmanager
     async def abortable(self) -> AsyncIterator[None]:
+        """A block that `abort` breaks off, with `Aborted`."""
         if self._is_aborted:
             raise Stopped
         work = asyncio.timeout(None)

@@ -19,6 +19,8 @@ _BEATS_PER_LEASE = 5
 
 
 class Lease:
+    """Shows other processes that the owner of some runs is alive."""
+
     def __init__(self, db: Database) -> None:
         self.owner = uuid.uuid4().hex
         self.db = db
@@ -88,5 +90,5 @@ def abandon(db: Database, run: RunRecord, *, for_workers: bool) -> None:
 
 
 def may_judge_others(db: Database) -> bool:
-    """After an outage every lease looks lapsed, so the others get one to show up in."""
+    """Whether a lapsed lease means a dead process. Just after an outage, every lease looks so."""
     return time.monotonic() - db.troubled_at > settings().lease_seconds

@@ -8,11 +8,12 @@ from typing import Protocol
 
 from tenuto.errors import ModelError
 from tenuto.events import Retracted, ThresholdCrossed
-from tenuto.execution import failures, tracing
-from tenuto.execution.halts import Aborted, OverBudget, Stopped
+from tenuto.execution import tracing
+from tenuto.execution.halts import Aborted, OverBudget, Stopped, describe_failure
 from tenuto.execution.lease import may_judge_others
 from tenuto.execution.scope import Scope
-from tenuto.journal.ledger.accounts import Account, node_key
+from tenuto.journal.ledger import accounts
+from tenuto.journal.ledger.accounts import Account
 from tenuto.journal.ledger.holds import Refused
 from tenuto.journal.runs import calls
 from tenuto.journal.runs.calls import RateLimit
@@ -30,22 +31,25 @@ _LONGEST_POLL = 0.25
 
 @dataclass(frozen=True)
 class MeteredResult:
+    """A model's answer, and what it cost."""
+
     output: Blob
     usage: Usage | None
     cost: int | None
     """Nano-dollars, or None where the provider did not say."""
     starts_tools: bool = False
+    """The reply calls tools, so it can be saved in one commit with their start."""
 
 
-class Offer(Protocol):
-    """One model's way to serve a call."""
+class ModelRequest(Protocol):
+    """A request that is ready for one model: a chat, or texts to embed."""
 
     name: str
     retries: int
-    pace: RateLimit
+    rate_limit: RateLimit
 
     async def worst_case(self, *, exact: bool) -> int:
-        """`exact` asks for a tighter figure, even if that takes a request."""
+        """In nano-dollars. `exact` asks for a tighter figure, even if that takes a request."""
         ...
 
     async def send(self) -> MeteredResult:
@@ -53,45 +57,49 @@ class Offer(Protocol):
         ...
 
 
-async def buy(
+async def send_metered(
     scope: Scope,
     path: str,
-    offers: Sequence[Offer],
+    candidates: Sequence[ModelRequest],
     describe: Callable[[Node], None],
     *,
     caller: str,
     content: Collection[Blob] = (),
     request: Request | None = None,
 ) -> Node:
-    """The completed call. Every model gets a try before any is tried again.
+    """Get an answer, with retries and failover, and return the call's completed node.
 
-    `content` is the blobs that the call refers to and that are not stored yet. `request`
-    is for traces, where the call is a chat.
+    Args:
+        candidates: In failover order. Each gets a try before any is tried again.
+        describe: Records on each attempt's node what was asked.
+        caller: The name of the agent or knowledge base that pays.
+        content: The blobs that the call refers to, and that are not stored yet.
+        request: For traces, where the call is a chat.
     """
-    ready_at = dict.fromkeys(offers, 0.0)
-    tries = dict.fromkeys(offers, 0)
+    ready_at = dict.fromkeys(candidates, 0.0)
+    tries = dict.fromkeys(candidates, 0)
     problems: dict[str, str] = {}
     while ready_at:
-        offer = min(ready_at, key=ready_at.__getitem__)
-        if (delay := ready_at[offer] - time.monotonic()) > 0:
+        candidate = min(ready_at, key=ready_at.__getitem__)
+        if (delay := ready_at[candidate] - time.monotonic()) > 0:
             await scope.walk.host.pause(delay)
         call = scope.new_node(path, kinds.MODEL, caller)
         describe(call)
         try:
-            await _hold(scope, call, offer, content)
+            await _hold(scope, call, candidate, content)
             with tracing.span(scope.walk.run, scope.tree, call, request):
-                return await _send(scope, call, offer)
+                return await _send(scope, call, candidate)
         except CallFailed as failure:
-            tries[offer] += 1
-            problems[offer.name] = f"{offer.name} (try {tries[offer]}): {failure}"
-            delay = max(_backoff(tries[offer]), failure.retry_after or 0)
-            ready_at[offer] = time.monotonic() + delay
+            tries[candidate] += 1
+            problems[candidate.name] = f"{candidate.name} (try {tries[candidate]}): {failure}"
+            delay = max(_backoff(tries[candidate]), failure.retry_after or 0)
+            ready_at[candidate] = time.monotonic() + delay
             if (
                 not failure.retryable
-                or tries[offer] > offer.retries
+                or tries[candidate] > candidate.retries
                 or delay > _LONGEST_RETRY_AFTER
             ):
-                del ready_at[offer]
+                del ready_at[candidate]
     raise ModelError(f"No model answered. {' '.join(problems.values())}")
 
 
@@ -100,47 +108,49 @@ def _backoff(tries: int) -> float:
     return min(doubled, _LONGEST_BACKOFF) * random.uniform(0.75, 1.25)
 
 
-async def _send(scope: Scope, call: Node, offer: Offer) -> Node:
+async def _send(scope: Scope, call: Node, candidate: ModelRequest) -> Node:
     try:
         async with scope.walk.host.abortable():
-            purchase = await offer.send()
+            result = await candidate.send()
     except BaseException as error:
         outcome = error.outcome if isinstance(error, CallFailed) else "unknown"
         if isinstance(error, Stopped) and not isinstance(error, Aborted):
             outcome = "unsent"
-        call.status, call.error = "failed", failures.describe(error, call.path)
+        call.status, call.error = "failed", describe_failure(error, call.path)
         call.usage = Usage(calls=int(outcome != "unsent"))
         if outcome == "unknown":
             scope.emit(Retracted(path=call.path))
         await _settle(scope, call, None if outcome == "unknown" else 0)
         raise
-    call.status, call.output = "completed", purchase.output
-    call.usage = purchase.usage or call.usage
-    scope.walk.keep(call.output)
-    if purchase.starts_tools and not scope.is_reported and scope.node.kind == kinds.AGENT:
-        _price(call, purchase.cost)
+    call.status, call.output = "completed", result.output
+    call.usage = result.usage or call.usage
+    scope.walk.stage_blobs(call.output)
+    if result.starts_tools and not scope.is_reported and scope.node.kind == kinds.AGENT:
+        _record_cost(call, result.cost)
         scope.walk.save_soon(call)
     else:
-        await _settle(scope, call, purchase.cost)
+        await _settle(scope, call, result.cost)
     return call
 
 
-async def _hold(scope: Scope, call: Node, offer: Offer, content: Collection[Blob]) -> None:
+async def _hold(
+    scope: Scope, call: Node, candidate: ModelRequest, content: Collection[Blob]
+) -> None:
     walk = scope.walk
-    call.model, call.accounts, call.usage = offer.name, list(scope.accounts), Usage(calls=1)
-    call.hold = await offer.worst_case(exact=False)
+    call.model, call.accounts, call.usage = candidate.name, list(scope.accounts), Usage(calls=1)
+    call.hold = await candidate.worst_case(exact=False)
     is_exact, pause = False, 0.005
     while True:
         walk.host.check()
         call.open_hold, call.started_at = call.hold, time.time()
-        obstacle = await walk.write(calls.open_call, call, offer.pace, content)
+        obstacle = await walk.write(calls.open_call, call, candidate.rate_limit, content)
         if obstacle is None:
             scope.tree.add(call)
             return
         if isinstance(obstacle, Refused):
             if is_exact or not _lacks_money(obstacle.account):
                 raise OverBudget(_refusal(obstacle.account, call), obstacle.account.key, call.path)
-            call.hold, is_exact = min(call.hold, await offer.worst_case(exact=True)), True
+            call.hold, is_exact = min(call.hold, await candidate.worst_case(exact=True)), True
             continue
         if pause == _LONGEST_POLL and may_judge_others(walk.db):
             await walk.db.retry_forever(calls.book_abandoned_holds)
@@ -148,19 +158,19 @@ async def _hold(scope: Scope, call: Node, offer: Offer, content: Collection[Blob
         pause = min(pause * 2, _LONGEST_POLL)
 
 
-def _price(call: Node, cost: int | None) -> None:
+def _record_cost(call: Node, cost: int | None) -> None:
     call.open_hold, call.ended_at = None, time.time()
     call.cost, call.estimated = (call.hold, True) if cost is None else (cost, False)
 
 
 async def _settle(scope: Scope, call: Node, cost: int | None) -> None:
-    _price(call, cost)
+    _record_cost(call, cost)
     events = await scope.walk.write(calls.close_call, call)
     if events is None:
         raise Stopped
     scope.publish(*events)
     if any(isinstance(event, ThresholdCrossed) for event in events):
-        scope.walk.courier.nudge()
+        scope.walk.dispatcher.wake()
 
 
 def _lacks_money(account: Account) -> bool:
@@ -170,12 +180,12 @@ def _lacks_money(account: Account) -> bool:
 def _refusal(account: Account, call: Node) -> str:
     if account.name:
         holder, fix = f"The shared budget {account.name!r}", "Raise it with `tenuto budgets`"
-    elif account.key.startswith("run:"):
+    elif accounts.is_run(account.key):
         holder, fix = "The run's budget", "Retry with a larger budget"
-        if node_key(call.run_id, "") in (call.accounts or ()):
+        if accounts.node_key(call.run_id, "") in (call.accounts or ()):
             fix += " (the budget= in its definition applies as well)"
     else:
-        path = account.key.partition("\n")[2]
+        path = accounts.path_of(account.key)
         holder = f"The budget of {path!r}" if path else "The budget in the definition"
         fix = "Raise it in the code"
     if account.frozen:

@@ -7,18 +7,16 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
-from tenuto.execution import span_content
 from tenuto.journal.runs.records import RunRecord
-from tenuto.messages import Request
+from tenuto.messages import REPLIES, Message, Prompt, Request, ToolCall, ToolResult
 from tenuto.nodes import Node, Tree, kinds, paths
 from tenuto.pricing.money import to_usd
 from tenuto.settings import settings
 
 _OPERATIONS = {
-    "agent": ("invoke_agent", "gen_ai.agent.name"),
-    "workflow": ("invoke_workflow", "gen_ai.workflow.name"),
-    "tool": ("execute_tool", "gen_ai.tool.name"),
-    "tool_call": ("execute_tool", "gen_ai.tool.name"),
+    kinds.AGENT: ("invoke_agent", "gen_ai.agent.name"),
+    kinds.WORKFLOW: ("invoke_workflow", "gen_ai.workflow.name"),
+    **dict.fromkeys(kinds.TOOLS, ("execute_tool", "gen_ai.tool.name")),
 }
 _PROVIDERS = {"google": "gcp.gemini", "openai-chat": "openai"}
 
@@ -75,7 +73,7 @@ def _span(run: RunRecord, tree: Tree, node: Node, request: Request | None) -> It
             if node.error:
                 current.set_status(trace.StatusCode.ERROR)
             if settings().trace_content:
-                content = span_content.of(node, request).items()
+                content = _content(node, request).items()
                 current.set_attributes({key: json.dumps(value) for key, value in content})
 
 
@@ -119,3 +117,36 @@ def _outcome(node: Node) -> dict[str, Any]:
             "tenuto.cost_is_estimated": node.estimated,
         }
     return outcome
+
+
+def _content(node: Node, request: Request | None) -> dict[str, Any]:
+    """Prompts, replies and tool data, in the shapes that the conventions give them."""
+    content: dict[str, Any] = {}
+    is_done = node.status == "completed"
+    if request:
+        content["gen_ai.system_instructions"] = [{"type": "text", "content": request.instructions}]
+        content["gen_ai.input.messages"] = [_message(message) for message in request.messages]
+        if is_done:
+            reply = REPLIES.load(node.result)
+            content["gen_ai.output.messages"] = [{**_message(reply), "finish_reason": reply.finish}]
+    elif node.kind in kinds.TOOLS:
+        content["gen_ai.tool.call.arguments"] = node.given
+        if is_done:
+            result = node.result if node.kind == kinds.TOOL else node.result["content"]
+            content["gen_ai.tool.call.result"] = result
+    return content
+
+
+def _message(message: Message) -> dict[str, Any]:
+    if isinstance(message, Prompt):
+        return {"role": "user", "parts": [{"type": "text", "content": message.text}]}
+    if isinstance(message, ToolResult):
+        result = {"type": "tool_call_response", "id": message.call_id, "response": message.content}
+        return {"role": "tool", "parts": [result]}
+    parts = [
+        {"type": "tool_call", "id": part.id, "name": part.name, "arguments": part.arguments}
+        if isinstance(part, ToolCall)
+        else {"type": part.kind, "content": part.text}
+        for part in message.parts
+    ]
+    return {"role": "assistant", "parts": parts}

@@ -3,6 +3,7 @@
 import time
 from copy import copy
 from datetime import UTC, datetime
+from typing import Any
 
 from pydantic import ValidationError
 
@@ -15,9 +16,20 @@ from tenuto.journal.runs import waits
 from tenuto.nodes import Node, digest, kinds, paths
 from tenuto.nodes.details import WaitDetail
 from tenuto.settings import settings
-from tenuto.values import Saved, Unreadable, explain
+from tenuto.values import Codec, Saved, Unreadable, explain
 
 _RECHECK_SECONDS = 1.0
+
+
+class Asker(Runnable):
+    """A runnable that opens waits: a tool, or a step such as `await_human`."""
+
+    def check_answer(self, wait: Node, answer: Saved) -> None:
+        """Raise `ValidationError` or `InputError` if this does not answer a wait that it opened."""
+
+    def event_codec(self, event: str) -> Codec[Any] | None:
+        """Reads the payload of this event, if it awaits one of that name."""
+        return None
 
 
 def wait_id(wait: Node) -> str:
@@ -30,7 +42,7 @@ def to_datetime(seconds: float | None) -> datetime | None:
 
 
 async def wait_for(
-    scope: Scope, segment: str, asker: Runnable, question: WaitDetail, timeout: float | None = None
+    scope: Scope, segment: str, asker: Asker, question: WaitDetail, timeout: float | None = None
 ) -> Node:
     """The wait, once it is answered or has timed out. Until then, raises `Waiting`.
 
@@ -86,7 +98,7 @@ async def _open(
     scope.tree.add(wait)
     if wait.status == "waiting":
         scope.walk.waits.append(wait)
-        scope.walk.courier.nudge()
+        scope.walk.dispatcher.wake()
         scope.publish(opened)
     return wait
 
@@ -101,7 +113,7 @@ async def _sleep_if_short(scope: Scope, wait: Node) -> None:
         wait.status, wait.output, wait.ended_at = now.status, now.output, now.ended_at
 
 
-def answer_error(asker: Runnable, wait: Node, answer: Saved) -> str | None:
+def answer_error(asker: Asker, wait: Node, answer: Saved) -> str | None:
     """Why this does not answer the wait, or None if it does."""
     try:
         asker.check_answer(wait, answer)

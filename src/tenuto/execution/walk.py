@@ -26,16 +26,20 @@ _FEED_SECONDS = 0.1
 
 
 class Walk:
-    """Changes are staged, and ride along with the next write that has to happen anyway."""
+    """A run that this process has claimed, from then until it ends, waits or is handed back.
+
+    Changes are staged, and saved in the next transaction that has to happen anyway.
+    """
 
     def __init__(
-        self, db: Database, snapshot: Snapshot, host: Host, courier: HookDispatcher
+        self, db: Database, snapshot: Snapshot, host: Host, dispatcher: HookDispatcher
     ) -> None:
         self.db = db
         self.host = host
         self.run = snapshot.record
         self.tree = snapshot.tree
         self.parts = snapshot.parts
+        """Its queued branches, by path."""
         self.loop = asyncio.get_running_loop()
         self.model = host.model or self.run.options.get("model")
         self.is_followed = self.run.options.get("has_feed", False)
@@ -44,7 +48,7 @@ class Walk:
         self._stored = {blob.hash for node in saved for blob in (node.input, node.output) if blob}
         self.finished_calls = max((node.detail.order for node in saved), default=0)
         """Numbers the nested calls in the order in which they finish."""
-        self.courier = courier
+        self.dispatcher = dispatcher
         self._nodes: dict[Node, None] = {}
         self._blobs: list[Blob] = []
         self._events: list[Event] = []
@@ -55,10 +59,11 @@ class Walk:
         self._is_over = False
 
     def stage(self, node: Node) -> None:
+        """Have the next write save this node, as it then is."""
         self._nodes[node] = None
-        self.keep(node.input, node.output)
+        self.stage_blobs(node.input, node.output)
 
-    def keep(self, *blobs: Blob | None) -> None:
+    def stage_blobs(self, *blobs: Blob | None) -> None:
         for blob in blobs:
             if blob and blob.hash not in self._stored:
                 self._stored.add(blob.hash)
@@ -120,6 +125,7 @@ class Walk:
         *args: P.args,
         **kwargs: P.kwargs,
     ) -> T:
+        """Commit `query` with all that is staged. Raises `Stopped` if the run is no longer ours."""
         async with self._writing:
             results = self._results
             await self._close_answered()
@@ -128,6 +134,7 @@ class Walk:
             return result
 
     def end(self) -> None:
+        """Make no more writes in the background."""
         self._is_over = True
 
     async def _close_answered(self, but: int = 0) -> None:
@@ -152,7 +159,7 @@ class Walk:
                 raise Stopped from error
             raise
         if any(map(feed.is_for_hooks, events)):
-            self.courier.nudge()
+            self.dispatcher.wake()
         return result
 
     def _save_if_left(self) -> None:

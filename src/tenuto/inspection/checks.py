@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from tenuto.agents.agent import Agent
+from tenuto.agents.agent import Agent, real_models
 from tenuto.agents.tools.delegation import MAX_DEPTH, Delegate
 from tenuto.errors import ConfigError
 from tenuto.execution.runnable import Runnable, reachable
@@ -21,27 +21,40 @@ _FILLER = frozenset(["a", "an", "the", "this", "is", "agent", "sub", "subagent",
 
 @dataclass(frozen=True)
 class Finding:
+    """One problem that `check` found."""
+
     code: str
+    """Names the kind of problem, such as "too-many-tools"."""
     agent: str
+    """The name of the agent that has it."""
     message: str
+    """What is wrong, and what to do."""
 
     def __str__(self) -> str:
         return f"{self.agent}: {self.message} [{self.code}]"
 
 
 def check(*definitions: Definition[Any], model: str | None = None) -> list[Finding]:
-    """Examines these and all that they may run. `model` replaces every agent's, as in `run`."""
+    """Look for designs that waste money or confuse a model. Nothing is run.
+
+    Args:
+        definitions: Agents and workflows. All that they may run is examined too.
+        model: Replaces every agent's model, as in `run`.
+    """
     agents = [each for each in reachable(*definitions) if isinstance(each, Agent)]
     findings: list[Finding] = []
     for agent in agents:
-        findings += [*_crowding(agent), *_unpriced(agent, model)]
+        findings += [*_too_many_tools(agent), *_unpriced(agent, model)]
         for call in agent.parts().values():
             if isinstance(call.tool, Delegate):
-                findings += [*_undescribed(agent, call.tool), *_twin(agent, call.tool.child)]
+                findings += [
+                    *_undescribed(agent, call.tool),
+                    *_same_as_parent(agent, call.tool.child),
+                ]
     return list(dict.fromkeys([*findings, *_cycles(agents)]))
 
 
-def _crowding(agent: Agent[Any]) -> Iterator[Finding]:
+def _too_many_tools(agent: Agent[Any]) -> Iterator[Finding]:
     specs = [call.tool.spec for call in agent.parts().values()]
     if len(specs) > MOST_TOOLS:
         yield Finding(
@@ -55,7 +68,7 @@ def _crowding(agent: Agent[Any]) -> Iterator[Finding]:
 
 def _unpriced(agent: Agent[Any], override: str | None) -> Iterator[Finding]:
     try:
-        models = agent.real_models(override)
+        models = real_models(agent, override)
     except ConfigError as error:
         yield Finding("no-model", agent.name, redact(str(error)))
         return
@@ -83,13 +96,13 @@ def _words(text: str) -> set[str]:
     return set(re.findall(r"[^\W_]+", text.lower()))
 
 
-def _twin(parent: Agent[Any], child: Definition[Any]) -> Iterator[Finding]:
+def _same_as_parent(parent: Agent[Any], child: Definition[Any]) -> Iterator[Finding]:
     if not isinstance(child, Agent) or child is parent:
         return
 
     def makeup(agent: Agent[Any]) -> tuple[object, ...]:
         try:
-            models = [(m.name, m.base_url, m.options) for m in agent.real_models()]
+            models = [(m.name, m.base_url, m.options) for m in real_models(agent)]
         except ConfigError:
             models = []
         instructions = agent.instructions

@@ -7,7 +7,6 @@ from tenuto.errors import ConfigError
 if find_spec("numpy") is None:
     raise ConfigError("Retrieval needs its extra: pip install 'tenuto[knowledge]'.")
 
-from tenuto.knowledge import forecast  # noqa: F401 - It registers the tool's worst case.
 from tenuto.knowledge.base import KnowledgeBase
 from tenuto.knowledge.documents import Added, Document, Passage
 from tenuto.models.embeddings.embedder import Embedder

@@ -9,7 +9,7 @@ import numpy as np
 
 from tenuto.errors import ModelError
 from tenuto.execution.concurrency.blocking import in_thread
-from tenuto.execution.metering import MeteredResult, buy
+from tenuto.execution.metering import MeteredResult, send_metered
 from tenuto.execution.scope import Scope
 from tenuto.journal.knowledge.spaces import Vectors
 from tenuto.journal.runs.calls import RateLimit
@@ -21,7 +21,7 @@ from tenuto.usage import Usage
 
 @dataclass(eq=False)
 class Batch:
-    """Texts for one call. It is the `Offer` that metering buys."""
+    """The texts of one call to an embedder, as a `ModelRequest`."""
 
     embedder: Embedder
     base: str
@@ -31,11 +31,11 @@ class Batch:
     """Gets the vectors before the call is settled, and returns the output to journal."""
     name: str = field(init=False)
     retries: int = field(init=False)
-    pace: RateLimit = field(init=False)
+    rate_limit: RateLimit = field(init=False)
 
     def __post_init__(self) -> None:
         self.name, self.retries = self.embedder.name, self.embedder.retries
-        self.pace = RateLimit(self.embedder.max_concurrent, self.embedder.per_minute)
+        self.rate_limit = RateLimit(self.embedder.max_concurrent, self.embedder.per_minute)
 
     async def worst_case(self, *, exact: bool) -> int:
         return self.embedder.worst_case(self.texts, self.purpose)
@@ -60,7 +60,7 @@ class Batch:
         path = paths.join(scope.path, segment)
         call = scope.tree.get(path)
         if call is None or call.status != "completed":
-            call = await buy(scope, path, [self], describe, caller=self.base)
+            call = await send_metered(scope, path, [self], describe, caller=self.base)
         return call.result
 
     def _unit_vectors(self, answer: Embeddings) -> Vectors:

@@ -23,7 +23,7 @@ class Job(Definition[T]):
 
     def __init__(self, name: str, output: Codec[T], work: Callable[[Scope], Awaitable[T]]) -> None:
         budget = None if current_scope.get() else _ANY_NUMBER_OF_CALLS
-        super().__init__(name, description="", input=None, budget=budget, deps=None, hooks=())
+        super().__init__(name, budget=budget)
         self.output_codec = output
         self._work = work
 

@@ -2,24 +2,40 @@
 
 import inspect
 from collections.abc import Awaitable, Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from tenuto.agents.tools.approvals import ApprovalPolicy
 from tenuto.agents.tools.base import BaseTool
 from tenuto.checks import check_name
 from tenuto.errors import ConfigError, InputError, ToolError
-from tenuto.execution.context import Context
-from tenuto.execution.scope import Scope
+from tenuto.estimates.references import cost_of_code
+from tenuto.estimates.worst_case import Cost, Estimator, WorstCase
+from tenuto.execution.functions import call_user_code
+from tenuto.execution.scope import Context, Scope
 from tenuto.knowledge.filters import Where, conditions_of
-from tenuto.knowledge.retrieval import Cutoff, checked_query
+from tenuto.knowledge.retrieval import MAX_QUERY_CHARACTERS, Cutoff, Retriever, checked_query
 from tenuto.messages import ToolSpec
+from tenuto.models.embeddings.embedder import Embedder
 from tenuto.models.interception import interceptors
 from tenuto.models.schemas import describe_function
 
-if TYPE_CHECKING:
-    from tenuto.knowledge.base import KnowledgeBase
-
 Scoping = Where | Callable[[Context[Any]], Where | Awaitable[Where]]
+
+
+_LARGEST_QUERY = "\U0010ffff" * MAX_QUERY_CHARACTERS
+
+_SOURCE_TOKENS = 100
+
+
+class Searchable(Protocol):
+    """What the tool needs of a `KnowledgeBase`."""
+
+    chunk_tokens: int
+
+    @property
+    def embedder(self) -> Embedder: ...
+
+    def retriever(self) -> Retriever: ...
 
 
 class SearchTool(BaseTool):
@@ -27,7 +43,7 @@ class SearchTool(BaseTool):
 
     def __init__(
         self,
-        base: "KnowledgeBase",
+        base: Searchable,
         name: str,
         description: str,
         where: Scoping,
@@ -40,7 +56,7 @@ class SearchTool(BaseTool):
         self.cutoff = cutoff
         self._schema = describe_function(_taking(narrow_by))
         self.spec = ToolSpec(self.name, description, self._schema.parameters)
-        self.gate = ApprovalPolicy(False, self.name, {})
+        self.approval_policy = ApprovalPolicy(False, self.name, {})
 
     def __repr__(self) -> str:
         return f"SearchTool({self.name!r})"
@@ -49,10 +65,10 @@ class SearchTool(BaseTool):
         if not interceptors:  # A test that never searches needs no embedder.
             await self.base.retriever().prepare()
 
-    def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
+    def _validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
         return self._schema.validate(arguments)
 
-    async def perform(self, scope: Scope, values: dict[str, Any]) -> Any:
+    async def _perform(self, scope: Scope, values: dict[str, Any]) -> Any:
         context: Context[Any] = Context(scope)
         chosen = {key: value for key, value in values.items() if value is not None}
         try:
@@ -61,7 +77,7 @@ class SearchTool(BaseTool):
             raise ToolError(str(error)) from None
         fixed = self.where
         if callable(fixed):
-            fixed = conditions_of(await scope.call(fixed, context))
+            fixed = conditions_of(await call_user_code(scope, fixed, context))
         # Both must hold, so nothing that the model sends can widen the search.
         found = await self.base.retriever().find(scope, query, fixed + narrowed, self.cutoff)
         context.cite(*(passage.citation for passage in found))
@@ -70,6 +86,17 @@ class SearchTool(BaseTool):
             for p in found
         ]
         return shown or "Nothing was found."
+
+    def worst_case(self, tokens: int, estimator: Estimator) -> WorstCase:
+        cost, embedder = Cost(), self.base.embedder
+        if embedder.is_metered:
+            hold = embedder.worst_case([_LARGEST_QUERY], "query")
+            cost = Cost(1, hold, hold) * (1 + embedder.retries if estimator.retries else 1)
+        if callable(self.where):
+            cost += cost_of_code(f"The filter of {self.name!r}", estimator, self.where)
+        # The agent's model may count a chunk as more tokens than the embedder does.
+        found = self.cutoff.limit * (2 * self.base.chunk_tokens + _SOURCE_TOKENS)
+        return WorstCase(cost, max(found, estimator.result_tokens))
 
 
 def _taking(narrow_by: Mapping[str, Any]) -> Callable[..., None]:

@@ -9,7 +9,7 @@ import httpx2
 from mcp import Client, StdioServerParameters, types
 from mcp.client.streamable_http import streamable_http_client
 
-from tenuto.agents.tools.toolset import Toolset
+from tenuto.agents.tools.toolbox import Toolset
 from tenuto.checks import Duration, check_name, check_seconds
 from tenuto.errors import ConfigError
 from tenuto.mcp.connection import SharedConnection, abortable

@@ -13,8 +13,9 @@ from pydantic_core import PydanticCustomError
 from referencing import Registry
 
 from tenuto.agents.tools.approvals import ApprovalPolicy
-from tenuto.agents.tools.base import BaseTool
+from tenuto.agents.tools.base import BaseTool, begin_side_effect
 from tenuto.errors import TenutoError, ToolError
+from tenuto.execution.functions import call_user_code
 from tenuto.execution.scope import Scope
 from tenuto.mcp.connection import SharedConnection
 from tenuto.messages import Attachment, ToolSpec
@@ -38,12 +39,12 @@ class MCPTool(BaseTool):
     ) -> None:
         self.name = name
         self.spec = ToolSpec(name, listed.description or "", listed.input_schema)
-        self.gate = ApprovalPolicy(approval, name, None)
+        self.approval_policy = ApprovalPolicy(approval, name, None)
         self.idempotent = idempotent
         self._own_name = listed.name
         self._connection = connection
 
-    def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
+    def _validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
         schema = self.spec.parameters
         # An empty registry, so that a server cannot have a `$ref` fetched.
         validator = validator_for(schema, Draft202012Validator)(schema, registry=Registry())
@@ -64,11 +65,11 @@ class MCPTool(BaseTool):
             # As after a crash: an idempotent tool runs again, and any other waits for a person.
             return await super().invoke(scope, arguments, values)
 
-    async def perform(self, scope: Scope, values: dict[str, Any]) -> Any:
+    async def _perform(self, scope: Scope, values: dict[str, Any]) -> Any:
         async with self._connection.use() as client:
-            await scope.act()
+            await begin_side_effect(scope)
             try:
-                result = await scope.call(client.call_tool, self._own_name, values)
+                result = await call_user_code(scope, client.call_tool, self._own_name, values)
             except Exception as error:
                 code = error.code if isinstance(error, MCPError) else types.CONNECTION_CLOSED
                 if code in _NOT_RUN:

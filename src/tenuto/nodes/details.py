@@ -7,7 +7,7 @@ from tenuto.events import WaitKind
 
 
 @dataclass_transform(kw_only_default=True)
-class _Fields:
+class Fields:
     """Like a dataclass, except that `vars()` has only the fields that were set: what is stored.
 
     Replace a field's value to change it. A row that is being written shares the old one.
@@ -17,7 +17,7 @@ class _Fields:
         vars(self).update(values)
 
 
-class CommonDetail(_Fields):
+class CommonDetail(Fields):
     label: str | None = None
     """A workflow step's `label=`."""
     steps: int = 0
@@ -28,7 +28,7 @@ class CommonDetail(_Fields):
     """Its OpenTelemetry span, as a W3C traceparent."""
 
 
-class AgentDetail(_Fields):
+class AgentDetail(Fields):
     limit: Literal["max_steps", "max_tokens"] | None = None
     """The limit that cut its answer short."""
     tools: Sequence[str] | None = None
@@ -39,7 +39,7 @@ class AgentDetail(_Fields):
     """On an agent or a tool call: middleware changed the result, so what led to it is hidden."""
 
 
-class ModelCallDetail(_Fields):
+class ModelCallDetail(Fields):
     allow_tools: bool = True
     max_tokens: int | None = None
     timeout: float | None = None
@@ -50,7 +50,7 @@ class ModelCallDetail(_Fields):
     """How many texts an embedder was sent."""
 
 
-class ToolDetail(_Fields):
+class ToolDetail(Fields):
     edited: dict[str, Any] | None = None
     """The arguments that an approver put in the place of the caller's."""
     crashes: int = 0
@@ -59,7 +59,7 @@ class ToolDetail(_Fields):
     """Why the result of a tool that ran could not be saved."""
 
 
-class WaitDetail(_Fields):
+class WaitDetail(Fields):
     kind: WaitKind
     reason: str
     schema: dict[str, Any] | None = None
@@ -77,7 +77,7 @@ class WaitDetail(_Fields):
     """That of the wait which this one reopens."""
 
 
-class NestedCallDetail(_Fields):
+class NestedCallDetail(Fields):
     """On a call made from plain Python."""
 
     identity: dict[str, str] | None = None
@@ -90,7 +90,7 @@ class NestedCallDetail(_Fields):
     """The id of the detached run that it began."""
 
 
-class ReplayDetail(_Fields):
+class ReplayDetail(Fields):
     """On a node whose code makes nested calls, each of which is given by its segment."""
 
     source: str | None = None
@@ -121,7 +121,7 @@ class Detail(
     def __init__(self, stored: Mapping[str, Any] | None = None) -> None:
         vars(self).update(stored or ())
 
-    def update(self, fields: _Fields) -> None:
+    def update(self, fields: Fields) -> None:
         vars(self).update(vars(fields))
 
     def to_json(self) -> dict[str, Any] | None:

@@ -1,4 +1,7 @@
-"""Every saved run, with no need for its definition."""
+"""Runs: how one begins, is answered, followed and deleted.
+
+The functions here find any saved run, with no need for its definition.
+"""
 
 import asyncio
 import builtins
@@ -18,10 +21,9 @@ from tenuto.journal.queries import listing
 from tenuto.journal.runs import creation
 from tenuto.journal.runs.records import RunRecord
 from tenuto.pricing.money import to_usd
-from tenuto.runs.driver import poll_intervals
-from tenuto.runs.following import read_current
+from tenuto.runs.following import poll_intervals, read_current
 from tenuto.runs.run import Run
-from tenuto.runs.views import Wait
+from tenuto.runs.views import Wait, wait_of
 from tenuto.values import jsonable
 
 __all__ = ["RunSummary", "join_group", "list", "load", "waits"]
@@ -29,37 +31,30 @@ __all__ = ["RunSummary", "join_group", "list", "load", "waits"]
 
 @dataclass(frozen=True)
 class RunSummary:
+    """A run in a list. Its fields mean what they do on `Run`."""
+
     id: str
     name: str
     kind: str
+    """What it began with: "agent", "workflow" or "knowledge"."""
     status: RunStatus
     cost: Decimal
     calls: int
+    """How many model calls it has made."""
     metadata: dict[str, Any]
     error: str | None
     created_at: datetime
     ended_at: datetime | None
 
-    @classmethod
-    def of(cls, run: RunRecord, cost: int, calls: int) -> "RunSummary":
-        error = run.error["message"] if run.error else None
-        began, ended = datetime.fromtimestamp(run.created_at, UTC), to_datetime(run.ended_at)
-        return cls(
-            run.id,
-            run.name,
-            run.kind,
-            run.status,
-            to_usd(cost),
-            calls,
-            run.metadata,
-            error,
-            began,
-            ended,
-        )
-
 
 async def load(id: str) -> Run[Any]:
-    """Outputs come as JSON data, and an answer is saved for a process that has the definition."""
+    """Read a saved run. Its outputs come as JSON data.
+
+    An answer to it is saved, for a process that has the definition to continue from.
+
+    Args:
+        id: The run's id. Raises `RunNotFound` if there is no such run.
+    """
     db = database()
     return Run(db, await read_current(db, id), None)
 
@@ -76,7 +71,19 @@ async def list(
     before: str | None = None,
     limit: int | None = 100,
 ) -> builtins.list[RunSummary]:
-    """Newest first. For the next page, pass the last run's id as `before`."""
+    """The runs that match all of these filters, newest first.
+
+    Args:
+        name: The name of the agent or workflow.
+        status: The status that they have now.
+        metadata: Keys that they have, with these values.
+        since: The earliest time at which they began.
+        until: They began before this.
+        group: Their `group=`.
+        conversation: Their `conversation=`.
+        before: For the next page, the id of the last run on this one.
+        limit: The most to return, or None for all.
+    """
     if status not in (None, *get_args(RunStatus)):
         raise InputError(f"A status is one of {', '.join(get_args(RunStatus))}, not {status!r}.")
     if not isinstance(metadata, Mapping | None):
@@ -98,17 +105,27 @@ async def list(
         before=before,
     )
     most = None if limit is None else check_count(limit, "limit")
-    return [RunSummary.of(*row) for row in await database().read(listing.newest, wanted, most)]
+    return [_summary(*row) for row in await database().read(listing.newest, wanted, most)]
 
 
 async def waits(*, limit: int = 100, offset: int = 0) -> builtins.list[Wait]:
-    """The open waits of all runs, oldest first."""
+    """The open waits of all runs, oldest first.
+
+    Args:
+        limit: The most to return.
+        offset: How many to skip.
+    """
     page = check_count(limit, "limit"), check_count(offset, "offset", least=0)
-    return [Wait.of(node) for node in await database().read(listing.open_waits, *page)]
+    return [wait_of(node) for node in await database().read(listing.open_waits, *page)]
 
 
 async def join_group(group: str, *, timeout: float | None = None) -> builtins.list[RunSummary]:
-    """Return a group's runs, oldest first, once all have ended. Raises `TimeoutError`."""
+    """Wait until all of a group's runs have ended, and return them, oldest first.
+
+    Args:
+        group: The `group=` that they were begun with.
+        timeout: Seconds after which to raise `TimeoutError`. The runs are not affected.
+    """
     check_label(group, "A group")
     async with asyncio.timeout(timeout):
         for pause in poll_intervals():
@@ -116,6 +133,23 @@ async def join_group(group: str, *, timeout: float | None = None) -> builtins.li
                 break
             await asyncio.sleep(pause)
     return (await list(group=group, limit=None))[::-1]
+
+
+def _summary(run: RunRecord, cost: int, calls: int) -> RunSummary:
+    error = run.error["message"] if run.error else None
+    began, ended = datetime.fromtimestamp(run.created_at, UTC), to_datetime(run.ended_at)
+    return RunSummary(
+        run.id,
+        run.name,
+        run.kind,
+        run.status,
+        to_usd(cost),
+        calls,
+        run.metadata,
+        error,
+        began,
+        ended,
+    )
 
 
 load_sync = sync_version(load)

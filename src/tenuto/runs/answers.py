@@ -9,7 +9,7 @@ from tenuto.errors import AnswerRefused
 from tenuto.events import WaitKind
 from tenuto.execution import compatibility
 from tenuto.execution.runnable import Runnable, reachable
-from tenuto.execution.waiting import answer_error, wait_id
+from tenuto.execution.waiting import Asker, answer_error, wait_id
 from tenuto.journal.runs import waits
 from tenuto.journal.runs.records import RunRecord, Snapshot
 from tenuto.nodes import Node, kinds
@@ -26,25 +26,30 @@ _HOW_TO_ANSWER = {
 
 
 def find_wait(
-    seen: Snapshot, snapshot: Snapshot, wanted: str | Wait | None, kinds: Sequence[WaitKind]
+    seen: Snapshot, snapshot: Snapshot, wanted: str | Wait | None, accepted: Sequence[WaitKind]
 ) -> Node:
-    """`wanted` is a wait, its id, its path or its name. It may be left out if there is only one.
+    """The wait that an answer is for. Raises `AnswerRefused` if there is not exactly one.
 
-    It means a wait that the caller has `seen` open, if there is one, and not a later namesake.
+    Args:
+        seen: The run as the caller last saw it. A wait that was open then is meant, and not a
+            later one of the same name.
+        snapshot: The run as it is now.
+        wanted: A wait, its id, its path or its name. It may be left out if there is only one.
+        accepted: Those that this sort of answer fits.
     """
     run = snapshot.record
     key = wanted.id if isinstance(wanted, Wait) else wanted
 
     def is_meant(wait: Node) -> bool:
         if key is None:
-            return wait.detail.kind in kinds
+            return wait.detail.kind in accepted
         return key in (wait_id(wait), wait.path, wait.name)
 
     every = _waits_in(snapshot)
     shown = [wait for wait in _waits_in(seen) if wait.status == "waiting"]
     ids = {wait_id(wait) for wait in shown if is_meant(wait)}
     if key is None and shown and not ids:
-        _check_kind(shown[0], kinds)
+        _check_kind(shown[0], accepted)
     if len(ids) > 1:
         raise _ambiguous(run, shown)
     named = [wait for wait in every if (wait_id(wait) in ids if ids else is_meant(wait))]
@@ -59,14 +64,14 @@ def find_wait(
         missing = "no such wait" if key is None else f"no wait {key!r}"
         status = f"Open: {_listed(still_open)}." if still_open else f"It is {run.status}."
         raise AnswerRefused(f"Run {run.id} has {missing}. {status}")
-    _check_kind(matches[0], kinds)
+    _check_kind(matches[0], accepted)
     if run.is_finished:
         raise AnswerRefused(waits.why_closed(run, matches[0]))
     return matches[0]
 
 
 def as_answer(value: Any, what: str) -> Saved:
-    """It is read back later, with the type that its wait declares."""
+    """The value in its stored form. It is read back with the type that its wait declares."""
     try:
         return Codec.around(value := drained(value)).store(value, what)
     except Unsavable as refusal:
@@ -74,14 +79,14 @@ def as_answer(value: Any, what: str) -> Saved:
 
 
 def check_answer(snapshot: Snapshot, definition: Runnable | None, wait: Node, value: Saved) -> None:
-    """By the wait's own type where the definition is at hand, else by its stored JSON Schema."""
+    """Check it by the wait's own type if the definition is at hand, else by its JSON Schema."""
     asker = None
     if definition and snapshot.tree.get(wait.path):
-        asker = compatibility.lineage(definition, snapshot.tree, wait.path, {})[-1]
-    if asker is None:
+        asker = compatibility.runnables_above(definition, snapshot.tree, wait.path, {})[-1]
+    if not isinstance(asker, Asker):
         _check_schema(wait, value.data)
     elif problem := answer_error(asker, wait, value):
-        raise misfit(wait.name, problem)
+        raise invalid_answer(wait.name, problem)
 
 
 def _check_schema(wait: Node, value: Any) -> None:
@@ -101,12 +106,13 @@ def _check_schema(wait: Node, value: Any) -> None:
     validator = checker(wait.detail.schema or {}, registry=Registry())
     if error := best_match(validator.iter_errors(value)):
         problem = f"{'.'.join(map(str, error.absolute_path))}: {error.message:.300}"
-        raise misfit(wait.name, problem.removeprefix(": "))
+        raise invalid_answer(wait.name, problem.removeprefix(": "))
 
 
 def check_event(definition: Runnable | None, event: str, payload: Saved) -> None:
     """Refuse a payload that fits none of the steps in sight that await this event."""
-    codecs = [c for r in (reachable(definition) if definition else ()) if (c := r.awaits(event))]
+    askers = (r for r in (reachable(definition) if definition else ()) if isinstance(r, Asker))
+    codecs = [codec for asker in askers if (codec := asker.event_codec(event))]
     problems = []
     for codec in codecs:
         try:
@@ -116,10 +122,10 @@ def check_event(definition: Runnable | None, event: str, payload: Saved) -> None
         except Unreadable as error:
             problems.append(str(error))
     if codecs and len(problems) == len(codecs):
-        raise misfit(event, problems[0])
+        raise invalid_answer(event, problems[0])
 
 
-def misfit(name: str, problem: str) -> AnswerRefused:
+def invalid_answer(name: str, problem: str) -> AnswerRefused:
     return AnswerRefused(f"That does not fit {name!r}: {problem}.")
 
 
@@ -137,6 +143,6 @@ def _ambiguous(run: RunRecord, open_waits: list[Node]) -> AnswerRefused:
     )
 
 
-def _check_kind(wait: Node, kinds: Sequence[WaitKind]) -> None:
-    if (kind := wait.detail.kind) not in kinds:
+def _check_kind(wait: Node, accepted: Sequence[WaitKind]) -> None:
+    if (kind := wait.detail.kind) not in accepted:
         raise AnswerRefused(f"The wait {wait.name!r} is {_HOW_TO_ANSWER[kind]}.")

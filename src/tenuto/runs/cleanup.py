@@ -17,6 +17,10 @@ async def prune(older_than: Duration, *, dry_run: bool = False) -> int:
     """Delete the runs that ended longer ago than this, and return how many there were.
 
     Shared budgets and daily totals keep what those runs spent.
+
+    Args:
+        older_than: A `timedelta`, or seconds.
+        dry_run: Count them, and delete nothing.
     """
     db, cutoff = database(), time.time() - check_seconds(older_than, "older_than")
     if dry_run:

@@ -1,115 +1,116 @@
-"""What agents and workflows share: the ways to begin a run and to get one back."""
+"""What agents and workflows share: the ways to begin a run, and to get one back."""
 
 import contextlib
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
-from typing import Any, Generic, TypeVar, Unpack
+from functools import partial
+from typing import Any, Generic, Unpack
 
 from pydantic import ValidationError
+from typing_extensions import TypeVar
 
 from tenuto.checks import check_count, check_name
-from tenuto.errors import ConfigError, InputError
+from tenuto.errors import InputError
 from tenuto.estimates.estimate import Estimate, estimate_of
 from tenuto.estimates.worst_case import Estimator
 from tenuto.events import Event
-from tenuto.execution import failures, queueing, signatures
+from tenuto.execution import queueing
+from tenuto.execution.compatibility import UNTYPED
 from tenuto.execution.concurrency import processes
 from tenuto.execution.concurrency.blocking import sync_version
 from tenuto.execution.concurrency.threads import current_scope
-from tenuto.execution.context import Context
-from tenuto.execution.halts import NodeFailed
+from tenuto.execution.executor import execute_nested
+from tenuto.execution.functions import deps_factory
+from tenuto.execution.halts import NodeFailed, original_error
 from tenuto.execution.hooks import Hook, HookDispatcher, check_hooks
-from tenuto.execution.host import Host, Listener
+from tenuto.execution.host import Host
 from tenuto.execution.lease import lease_of
-from tenuto.execution.nested import callers, nesting
 from tenuto.execution.runnable import Runnable, prepare_all
 from tenuto.execution.scope import Scope
 from tenuto.journal.database import Database, database
 from tenuto.journal.runs import creation, lifecycle, records
-from tenuto.journal.runs.records import RunRecord, Snapshot
+from tenuto.journal.runs.records import Snapshot
 from tenuto.models.model import Model
-from tenuto.nodes import Blob
-from tenuto.pricing.limits import DEFAULT_CAPS, Budgets, Caps
-from tenuto.runs import conversations, detaching, driver
+from tenuto.pricing.limits import Budgets, Caps
+from tenuto.runs import callers, detaching, driver
 from tenuto.runs.following import read_current
-from tenuto.runs.launch import Launch, RunOptions
-from tenuto.runs.run import Run
+from tenuto.runs.launch import Launch, RunOptions, caps_for
+from tenuto.runs.run import Run, error_of, nested_run, raise_if_failed
 from tenuto.runs.streaming import stream_of
-from tenuto.values import Codec, Saved, drained, explain
+from tenuto.values import Codec, Saved, explain
 
-T = TypeVar("T", covariant=True)
+OutputT = TypeVar("OutputT", default=Any, covariant=True)
+InputT = TypeVar("InputT", default=Any, contravariant=True)
+DepsT = TypeVar("DepsT", default=Any, contravariant=True)
+DepsFunction = Callable[..., Awaitable[DepsT]] | Callable[..., DepsT]
 
-_ANY = Codec[Any]()
 
+class Definition(Runnable, Generic[OutputT, InputT, DepsT]):
+    """Something that a run can begin with. `Agent` and `Workflow` document the arguments."""
 
-class Definition(Runnable, Generic[T]):
     def __init__(
         self,
         name: str,
         *,
-        description: str,
-        input: Any,
-        budget: Budgets,
-        deps: Callable[..., Any] | None,
-        hooks: Sequence[Hook],
+        description: str = "",
+        input: Any = None,
+        budget: Budgets = None,
+        deps: Callable[..., Any] | None = None,
+        hooks: Sequence[Hook] = (),
     ) -> None:
         self.name = check_name(name, f"The {self.kind}")
-        if deps is not None and not callable(deps):
-            raise ConfigError(
-                f"deps= on {name!r} is a function that builds them. Pass the object to run()."
-            )
         self.description = description
-        self.input_codec: Codec[Any] | None = None if input is None else Codec(input)
+        self.deps_factory = None if deps is None else deps_factory(deps, name)
+        self.input_codec = None if input is None else Codec(input)
         self.caps = Caps.of(budget)
-        self.make_deps = deps
-        self._deps_context = deps and signatures.factory_context(deps, name)
-        self.rebuilds_deps = self._deps_context is not None
         self.hooks = check_hooks(hooks)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r})"
 
-    def accept(self, input: Any) -> Saved:
-        try:
-            return self.save_input(self._codec.validate(input))
-        except ValidationError as error:
-            raise InputError(f"The input does not fit {self.name!r}: {explain(error)}.") from None
+    async def run(
+        self, input: InputT | Mapping[str, Any] | None = None, **options: Unpack[RunOptions[DepsT]]
+    ) -> Run[OutputT]:
+        """Run in this process, until the run completes or has to wait.
 
-    async def build_deps(self, scope: Scope) -> Any:
-        assert self.make_deps is not None
-        if (parameter := self._deps_context) is None:
-            return await scope.call(self.make_deps)
-        if parameter.kind is parameter.POSITIONAL_ONLY:
-            return await scope.call(self.make_deps, Context(scope))
-        return await scope.call(self.make_deps, **{parameter.name: Context(scope)})
+        Called inside another run, this joins that run, its budget and its tree.
 
-    def save_input(self, valid: Any) -> Saved:
-        """`accept`, for an input that has already been validated."""
-        return self._codec.store(valid, f"The input of {self.name!r}")
+        Args:
+            input: A value of the declared `input=` type, or its dict. With no declared type, any
+                text or data. Leave it out to continue the run that has `id`.
+            id: Names the run. The same id again continues, follows or returns that run.
+            budget: Dollars, a `Budget`, or a list of them. The default is the definition's.
+            deps: Becomes `ctx.deps`. It is never stored.
+            metadata: A dict of your own, by which runs can be found. It says whose the run is.
+            model: Replaces the model of every agent in the run.
+            conversation: The id of a history for an agent to continue.
+            key: While a run with this key is unfinished, that run is used instead of a new one.
+            group: Names a set of runs that can be waited for together.
+            step: Inside another run, the name by which a replay finds this call.
+            detach: Inside another run, be a separate one that keeps only its shared budgets and
+                metadata.
 
-    def check_for_worker(self, input: Saved) -> None:
-        """Raise `InputError` if a process that loads only this definition could not read it."""
-
-    @property
-    def _codec(self) -> Codec[Any]:
-        return self.input_codec or _ANY
-
-    async def run(self, input: Any = None, **options: Unpack[RunOptions]) -> Run[T]:
-        """Run here, until the run completes or waits. Raises `RunFailed` if it fails."""
-        return await self.run_on(self.host(options), input, options)
+        Raises:
+            InputError: The input or an option is refused. Nothing has been saved.
+            RunFailed: The run failed. If a cap stopped it, this is a `BudgetExceeded`.
+        """
+        return await run_on(host_for(self, options), input, options)
 
     run_sync = sync_version(run)
 
     def stream(
-        self, input: Any = None, **options: Unpack[RunOptions]
+        self, input: InputT | Mapping[str, Any] | None = None, **options: Unpack[RunOptions[DepsT]]
     ) -> AbstractAsyncContextManager[AsyncIterator[Event]]:
-        """Like `run`, as events. Leaving the block early cancels the run."""
-        host = self.host(options)
+        """Like `run`, as events: `async with agent.stream(...) as events`.
 
-        async def execute(listener: Listener) -> Run[T]:
-            host.listeners = (listener,)
-            return await self.run_on(host, input, options)
+        The last event is `RunEnded`. Leaving the block before it cancels the run.
+
+        Args:
+            input: As for `run`.
+            options: As for `run`.
+        """
+        host = host_for(self, options)
 
         async def cancel() -> None:
             if host.run_id:
@@ -117,18 +118,26 @@ class Definition(Runnable, Generic[T]):
                     await database().write(lifecycle.cancel, host.run_id)
                 await HookDispatcher(database(), host.run_id, self.hooks).finish()
 
-        return stream_of(execute, cancel)
+        return stream_of(host, partial(run_on, host, input, options), cancel)
 
     async def start(
         self,
-        input: Any = None,
+        input: InputT | Mapping[str, Any] | None = None,
         *,
         queue: str = queueing.DEFAULT_QUEUE,
         after: str | None = None,
-        **options: Unpack[RunOptions],
-    ) -> Run[T]:
-        """Save the run for a worker. With `after`, it begins once that group has ended."""
-        launch, host, db = Launch(options, queue, after), self.host(options), database()
+        **options: Unpack[RunOptions[DepsT]],
+    ) -> Run[OutputT]:
+        """Save the run for a `Worker`, and return at once.
+
+        Args:
+            input: As for `run`.
+            queue: The queue to put it on.
+            after: A group. The run begins once all of that group's runs have ended.
+            options: As for `run`, except that a worker cannot be handed `deps` or a `Model` object.
+        """
+        host, db = host_for(self, options), database()
+        launch = Launch(host, options, queue, after)
         if host.deps is not None or not isinstance(host.model, str | None):
             raise InputError(
                 "A worker cannot be handed objects. Give the definition a deps= function, "
@@ -140,19 +149,24 @@ class Definition(Runnable, Generic[T]):
                 "you mean that, or call run()."
             )
         await queueing.attach(db)
-        if (run_id := await self._detach(db, launch, host, input)) is None:
-            record, given, caps = await self._first_row(db, launch, host, input)
-            run_id = (await db.write(creation.create, record, given, caps, input is None)).id
+        if (run_id := await detaching.begin(db, launch, input)) is None:
+            row = await launch.first_row(db, input)
+            run_id = (await db.write(creation.create, *row, input is None)).id
         return Run(db, await read_current(db, run_id), host)
 
     start_sync = sync_version(start)
 
-    async def load(self, id: str, *, deps: Any = None) -> Run[T]:
-        """A saved run. Nothing is run until you answer or retry it."""
+    async def load(self, id: str, *, deps: DepsT | None = None) -> Run[OutputT]:
+        """Read a saved run of this definition. Nothing runs until you answer or retry it.
+
+        Args:
+            id: The run's id. Raises `RunNotFound` if there is no such run.
+            deps: Becomes `ctx.deps` if the run then goes on.
+        """
         db = database()
         snapshot = await read_current(db, id)
         creation.check_definition(snapshot.record, self.kind, self.name)
-        return Run(db, snapshot, Host(self, self.hooks, deps))
+        return Run(db, snapshot, Host(self, deps))
 
     load_sync = sync_version(load)
 
@@ -176,103 +190,76 @@ class Definition(Runnable, Generic[T]):
         """
         check_count(input_tokens, "input_tokens", least=0)
         estimator = Estimator(check_count(result_tokens, "result_tokens", least=0), retries, model)
-        caps = Caps.of(budget).filled_from(self.caps).filled_from(DEFAULT_CAPS)
-        return estimate_of(self, input_tokens, estimator, caps)
+        return estimate_of(self, input_tokens, estimator, caps_for(self, budget))
 
-    def host(self, options: RunOptions) -> Host:
-        return Host(self, self.hooks, options.get("deps"), options.get("model"))
-
-    async def run_on(self, host: Host, input: Any, options: RunOptions) -> Run[T]:
-        """`run`, for a caller that steers the walk through its `Host`."""
-        launch, scope = Launch(options), current_scope.get()
-        if not options.get("detach"):
-            if scope:
-                return await self._run_nested(scope, launch, host, input)
-            processes.refuse_in_child(self.name, "pass detach=True to make it a run of its own")
-        db = database()
-        if (run_id := await self._detach(db, launch, host, input)) is None:
-            return (await self._run_here(db, launch, host, input)).checked()
-        await db.read(records.get, run_id)  # One that has been deleted must not begin again.
-        run = await self._run_here(db, Launch({"id": run_id}), host, None)
-        await detaching.record_return(run_id)
-        return run.checked()
-
-    async def _run_here(self, db: Database, launch: Launch, host: Host, input: Any) -> Run[T]:
-        record, given, caps = await self._first_row(db, launch, host, input)
-        await prepare_all(self, host.model or record.options.get("model"))
-        behind = await conversations.left_behind(db, record)
-        work = _begin(db, record, given, caps, host, input is None)
-        context = callers.context_for(self, record) if input is None else None
-        snapshot = await driver.hosted(host, work, context)
-        await conversations.serve(db, behind, host)
-        return Run[T](db, snapshot, host)
-
-    async def _detach(self, db: Database, launch: Launch, host: Host, input: Any) -> str | None:
-        """Inside another run, save this one as its detached child and return its id."""
-
-        async def first_row(
-            accepted: Saved, parent: processes.Parent, default_id: str
-        ) -> tuple[RunRecord, Blob, Caps]:
-            if launch.queue is None:
-                await prepare_all(self, host.model)
-            given = None if input is None else accepted
-            return await self._first_row(db, launch, host, given, parent, default_id)
-
-        if not launch.options.get("detach"):
-            return None
-        return await detaching.begin(db, host, launch, drained(input), first_row)
-
-    async def _first_row(
-        self,
-        db: Database,
-        launch: Launch,
-        host: Host,
-        input: Any,
-        parent: processes.Parent | None = None,
-        default_id: str | None = None,
-    ) -> tuple[RunRecord, Blob, Caps]:
-        caps, run_id = launch.caps(host), launch.options.get("id")
-        if input is None and run_id and (saved := await db.read(records.find, run_id)):
-            creation.check_definition(saved, self.kind, self.name)
-            creation.check_caller(saved, launch.record(host, Blob.of(None), parent))
-            return saved, Blob.of(None), caps
-        accepted = input if isinstance(input, Saved) else self.accept(input)
-        if launch.queue is not None:
-            self.check_for_worker(accepted)
-        given = Blob.of(accepted, "The input")
-        return launch.record(host, given, parent, default_id), given, caps
-
-    async def _run_nested(self, scope: Scope, launch: Launch, host: Host, input: Any) -> Run[T]:
-        launch.check_nested()
-        caps = self.caps.under(Caps.of(launch.options.get("budget")))
+    def accept(self, input: Any, *, is_valid: bool = False) -> Saved:
+        codec = self.input_codec or UNTYPED
         try:
-            node = await nesting.call_nested(
-                scope,
-                self,
-                input,
-                launch.options.get("step"),
-                host.deps,
-                caps=caps,
-                listeners=scope.listeners + host.listeners,
-            )
-        except NodeFailed as failed:
-            error = nesting.nested_run(scope, host, failed.node.path).as_error()
-            raise error from failures.origin(failed)
-        return nesting.nested_run(scope, host, node.path)
+            return self._save_input(codec, input if is_valid else codec.validate(input))
+        except ValidationError as error:
+            raise InputError(f"The input does not fit {self.name!r}: {explain(error)}.") from None
+
+    def _save_input(self, codec: Codec[Any], valid: Any) -> Saved:
+        return codec.store(valid, f"The input of {self.name!r}")
 
 
-async def _begin(
-    db: Database, record: RunRecord, given: Blob, caps: Caps, host: Host, any_input: bool
-) -> Snapshot:
-    async with lease_of(db).held() as owner:
-        mine = replace(record, owner=owner, ticket=host.ticket)
-        run = await db.retry_forever(creation.create, mine, given, caps, any_input)
-        is_new = run.ticket == host.ticket
-        if run.created_at == record.created_at and not run.epoch and run.queue is None:
-            host.run_id = run.id  # It waits its turn in a conversation.
-        if run.queue is None and not run.is_finished and host.lacks_arguments_of(run):
-            raise InputError(
-                f"Run {run.id} was begun with deps or a model object, which are not stored. "
-                "Pass deps= or model= again, or give it a deps= function that takes the Context."
-            )
-        return await driver.drive(db, run, host, given if is_new else None)
+def host_for(definition: Runnable, options: RunOptions) -> Host:
+    return Host(definition, options.get("deps"), options.get("model"))
+
+
+async def run_on(host: Host, input: Any, options: RunOptions) -> Run[Any]:
+    """`Definition.run`, for a caller that keeps the `Host`, to listen to the walk or stop it."""
+    launch = Launch(host, options)
+    if not options.get("detach"):
+        if scope := current_scope.get():
+            return await _run_nested(scope, launch, input)
+        name = host.definition.name
+        processes.refuse_in_child(name, "pass detach=True to make it a run of its own")
+    db = database()
+    if (run_id := await detaching.begin(db, launch, input)) is None:
+        return raise_if_failed(await _run_here(db, launch, input))
+    await db.read(records.get, run_id)  # One that has been deleted must not begin again.
+    run = await _run_here(db, Launch(host, {"id": run_id}), None)
+    await detaching.record_return(run_id)
+    return raise_if_failed(run)
+
+
+async def _run_here(db: Database, launch: Launch, input: Any) -> Run[Any]:
+    host = launch.host
+    record, given, caps = await launch.first_row(db, input)
+    await prepare_all(host.definition, host.model or record.options.get("model"))
+
+    async def create_and_drive() -> Snapshot:
+        async with lease_of(db).held() as owner:
+            mine = replace(record, owner=owner, ticket=host.ticket)
+            run = await db.retry_forever(creation.create, mine, given, caps, input is None)
+            if run.created_at == record.created_at and not run.epoch and run.queue is None:
+                host.run_id = run.id  # It waits its turn in a conversation.
+            if run.queue is None and not run.is_finished and callers.lacks_arguments(host, run):
+                raise InputError(
+                    f"Run {run.id} was begun with deps or a model object, which are not stored. "
+                    "Pass deps= or model= again, or give it a deps= function that takes the "
+                    "Context."
+                )
+            return await driver.drive(db, run, host, given if run.ticket == host.ticket else None)
+
+    context = callers.context_for(host.definition, record) if input is None else None
+    return Run(db, await driver.advance(db, record, host, create_and_drive, context), host)
+
+
+async def _run_nested(scope: Scope, launch: Launch, input: Any) -> Run[Any]:
+    launch.check_nested()
+    host, options = launch.host, launch.options
+    try:
+        node = await execute_nested(
+            scope,
+            host.definition,
+            input,
+            options.get("step"),
+            host.deps,
+            caps=host.definition.caps.under(Caps.of(options.get("budget"))),
+            listeners=scope.listeners + host.listeners,
+        )
+    except NodeFailed as failed:
+        raise error_of(nested_run(scope, host, failed.node)) from original_error(failed)
+    return nested_run(scope, host, node)

@@ -1,47 +1,38 @@
 """Separate runs that are begun inside another, each once however often that one replays."""
 
 import secrets
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import count
 from typing import Any
 
 from tenuto.errors import InputError
-from tenuto.execution import failures
 from tenuto.execution.concurrency.processes import Parent, parent_process_run
 from tenuto.execution.concurrency.threads import current_scope
-from tenuto.execution.decisions import Decision
-from tenuto.execution.halts import NodeFailed
-from tenuto.execution.host import Host
+from tenuto.execution.executor import Decision, execute_nested
+from tenuto.execution.halts import NodeFailed, original_error
 from tenuto.execution.nested import identity
-from tenuto.execution.nested.nesting import call_nested, can_nest, on_walk_loop
+from tenuto.execution.runnable import prepare_all
 from tenuto.execution.scope import Scope
 from tenuto.journal.database import Database
 from tenuto.journal.runs import creation
 from tenuto.journal.runs.records import RunRecord
-from tenuto.nodes import Blob, digest
+from tenuto.nodes import Blob, digest, kinds
 from tenuto.pricing.limits import Caps
 from tenuto.runs.launch import Launch
-from tenuto.values import Saved, as_text, traits
+from tenuto.values import Saved, as_text, drained, traits
 from tenuto.values.inputs import split
-
-FirstRow = Callable[[Saved, Parent, str], Awaitable[tuple[RunRecord, Blob, Caps]]]
-"""Makes the run's row from this input, parent and default id."""
 
 _DISTINCTIVE = ("id", "metadata", "conversation", "key", "group")
 
 
-class _Beginning(Decision):
+class _DetachedStart(Decision):
     """The node that records a detached run. Its output is that run's id."""
 
-    allows_clock = True
-
-    def __init__(
-        self, db: Database, parent: Parent, host: Host, launch: Launch, first_row: FirstRow
-    ) -> None:
-        super().__init__(host.definition.name, self._begin)
-        self._db, self._parent, self._host, self._launch = db, parent, host, launch
-        self._first_row = first_row
+    def __init__(self, db: Database, parent: Parent, launch: Launch, has_input: bool) -> None:
+        super().__init__(launch.host.definition.name, self._begin)
+        self._db, self._parent, self._host, self._launch = db, parent, launch.host, launch
+        self._has_input = has_input
 
     def compared_input(self, input: Any) -> tuple[Any, list[Any]]:
         data, hidden = self._host.definition.compared_input(input)
@@ -61,13 +52,15 @@ class _Beginning(Decision):
         """In a child process or a prompt's function. The run's own row says which call it is."""
         host, parent, step = self._host, self._parent, self._launch.options.get("step")
         deps = traits.Traits() if host.deps is None else traits.of_deps(host.deps)
-        call = identity.identify(self, input, deps, identity.traits_of(host.definition))
+        call = identity.identify(
+            self, input, deps, identity.traits_of(host.definition), any_time=True
+        )
         shown, hidden = split(self.compared_input(input)[0])
         parties = [each.tagged for each in hidden if each.names_a_party]
         timeless = traits.CLOCK.sub("", as_text([shown, parties]))
         alike = step or [timeless, traits.of_caller(host.deps)]
         prefix = digest(as_text([parent.run_id, parent.path, self.name, alike]))[:16]
-        record, given, caps = await self._first_row(self.accept(input), parent, prefix)
+        record, given, caps = await self._first_row(self.accept(input), prefix)
         if self._launch.options.get("id"):
             return (
                 await self._db.retry_forever(creation.create, record, given, caps, input is None)
@@ -93,6 +86,12 @@ class _Beginning(Decision):
             await self._db.retry_forever(creation.create_or_find, record, given, caps, choose)
         ).id
 
+    async def _first_row(self, input: Saved, default_id: str) -> tuple[RunRecord, Blob, Caps]:
+        if self._launch.queue is None:
+            await prepare_all(self._host.definition, self._host.model)
+        given = input if self._has_input else None
+        return await self._launch.first_row(self._db, given, self._parent, default_id)
+
     async def _begin(self, scope: Scope) -> str:
         node, input = scope.node, scope.node.saved_input
         if not node.detail.run:
@@ -100,25 +99,26 @@ class _Beginning(Decision):
             node.detail.run = _free_id(self._parent, self.name, input, taken)
         scope.walk.stage(node)
         await scope.walk.start()
-        row = await self._first_row(input, self._parent, node.detail.run)
+        row = await self._first_row(input, node.detail.run)
         return (await self._db.retry_forever(creation.create, *row, input.data is None)).id
 
 
-async def begin(
-    db: Database, host: Host, launch: Launch, input: Any, first_row: FirstRow
-) -> str | None:
-    """The id of the detached run, now saved. None if this code is not inside any run."""
+async def begin(db: Database, launch: Launch, input: Any) -> str | None:
+    """The id of the run, now saved, if `detach=True` was passed inside another. Else None."""
+    if not launch.options.get("detach"):
+        return None
+    host, has_input, input = launch.host, input is not None, drained(input)
     scope = current_scope.get()
     if (parent := Parent.of(scope) if scope else parent_process_run()) is None:
         return None
-    beginning = _Beginning(db, parent, host, launch, first_row)
-    if not (scope and can_nest(scope)):
-        return await beginning.without_a_node(input)
+    start = _DetachedStart(db, parent, launch, has_input)
+    if not (scope and _can_nest(scope)):
+        return await start.without_a_node(input)
     try:
         step = launch.options.get("step")
-        node = await call_nested(scope, beginning, input, step, host.deps, host.definition)
+        node = await execute_nested(scope, start, input, step, host.deps, host.definition)
     except NodeFailed as failed:
-        raise failures.origin(failed) or InputError(str(failed)) from failed
+        raise original_error(failed) or InputError(str(failed)) from failed
     return str(node.result)
 
 
@@ -126,17 +126,21 @@ async def record_return(run_id: str) -> None:
     """Give a detached run's return its place among the nested calls, for `as_completed`."""
 
     async def record(scope: Scope) -> None:
-        if can_nest(scope) and not scope.nested.halt:
+        if _can_nest(scope) and not scope.nested.halt:
             returns = scope.nested.replay.returns
             returns[run_id] += 1
             step = f"returned-{digest(run_id)[:12]}-{returns[run_id]}"
-            await call_nested(scope, Decision("returned", nothing), run_id, step)
+            await execute_nested(scope, Decision("returned", nothing), run_id, step)
 
     async def nothing(_: Scope) -> None:
         return None
 
     if scope := current_scope.get():
-        await on_walk_loop(scope, record(scope))
+        await scope.nested.on_walk_loop(record(scope))
+
+
+def _can_nest(scope: Scope) -> bool:
+    return scope.node.kind in kinds.RUNS_USER_CODE and not scope.nested.is_closed
 
 
 def _free_id(parent: Parent, name: str, input: Saved, taken: set[str | None]) -> str:

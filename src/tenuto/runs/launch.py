@@ -3,45 +3,53 @@
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import Any, Generic, TypedDict
+
+from typing_extensions import TypeVar
 
 from tenuto.checks import check_label
 from tenuto.errors import InputError
 from tenuto.execution import tracing
+from tenuto.execution.compatibility import UNTYPED
 from tenuto.execution.concurrency.processes import Parent
 from tenuto.execution.host import Host
-from tenuto.execution.nested import callers, identity
+from tenuto.execution.nested import identity
+from tenuto.execution.runnable import Runnable, reachable
+from tenuto.journal.database import Database
+from tenuto.journal.runs import creation, records
 from tenuto.journal.runs.records import Options, RunRecord
+from tenuto.models.model import Model
 from tenuto.nodes import Blob, kinds
 from tenuto.pricing.limits import DEFAULT_CAPS, Budgets, Caps
-from tenuto.values import Codec, as_text, traits
-
-if TYPE_CHECKING:
-    from tenuto.models.model import Model
+from tenuto.runs import callers, conversations
+from tenuto.values import Codec, Saved, as_text, traits
 
 MAX_METADATA_BYTES = 64_000
 
 
-class RunOptions(TypedDict, total=False):
+DepsT = TypeVar("DepsT", default=Any)
+
+
+class RunOptions(TypedDict, Generic[DepsT], total=False):
+    """The keyword arguments of `run`, which documents them, and of `stream` and `start`."""
+
     id: str | None
-    """The same id again continues, follows or returns that run."""
     budget: Budgets
-    deps: Any
+    deps: DepsT | None
     metadata: Mapping[str, Any] | None
-    model: "str | Model | None"
-    """Stands in for the model of every agent in the run."""
+    model: str | Model | None
     conversation: str | None
     key: str | None
-    """While a run with this key is unfinished, that run is used instead of a new one."""
     group: str | None
     step: str | None
-    """The name by which a replay finds a nested call."""
     detach: bool
-    """Inside another run, be a separate one that keeps only its shared budgets and metadata."""
 
 
 @dataclass(frozen=True)
 class Launch:
+    """One call to `run`, `stream` or `start`."""
+
+    host: Host
     options: RunOptions
     queue: str | None = None
     after: str | None = None
@@ -60,6 +68,7 @@ class Launch:
             raise InputError(f"A run in the group {self.after!r} cannot wait for it to end.")
 
     def check_nested(self) -> None:
+        """Refuse the options that make no sense for a call inside another run."""
         for name in ("id", "metadata", "model", "conversation", "key", "group"):
             if self.options.get(name) is not None:
                 raise InputError(
@@ -67,14 +76,29 @@ class Launch:
                     "Pass detach=True to make it a run of its own."
                 )
 
-    def caps(self, host: Host) -> Caps:
-        given = Caps.of(self.options.get("budget"))
-        return given.filled_from(host.definition.caps).filled_from(DEFAULT_CAPS)
+    async def first_row(
+        self, db: Database, input: Any, parent: Parent | None = None, default_id: str | None = None
+    ) -> tuple[RunRecord, Blob, Caps]:
+        """What to create the run with. Given an `id` and no input, that may be a saved run.
 
-    def record(
-        self, host: Host, input: Blob, parent: Parent | None = None, default_id: str | None = None
-    ) -> RunRecord:
-        options, definition = self.options, host.definition
+        Args:
+            parent: The run inside which a detached one is begun.
+            default_id: In the place of a random one.
+        """
+        definition, run_id = self.host.definition, self.options.get("id")
+        caps = caps_for(definition, self.options.get("budget"))
+        if input is None and run_id and (saved := await db.read(records.find, run_id)):
+            creation.check_definition(saved, definition.kind, definition.name)
+            creation.check_caller(saved, self._record(Blob.of(None), parent, None))
+            return saved, Blob.of(None), caps
+        accepted = input if isinstance(input, Saved) else definition.accept(input)
+        if self.queue is not None:
+            _check_readable_by_worker(definition, accepted)
+        given = Blob.of(accepted, "The input")
+        return self._record(given, parent, default_id), given, caps
+
+    def _record(self, input: Blob, parent: Parent | None, default_id: str | None) -> RunRecord:
+        options, host, definition = self.options, self.host, self.host.definition
         if options.get("conversation") and definition.kind != kinds.AGENT:
             raise InputError("Only an agent can hold a conversation.")
         began = Options(
@@ -95,7 +119,7 @@ class Launch:
             began["tools"] = tools
         if options.get("conversation"):
             digests = identity.traits_of(definition).digests
-            began["definition"] = [definition.token, digests[identity.DEFINITION]]
+            began["definition"] = [conversations.token_of(definition), digests[identity.DEFINITION]]
         if parent:
             began["detached_from"], began["accounts"] = parent.run_id, list(parent.shared_accounts)
         if trace := tracing.traceparent():
@@ -116,6 +140,19 @@ class Launch:
             after_group=self.after,
             conversation=options.get("conversation"),
         )
+
+
+def caps_for(definition: Runnable, budget: Budgets) -> Caps:
+    """A run's caps: those given, else its definition's, else the defaults."""
+    return Caps.of(budget).filled_from(definition.caps).filled_from(DEFAULT_CAPS)
+
+
+def _check_readable_by_worker(definition: Runnable, input: Saved) -> None:
+    """Raise `InputError` if it holds a class that a worker need not have loaded."""
+    if (input.exact or {}).get("classes"):
+        codec = definition.input_codec or UNTYPED
+        modules = sorted({part.module for part in reachable(definition) if part.module})
+        codec.store(codec.restore(input), f"The input of {definition.name!r}", modules)
 
 
 def _checked_metadata(metadata: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""A handle on a run: answer it, retry it, cancel it, follow it."""
+"""A handle on a run: what it has done, and the ways to answer, retry, cancel and follow it."""
 
 from __future__ import annotations
 
@@ -7,54 +7,208 @@ import uuid
 import warnings
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextvars import Context
-from functools import partial
-from typing import Any, TypeVar
+from dataclasses import replace
+from datetime import UTC, datetime
+from decimal import Decimal
+from functools import cached_property, partial
+from typing import Any, Generic, TypeVar
 
 from tenuto.checks import check_label
-from tenuto.errors import AnswerRefused, InputError, RunFailed
-from tenuto.events import Event, WaitKind
+from tenuto.errors import AnswerRefused, BudgetExceeded, InputError, RunError, RunFailed
+from tenuto.events import Event, RunStatus, WaitKind
 from tenuto.execution import queueing
 from tenuto.execution.concurrency.blocking import sync_version
 from tenuto.execution.hooks import HookDispatcher
 from tenuto.execution.host import Host
-from tenuto.execution.nested import callers
-from tenuto.execution.runnable import prepare_all
+from tenuto.execution.runnable import Runnable, prepare_all
+from tenuto.execution.scope import Scope
 from tenuto.journal.database import Database
 from tenuto.journal.queries import history
 from tenuto.journal.runs import lifecycle, records, waits
 from tenuto.journal.runs.records import RunRecord, Snapshot
-from tenuto.messages import Request
-from tenuto.nodes import Blob
+from tenuto.messages import REQUESTS, Citation, Reply, Request
+from tenuto.nodes import Blob, Failure, Kind, Node, kinds, paths
 from tenuto.pricing.limits import Budgets, Caps
-from tenuto.runs import answers, conversations, driver, following
+from tenuto.pricing.money import to_usd
+from tenuto.runs import answers, callers, driver, following, walker
 from tenuto.runs.following import read_current
-from tenuto.runs.report import Report
-from tenuto.runs.views import Wait
-from tenuto.values import Codec
-
-__all__ = ["NotContinued", "Run", "read_current"]
+from tenuto.runs.views import (
+    Progress,
+    ToolUse,
+    TreeNode,
+    Wait,
+    output_of,
+    outputs_of,
+    progress_of,
+    replies_of,
+    tool_use_of,
+    tree_node_of,
+    wait_of,
+)
+from tenuto.usage import Usage
 
 T = TypeVar("T", covariant=True)
-
-_REQUESTS = Codec[Request](Request)
 
 
 class NotContinued(UserWarning):
     """A change to a run was saved, but this process cannot take the run further."""
 
 
-class Run(Report[T]):
+class Run(Generic[T]):
     """A run as it stood when it was read. Each method returns a newer `Run`.
 
-    An answer continues a run begun with `run()` on the spot, unless `proceed` is false.
+    An answer continues a run begun with `run()` in this process, and returns when that next ends
+    or waits. A run begun with `start()` goes back to its queue.
+
+    Totals cover the whole tree. For a call inside another run, they cover that call's part of it.
+    Get one from `run`, `start` or `load`.
     """
 
     def __init__(self, db: Database, snapshot: Snapshot, host: Host | None, path: str = "") -> None:
-        super().__init__(snapshot, host.definition if host else None, path)
         self._db = db
         self._host = host
+        self.snapshot = snapshot
+        """The journal's rows. Their form may change between releases."""
+        self.path = path
+        """For a call inside another run, its place in that run's tree. Otherwise empty."""
+
+    @property
+    def definition(self) -> Runnable | None:
+        """The agent or workflow, unless the run was loaded without it."""
+        return self._host.definition if self._host else None
+
+    def __repr__(self) -> str:
+        return f"<Run {self.id} of {self.name!r}: {self.status}>"
+
+    @property
+    def id(self) -> str:
+        """The id to `load` it by."""
+        return self.snapshot.record.id
+
+    @property
+    def name(self) -> str:
+        """The name of its agent or workflow."""
+        return self._top.name if self._top else self.snapshot.record.name
+
+    @property
+    def status(self) -> RunStatus:
+        """Queued, running, waiting, completed, failed or cancelled."""
+        if self.path:
+            return "failed" if self._failure else "completed"
+        return self.snapshot.record.status
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """The `metadata=` that it began with."""
+        return self.snapshot.record.metadata
+
+    @property
+    def created_at(self) -> datetime:
+        """When it was first saved."""
+        return datetime.fromtimestamp(self.snapshot.record.created_at, UTC)
+
+    @property
+    def error(self) -> str | None:
+        """Why it failed, or None."""
+        return self._failure["message"] if self._failure else None
+
+    @property
+    def output(self) -> T:
+        """The final answer. Loaded without its definition, a run gives it as JSON data."""
+        if self.status == "failed":
+            raise error_of(self)
+        if self.status != "completed" or self._top is None:
+            waits = ", ".join(f"{wait.name!r} ({wait.kind})" for wait in self.waits)
+            why = f"it is {self.status}" + (f", with open waits: {waits}" if waits else "")
+            raise RunError(f"Run {self.id} has no output: {why}.", self)
+        output: T = output_of(self.snapshot.tree, self._top, self.definition)
+        return output
+
+    @property
+    def outputs(self) -> dict[str, Any]:
+        """The output of each finished step of a workflow, and of each parallel branch."""
+        if self._top is None or self._top.kind != kinds.WORKFLOW:
+            return {}
+        return outputs_of(self.snapshot.tree, self._top, self.definition)
+
+    @property
+    def decisions(self) -> dict[str, Any]:
+        """By path: the key that each `route` went by, and whether each `when` held."""
+        made = (n for n in self._latest(kinds.DECISION) if n.segment == paths.CHOICE)
+        return {paths.parent_of(n.path): n.result for n in made if n.status == "completed"}
+
+    @property
+    def cost(self) -> Decimal:
+        """The dollars that it has spent."""
+        return to_usd(sum(node.cost for node in self._nodes))
+
+    @property
+    def estimated_cost(self) -> Decimal:
+        """The part of `cost` that stands for calls whose real price is unknown."""
+        return to_usd(sum(node.cost for node in self._nodes if node.estimated))
+
+    @property
+    def usage(self) -> Usage:
+        """Its tokens, and its number of model calls."""
+        return sum((node.usage for node in self._nodes if node.model), Usage())
+
+    @property
+    def text(self) -> str:
+        """All that its models have said, sub-agents included, with a blank line between replies."""
+        return "\n\n".join(filter(None, (reply.text for reply in self._replies)))
+
+    @property
+    def reasoning(self) -> str:
+        """The reasoning that its models have shown, joined like `text`."""
+        return "\n\n".join(filter(None, (reply.reasoning for reply in self._replies)))
+
+    @property
+    def citations(self) -> list[Citation]:
+        """The sources that its tools and models have cited, once each."""
+        cited = [Citation(**c) for node in self._nodes for c in node.detail.citations]
+        return list(dict.fromkeys(cited + [c for reply in self._replies for c in reply.citations]))
+
+    @property
+    def tool_calls(self) -> list[ToolUse]:
+        """Every call to a tool, sub-agents' included, in the order of the tree."""
+        return [tool_use_of(node) for node in self._latest(*kinds.TOOLS)]
+
+    @property
+    def tool_results(self) -> list[ToolUse]:
+        """The calls among `tool_calls` that have finished."""
+        calls = self._latest(*kinds.TOOLS)
+        return [tool_use_of(node) for node in calls if node.status == "completed"]
+
+    @property
+    def waits(self) -> list[Wait]:
+        """The approvals, questions, events and sleeps that the run is now waiting for."""
+        return [wait_of(node) for node in self._latest(kinds.WAIT) if node.status == "waiting"]
+
+    @property
+    def answers(self) -> list[Wait]:
+        """Who answered what and when, and which waits timed out, oldest first."""
+        waits = [n for n in self._nodes if n.kind == kinds.WAIT and n.detail.kind != "sleep"]
+        refused = {(n.path, n.attempt - 1) for n in waits if n.detail.refusal}
+        over = (n for n in waits if n.status == "completed" and (n.path, n.attempt) not in refused)
+        return [wait_of(node) for node in sorted(over, key=lambda node: node.ended_at or 0)]
+
+    @property
+    def limits_reached(self) -> dict[str, str]:
+        """By agent's path: "max_steps" if it was made to answer, "max_tokens" if it was cut off."""
+        return {n.path: n.detail.limit for n in self._latest(kinds.AGENT) if n.detail.limit}
+
+    @property
+    def progress(self) -> Progress | None:
+        """The step that a workflow is at. None for an agent, or before the first step."""
+        return progress_of(self.snapshot.tree, self._top) if self._top else None
+
+    @property
+    def tree(self) -> TreeNode | None:
+        """Every step and call, with its cost. None until the run has begun."""
+        return tree_node_of(self.snapshot.tree, self._top) if self._top else None
 
     async def refresh(self) -> Run[T]:
+        """Read the run again."""
         return self._at(await self._read())
 
     async def resume(
@@ -65,7 +219,14 @@ class Run(Report[T]):
         by: str | None = None,
         proceed: bool = True,
     ) -> Run[T]:
-        """Answer a wait with a value that fits its schema."""
+        """Answer an `await_human` step. Raises `AnswerRefused` if the answer is late or invalid.
+
+        Args:
+            answer: A value that fits the wait's schema.
+            wait: The wait, or its id, path or name. It may be left out if only one is open.
+            by: Who answered, for the record.
+            proceed: If false, save the answer without continuing the run.
+        """
         return await self._answer(wait, ("human", "approval", "outcome"), answer, by, proceed)
 
     async def approve(
@@ -76,7 +237,14 @@ class Run(Report[T]):
         by: str | None = None,
         proceed: bool = True,
     ) -> Run[T]:
-        """Let one tool call go ahead. `arguments` replaces all of the model's."""
+        """Let a tool call that needs approval go ahead.
+
+        Args:
+            wait: The wait, or its id, path or name. It may be left out if only one is open.
+            arguments: Replaces all of the call's arguments.
+            by: Who answered, for the record.
+            proceed: If false, save the answer without continuing the run.
+        """
         edited = {} if arguments is None else {"arguments": dict(arguments)}
         return await self._answer(wait, ("approval",), {"approved": True, **edited}, by, proceed)
 
@@ -88,14 +256,27 @@ class Run(Report[T]):
         by: str | None = None,
         proceed: bool = True,
     ) -> Run[T]:
-        """Refuse one tool call. The model is told the reason."""
+        """Refuse a tool call that needs approval.
+
+        Args:
+            wait: The wait, or its id, path or name. It may be left out if only one is open.
+            reason: What the model is told.
+            by: Who answered, for the record.
+            proceed: If false, save the answer without continuing the run.
+        """
         denial = {"approved": False, "reason": reason}
         return await self._answer(wait, ("approval",), denial, by, proceed)
 
     async def rerun(
         self, wait: str | Wait | None = None, *, by: str | None = None, proceed: bool = True
     ) -> Run[T]:
-        """Run a tool again whose outcome a crash left unknown."""
+        """Run a tool again, after a crash has left it unknown whether it took effect.
+
+        Args:
+            wait: The wait, or its id, path or name. It may be left out if only one is open.
+            by: Who answered, for the record.
+            proceed: If false, save the answer without continuing the run.
+        """
         return await self._answer(wait, ("outcome",), {"rerun": True}, by, proceed)
 
     async def supply(
@@ -106,7 +287,14 @@ class Run(Report[T]):
         by: str | None = None,
         proceed: bool = True,
     ) -> Run[T]:
-        """Give the result of a tool whose outcome a crash left unknown."""
+        """Give a tool's result, after a crash has left it unknown whether it took effect.
+
+        Args:
+            wait: The wait, or its id, path or name. It may be left out if only one is open.
+            result: What the tool is taken to have returned.
+            by: Who answered, for the record.
+            proceed: If false, save the answer without continuing the run.
+        """
         return await self._answer(wait, ("outcome",), {"result": result}, by, proceed)
 
     async def send(
@@ -118,7 +306,15 @@ class Run(Report[T]):
         by: str | None = None,
         proceed: bool = True,
     ) -> Run[T]:
-        """Deliver an event to `await_event`, now or when the run gets there. An id counts once."""
+        """Deliver an event to an `await_event` step, now or when the run gets there.
+
+        Args:
+            event: The name that the step awaits.
+            payload: A value that fits the step's schema.
+            event_id: An event with an id that the run has already seen is ignored.
+            by: Who sent it, for the record.
+            proceed: If false, save the event without continuing the run.
+        """
         event_id = uuid.uuid4().hex if event_id is None else check_label(event_id, "An event's id")
         data = answers.as_answer(payload, "The event")
         answers.check_event(self.definition, check_label(event, "An event"), data)
@@ -133,40 +329,61 @@ class Run(Report[T]):
             check=partial(self._checker(snapshot), value=data),
         )
         record = await self._db.read(records.get, self.id)
-        return await self._go_on(proceed and record.status == "queued")
+        return await self._continue(proceed and record.status == "queued")
 
     async def retry(self, *, budget: Budgets = None, proceed: bool = True) -> Run[T]:
-        """Go on from a failure or a crash. `budget` is the run's new total."""
+        """Go on from a failure or a crash. What has finished is not repeated.
+
+        Args:
+            budget: The run's new total, including what it has spent.
+            proceed: If false, mark it for a retry without continuing it.
+        """
         caps = Caps.of(budget)
         await self._read_to_change()
         await self._db.write(lifecycle.retry, self.id, caps)
-        return await self._go_on(proceed)
+        return await self._continue(proceed)
 
     async def cancel(self) -> Run[T]:
-        """Start nothing more. Calls under way finish and are saved."""
+        """End the run for good. Nothing more starts, and calls under way finish and are saved."""
         await self._db.write(lifecycle.cancel, self._root_id())
-        return await self._go_on(False)
+        return await self._continue(False)
 
     async def join(self, *, timeout: float | None = None, through_waits: bool = False) -> Run[T]:
-        """Return when the run ends or needs an answer. Raises `RunFailed` or `TimeoutError`."""
+        """Follow the run, wherever it is running, until it ends or needs an answer.
+
+        Raises `RunFailed` if it fails.
+
+        Args:
+            timeout: Seconds after which to raise `TimeoutError`. The run is not affected.
+            through_waits: Keep following while it needs an answer.
+        """
         run_id = self._root_id()
         try:
             async with asyncio.timeout(timeout):
-                rest = await following.until_at_rest(self._db, run_id, through_waits=through_waits)
+                rest = await following.until_stopped(self._db, run_id, through_waits=through_waits)
         except TimeoutError:
             raise TimeoutError(f"Run {self.id} was still going after {timeout} s.") from None
-        return self._at(rest).checked()
+        return raise_if_failed(self._at(rest))
 
     def follow(self, *, after: int = 0) -> AsyncIterator[Event]:
-        """The events of a run begun with `start()`, from any process, until it ends or waits."""
+        """The events of a run begun with `start()`, from any process, until it ends or waits.
+
+        Args:
+            after: The `cursor` of the last event already seen.
+        """
         return following.events_of(self._db, self._root_id(), after, self._at)
 
     async def request(self, path: str, attempt: int | None = None) -> Request:
-        """Exactly what the model call at this path sent."""
+        """Exactly what one model call sent.
+
+        Args:
+            path: The call's path in `tree`, such as `turn:1`.
+            attempt: Which of its attempts, counted from 1. The default is the last.
+        """
         calls = [c for c in self.snapshot.tree.attempts(path) if attempt in (None, c.attempt)]
         if not calls or calls[-1].kind != "model" or not calls[-1].refs:
             raise InputError(f"Run {self.id} has no model call at {path!r}.")
-        return _REQUESTS.load(await self._db.read(history.request_of, calls[-1]))
+        return REQUESTS.load(await self._db.read(history.request_of, calls[-1]))
 
     refresh_sync = sync_version(refresh)
     resume_sync = sync_version(resume)
@@ -180,11 +397,27 @@ class Run(Report[T]):
     join_sync = sync_version(join)
     request_sync = sync_version(request)
 
-    def checked(self) -> Run[T]:
-        """Itself, unless it has failed."""
-        if self.status == "failed":
-            raise self.as_error() from (self._host.failure if self._host else None)
-        return self
+    @cached_property
+    def _top(self) -> Node | None:
+        return self.snapshot.tree.get(self.path)
+
+    @property
+    def _failure(self) -> Failure | None:
+        if self.path:
+            return self._top.error if self._top else None
+        return self.snapshot.record.error
+
+    @cached_property
+    def _nodes(self) -> list[Node]:
+        return list(self.snapshot.tree.below(self.path))
+
+    def _latest(self, *wanted: Kind) -> list[Node]:
+        tree = self.snapshot.tree
+        return [node for node in self._nodes if node.kind in wanted and node is tree.get(node.path)]
+
+    @cached_property
+    def _replies(self) -> list[Reply]:
+        return replies_of(self.snapshot.tree, self.path)
 
     def _at(self, snapshot: Snapshot, host: Host | None = None) -> Run[T]:
         return Run(self._db, snapshot, host or self._host)
@@ -203,7 +436,7 @@ class Run(Report[T]):
         record = snapshot.record
         context = self._context_for(record)
         if self._host and context is not None and record.status not in ("completed", "cancelled"):
-            context.run(driver.check_definition, self._host, snapshot)
+            context.run(walker.check_definition, self._host, snapshot)
             if record.queue is None:
                 model = self._host.model or record.options.get("model")
                 preparing = prepare_all(self._host.definition, model)
@@ -225,7 +458,7 @@ class Run(Report[T]):
     async def _answer(
         self,
         wanted: str | Wait | None,
-        kinds: Sequence[WaitKind],
+        accepted: Sequence[WaitKind],
         value: Any,
         by: str | None,
         proceed: bool,
@@ -235,16 +468,16 @@ class Run(Report[T]):
             "ticket": uuid.uuid4().hex
         }
         snapshot = await self._read_to_change()
-        wait = answers.find_wait(self.snapshot, snapshot, wanted, kinds)
+        wait = answers.find_wait(self.snapshot, snapshot, wanted, accepted)
         if wait.status == "waiting":
             self._checker(snapshot)(wait, saved)
         if refusal := await self._db.write(waits.answer, wait, answer):
             await self._apply_deadline(proceed)
             raise AnswerRefused(refusal)
-        run = await self._go_on(proceed, stacklevel=4)
+        run = await self._continue(proceed, stacklevel=4)
         reopened = run.snapshot.tree.attempts(wait.path)[wait.attempt :]
         if reopened and (problem := reopened[0].detail.refusal):
-            raise answers.misfit(wait.name, problem)
+            raise answers.invalid_answer(wait.name, problem)
         return run
 
     async def _apply_deadline(self, proceed: bool) -> None:
@@ -252,24 +485,27 @@ class Run(Report[T]):
         run = await self.refresh()
         if self._host and run.status == "queued" and any(wait.timed_out for wait in run.answers):
             try:
-                await self._go_on(proceed)
+                await self._continue(proceed)
             except RunFailed as failed:
                 raise AnswerRefused(f"The answer came too late. {failed}") from None
 
-    async def _go_on(self, proceed: bool, stacklevel: int = 3) -> Run[T]:
+    async def _continue(self, proceed: bool, stacklevel: int = 3) -> Run[T]:
         record = await self._db.read(records.get, self.id)
-        host = self._host and self._host.again()
+        host = self._host and Host(
+            self._host.definition,
+            self._host.deps,
+            self._host.model,
+            skips_hooks=self._host.skips_hooks,
+        )
         if proceed and record.queue is None and not record.is_finished:
-            if host and not host.lacks_objects_of(record):
-                behind = await conversations.left_behind(self._db, record)
-                snapshot = await driver.hosted(
-                    host, driver.drive(self._db, record, host), self._context_for(record)
-                )
-                await conversations.serve(self._db, behind, host)
-                return self._at(snapshot, host).checked()
+            if host and not callers.lacks_objects(host, record):
+                drive = partial(driver.drive, self._db, record, host)
+                context = self._context_for(record)
+                snapshot = await driver.advance(self._db, record, host, drive, context)
+                return raise_if_failed(self._at(snapshot, host))
             if record.status == "queued":
                 missing, who = "its definition", "A worker, or the next run(id=...),"
-                if host and host.lacks_arguments_of(record):
+                if host and callers.lacks_arguments(host, record):
                     missing = "its deps (pass deps= to load) or model"
                 elif host:
                     missing, who = "the tools that its sender was given", "Their next run(id=...)"
@@ -280,6 +516,27 @@ class Run(Report[T]):
                 warnings.warn(message, NotContinued, stacklevel=stacklevel)
         await HookDispatcher(self._db, self.id, host.hooks if host else ()).finish()
         return await self.refresh()
+
+
+def nested_run(scope: Scope, host: Host, call: Node) -> Run[Any]:
+    """The `Run` of a call that plain Python made inside `scope`."""
+    walk = scope.walk
+    snapshot = Snapshot(replace(walk.run, id=walk.run.root_id), walk.tree)
+    return Run(walk.db, snapshot, host, call.path)
+
+
+def raise_if_failed(run: Run[T]) -> Run[T]:
+    if run.status == "failed":
+        raise error_of(run) from (run._host.failure if run._host else None)
+    return run
+
+
+def error_of(run: Run[Any]) -> RunFailed:
+    """What `run()` raises for this failed run."""
+    failure = run._failure or Failure(type="", message="It is being retried.", path="")
+    kind = BudgetExceeded if failure["type"] == "BudgetExceeded" else RunFailed
+    where = f" at {failure['path']!r}" if failure["path"] else ""
+    return kind(f"Run {run.id} failed{where}: {failure['message']}", run)
 
 
 def _checked_name(by: str | None) -> str | None:

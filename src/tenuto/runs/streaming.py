@@ -1,23 +1,35 @@
-"""Hands a walk's events to one consumer, without making the walk wait for it."""
+"""Passes a run's events to the listeners in this process, without making the walk wait for them."""
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from itertools import pairwise
 from typing import Any
 
 from tenuto.errors import RunFailed
-from tenuto.events import Event, RunEnded
-from tenuto.execution.host import Listener
-from tenuto.runs.previews import Previews
-from tenuto.runs.run import Run
+from tenuto.events import Event, Retracted, RunEnded, TextDelta, ToolCalled, ToolReturned
+from tenuto.execution.host import Host
+from tenuto.journal.database import Database
+from tenuto.journal.runs import feed
+from tenuto.journal.runs.records import RunRecord
+from tenuto.nodes import paths
+
+_cancelling: set[asyncio.Task[None]] = set()
 
 
 @contextlib.asynccontextmanager
 async def stream_of(
-    execute: Callable[[Listener], Awaitable[Run[Any]]], cancel: Callable[[], Awaitable[None]]
+    host: Host, execute: Callable[[], Awaitable[Any]], cancel: Callable[[], Awaitable[None]]
 ) -> AsyncIterator[AsyncIterator[Event]]:
+    """The events of a walk, ending with `RunEnded`.
+
+    Args:
+        execute: Walks a run on this host, and returns its `Run`.
+        cancel: Called if the reader leaves first, once the walk has been broken off.
+    """
     queue: asyncio.Queue[Event | None] = asyncio.Queue()
-    task = asyncio.ensure_future(execute(queue.put_nowait))
+    host.listeners = (queue.put_nowait,)
+    task = asyncio.ensure_future(execute())
     task.add_done_callback(lambda _: queue.put_nowait(None))
 
     async def events() -> AsyncIterator[Event]:
@@ -43,11 +55,57 @@ async def stream_of(
         if not task.done():
             # Shielded, because a web server cancels a dropped request's task again and again.
             cleanup = asyncio.create_task(abandon())
-            _abandoning.add(cleanup)
-            cleanup.add_done_callback(_abandoning.discard)
+            _cancelling.add(cleanup)
+            cleanup.add_done_callback(_cancelling.discard)
             await asyncio.shield(cleanup)
         if not task.cancelled():
             task.exception()
 
 
-_abandoning: set[asyncio.Task[None]] = set()
+async def relay(db: Database, run: RunRecord, host: Host, after: int) -> int:
+    """Pass on what a worker has saved since the run last waited. Returns the position reached."""
+    _, events, position = await db.read(feed.read, run.id, after)
+    if not after:
+        stops = (
+            n for n, e in enumerate(events) if isinstance(e, RunEnded) and e.status != "completed"
+        )
+        events = events[max(stops, default=0) :]
+    for event in events:
+        if not isinstance(event, RunEnded):
+            for listener in host.listeners:
+                listener(event)
+    return position
+
+
+class Previews:
+    """Turns a sub-agent's text into preliminary results of the tool call that it is behind.
+
+    This is done by the reader, because to store each text so far would take quadratic space.
+    """
+
+    def __init__(self) -> None:
+        self._names: dict[str, str] = {}
+        self._texts: dict[str, dict[str, str]] = {}
+
+    def expand(self, event: Event) -> Iterator[Event]:
+        yield event
+        if isinstance(event, ToolCalled):
+            self._names[event.path] = event.name
+        elif isinstance(event, ToolReturned):
+            self._texts.pop(event.path, None)
+        elif isinstance(event, TextDelta | Retracted):
+            for path, child in _calls_above(event.path):
+                texts = self._texts.setdefault(path, {})
+                if isinstance(event, TextDelta):
+                    texts[event.path] = texts.get(event.path, "") + event.text
+                elif texts.pop(event.path, None) is None:
+                    continue
+                name, text = self._names.get(path, child), "\n\n".join(texts.values())
+                yield ToolReturned(path=path, name=name, content=text, preliminary=True)
+
+
+def _calls_above(path: str) -> Iterator[tuple[str, str]]:
+    """The path of each tool call that `path` is inside, with the name of what it called."""
+    for above, below in pairwise(paths.lineage(path)):
+        if paths.label_of(above) == paths.TOOL:
+            yield above, paths.name_of(below)

@@ -1,4 +1,4 @@
-"""What a `Run` shows of its nodes."""
+"""What a `Run` shows of its nodes: waits, tool calls, the cost tree, outputs and replies."""
 
 from __future__ import annotations
 
@@ -9,11 +9,17 @@ from datetime import UTC, datetime
 from decimal import Decimal
 from typing import Any
 
+from tenuto.errors import DefinitionChanged
 from tenuto.events import WaitKind
+from tenuto.execution import compatibility
+from tenuto.execution.halts import Changed
+from tenuto.execution.runnable import Runnable
 from tenuto.execution.waiting import to_datetime, wait_id
-from tenuto.nodes import Node, Tree, kinds
+from tenuto.messages import REPLIES, Reply, Text
+from tenuto.nodes import Node, Tree, kinds, paths
 from tenuto.pricing.money import to_usd
 from tenuto.usage import Usage
+from tenuto.values import as_text
 
 
 @dataclass(frozen=True)
@@ -21,47 +27,59 @@ class Wait:
     """Something that a run waits, or has waited, for."""
 
     id: str
+    """Names it in an answer, as in `run.approve(wait.id)`."""
     run_id: str
+    """The run that waits."""
     path: str
+    """Where in the run's tree it is."""
     kind: WaitKind
+    """What answers it: `approve` or `deny`, `rerun` or `supply`, `resume`, `send`, or time."""
     name: str
-    """The step's or tool's."""
+    """The name of the step or tool that opened it."""
     reason: str
+    """The question, for a person to read."""
     schema: dict[str, Any] | None
     """The JSON Schema of an answer."""
     arguments: dict[str, Any] | None
-    """Those of the tool call in question."""
+    """The arguments of the tool call in question."""
     event: str | None
+    """The name of the event that it awaits."""
     opened_at: datetime
+    """When it began."""
     deadline: datetime | None
+    """When it times out, if it does."""
     refusal: str | None
     """Why the previous answer was turned down."""
     answer: Any = None
+    """The value that it was answered with, as JSON data."""
     by: str | None = None
+    """The `by=` of its answer."""
     answered_at: datetime | None = None
+    """When it was answered or timed out."""
     timed_out: bool = False
+    """Its deadline passed with no answer."""
 
-    @classmethod
-    def of(cls, node: Node) -> Wait:
-        outcome = node.result or {}
-        return cls(
-            id=wait_id(node),
-            run_id=node.run_id,
-            path=node.path,
-            kind=node.detail.kind,
-            name=node.name,
-            reason=node.detail.reason,
-            schema=node.detail.schema,
-            arguments=node.detail.arguments,
-            event=node.detail.event,
-            opened_at=datetime.fromtimestamp(node.started_at, UTC),
-            deadline=to_datetime(node.deadline),
-            refusal=node.detail.refusal,
-            answer=outcome.get("value"),
-            by=outcome.get("by"),
-            answered_at=to_datetime(node.ended_at),
-            timed_out=outcome.get("timed_out", False),
-        )
+
+def wait_of(node: Node) -> Wait:
+    outcome = node.result or {}
+    return Wait(
+        id=wait_id(node),
+        run_id=node.run_id,
+        path=node.path,
+        kind=node.detail.kind,
+        name=node.name,
+        reason=node.detail.reason,
+        schema=node.detail.schema,
+        arguments=node.detail.arguments,
+        event=node.detail.event,
+        opened_at=datetime.fromtimestamp(node.started_at, UTC),
+        deadline=to_datetime(node.deadline),
+        refusal=node.detail.refusal,
+        answer=outcome.get("value"),
+        by=outcome.get("by"),
+        answered_at=to_datetime(node.ended_at),
+        timed_out=outcome.get("timed_out", False),
+    )
 
 
 @dataclass(frozen=True)
@@ -74,16 +92,16 @@ class ToolUse:
     result: Any = None
     is_error: bool = False
 
-    @classmethod
-    def of(cls, node: Node) -> ToolUse:
-        edited = node.detail.edited
-        arguments = node.given if edited is None else edited
-        if node.status != "completed":
-            return cls(node.path, node.name, arguments)
-        if node.kind == kinds.TOOL:
-            return cls(node.path, node.name, arguments, node.result)
-        result = node.result
-        return cls(node.path, node.name, arguments, result["content"], result["is_error"])
+
+def tool_use_of(node: Node) -> ToolUse:
+    edited = node.detail.edited
+    arguments = node.given if edited is None else edited
+    if node.status != "completed":
+        return ToolUse(node.path, node.name, arguments)
+    if node.kind == kinds.TOOL:
+        return ToolUse(node.path, node.name, arguments, node.result)
+    result = node.result
+    return ToolUse(node.path, node.name, arguments, result["content"], result["is_error"])
 
 
 @dataclass(frozen=True)
@@ -95,13 +113,13 @@ class Progress:
     position: int
     total: int
 
-    @classmethod
-    def of(cls, tree: Tree, node: Node) -> Progress | None:
-        steps = tree.declared_children(node) if node.kind == kinds.WORKFLOW else []
-        if not steps:
-            return None
-        step = steps[-1]
-        return cls(step.name, step.detail.label or step.name, len(steps), node.detail.steps)
+
+def progress_of(tree: Tree, node: Node) -> Progress | None:
+    steps = tree.declared_children(node) if node.kind == kinds.WORKFLOW else []
+    if not steps:
+        return None
+    step = steps[-1]
+    return Progress(step.name, step.detail.label or step.name, len(steps), node.detail.steps)
 
 
 @dataclass(frozen=True)
@@ -128,37 +146,38 @@ class TreeNode:
 
     @property
     def input(self) -> Any:
-        """For a model call, see `run.request(path)`."""
-        return None if self.kind in ("model", "turn") else self.node.given
+        """As JSON data. For a model call, see `run.request(path)`."""
+        return None if self.kind in (kinds.MODEL, kinds.TURN) else self.node.given
 
     @property
     def output(self) -> Any:
+        """As JSON data, or None unless it has completed."""
         return self.node.result if self.status == "completed" else None
 
-    @classmethod
-    def of(cls, tree: Tree, node: Node) -> TreeNode:
-        """Children hang under the last attempt, which is the one that used their results."""
-        below = tree.children(node.path) if node is tree.get(node.path) else []
-        children = tuple(
-            cls.of(tree, each) for child in below for each in tree.attempts(child.path)
-        )
-        return cls(
-            path=node.path,
-            attempt=node.attempt,
-            kind=node.kind,
-            name=node.name,
-            status=node.status,
-            model=node.model,
-            cost=sum((child.cost for child in children), to_usd(node.cost)),
-            usage=sum((child.usage for child in children), node.usage),
-            estimated=node.estimated or any(child.estimated for child in children),
-            over_hold=node.cost > node.hold or any(child.over_hold for child in children),
-            started_at=datetime.fromtimestamp(node.started_at, UTC),
-            seconds=_last_activity(node, children) - node.started_at,
-            error=node.error["message"] if node.error else None,
-            children=children,
-            node=node,
-        )
+
+def tree_node_of(tree: Tree, node: Node) -> TreeNode:
+    """Children hang under the last attempt, which is the one that used their results."""
+    below = tree.children(node.path) if node is tree.get(node.path) else []
+    children = tuple(
+        tree_node_of(tree, each) for child in below for each in tree.attempts(child.path)
+    )
+    return TreeNode(
+        path=node.path,
+        attempt=node.attempt,
+        kind=node.kind,
+        name=node.name,
+        status=node.status,
+        model=node.model,
+        cost=sum((child.cost for child in children), to_usd(node.cost)),
+        usage=sum((child.usage for child in children), node.usage),
+        estimated=node.estimated or any(child.estimated for child in children),
+        over_hold=node.cost > node.hold or any(child.over_hold for child in children),
+        started_at=datetime.fromtimestamp(node.started_at, UTC),
+        seconds=_last_activity(node, children) - node.started_at,
+        error=node.error["message"] if node.error else None,
+        children=children,
+        node=node,
+    )
 
 
 def _last_activity(node: Node, children: tuple[TreeNode, ...]) -> float:
@@ -172,3 +191,58 @@ def _ends(nodes: tuple[TreeNode, ...]) -> Iterator[float]:
     for each in nodes:
         yield each.node.started_at + each.seconds
         yield from _ends(each.children)
+
+
+def outputs_of(tree: Tree, top: Node, workflow: Runnable | None) -> dict[str, Any]:
+    """By name, for the node of a workflow. Without the workflow, each is JSON data."""
+    found: dict[str, Any] = {}
+    previous: Any = None
+    parts = workflow.parts() if workflow else {}
+    for step in tree.declared_children(top):
+        part, is_parallel = parts.get(step.name), step.kind == kinds.PARALLEL
+        if step.status == "completed":
+            if not tree.passes_through(step):
+                previous = output_of(tree, step, part)
+            elif not found:
+                previous = compatibility.restore_input(workflow, top) if workflow else top.given
+            found |= {**(previous if is_parallel else {}), step.name: previous}
+        elif is_parallel:
+            branches = part.parts() if part else {}
+            for branch in tree.children(step.path):
+                if branch.status == "completed":
+                    found[branch.name] = output_of(tree, branch, branches.get(branch.name))
+    return found
+
+
+def output_of(tree: Tree, node: Node, runnable: Runnable | None) -> Any:
+    try:
+        return compatibility.restore(runnable, tree, node) if runnable else node.result
+    except Changed as change:
+        raise DefinitionChanged(f"Run {node.run_id} does not fit this code: {change}.") from None
+
+
+def replies_of(tree: Tree, path: str) -> list[Reply]:
+    """What the models at or below this path said, without what middleware withheld.
+
+    They are in the order of the tree, so that a sub-agent's follow the turn that called it.
+    """
+    replies, hidden = [], None
+    for node in tree.below(path):
+        is_hidden = hidden is not None and paths.is_under(node.path, hidden)
+        if is_hidden or node is not tree.get(node.path):
+            continue
+        is_done = node.status == "completed"
+        if node.path != path and _is_from_model_middleware(tree, node):
+            hidden = node.path  # It may quote a reply that the middleware withheld.
+        elif node.detail.withheld:
+            hidden = node.path
+            if is_done and node.kind == kinds.AGENT:  # Middleware's answer stands for all of it.
+                replies.append(Reply((Text(as_text(node.result)),)))
+        elif is_done and node.is_turn:
+            replies.append(REPLIES.load(node.result))
+    return replies
+
+
+def _is_from_model_middleware(tree: Tree, node: Node) -> bool:
+    caller = tree.get(paths.parent_of(node.path)) if paths.is_nested(node.path) else None
+    return caller is not None and caller.kind == kinds.TURN

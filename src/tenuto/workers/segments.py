@@ -17,7 +17,7 @@ from tenuto.journal.database import Database, DatabaseUnreachable
 from tenuto.journal.runs import lifecycle, records
 from tenuto.journal.runs.records import RunRecord
 from tenuto.redaction import redact
-from tenuto.runs import driver
+from tenuto.runs import callers, walker
 from tenuto.runs.definition import Definition
 from tenuto.workers.catalog import Definitions
 
@@ -75,7 +75,7 @@ class Segments:
             if definition is None or run.is_finished or self._is_closing:
                 await self._db.retry_forever(lifecycle.pass_on, run, None, _BRIEFLY_SECONDS)
                 return
-            host = Host(definition, definition.hooks, catalog=self._catalog, is_worker=True)
+            host = Host(definition, catalog=self._catalog, is_worker=True)
             self._hosts.add(host)
             try:
                 delay = await self._try(run, host)
@@ -102,10 +102,10 @@ class Segments:
         except Exception as error:
             cause = str(error) if isinstance(error, TenutoError) else traceback.format_exc()
             logger.error("Run %s is left for later. %s", run.root_id, redact(cause))
-        return driver.LOOK_AGAIN_SECONDS
+        return walker.LOOK_AGAIN_SECONDS
 
     async def _walk(self, run: RunRecord, host: Host) -> float | None:
-        if run.parent_id is None and host.lacks_objects_of(run):
+        if run.parent_id is None and callers.lacks_objects(host, run):
             return 0
         async with contextlib.AsyncExitStack() as stack:
             # Suspects go one at a time, so that a run which kills workers takes no other with it.
@@ -113,10 +113,10 @@ class Segments:
                 await stack.enter_async_context(self._quarantine)
             if host.is_stopping:
                 return 0
-            run = await driver.claim(self._db, run, host, self._owner)
+            run = await walker.claim(self._db, run, host, self._owner)
             if run.ticket != host.ticket:
-                return None if run.is_finished else driver.LOOK_AGAIN_SECONDS
-            run = (await driver.walk(self._db, run, host)).record
+                return None if run.is_finished else walker.LOOK_AGAIN_SECONDS
+            run = (await walker.walk(self._db, run, host)).record
         if run.is_finished:
             logger.info("Run %s of %s %s.", _title(run), run.name, run.status)
         # Nothing else queues a run begun with `run()` that was handed back half way.

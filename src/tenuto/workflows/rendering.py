@@ -14,7 +14,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment, SandboxedFormatter
 from jinja2.visitor import NodeTransformer
 from pydantic import BaseModel, RootModel
 
-from tenuto.values import as_text
+from tenuto.values import as_text, for_prompt
 from tenuto.values.classes import is_record
 from tenuto.values.omitted import key_of
 from tenuto.workflows.conversions import (
@@ -34,15 +34,6 @@ _TEST_NAMES = {"lteq": "le", "gteq": "ge", "notin": "in"}
 def compile_template(source: str, functions: dict[str, Any]) -> Template:
     syntax = _AsJson().visit(jinja.parse(source))
     return jinja.from_string(syntax.set_environment(jinja), functions)
-
-
-def handed_on(value: Any) -> Any:
-    """What a step's output stands for in a prompt: for an evaluation, its draft."""
-    if type(value) is list:
-        return [handed_on(item) for item in value]
-    if type(value) is dict:
-        return {key: handed_on(item) for key, item in value.items()}
-    return handed_on(value.as_prompt()) if hasattr(type(value), "as_prompt") else value
 
 
 class _Environment(ImmutableSandboxedEnvironment):
@@ -168,7 +159,7 @@ def _as_pairs(value: Any) -> Any:
 def _shown(value: Any) -> Any:
     if inspect.isroutine(value):  # As `{{ previous.title }}` is, where that output is text.
         raise TemplateError(f"{value.__name__!r} is a method there, not a field")
-    return value if isinstance(value, Undefined) else as_text(handed_on(value))
+    return value if isinstance(value, Undefined) else as_text(for_prompt(value))
 
 
 jinja = _Environment(undefined=StrictUndefined, finalize=_shown, keep_trailing_newline=True)

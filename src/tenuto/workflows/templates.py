@@ -1,7 +1,7 @@
 """Prompt templates. Only what a developer wrote is ever compiled; run data is only inserted."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, is_dataclass
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import is_dataclass
 from typing import Any
 
 from jinja2 import TemplateError, Undefined, meta, nodes
@@ -10,27 +10,17 @@ from pydantic import BaseModel
 from typing_extensions import is_typeddict
 
 from tenuto.errors import ConfigError, InputError, TenutoError
+from tenuto.pricing.bounds import text_tokens
 from tenuto.workflows.rendering import compile_template, jinja
-from tenuto.workflows.state import State
+from tenuto.workflows.state import WORDING_TOKENS, State, StateSizes, StateTypes
 
 _ALWAYS = ("input", "outputs", "previous")
 _GUARDS = ("default", "d", "defined", "undefined")
 
 
-@dataclass(frozen=True)
-class Known:
-    """What a template at some point of a workflow may refer to."""
-
-    input: Any
-    """The input's type, or None where it has none."""
-    outputs: Mapping[str, Any] = field(default_factory=dict)
-    """The type of each."""
-    local: Collection[str] = ()
-    previous: Any = None
-    """The type of the last output, or else of the input."""
-
-
 class Template:
+    """A Jinja template that is rendered from a workflow's state."""
+
     def __init__(self, source: str) -> None:
         self.source = source
         try:
@@ -42,22 +32,22 @@ class Template:
         except TemplateError as error:
             raise ConfigError(f"The template {source!r:.80} is not valid: {error}.") from None
 
-    def check(self, known: Known) -> set[str]:
-        """Returns the names that only an untyped input can supply."""
+    def check(self, types: StateTypes) -> set[str]:
+        """Refuse unknown names. Returns those that only an untyped input can supply."""
         for root, *path in self.references():
             if root == "outputs" and path:
-                if path[0] not in known.outputs:
-                    raise self._unknown(f"outputs.{path[0]}", "an earlier step", known.outputs)
-                self._check_field(f"outputs.{path[0]}", known.outputs[path[0]], path[1:])
+                if path[0] not in types.outputs:
+                    raise self._unknown(f"outputs.{path[0]}", "an earlier step", types.outputs)
+                self._check_field(f"outputs.{path[0]}", types.outputs[path[0]], path[1:])
             elif root in ("input", "previous"):
-                self._check_field(root, getattr(known, root), path)
-            elif root not in known.local:
-                self._check_field(root, (_fields(known.input) or {}).get(root), path)
-        others = self.variables - {*_ALWAYS, *known.local}
-        if (fields := _fields(known.input)) is None:
+                self._check_field(root, getattr(types, root), path)
+            elif root not in types.local:
+                self._check_field(root, (_fields(types.input) or {}).get(root), path)
+        others = self.variables - {*_ALWAYS, *types.local}
+        if (fields := _fields(types.input)) is None:
             return others - self._optional()
         if missing := others - set(fields):
-            raise self._unknown(min(missing), "a known name", [*fields, *_ALWAYS, *known.local])
+            raise self._unknown(min(missing), "a known name", [*fields, *_ALWAYS, *types.local])
         return set()
 
     def references(self) -> Iterator[list[str]]:
@@ -113,6 +103,21 @@ class Template:
             f"Available: {', '.join(choices) or 'none'}."
         )
 
+    def tokens(self, sizes: StateSizes) -> int:
+        """The most that it renders to."""
+        values = {"input": sizes.input, "previous": sizes.previous, **sizes.local}
+        values |= {f"outputs.{name}": size for name, size in sizes.outputs.items()}
+        values["outputs"] = sum(size + WORDING_TOKENS for size in sizes.outputs.values())
+        mentions: dict[str, list[list[str]]] = {}
+        for root, *path in self.references():
+            if root == "outputs" and path:
+                root, path = f"outputs.{path[0]}", path[1:]
+            elif root not in values:
+                root, path = "input", [root, *path]
+            mentions.setdefault(root, []).append(path)
+        inserted = (values[root] * _copies(paths) for root, paths in mentions.items())
+        return text_tokens(self.source) + sum(inserted)
+
 
 def _fields(annotation: Any) -> dict[str, Any] | None:
     """The type of each field. None where the type does not say which there are."""
@@ -145,3 +150,8 @@ def _path(node: nodes.Node) -> list[str] | None:
         return None
     above = _path(node.node)
     return above and [*above, key]
+
+
+def _copies(paths: list[list[str]]) -> int:
+    """Different fields of one value add up to no more than one copy of it."""
+    return max(sum(path[: len(other)] == other for other in paths) for path in paths)

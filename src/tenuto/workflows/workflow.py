@@ -1,90 +1,116 @@
-"""The workflow builder."""
+"""A workflow: the methods that build one, and how its steps are run in order."""
 
 from __future__ import annotations
 
 import copy
 import re
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from itertools import count
-from typing import Any, overload
+from typing import Any, TypedDict, Unpack, overload
 
 from typing_extensions import TypeForm, TypeVar
 
 from tenuto.checks import Duration
-from tenuto.errors import ConfigError
+from tenuto.errors import ConfigError, InputError
+from tenuto.estimates.worst_case import Estimator, WorstCase, total
+from tenuto.execution import compatibility
 from tenuto.execution.hooks import Hook
+from tenuto.execution.runnable import Runnable
+from tenuto.execution.scope import Scope
+from tenuto.nodes import Node, Tree, kinds
 from tenuto.pricing.limits import Budgets
-from tenuto.runs.definition import Definition
+from tenuto.runs.definition import Definition, DepsFunction, DepsT, InputT
+from tenuto.values import Codec, Saved
 from tenuto.values.imports import calling_module
-from tenuto.workflows.sequence import StepSequence
-from tenuto.workflows.state import State
-from tenuto.workflows.step import PromptLike, Source, Step, StepLike, as_step
-from tenuto.workflows.steps.choice import Route, When
+from tenuto.workflows.control import (
+    Control,
+    check_step,
+    estimate_step,
+    latest_output,
+    run_step,
+    state_before,
+)
+from tenuto.workflows.state import State, StateSizes, StateTypes
+from tenuto.workflows.step import PromptLike, Step, StepInput, StepLike, as_step, traits_of_steps
 from tenuto.workflows.steps.debate import Debate, DebateResult
 from tenuto.workflows.steps.evaluate import Evaluate, Evaluation
-from tenuto.workflows.steps.fan_out import Map, Parallel
-from tenuto.workflows.steps.waits import NO_DEFAULT, AwaitEvent, AwaitHuman, Sleep
-from tenuto.workflows.templates import Known
+from tenuto.workflows.steps.map import Map
+from tenuto.workflows.steps.parallel import Parallel
+from tenuto.workflows.steps.question import NO_DEFAULT, AwaitEvent, AwaitHuman
+from tenuto.workflows.steps.route import Route
+from tenuto.workflows.steps.sleep import Sleep
+from tenuto.workflows.steps.when import When
 
 T = TypeVar("T", default=Any, covariant=True)
 U = TypeVar("U", default=Any)
 
-_RESULTS = {Evaluate.kind: Evaluation, Debate.kind: DebateResult}
+
+class _StepOptions(TypedDict, total=False):
+    name: str | None
+    label: str | None
+    budget: Budgets
 
 
-class Workflow(StepSequence[T]):
+class Workflow(Definition[T, InputT, DepsT]):
     """Steps that run in order. Its output is its last step's.
 
-    Each method returns a new workflow with one more step, and leaves this one as it is.
+    Each method returns a new workflow with one more step, and leaves this one as it is. The type
+    is `Workflow[Output, Input, Deps]`, each inferred from the arguments.
+
+    Args:
+        name: Names it in runs, and as a tool: letters, digits, `_` and `-`.
+        input: The type of its input. By default that is any data.
+        description: Tells a parent agent when to use it as a tool, and what to pass.
+        budget: A cap on each invocation.
+        deps: Builds `ctx.deps` where none are passed, as on a worker. If it takes the `Context`,
+            it also stands in for deps that were passed and are no longer at hand.
+        deps_type: For type checkers, the type of `deps` where no function builds them.
+        hooks: Told of the lifecycle of runs that begin with this workflow.
     """
+
+    kind = kinds.WORKFLOW
 
     def __init__(
         self,
         name: str,
         *,
-        input: Any = None,
+        input: TypeForm[InputT] | None = None,
         description: str = "",
         budget: Budgets = None,
-        deps: Callable[..., Any] | None = None,
+        deps: DepsFunction[DepsT] | None = None,
+        deps_type: TypeForm[DepsT] | None = None,
         hooks: Sequence[Hook] = (),
     ) -> None:
         super().__init__(
             name, description=description, input=input, budget=budget, deps=deps, hooks=hooks
         )
-        self._known = Known(input, previous=input)
-        self.modules = (calling_module(),)
+        self._known = StateTypes(input, previous=input)
+        self.needed_keys = frozenset[str]()
+        """The keys that its templates expect of an input that has no type."""
+        self._module = calling_module()
+        self.steps: Mapping[str, Step] = {}
+        """Its steps by name, in order."""
 
     @overload
     def step(
-        self,
-        target: Definition[U],
-        prompt: PromptLike = None,
-        *,
-        name: str | None = None,
-        label: str | None = None,
-        budget: Budgets = None,
-    ) -> Workflow[U]: ...
+        self, target: Definition[U], prompt: PromptLike = None, **options: Unpack[_StepOptions]
+    ) -> Workflow[U, InputT, DepsT]: ...
     @overload
     def step(
         self,
         target: Callable[..., Awaitable[U]],
         prompt: PromptLike = None,
-        *,
-        name: str | None = None,
-        label: str | None = None,
-        budget: Budgets = None,
-    ) -> Workflow[U]: ...
+        **options: Unpack[_StepOptions],
+    ) -> Workflow[U, InputT, DepsT]: ...
     @overload
     def step(
-        self,
-        target: Callable[..., U],
-        prompt: PromptLike = None,
-        *,
-        name: str | None = None,
-        label: str | None = None,
-        budget: Budgets = None,
-    ) -> Workflow[U]: ...
+        self, target: Callable[..., U], prompt: PromptLike = None, **options: Unpack[_StepOptions]
+    ) -> Workflow[U, InputT, DepsT]: ...
     @overload
+    def step(
+        self, target: StepLike, prompt: PromptLike = None, **options: Unpack[_StepOptions]
+    ) -> Workflow[Any, InputT, DepsT]: ...
     def step(
         self,
         target: StepLike,
@@ -93,17 +119,17 @@ class Workflow(StepSequence[T]):
         name: str | None = None,
         label: str | None = None,
         budget: Budgets = None,
-    ) -> Workflow[Any]: ...
-    def step(
-        self,
-        target: StepLike,
-        prompt: PromptLike = None,
-        *,
-        name: str | None = None,
-        label: str | None = None,
-        budget: Budgets = None,
-    ) -> Workflow[Any]:
-        """Run an agent, workflow, tool or function. With no prompt, it gets the previous output."""
+    ) -> Workflow[Any, InputT, DepsT]:
+        """Run an agent, a workflow, a tool or a function.
+
+        Args:
+            target: What to run. A function may take the `State`, a `Context` and one input.
+            prompt: Its input: a Jinja template, or a function of the `State`. The default is the
+                previous output.
+            name: What its output goes under. The default is the target's own name.
+            label: A title for people, in progress displays and diagrams.
+            budget: A cap on the step, with all that it runs.
+        """
         unnamed = self._free_name("function")
         return self._then(as_step(target, prompt, name, label, budget, lambda_name=unnamed))
 
@@ -116,8 +142,18 @@ class Workflow(StepSequence[T]):
         default: StepLike | None = None,
         name: str | None = None,
         label: str | None = None,
-    ) -> Workflow[Any]:
-        """Run the branch that `key` picks. With no prompt, it gets the workflow's input."""
+    ) -> Workflow[Any, InputT, DepsT]:
+        """Run the one branch that a key picks. The choice is saved.
+
+        Args:
+            key: A function of the `State`, whose result is looked up in `branches`.
+            branches: What to run for each key.
+            prompt: The input of each branch that has no prompt of its own. The default is the
+                workflow's input, or for a function the previous output.
+            default: The branch for any other key. Without one, such a key fails the run.
+            name: What its output goes under.
+            label: A title for people, in progress displays and diagrams.
+        """
         if not isinstance(branches, Mapping):
             raise ConfigError('The branches of a route are a dict, as in {"billing": billing}.')
         steps = {
@@ -136,8 +172,16 @@ class Workflow(StepSequence[T]):
         *,
         name: str | None = None,
         label: str | None = None,
-    ) -> Workflow[Any]:
-        """Run one of two branches. If there is none to run, the previous output carries on."""
+    ) -> Workflow[Any, InputT, DepsT]:
+        """Run one of two branches. If there is none to run, the previous output carries on.
+
+        Args:
+            condition: A function of the `State`. Its result is saved.
+            then: What to run if it holds.
+            otherwise: What to run if it does not.
+            name: What its output goes under.
+            label: A title for people, in progress displays and diagrams.
+        """
         other = None if otherwise is None else as_step(otherwise, lambda_name="otherwise")
         name = name or self._free_name("when")
         when = When(name, condition, as_step(then, lambda_name="then"), other)
@@ -152,8 +196,18 @@ class Workflow(StepSequence[T]):
         name: str | None = None,
         label: str | None = None,
         budget: Budgets = None,
-    ) -> Workflow[dict[str, Any]]:
-        """Run branches side by side. Later steps see each one's output under its own name."""
+    ) -> Workflow[dict[str, Any], InputT, DepsT]:
+        """Run branches side by side. Later steps see each one's output under its own name.
+
+        Args:
+            branches: What to run. Wrap one in a `Step` to give it a prompt or a name.
+            concurrency: How many branches run at once. The default is all.
+            collect_failures: Give a `Failed` for a branch that fails, instead of failing the run.
+            queue: Hand each branch to the workers of this queue.
+            name: What its output goes under.
+            label: A title for people, in progress displays and diagrams.
+            budget: A cap on the step, with all that it runs.
+        """
         parallel = Parallel(
             name or self._free_name("parallel"),
             [as_step(branch) for branch in branches],
@@ -176,10 +230,21 @@ class Workflow(StepSequence[T]):
         name: str | None = None,
         label: str | None = None,
         budget: Budgets = None,
-    ) -> Workflow[list[Any]]:
-        """Run `body` on each item of a list, by default the previous output. Order is kept.
+    ) -> Workflow[list[Any], InputT, DepsT]:
+        """Run a step on each item of a list. The output is a list in the same order.
 
-        Eight items run at a time unless `concurrency` says otherwise, or workers set the pace.
+        Args:
+            body: What to run.
+            prompt: Its input, which may use `item` and `index`. The default is the item.
+            over: A function of the `State` that gives the list. The default is the previous output.
+            max_items: A longer list fails the run before any item begins.
+            concurrency: How many items run at once. The default is eight, or with `queue` as many
+                as the workers take.
+            collect_failures: Give a `Failed` for a branch that fails, instead of failing the run.
+            queue: Hand each branch to the workers of this queue.
+            name: What its output goes under.
+            label: A title for people, in progress displays and diagrams.
+            budget: A cap on the step, with all that it runs.
         """
         step = as_step(body, prompt)
         fan_out = Map(
@@ -208,15 +273,23 @@ class Workflow(StepSequence[T]):
         name: str | None = None,
         label: str | None = None,
         budget: Budgets = None,
-    ) -> Workflow[Evaluation[Any]]:
-        """Draft, review and revise. With no evaluator, each draft is its own review.
+    ) -> Workflow[Evaluation[Any], InputT, DepsT]:
+        """Draft, review and revise, until a draft is good enough.
 
         Args:
+            generator: Writes the drafts.
+            prompt: The task. The default is the previous output, or with `first` the workflow's
+                input.
+            evaluator: Reviews each draft. Without one, a draft is its own review.
             until: Whether a review is good enough. The default reads its `approved`.
-            score: Ranks the drafts if none is. The default reads the review's `score`.
+            max_iterations: The most drafts.
+            score: Ranks the drafts if none is good enough. The default reads the review's `score`.
             revise: The prompt for each draft after the first. The default has all the feedback.
             first: The name of an earlier step whose output is the first draft.
             skip: If this holds of the state, the first draft stands without review.
+            name: What its output goes under.
+            label: A title for people, in progress displays and diagrams.
+            budget: A cap on the step, with all that it runs.
         """
         evaluate = Evaluate(
             name or self._free_name("evaluate"),
@@ -227,7 +300,7 @@ class Workflow(StepSequence[T]):
             score=score,
             skip=skip,
             max_iterations=max_iterations,
-            revise=Source.of(revise),
+            revise=StepInput.of(revise),
         )
         return self._then(Step(evaluate, label=label, budget=budget))
 
@@ -243,12 +316,19 @@ class Workflow(StepSequence[T]):
         name: str | None = None,
         label: str | None = None,
         budget: Budgets = None,
-    ) -> Workflow[DebateResult[Any]]:
-        """Speakers argue in turn, and the judge rules after each round.
+    ) -> Workflow[DebateResult[Any], InputT, DepsT]:
+        """Speakers argue in turn, and a judge rules after each round.
 
         Args:
+            speakers: At least two, as a list or as a dict by name.
+            topic: A template, or a function of the `State`. The default is the previous output.
+            judge: Rules on the transcript so far.
             until: Whether a ruling settles it. The default reads its `converged`.
+            max_rounds: The most rounds.
             window: How many of the latest speeches a speaker sees. The judge sees all.
+            name: What its output goes under.
+            label: A title for people, in progress displays and diagrams.
+            budget: A cap on the step, with all that it runs.
         """
         if isinstance(speakers, Mapping):
             steps = [as_step(speaker, name=key) for key, speaker in speakers.items()]
@@ -260,7 +340,7 @@ class Workflow(StepSequence[T]):
             name or self._free_name("debate"),
             steps,
             as_step(judge, lambda_name="judge"),
-            topic=Source.of(topic),
+            topic=StepInput.of(topic),
             until=until,
             max_rounds=max_rounds,
             window=window,
@@ -276,9 +356,18 @@ class Workflow(StepSequence[T]):
         timeout: Duration | None = None,
         default: Any = NO_DEFAULT,
         label: str | None = None,
-    ) -> Workflow[U]:
-        """Wait for `run.resume`. At the timeout, `default` is the answer, or else the run fails."""
-        wait = AwaitHuman(name, Source(reason or name), schema, timeout, default)
+    ) -> Workflow[U, InputT, DepsT]:
+        """Wait for `run.resume`. The answer is the step's output.
+
+        Args:
+            name: Names the wait, and its output.
+            reason: The question: a template, or a function of the `State`. The default is the name.
+            schema: The type of the answer.
+            timeout: How long to wait, as a `timedelta` or seconds. The default is for ever.
+            default: The answer at the timeout. Without one, the run fails then.
+            label: A title for people, in progress displays and diagrams.
+        """
+        wait = AwaitHuman(name, StepInput(reason or name), schema, timeout, default)
         return self._then(Step(wait, label=label))
 
     def await_event(
@@ -290,8 +379,17 @@ class Workflow(StepSequence[T]):
         default: Any = NO_DEFAULT,
         name: str | None = None,
         label: str | None = None,
-    ) -> Workflow[U]:
-        """Wait for `run.send`. The step for "payment.confirmed" is named `payment_confirmed`."""
+    ) -> Workflow[U, InputT, DepsT]:
+        """Wait for `run.send`. The payload is the step's output.
+
+        Args:
+            event: The event's name. One that is sent early is kept until the run gets here.
+            schema: The type of the payload.
+            timeout: How long to wait, as a `timedelta` or seconds. The default is for ever.
+            default: The payload at the timeout. Without one, the run fails then.
+            name: What its output goes under. For "order.paid", the default is `order_paid`.
+            label: A title for people, in progress displays and diagrams.
+        """
         name = name or self._free_name(re.sub(r"[^A-Za-z0-9_]", "_", str(event)))
         wait = AwaitEvent(name, event, schema=schema, timeout=timeout, default=default)
         return self._then(Step(wait, label=label))
@@ -302,25 +400,84 @@ class Workflow(StepSequence[T]):
         *,
         name: str | None = None,
         label: str | None = None,
-    ) -> Workflow[T]:
-        """Wait for a time. A function may also return a `datetime` to wait until."""
+    ) -> Workflow[T, InputT, DepsT]:
+        """Wait for a time. The previous output carries on.
+
+        Args:
+            duration: A `timedelta` or seconds, or a function of the `State` that returns one of
+                those or a `datetime` to wait until.
+            name: The step's name.
+            label: A title for people, in progress displays and diagrams.
+        """
         return self._then(Step(Sleep(name or self._free_name("sleep"), duration), label=label))
 
+    # The methods of a `Runnable`.
+
+    async def execute(self, scope: Scope, input: Any) -> Any:
+        scope.node.detail.steps = len(self.steps)
+        for step in self.steps.values():
+            scope.state = state_before(step.name, self, scope)
+            await run_step(scope, step)
+        return self.restore(scope.tree, scope.node)
+
+    def restore(self, tree: Tree, node: Node) -> Any:
+        return latest_output(self, tree, node, tree.declared_children(node))
+
+    def parts(self) -> Mapping[str, Runnable]:
+        return {name: step.runnable for name, step in self.steps.items()}
+
+    async def prepare(self, model: Any) -> None:
+        if not self.steps:
+            raise ConfigError(
+                f"The workflow {self.name!r} has no steps. Each method returns a new workflow: "
+                "keep the result of the last one."
+            )
+
+    def check_replay(self, tree: Tree, node: Node) -> None:
+        compatibility.check_order(self, tree, node, self.steps)
+        compatibility.check_nothing_added(tree, node, self.steps)
+
+    @property
+    def module(self) -> str:
+        return self._module
+
+    def traits(self) -> tuple[Any, ...]:
+        return self.deps_factory and self.deps_factory.function, *traits_of_steps(self.steps)
+
+    def worst_case(self, tokens: int, estimator: Estimator) -> WorstCase:
+        sizes, parts = StateSizes(tokens, tokens, tokens), []
+        for step in self.steps.values():
+            parts.append(part := estimate_step(step, replace(estimator, state=sizes)))
+            named = [part, *part.parts] if part.kind == kinds.PARALLEL else [part]
+            outputs = {**sizes.outputs, **{each.name: each.output for each in named}}
+            largest = max(sizes.largest, part.output if part.item is None else part.item)
+            sizes = StateSizes(tokens, part.output, largest, outputs)
+        return WorstCase(total(parts), sizes.previous, tuple(parts))
+
+    def _save_input(self, codec: Codec[Any], valid: Any) -> Saved:
+        saved = super()._save_input(codec, valid)
+        data = saved.data
+        if missing := sorted(self.needed_keys - set(data if isinstance(data, dict) else ())):
+            raise InputError(
+                f"A template in {self.name!r} uses {missing[0]!r}, so the input must be a dict "
+                "with that key. The whole input is {{ input }}."
+            )
+        return saved
+
     def _free_name(self, name: str) -> str:
+        """`name`, with a number after it if an earlier step has taken it."""
         candidates = (name if number == 1 else f"{name}_{number}" for number in count(1))
         return next(each for each in candidates if each not in self._known.outputs)
 
     def _then(self, step: Step) -> Workflow[Any]:
-        needed = step.check(self._known)
-        outputs = dict(self._known.outputs)
-        branches = step.runnable.steps.values() if isinstance(step.runnable, Parallel) else ()
-        may_fail = isinstance(step.runnable, Parallel) and step.runnable.collect_failures
-        previous = self._known.previous if isinstance(step.runnable, Sleep) else _type_of(step)
-        types = [
-            (step.name, previous),
-            *((b.name, Any if may_fail else _type_of(b)) for b in branches),
-        ]
-        for name, annotation in types:
+        """A copy with this step added, once its templates are checked."""
+        needed = check_step(step, self._known)
+        outputs, previous = dict(self._known.outputs), self._type_of(step)
+        added = [(step.name, previous)]
+        if isinstance(parallel := step.runnable, Parallel):
+            for name, branch in parallel.steps.items():
+                added.append((name, Any if parallel.collect_failures else self._type_of(branch)))
+        for name, annotation in added:
             if name in outputs:
                 raise ConfigError(
                     f"Two steps in {self.name!r} are named {name!r}. Give one a name=."
@@ -328,12 +485,13 @@ class Workflow(StepSequence[T]):
             outputs[name] = annotation
         longer = copy.copy(self)
         longer.steps = {**self.steps, step.name: step}
-        longer.needed = self.needed | needed
-        longer._known = Known(self._known.input, outputs, previous=previous)
+        longer.needed_keys = self.needed_keys | needed
+        longer._known = StateTypes(self._known.input, outputs, previous=previous)
         return longer
 
-
-def _type_of(step: Step) -> Any:
-    if isinstance(step.runnable, Workflow):
-        return step.runnable._known.previous
-    return _RESULTS.get(step.runnable.kind, step.runnable.output_codec.annotation)
+    def _type_of(self, step: Step) -> Any:
+        if isinstance(step.runnable, Workflow):
+            return step.runnable._known.previous
+        if isinstance(step.runnable, Control):
+            return step.runnable.output_type(self._known.previous)
+        return step.runnable.output_codec.annotation

@@ -7,11 +7,9 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, StrictBool, model_validator
 
 from tenuto.errors import ConfigError, ToolError
-from tenuto.execution.context import Context
-from tenuto.execution.runnable import Runnable
-from tenuto.execution.scope import Scope
-from tenuto.execution.signatures import context_parameter
-from tenuto.execution.waiting import wait_for
+from tenuto.execution.functions import call_user_code, context_parameter
+from tenuto.execution.scope import Context, Scope
+from tenuto.execution.waiting import Asker, wait_for
 from tenuto.journal.runs import waits
 from tenuto.nodes import kinds, paths
 from tenuto.nodes.details import ToolDetail, WaitDetail
@@ -21,6 +19,8 @@ Approval = bool | Callable[..., Any]
 
 
 class Verdict(BaseModel):
+    """The answer to a wait of the kind "approval"."""
+
     model_config = ConfigDict(extra="forbid")
 
     approved: StrictBool
@@ -29,6 +29,8 @@ class Verdict(BaseModel):
 
 
 class Outcome(BaseModel):
+    """The answer to a wait of the kind "outcome"."""
+
     model_config = ConfigDict(extra="forbid")
 
     rerun: StrictBool = False
@@ -60,7 +62,7 @@ class ApprovalPolicy:
     def __init__(self, approval: Approval, tool: str, arguments: Collection[str] | None) -> None:
         if not (isinstance(approval, bool) or callable(approval)):
             raise ConfigError(f"approval= on {tool!r} must be True, False or a function.")
-        self.approval = approval
+        self.rule = approval
         if not callable(approval):
             return
         parameters = inspect.signature(approval).parameters.values()
@@ -79,30 +81,31 @@ class ApprovalPolicy:
             )
 
     async def applies(self, scope: Scope, values: dict[str, Any]) -> bool:
-        if not callable(self.approval):
-            return self.approval
+        if not callable(self.rule):
+            return self.rule
         if self._takes_dict:
             given: dict[str, Any] = {self._names[0]: dict(values)}
         else:
             given = {k: v for k, v in values.items() if self._takes_rest or k in self._names}
         if self._context:
             given[self._context] = Context(scope)
-        return bool(await scope.call(self.approval, **given))
+        return bool(await call_user_code(scope, self.rule, **given))
 
 
 def was_asked(scope: Scope) -> bool:
+    """Once asked for, an approval is needed whatever the predicate now says."""
     return scope.tree.child(scope.node, "approval") is not None
 
 
-def was_begun_unnamed(scope: Scope) -> bool:
-    """Whether the call may have been asked about, or have acted, before unions were named."""
+def predates_named_unions(scope: Scope) -> bool:
+    """Whether 0.1.0 may have begun this call, without saying which member each union is."""
     if wait := scope.tree.child(scope.node, "approval"):
         return not wait.detail.names_members
     return bool(scope.node.acting or scope.node.detail.crashes)
 
 
-async def approval(
-    scope: Scope, tool: Runnable, arguments: dict[str, Any], parameters: dict[str, Any]
+async def wait_for_approval(
+    scope: Scope, tool: Asker, arguments: dict[str, Any], parameters: dict[str, Any]
 ) -> Saved:
     """Wait until the call is approved, and return the verdict. Raises `ToolError` on a denial."""
     question = WaitDetail(
@@ -121,12 +124,12 @@ async def approval(
 
 
 def shown_arguments(scope: Scope) -> dict[str, Any]:
-    """Those that the approver saw."""
+    """The arguments as the approver saw them."""
     wait = scope.tree.child(scope.node, "approval")
     return dict(wait.detail.arguments) if wait else {}
 
 
-async def outcome_in_doubt(scope: Scope, tool: Runnable, arguments: Any) -> Saved | None:
+async def outcome_in_doubt(scope: Scope, tool: Asker, arguments: Any) -> Saved | None:
     """What a person says of the last attempt, if that may have acted and left no result."""
     node, unsaved = scope.node, scope.node.detail.unsaved
     if node.acting or unsaved:  # The count takes over from the flag, in the same row.

@@ -9,47 +9,55 @@ from pydantic import ValidationError
 from tenuto.agents.tools import approvals
 from tenuto.agents.tools.approvals import ApprovalPolicy, Outcome, Verdict
 from tenuto.errors import ToolError
-from tenuto.execution.runnable import Runnable
+from tenuto.execution.functions import save_output
+from tenuto.execution.halts import Stopped
 from tenuto.execution.scope import Scope
+from tenuto.execution.waiting import Asker
 from tenuto.messages import ToolSpec
 from tenuto.nodes import Node, kinds
 from tenuto.values import Codec, Saved, explain, jsonable
 from tenuto.values.comparing import difference
 from tenuto.values.unions import taking_first_fit
 
+CORRECTION_TOKENS = 500
+"""In an estimate, the size of what a model is told about a bad answer or a refused call."""
 
-class BaseTool(Runnable):
+
+class BaseTool(Asker):
+    """A function, a sub-agent, a search or an MCP tool."""
+
     kind = kinds.TOOL
     spec: ToolSpec
-    gate: ApprovalPolicy
+    """What a model is told about it."""
+    approval_policy: ApprovalPolicy
     idempotent = False
     """Safe to run again after a crash inside it."""
     alone = False
     """Never runs beside another call from the same reply."""
 
     @abstractmethod
-    def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
+    def _validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """Typed values from JSON data. Raises `ValidationError` or `ToolError`."""
 
-    def validate_objects(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        """`validate`, for arguments that Python code gave."""
-        return self.validate(jsonable(arguments))
+    def _validate_objects(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """`_validate`, for arguments that Python code gave."""
+        return self._validate(jsonable(arguments))
 
     @property
-    def editable(self) -> dict[str, Any]:
+    def _editable_schema(self) -> dict[str, Any]:
         """The JSON Schema of the arguments that an approver may give."""
         return self.spec.parameters
 
     def traits(self) -> tuple[Any, ...]:
         return self.name, [self]
 
-    def classes(self) -> Iterable[type]:
+    def _classes(self) -> Iterable[type]:
         """Those that its arguments and results may hold."""
         return self.output_codec.classes()
 
     @abstractmethod
-    async def perform(self, scope: Scope, values: dict[str, Any]) -> Any:
-        """The tool's own work. One with side effects calls `scope.act()` first."""
+    async def _perform(self, scope: Scope, values: dict[str, Any]) -> Any:
+        """The tool's own work. One with side effects calls `begin_side_effect` first."""
 
     async def execute(self, scope: Scope, input: Any) -> Any:
         return await self.invoke(scope, scope.node.given)
@@ -57,14 +65,21 @@ class BaseTool(Runnable):
     async def invoke(
         self, scope: Scope, arguments: Any, values: dict[str, Any] | None = None
     ) -> Any:
-        """`values` are the arguments as Python values, where code rather than a model calls."""
+        """Validate the arguments, wait for any approval, and do the work unless it is a repeat.
+
+        Args:
+            arguments: As JSON data.
+            values: The same as Python values, where code rather than a model calls.
+        """
         objects = values or {}
         # A call that 0.1.0 began was not asked to name a union's member, and cannot be now.
-        is_old = approvals.was_begun_unnamed(scope)
+        is_old = approvals.predates_named_unions(scope)
         with taking_first_fit(is_old):
-            values = self._checked(self.validate, arguments) if values is None else values
-        if approvals.was_asked(scope) or await self.gate.applies(scope, values):
-            verdict = await approvals.approval(scope, self, arguments, self.editable)
+            values = self._checked(self._validate, arguments) if values is None else values
+        if approvals.was_asked(scope) or await self.approval_policy.applies(scope, values):
+            verdict = await approvals.wait_for_approval(
+                scope, self, arguments, self._editable_schema
+            )
             with taking_first_fit(is_old):
                 approved = self._approved(scope, verdict, arguments, objects)
             arguments, values = approved or (arguments, values)
@@ -73,7 +88,7 @@ class BaseTool(Runnable):
         )
         if answer and not (outcome := Outcome.model_validate(self._objects_in(answer))).rerun:
             return outcome.result
-        return await self.perform(scope, values)
+        return await self._perform(scope, values)
 
     def check_answer(self, wait: Node, answer: Saved) -> None:
         if wait.detail.kind == "approval":
@@ -83,18 +98,18 @@ class BaseTool(Runnable):
             return
         outcome = Outcome.model_validate(self._objects_in(answer))
         if not outcome.rerun and wait.detail.typed:
-            self.save_output(outcome.result)
+            save_output(self, outcome.result)
 
     def _check_edits(self, shown: dict[str, Any], edited: dict[str, Any], answer: Saved) -> None:
         try:
-            (self.validate_objects if answer.exact else self.validate)(edited)
+            (self._validate_objects if answer.exact else self._validate)(edited)
         except ValidationError as error:
             fine = _untouched(shown, edited)  # The caller's own object will stand for these.
             if any(not fine.intersection(problem["loc"][:1]) for problem in error.errors()):
                 raise
 
     def _objects_in(self, answer: Saved) -> Any:
-        return Codec[Any](Any, self.classes).restore(answer)
+        return Codec[Any](Any, self._classes).restore(answer)
 
     def _approved(
         self, scope: Scope, verdict: Saved, arguments: dict[str, Any], objects: dict[str, Any]
@@ -110,7 +125,7 @@ class BaseTool(Runnable):
             return None
         # The JSON of an untouched argument may say less than the caller's object does.
         kept = {k: v for k, v in objects.items() if k in untouched and shown[k] == arguments.get(k)}
-        validate = self.validate_objects if kept or verdict.exact else self.validate
+        validate = self._validate_objects if kept or verdict.exact else self._validate
         values = self._checked(validate, approved | kept)
         values.update(kept)
         return jsonable(approved), values
@@ -122,6 +137,17 @@ class BaseTool(Runnable):
             return validate(arguments)
         except ValidationError as error:
             raise ToolError(f"Invalid arguments for {self.name}: {explain(error)}.") from None
+
+
+async def begin_side_effect(scope: Scope) -> None:
+    """Save that the tool is about to act, so that a crash from here on leaves it in doubt."""
+    scope.node.acting = scope.is_acting = True
+    scope.walk.stage(scope.node)
+    try:
+        await scope.walk.start()
+    except Stopped:
+        scope.node.acting = scope.is_acting = False
+        raise
 
 
 def _untouched(shown: dict[str, Any], edited: dict[str, Any]) -> set[str]:

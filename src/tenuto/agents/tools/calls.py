@@ -5,26 +5,28 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from tenuto.agents.middleware import Middleware, ToolInput, through
+from tenuto.agents.middleware import Middleware, ToolInput, call_through
 from tenuto.agents.tools.base import BaseTool
 from tenuto.errors import InputError, TenutoError, ToolError
 from tenuto.events import ToolCalled, ToolReturned
-from tenuto.execution import branches, failures
+from tenuto.execution import branches
+from tenuto.execution.executor import execute
+from tenuto.execution.halts import safe_text, text_for_model
 from tenuto.execution.runnable import Runnable
 from tenuto.execution.scope import Scope
-from tenuto.messages import MAX_MESSAGE_BYTES, ToolCall, ToolResult
+from tenuto.execution.waiting import Asker
+from tenuto.messages import MAX_MESSAGE_BYTES, TOOL_RESULTS, ToolCall, ToolResult
 from tenuto.nodes import Blob, Node, kinds, paths
-from tenuto.values import Codec, Saved, jsonable
+from tenuto.values import Saved, jsonable
 
-RESULTS = Codec[ToolResult](ToolResult)
 _LONGEST_NAME = 64
 
 
-class CallToTool(Runnable):
+class CallToTool(Asker):
     """A model's call to one tool. Whatever the model can put right becomes the result."""
 
     kind = kinds.TOOL_CALL
-    output_codec = RESULTS
+    output_codec = TOOL_RESULTS
 
     def __init__(self, tool: BaseTool, middleware: Sequence[Middleware] = ()) -> None:
         self.name = tool.name
@@ -45,15 +47,16 @@ class CallToTool(Runnable):
 
     async def execute(self, scope: Scope, input: ToolCall) -> ToolResult:
         _announce(scope)
+        arguments = scope.node.given
+        is_wrapped = self._middleware and isinstance(arguments, dict)
+        invoke = self._through_middleware if is_wrapped else self.tool.invoke
         try:
-            return _result(scope, input, _plain(await self._invoke(scope)))
+            return _result(scope, input, _plain(await invoke(scope, arguments)))
         except ToolError as error:
-            return _result(scope, input, failures.for_model(str(error)), is_error=True)
+            return _result(scope, input, text_for_model(str(error)), is_error=True)
 
-    async def _invoke(self, scope: Scope) -> Any:
-        node, arguments = scope.node, scope.node.given
-        if not (self._middleware and isinstance(arguments, dict)):
-            return await self.tool.invoke(scope, arguments)
+    async def _through_middleware(self, scope: Scope, arguments: Any) -> Any:
+        node = scope.node
         has_proceeded = False
 
         async def once(call: ToolInput) -> Any:
@@ -76,7 +79,7 @@ class CallToTool(Runnable):
             scope.walk.stage(node)
         call = ToolInput(self.name, arguments)
         try:
-            result = _plain(await through(scope, self._middleware, "tool", call, once))
+            result = _plain(await call_through(scope, self._middleware, "tool", call, once))
         except ToolError:
             node.detail.withheld = True
             raise
@@ -86,11 +89,13 @@ class CallToTool(Runnable):
 
 
 class RefusedCall(Runnable):
+    """A model's call that is not run. The reason becomes its result."""
+
     kind = kinds.TOOL_CALL
-    output_codec = RESULTS
+    output_codec = TOOL_RESULTS
 
     def __init__(self, name: str, reason: str) -> None:
-        self.name = failures.safe(name[:_LONGEST_NAME])
+        self.name = safe_text(name[:_LONGEST_NAME])
         self._reason = reason
 
     def accept(self, input: ToolCall) -> Saved:
@@ -104,16 +109,18 @@ class RefusedCall(Runnable):
 async def run_calls(
     scope: Scope, turn: str, calls: Sequence[tuple[ToolCall, Runnable]]
 ) -> list[tuple[ToolResult, Node | None]]:
-    """Side by side, except that a tool marked `alone` runs after those before it, on its own."""
+    """Each call's result and node. They run side by side, except for tools marked `alone`."""
     places = [paths.tool_call(turn, position) for position in range(len(calls))]
     groups: list[list[branches.Branch]] = [[]]
     for path, (call, handler) in zip(places, calls, strict=True):
-        enter = partial(scope.enter_at, path, handler, call)
+        enter = partial(execute, scope, path, handler, call)
         if isinstance(handler, CallToTool) and handler.tool.alone:
             groups += [[enter], []]
         else:
             groups[-1].append(enter)
-    results = [result for group in groups for result in await branches.run_all(scope, group)]
+    results = []
+    for group in groups:
+        results += await branches.run_all(scope, group)
     return list(zip(results, map(scope.tree.get, places), strict=True))
 
 

@@ -1,23 +1,29 @@
 """An agent or workflow as another agent's tool."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, create_model
 
 from tenuto.agents.tools.approvals import Approval, ApprovalPolicy
-from tenuto.agents.tools.base import BaseTool
+from tenuto.agents.tools.base import CORRECTION_TOKENS, BaseTool
 from tenuto.checks import check_name
 from tenuto.errors import BudgetExceeded, InputError, LimitReached, ToolError
+from tenuto.estimates.references import cost_of_code
+from tenuto.estimates.worst_case import Cost, Estimator, WorstCase
+from tenuto.execution.executor import execute
 from tenuto.execution.halts import NodeFailed
 from tenuto.execution.runnable import Runnable
 from tenuto.execution.scope import Scope
 from tenuto.messages import ToolSpec
 from tenuto.runs.definition import Definition
-from tenuto.values import Codec, Saved
+from tenuto.values import Codec, Saved, for_prompt
 
 MAX_DEPTH = 8
 """How many agents may be inside one another."""
+
+PAST_THE_DEPTH_LIMIT = WorstCase(Cost(), CORRECTION_TOKENS, note="past the depth limit")
 
 _OWN_LIMITS = (LimitReached.__name__, BudgetExceeded.__name__)
 
@@ -36,7 +42,17 @@ class _Arguments(dict[str, Any]):
 
 
 class Delegate(BaseTool):
-    """The child gets its task and nothing else. Use this to set a tool's options on it."""
+    """An agent or workflow as a tool. It sees the task that it is given, and nothing else.
+
+    One that is listed in `tools=` is wrapped in this for you. Use it to set options.
+
+    Args:
+        child: The agent or workflow.
+        name: What the parent's model calls it. The default is the child's name.
+        description: What that model is told. The default is the child's description.
+        approval: True, or a predicate over the arguments, to wait for a person first.
+        alone: Never run it beside another call from the same reply.
+    """
 
     idempotent = True  # Its own nodes say how far it got.
 
@@ -63,44 +79,55 @@ class Delegate(BaseTool):
         self.spec = ToolSpec(
             self.name, description, self._arguments.json_schema(names_required=True)
         )
-        self.gate = ApprovalPolicy(approval, self.name, self.spec.parameters["properties"])
+        self.approval_policy = ApprovalPolicy(
+            approval, self.name, self.spec.parameters["properties"]
+        )
         self.alone = alone
 
     def parts(self) -> Mapping[str, Runnable]:
         return {self.child.name: self.child}
 
     def traits(self) -> tuple[Any, ...]:
-        return self.name, self.child, self.gate.approval
+        return self.name, self.child, self.approval_policy.rule
 
-    def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
+    def worst_case(self, tokens: int, estimator: Estimator) -> WorstCase:
+        if estimator.depth >= MAX_DEPTH:
+            return PAST_THE_DEPTH_LIMIT
+        child = replace(estimator, state=None).of(self.child, tokens)
+        rule = self.approval_policy.rule
+        asking = cost_of_code(f"The approval of {self.name!r}", estimator, rule)
+        return replace(child, cost=child.cost + asking, output=max(child.output, CORRECTION_TOKENS))
+
+    def _validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
         return self._with_task(self._arguments.read(arguments))
 
-    def validate_objects(self, arguments: dict[str, Any]) -> dict[str, Any]:
+    def _validate_objects(self, arguments: dict[str, Any]) -> dict[str, Any]:
         return self._with_task(self._arguments.validate(arguments))
 
     def _with_task(self, valid: Any) -> _Arguments:
         values = _Arguments(self._arguments.dump(valid))
         try:
-            values.task = self.child.save_input(valid.task if self._is_wrapped else valid)
+            values.task = self.child.accept(
+                valid.task if self._is_wrapped else valid, is_valid=True
+            )
         except InputError as error:
             raise ToolError(str(error)) from None
         return values
 
-    async def perform(self, scope: Scope, values: dict[str, Any]) -> Any:
+    async def _perform(self, scope: Scope, values: dict[str, Any]) -> Any:
         child = self.child
         if scope.depth >= MAX_DEPTH:
             raise ToolError(f"Delegation stops at depth {MAX_DEPTH}. Answer without {child.name}.")
         assert isinstance(values, _Arguments)
         try:
-            answer = await scope.enter(child.name, child, values.task, state=None)
+            answer = await execute(scope, scope.path_to(child.name), child, values.task, state=None)
         except InputError as error:
             raise ToolError(str(error)) from None
         except NodeFailed as failed:
             if failed.error["type"] in _OWN_LIMITS:
                 raise ToolError(f"{child.name} gave no answer. {failed}") from None
             raise
-        # Some results, such as an evaluation's, hold far more than a model needs to read.
-        return answer.as_prompt() if hasattr(type(answer), "as_prompt") else answer
+        return for_prompt(answer)
 
 
 _TASK = Codec[Task](Task)

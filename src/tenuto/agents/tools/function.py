@@ -2,54 +2,53 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Coroutine, Iterable
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 from tenuto.agents.tools.approvals import Approval, ApprovalPolicy
-from tenuto.agents.tools.base import BaseTool
+from tenuto.agents.tools.base import CORRECTION_TOKENS, BaseTool, begin_side_effect
 from tenuto.checks import check_name
 from tenuto.errors import InputError, TenutoError, ToolError
-from tenuto.execution import failures, signatures
+from tenuto.estimates.references import cost_of_code
+from tenuto.estimates.worst_case import Estimator, WorstCase
 from tenuto.execution.concurrency import processes
 from tenuto.execution.concurrency.blocking import block_on, call_either, is_async, running_loop
 from tenuto.execution.concurrency.threads import current_scope
-from tenuto.execution.context import Context
-from tenuto.execution.halts import NodeFailed
+from tenuto.execution.executor import execute_nested
+from tenuto.execution.functions import (
+    context_parameter,
+    name_of,
+    result_of,
+    return_codec,
+    save_output,
+)
+from tenuto.execution.halts import NodeFailed, original_error
 from tenuto.execution.host import Host, must_finish
-from tenuto.execution.nested.nesting import call_nested, nested_run
-from tenuto.execution.results import result_of
-from tenuto.execution.scope import Scope
+from tenuto.execution.nested.calls import ToolArguments
+from tenuto.execution.scope import Context, Scope
 from tenuto.messages import ToolSpec
 from tenuto.models.schemas import describe_function
 from tenuto.nodes import Blob, Node, kinds
+from tenuto.runs.run import error_of, nested_run
 from tenuto.values import Codec, Saved, Unreadable, drained, jsonable
 from tenuto.values.classes import is_record
-from tenuto.values.plain import is_generator
 
 P = ParamSpec("P")
-R = TypeVar("R")
-
-
-@dataclass(frozen=True)
-class _DirectCall:
-    """The arguments of a call from Python. Each generator among them has been read into a list."""
-
-    values: dict[str, Any]
-    generators: frozenset[str]
-
-    @classmethod
-    def of(cls, values: dict[str, Any]) -> "_DirectCall":
-        return cls(drained(values), frozenset(k for k, v in values.items() if is_generator(v)))
-
-    def arguments(self) -> dict[str, Any]:
-        return {k: iter(v) if k in self.generators else v for k, v in self.values.items()}
+R = TypeVar("R", covariant=True)
+T = TypeVar("T")
 
 
 class Tool(BaseTool, Generic[P, R]):
-    """Called from a step or another tool, it is saved like a model's call. Elsewhere it is the
-    plain function, unless it needs approval."""
+    """A function that a model can call. `@tool` makes one, and is the usual spelling.
+
+    Called from a step or another tool, it is saved like a model's call. Outside a run it is the
+    plain function, unless it needs approval.
+
+    Args:
+        function: Its annotations and docstring are what the model is told.
+        name, description, approval, idempotent, alone: As for `tool`.
+    """
 
     def __init__(
         self,
@@ -63,12 +62,12 @@ class Tool(BaseTool, Generic[P, R]):
     ) -> None:
         functools.update_wrapper(self, function, updated=())
         self.function = function
-        self.name = check_name(name or signatures.name_of(function), "A tool")
-        self._context = signatures.context_parameter(function)
+        self.name = check_name(name or name_of(function), "A tool")
+        self._context = context_parameter(function)
         self._schema = describe_function(function, skip=[self._context] if self._context else [])
         parameters = self._schema.parameters
         self.spec = ToolSpec(self.name, description or self._schema.description, parameters)
-        self.gate = ApprovalPolicy(approval, self.name, parameters.get("properties", {}))
+        self.approval_policy = ApprovalPolicy(approval, self.name, parameters.get("properties", {}))
         self.idempotent = idempotent
         self.alone = alone
 
@@ -82,68 +81,89 @@ class Tool(BaseTool, Generic[P, R]):
         if not is_async(self.function):
             if running_loop() is None:
                 return block_on(call)  # type: ignore[no-any-return]
-            scope.nested.promised.append(call)
+            scope.nested.unawaited.append(call)
         return call  # type: ignore[no-any-return]
 
+    @overload
+    async def acall(
+        self: "Tool[P, Coroutine[Any, Any, T]]", *args: P.args, **kwargs: P.kwargs
+    ) -> T: ...
+    @overload
+    async def acall(self, *args: P.args, **kwargs: P.kwargs) -> R: ...
     async def acall(self, *args: Any, **kwargs: Any) -> Any:
-        """Call it from async code inside a run, whether or not the function is async."""
+        """Call it from async code. A blocking function runs in a thread.
+
+        Args:
+            args, kwargs: The function's own. Its `Context` may be left out.
+        """
         if (scope := current_scope.get()) is None:
             return await call_either(self._outside_a_run(), *args, **kwargs)
         try:
-            node = await call_nested(scope, self, _DirectCall.of(self._bind(args, kwargs)))
+            node = await execute_nested(scope, self, ToolArguments.of(self._bind(args, kwargs)))
         except NodeFailed as failed:
             if failed.error["type"] == ToolError.__name__:
                 raise ToolError(failed.error["message"]) from failed
-            error = nested_run(scope, Host(self), failed.node.path).as_error()
-            raise error from failures.origin(failed)
+            error = error_of(nested_run(scope, Host(self), failed.node))
+            raise error from original_error(failed)
         return self.restore(scope.tree, node)
 
     @functools.cached_property
     def output_codec(self) -> Codec[Any]:  # type: ignore[override]
-        return signatures.return_codec(self.function) or Codec()
+        return return_codec(self.function) or Codec()
 
     def accept(self, input: Any) -> Saved:
-        if isinstance(input, _DirectCall):  # The caller's objects go through, secrets included.
+        if isinstance(
+            input, ToolArguments
+        ):  # The caller's objects go call_through, secrets included.
             return super().accept(input.values)
         if is_record(input) and not isinstance(input, tuple):  # A step's output, as arguments.
             input = {name: getattr(input, name, data) for name, data in jsonable(input).items()}
-        return Codec[Any](Any, self.classes).store(input, f"The input of {self.name!r}")
+        return Codec[Any](Any, self._classes).store(input, f"The input of {self.name!r}")
 
     @property
-    def editable(self) -> dict[str, Any]:
+    def _editable_schema(self) -> dict[str, Any]:
         return self._schema.lenient_parameters
 
-    def unwrap(self, input: Any) -> Any:
-        return input.values if isinstance(input, _DirectCall) else input
+    def compared_input(self, input: Any) -> tuple[Any, list[Any]]:
+        return super().compared_input(input.values if isinstance(input, ToolArguments) else input)
+
+    def worst_case(self, tokens: int, estimator: Estimator) -> WorstCase:
+        code = self.function, self.approval_policy.rule
+        cost = cost_of_code(f"The tool {self.name!r}", estimator, *code)
+        return WorstCase(cost, max(estimator.result_tokens, CORRECTION_TOKENS))
+
+    @property
+    def module(self) -> str:
+        return getattr(self.function, "__module__", "")
 
     def traits(self) -> tuple[Any, ...]:
-        return self.name, self.function, self.gate.approval
+        return self.name, self.function, self.approval_policy.rule
 
-    def classes(self) -> Iterable[type]:
-        return [*super().classes(), *self._schema.codec.classes()]
+    def _classes(self) -> Iterable[type]:
+        return [*super()._classes(), *self._schema.codec.classes()]
 
-    def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
+    def _validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
         return self._schema.validate(arguments)
 
-    def validate_objects(self, arguments: dict[str, Any]) -> dict[str, Any]:
+    def _validate_objects(self, arguments: dict[str, Any]) -> dict[str, Any]:
         return self._schema.validate_objects(arguments)
 
     async def execute(self, scope: Scope, input: Any) -> Saved:
         if recovered := self._recovered(scope.node):
             return recovered
         node, values = scope.node, None
-        if isinstance(input, _DirectCall):
-            values = self._checked(self.validate_objects, input.values) | input.arguments()
+        if isinstance(input, ToolArguments):
+            values = self._checked(self._validate_objects, input.values) | input.as_given()
         elif node.saved_input.exact:
-            values = self._checked(self.validate_objects, self._objects_in(node.saved_input))
+            values = self._checked(self._validate_objects, self._objects_in(node.saved_input))
         result = await self.invoke(scope, node.given, values)
-        return result if isinstance(result, Saved) else self.save_output(result)
+        return result if isinstance(result, Saved) else save_output(self, result)
 
-    async def perform(self, scope: Scope, values: dict[str, Any]) -> Saved:
+    async def _perform(self, scope: Scope, values: dict[str, Any]) -> Saved:
         context = {self._context: Context(scope)} if self._context else {}
         is_for_model = scope.node.kind == kinds.TOOL_CALL
-        save = _for_model if is_for_model else self.save_output
-        await scope.act()
+        save = _for_model if is_for_model else functools.partial(save_output, self)
+        await begin_side_effect(scope)
         token = must_finish.set(must_finish.get() or not self.idempotent)
         try:
             returned = await result_of(scope, self.function, save, **values, **context)
@@ -161,12 +181,12 @@ class Tool(BaseTool, Generic[P, R]):
         """A result that an earlier attempt could not save, if today's code can."""
         if node.detail.unsaved and node.output:
             with suppress(InputError, Unreadable):
-                return self.save_output(self._objects_in(node.saved_output))
+                return save_output(self, self._objects_in(node.saved_output))
         return None
 
     def _outside_a_run(self) -> Callable[P, R]:
         processes.refuse_in_child(self.name, f"call {self.name}.function(...) to go without")
-        if self.gate.approval:
+        if self.approval_policy.rule:
             raise TenutoError(
                 f"{self.name} needs approval, which only a run can ask for. Call it in a step or "
                 f"tool, or call {self.name}.function(...) to go without."
@@ -189,7 +209,7 @@ def _for_model(result: Any) -> Saved:
 
 
 @overload
-def tool(function: Callable[P, R], /) -> Tool[P, R]: ...
+def tool(function: Callable[P, T], /) -> Tool[P, T]: ...
 @overload
 def tool(
     *,
@@ -198,11 +218,14 @@ def tool(
     approval: Approval = False,
     idempotent: bool = False,
     alone: bool = False,
-) -> Callable[[Callable[P, R]], Tool[P, R]]: ...
+) -> Callable[[Callable[P, T]], Tool[P, T]]: ...
 def tool(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     """Give a function options as a tool, and have calls to it from plain Python saved.
 
     Args:
+        function: Given by `@tool` itself. Leave it out to pass options, as in `@tool(alone=True)`.
+        name: What the model calls it. The default is the function's name.
+        description: What the model is told. The default is the function's docstring.
         approval: True, or a predicate over the arguments, to wait for a person first.
         idempotent: Run it again after a crash inside it, without asking anyone.
         alone: Never run it beside another call from the same reply.

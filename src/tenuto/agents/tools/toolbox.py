@@ -2,7 +2,9 @@
 
 import contextlib
 import inspect
+from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Hashable, Iterable, Sequence
+from contextlib import AbstractAsyncContextManager
 from functools import lru_cache
 from typing import Any
 
@@ -11,11 +13,21 @@ from tenuto.agents.tools.base import BaseTool
 from tenuto.agents.tools.calls import CallToTool
 from tenuto.agents.tools.delegation import Delegate
 from tenuto.agents.tools.function import Tool
-from tenuto.agents.tools.toolset import Toolset
 from tenuto.errors import ConfigError
 from tenuto.execution.runnable import Runnable
 from tenuto.messages import OUTPUT_TOOL
 from tenuto.runs.definition import Definition
+
+
+class Toolset(ABC):
+    """Tools that are known only once something has been connected to, such as an MCP server."""
+
+    name: str
+
+    @abstractmethod
+    def open(self) -> AbstractAsyncContextManager[Sequence[BaseTool]]:
+        """The tools, each named `<name>_...`, and usable until the block ends."""
+
 
 ToolLike = BaseTool | Toolset | Definition[Any] | Callable[..., Any]
 Tools = Iterable[ToolLike] | Callable[[], Iterable[ToolLike]]
@@ -44,7 +56,7 @@ class Toolbox:
 
     @property
     def calls(self) -> dict[str, CallToTool]:
-        """For the tools that are known without connecting to anything."""
+        """By name, for the tools that are known without connecting to anything."""
         return self._known()[0]
 
     @property

@@ -16,7 +16,7 @@ from tenuto.errors import InputError
 from tenuto.nodes import kinds
 from tenuto.pricing.money import format_usd, to_usd
 from tenuto.runs.run import Run
-from tenuto.runs.views import TreeNode, Wait
+from tenuto.runs.views import TreeNode, Wait, wait_of
 
 _FIGURES = ("Tokens in", "Out", "Cost", "Time")
 
@@ -98,7 +98,7 @@ def _remarks(node: TreeNode) -> Iterator[Text]:
     if node.kind == kinds.TOOL_CALL and node.output and node.output["is_error"]:
         yield styled(one_line(node.output["content"]), "red")
     if node.kind == kinds.WAIT and node.status == "completed":
-        yield styled(f"→ {_answer(Wait.of(node.node))}", "magenta")
+        yield styled(f"→ {_answer(wait_of(node.node))}", "magenta")
     if limit := node.node.detail.limit:
         yield styled(f"hit {limit}", "yellow")
     if node.model and node.estimated:

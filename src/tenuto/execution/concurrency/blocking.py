@@ -50,8 +50,8 @@ class BlockedCall:
 
 
 class _ThisThread(threading.local):
-    member: Any = None
-    """The `Member` whose work it is doing."""
+    run_thread: Any = None
+    """The `RunThread` whose work it is doing."""
     last_call: BlockedCall | None = None
 
     def move_on(self) -> None:
@@ -136,7 +136,7 @@ async def call_either(function: Callable[..., Any], /, *args: Any, **kwargs: Any
     return await result if inspect.isawaitable(result) else result
 
 
-async def to_the_end(future: asyncio.Future[T]) -> T:
+async def await_uncancelled(future: asyncio.Future[T]) -> T:
     """Outlast a cancellation, as when `asyncio.run` ends, since a thread goes on regardless."""
     while not future.done():
         try:
@@ -148,8 +148,8 @@ async def to_the_end(future: asyncio.Future[T]) -> T:
 
 
 def block_on(coroutine: Coroutine[Any, Any, T]) -> T:
-    if this_thread.member:
-        this_thread.member.let_go_if_over()
+    if this_thread.run_thread:
+        this_thread.run_thread.leave_if_ended()
     loop = walk_loop.get() or _background_loop()
     if loop is running_loop():
         coroutine.close()
@@ -158,8 +158,8 @@ def block_on(coroutine: Coroutine[Any, Any, T]) -> T:
     done = threading.Event()
     this_thread.move_on()
     call = this_thread.last_call = BlockedCall(threading.get_ident())
-    if this_thread.member and this_thread.member.has_future:
-        call.is_pool_work, this_thread.member.last_call = True, call
+    if this_thread.run_thread and this_thread.run_thread.has_future:
+        call.is_pool_work, this_thread.run_thread.last_call = True, call
 
     async def tracked() -> T:
         blocked_call.set(call)
@@ -181,7 +181,7 @@ def block_on(coroutine: Coroutine[Any, Any, T]) -> T:
             raise Stopped from None
         raise
     except Halt as halt:
-        if this_thread.member and not this_thread.member.has_future:
+        if this_thread.run_thread and not this_thread.run_thread.has_future:
             raise HaltedInThread from halt
         raise
     finally:

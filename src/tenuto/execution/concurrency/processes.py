@@ -19,6 +19,7 @@ from tenuto.execution.concurrency.threads import (
     wrap,
 )
 from tenuto.execution.scope import Scope
+from tenuto.journal.ledger import accounts
 
 _POOL_METHODS = "apply_async map map_async starmap starmap_async imap imap_unordered"
 
@@ -36,7 +37,7 @@ class Parent:
 
     @classmethod
     def of(cls, scope: Scope) -> "Parent":
-        shared = tuple(key for key in scope.accounts if key.startswith("shared:"))
+        shared = tuple(key for key in scope.accounts if accounts.is_shared(key))
         metadata = scope.walk.run.metadata
         return cls(scope.node.run_id, scope.path, shared, metadata, scope.nested.token)
 
@@ -87,7 +88,7 @@ def _after_fork() -> None:
     _ThisProcess.forked_in = _forking.get() or _ThisProcess.forked_in
     current_scope.set(None)
     walk_loop.set(None)
-    this_thread.member = None
+    this_thread.run_thread = None
 
 
 @functools.cache

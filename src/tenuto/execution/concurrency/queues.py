@@ -36,8 +36,8 @@ class _Senders:
         return bool(vars(self.takers))
 
     def add(self, item: Any) -> None:
-        member = this_thread.member
-        passes_a_job_on = _is_own_thread() and not member.has_own_job
+        run_thread = this_thread.run_thread
+        passes_a_job_on = _is_own_thread() and not run_thread.has_own_job
         if self.has_workers and item is not None and (passes_a_job_on or not self.has_taken):
             self._by_item.setdefault(id(item), []).append(scope_to_carry())
 
@@ -51,7 +51,7 @@ class _Senders:
 
 def _is_own_thread() -> bool:
     """Whether this is the plain code of a thread that a run started."""
-    return bool(this_thread.member and this_thread.member.is_thread and not running_loop())
+    return bool(this_thread.run_thread and this_thread.run_thread.is_thread and not running_loop())
 
 
 def _get(
@@ -74,8 +74,8 @@ def _get(
     else:
         item = original(queue, block, timeout)
     sender = senders.pop(item)
-    if is_worker and (sender or this_thread.member.jobs is senders):
-        this_thread.member.work_for(senders, *sender)
+    if is_worker and (sender or this_thread.run_thread.jobs is senders):
+        this_thread.run_thread.work_for(senders, *sender)
     return item
 
 

@@ -16,29 +16,27 @@ import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar, Token
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tenuto.execution.concurrency import executors
 from tenuto.execution.concurrency.blocking import BlockedCall, this_thread, walk_loop
 from tenuto.execution.halts import Halt, HaltedInThread
 from tenuto.execution.host import must_finish
-
-if TYPE_CHECKING:
-    from tenuto.execution.scope import Scope
+from tenuto.execution.scope import Scope
 
 _SUBMITTING_SECONDS = 0.01
 _LONGEST_TURN_SECONDS = 1
 
 
 class _CurrentScope:
-    """A context variable, which a thread lets go of once it has outlived its node."""
+    """The scope that this code runs in. A thread that has outlived its node has none."""
 
     def __init__(self) -> None:
         self.variable: ContextVar[Scope | None] = ContextVar("tenuto_scope", default=None)
 
     def get(self) -> Scope | None:
-        if this_thread.member:
-            this_thread.member.let_go_if_over()
+        if this_thread.run_thread:
+            this_thread.run_thread.leave_if_ended()
         return self.variable.get()
 
     def set(self, scope: Scope | None) -> Token[Scope | None]:
@@ -60,7 +58,7 @@ class _CurrentScope:
 current_scope = _CurrentScope()
 
 
-class Member:
+class RunThread:
     """A thread, a callback or one piece of a pool's work, that a node's code has started.
 
     Args:
@@ -85,7 +83,7 @@ class Member:
         if is_thread:
             _threads.setdefault(_place(scope), weakref.WeakSet()).add(self)
 
-    def let_go_if_over(self) -> None:
+    def leave_if_ended(self) -> None:
         """Leave the run, if this is a thread that has outlived its node.
 
         One that was working for a node which did not finish stays, and is refused its calls,
@@ -120,9 +118,9 @@ class Member:
     def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         loop = None if self.is_thread else self.scope.walk.loop
         scope, finish = current_scope.set(self.scope), must_finish.set(self._must_finish)
-        loop_token, outer = walk_loop.set(loop), this_thread.member
+        loop_token, outer = walk_loop.set(loop), this_thread.run_thread
         occupied = executors.occupied.set(self.occupied)
-        this_thread.member, self._thread = self, threading.current_thread()
+        this_thread.run_thread, self._thread = self, threading.current_thread()
         try:
             return function(*args, **kwargs)
         finally:
@@ -130,7 +128,7 @@ class Member:
                 _wait_for_earlier_work()
             else:
                 this_thread.move_on()
-            this_thread.member = outer
+            this_thread.run_thread = outer
             executors.occupied.reset(occupied)
             walk_loop.reset(loop_token)
             must_finish.reset(finish)
@@ -160,14 +158,17 @@ class Member:
         if self._thread is threading.current_thread():
             this_thread.move_on()
         self.scope.nested.threads.discard(self)
-        if self.is_thread and (members := _threads.get(place := _place(self.scope))) is not None:
-            members.discard(self)
-            if not members:
+        if (
+            self.is_thread
+            and (run_threads := _threads.get(place := _place(self.scope))) is not None
+        ):
+            run_threads.discard(self)
+            if not run_threads:
                 _threads.pop(place, None)
 
 
-_threads: dict[tuple[str, str], weakref.WeakSet[Member]] = {}
-_work_of = weakref.WeakKeyDictionary[Future[Any], weakref.ref[Member]]()
+_threads: dict[tuple[str, str], weakref.WeakSet[RunThread]] = {}
+_work_of = weakref.WeakKeyDictionary[Future[Any], weakref.ref[RunThread]]()
 
 
 def _wait_for_earlier_work() -> None:
@@ -183,12 +184,12 @@ def _place(scope: Scope) -> tuple[str, str]:
 
 def release(scope: Scope) -> None:
     """The node has completed, so the threads that any attempt at it started may begin runs."""
-    for member in list(_threads.pop(_place(scope), ())) if _threads else ():
-        member._is_released = True
+    for run_thread in list(_threads.pop(_place(scope), ())) if _threads else ():
+        run_thread._is_released = True
 
 
 def scope_to_carry() -> Scope | None:
-    """That of the user's code, if it is running here."""
+    """The scope that new threads are to join: the current one, if it runs the user's code."""
     scope = current_scope.get()
     return scope if scope and scope.runs_user_code else None
 
@@ -196,14 +197,14 @@ def scope_to_carry() -> Scope | None:
 def as_pool_work(function: Callable[..., Any]) -> Callable[..., Any]:
     """`function`, so that it joins the current run in whichever thread it is called."""
     scope = scope_to_carry()
-    return functools.partial(Member(scope).run, function) if scope else function
+    return functools.partial(RunThread(scope).run, function) if scope else function
 
 
 def as_callback(function: Callable[..., Any], *, is_thread: bool = False) -> Callable[..., Any]:
     """`as_pool_work`, for a function whose outcome nobody reads."""
     if not (scope := scope_to_carry()):
         return function
-    return lambda *args: Member(scope, is_thread=is_thread).run_to_end(function, *args)
+    return lambda *args: RunThread(scope, is_thread=is_thread).run_to_end(function, *args)
 
 
 def wrap(owner: type, name: str, wrapper: Callable[..., Any]) -> None:
@@ -220,18 +221,18 @@ def wrap(owner: type, name: str, wrapper: Callable[..., Any]) -> None:
 def _start(original: Callable[..., Any], /, thread: threading.Thread) -> Any:
     if thread.name.startswith("tenuto-") or not (scope := scope_to_carry()):
         return original(thread)
-    member, run = Member(scope, is_thread=True), thread.run
+    run_thread, run = RunThread(scope, is_thread=True), thread.run
 
-    def run_as_member() -> None:
+    def run_in_scope() -> None:
         del vars(thread)["run"]
-        member.run_to_end(run)
+        run_thread.run_to_end(run)
 
-    vars(thread)["run"] = run_as_member
-    member.join()
+    vars(thread)["run"] = run_in_scope
+    run_thread.join()
     try:
         return original(thread)
     except BaseException:
-        member.leave()
+        run_thread.leave()
         raise
 
 
@@ -244,18 +245,18 @@ def _submit(
         if executors.is_default(pool):
             pool = executors.for_other_work(pool, function, is_in_run=bool(current_scope.get()))
         return original(pool, function, *args, **kwargs)
-    member = Member(scope, has_future=True)
+    run_thread = RunThread(scope, has_future=True)
     if executors.is_default(pool):
-        member.occupied, pool = executors.occupy(pool, function), executors.for_user_code(pool)
-    member.join()
+        run_thread.occupied, pool = executors.occupy(pool, function), executors.for_user_code(pool)
+    run_thread.join()
     with current_scope.hidden():
         try:
-            future = original(pool, member.run, function, *args, **kwargs)
+            future = original(pool, run_thread.run, function, *args, **kwargs)
         except BaseException:
-            member.leave()
+            run_thread.leave()
             raise
-        future.add_done_callback(member.leave)
-    _work_of[future] = weakref.ref(member)
+        future.add_done_callback(run_thread.leave)
+    _work_of[future] = weakref.ref(run_thread)
     return future
 
 
@@ -263,9 +264,9 @@ def _result(original: Callable[..., Any], /, future: Future[Any], timeout: Any =
     try:
         return original(future, timeout)
     except TimeoutError:
-        member = _work_of[future]() if future in _work_of and not future.done() else None
-        if member and member.last_call:
-            member.last_call.timed_out_after = time.monotonic() - member.began
+        run_thread = _work_of[future]() if future in _work_of and not future.done() else None
+        if run_thread and run_thread.last_call:
+            run_thread.last_call.timed_out_after = time.monotonic() - run_thread.began
         raise
 
 
@@ -280,9 +281,9 @@ def _add_done_callback(original: Callable[..., Any], /, future: Future[Any], fn:
     is_plumbing = str(getattr(fn, "__module__", "")).startswith("asyncio.")
     if is_plumbing or future.done() or not (scope := scope_to_carry()):
         return original(future, fn)
-    member = Member(scope)
-    member.join()
-    return original(future, functools.partial(member.run_to_end, fn))
+    run_thread = RunThread(scope)
+    run_thread.join()
+    return original(future, functools.partial(run_thread.run_to_end, fn))
 
 
 @functools.cache

@@ -1,25 +1,34 @@
-"""The calls that plain Python makes inside one node."""
+"""Joins the agents, workflows and tools that a node's plain Python calls to the run around it.
+
+That code runs again on a replay. Each call that it makes is identified (`identity`), matched to a
+saved one (`matching`), and handed its result in the same order as before (`ordering`).
+"""
 
 import asyncio
 import contextlib
 import inspect
 import time
 from collections.abc import Awaitable, Callable, Coroutine
-from typing import TYPE_CHECKING, Any, TypeVar
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Protocol, TypeVar
 
 from tenuto.errors import TenutoError
-from tenuto.execution import failures
+from tenuto.execution import compatibility
 from tenuto.execution.concurrency.blocking import BlockedCall
-from tenuto.execution.halts import Changed, Halt, NodeFailed, Waiting, most_urgent
+from tenuto.execution.halts import Changed, Halt, NodeFailed, Waiting, error_chain, most_urgent
+from tenuto.execution.nested import identity
 from tenuto.execution.nested.identity import Identity
 from tenuto.execution.nested.ordering import receiver
 from tenuto.execution.nested.replay import Replay
+from tenuto.execution.runnable import Runnable, prepare_all
 from tenuto.execution.walk import Walk
-from tenuto.nodes import Node, paths
+from tenuto.nodes import Blob, Detail, Node, paths
+from tenuto.pricing.limits import Caps
 from tenuto.settings import settings
-
-if TYPE_CHECKING:
-    from tenuto.execution.concurrency.threads import Member
+from tenuto.values import Saved, drained, traits
+from tenuto.values.plain import is_generator
+from tenuto.values.traits import Traits
 
 T = TypeVar("T")
 
@@ -29,14 +38,51 @@ _LONGEST_BUSY_SECONDS = 1
 _MARGIN_SECONDS = 0.25
 
 
+@dataclass(frozen=True)
+class ToolArguments:
+    """The input of a nested call to a tool. Each generator in it has been read into a list."""
+
+    values: dict[str, Any]
+    generators: frozenset[str]
+
+    @classmethod
+    def of(cls, values: dict[str, Any]) -> "ToolArguments":
+        return cls(drained(values), frozenset(k for k, v in values.items() if is_generator(v)))
+
+    def as_given(self) -> dict[str, Any]:
+        return {k: iter(v) if k in self.generators else v for k, v in self.values.items()}
+
+
+@dataclass(frozen=True)
+class NestedCall:
+    """One call, as the code made it. `execute_nested` describes the fields."""
+
+    runnable: Runnable
+    input: Any
+    step: str | None
+    deps: Any
+    caps: Caps
+    detached: Runnable | None
+
+    @property
+    def definition(self) -> Runnable:
+        return self.detached or self.runnable
+
+
+class StartedThread(Protocol):
+    def stay_if_busy(self) -> None:
+        """Called as the node that started it ends."""
+
+
 class NestedCalls:
-    """Owns each call as a task, so that the caller can neither cancel nor orphan it."""
+    """Those of one node. Each is a task of its own, which its caller cannot cancel or orphan."""
 
     def __init__(self, walk: Walk, node: Node) -> None:
         self.halt: BaseException | None = None
-        self.promised: list[Coroutine[Any, Any, Any]] = []
+        """The most urgent that any of its calls has raised. No new call begins after one."""
+        self.unawaited: list[Coroutine[Any, Any, Any]] = []
         """Calls to blocking tools that async code has yet to await."""
-        self.threads: set[Member] = set()
+        self.threads: set[StartedThread] = set()
         """The threads and the pools' work that its code has started, until they end."""
         self.busy_until = 0.0
         """While its code is still handing out work, results wait for it to begin collecting."""
@@ -73,10 +119,84 @@ class NestedCalls:
         caller = receiver()
         return caller is self._own_task or (isinstance(caller, BlockedCall) and not self.threads)
 
-    async def run(
+    async def on_walk_loop(self, work: Coroutine[Any, Any, T]) -> T:
+        """Await `work` on the run's own event loop, from a thread that may have another."""
+        if asyncio.get_running_loop() is self._walk.loop:
+            return await work
+        if self.is_closed:  # That loop may be gone.
+            work.close()
+            self.check_open()
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._walk.loop))
+
+    async def make(self, call: NestedCall, execute: Callable[..., Awaitable[Any]]) -> Node:
+        """Find the call's path, `execute` it there, and return its node when its turn has come."""
+        runnable, input, tree = call.runnable, call.input, self._walk.tree
+        matcher, is_alone = self.replay.matcher, self.is_alone()
+        known_as = None if call.step else self._identify(call)
+        if self.is_closed:
+            self.check_open()
+        known = matcher.find(known_as) if known_as else matcher.by_step(call.step or "")
+        if not known and matcher.has_plain_calls:
+            plain = input.values if isinstance(input, ToolArguments) else input
+            known = matcher.by_plain_input(runnable.name, identity.plain_hash(plain))
+        accepted = None
+        if not (known and tree.get(known)):  # A saved call goes on beside one that waits.
+            self.check_open()
+            accepted = input if isinstance(input, Saved) else runnable.accept(input)
+        given = Blob.of(accepted, f"The input of {runnable.name!r}")
+        if not known and matcher.has_plain_calls:
+            known = matcher.by_plain_input(runnable.name, Blob.of(given.value).hash)
+
+        async def find() -> str:
+            if known or not known_as:
+                return known or ""
+            was_edited = cache(lambda: self.replay.was_edited(call.definition))
+            return await matcher.find_or_add(
+                known_as, is_alone=is_alone, was_edited=was_edited, check=self.check_halt
+            )
+
+        async def enter(path: str, pause: float | None) -> Node:
+            if saved := tree.get(path):
+                if saved.name != runnable.name:
+                    raise Changed(f"{path!r} was a call to {saved.name!r}, not {runnable.name!r}")
+                compatibility.verify(runnable, tree, saved)
+            if not (saved and saved.is_settled):
+                await prepare_all(runnable, self._walk.model)
+            detail = Detail()
+            if known_as:
+                detail.identity = known_as.digests
+            if pause and not saved:
+                detail.pause = pause
+            try:
+                await execute(path, accepted=accepted, detail=detail)
+            finally:
+                if known_as and call.deps is not None:
+                    now = traits.of_deps(call.deps).digests
+                    self.replay.note_changing(traits.differing(known_as.digests, now))
+            return tree.attempts(path)[-1]
+
+        return await self._in_order(find, enter)
+
+    def _identify(self, call: NestedCall) -> Identity:
+        """Raises if a replay could not tell this call from an earlier one that differs from it."""
+        own, caps = Traits({"own deps": str(call.deps is not None)}), call.caps
+        deps = Traits() if call.deps is None else traits.of_deps(call.deps)
+        if caps.has_own or caps.shared:
+            shared = sorted(budget.name or "" for budget in caps.shared)
+            own.digests["shared budgets"] = traits.digests_of(str(shared))
+            own.digests["budget"] = traits.loosened(f"{caps.usd},{caps.calls}")
+        more = own, deps, self.replay.traits_of(call.definition)
+        found = identity.identify(call.runnable, call.input, *more, any_time=bool(call.detached))
+        try:
+            self.replay.matcher.check_distinct(found)
+        except Changed as change:
+            self.halt = most_urgent(filter(None, (self.halt, change)))
+            raise
+        return found
+
+    async def _in_order(
         self, find: Callable[[], Awaitable[str]], enter: Callable[[str, float | None], Awaitable[T]]
     ) -> T:
-        """`find` this call's path, `enter` it, and return in its turn."""
         path, began, earlier = "", time.monotonic(), set(self._unhandled)
         was_settled = False
         order, failed_before, is_wanted = self.replay.order, len(self._failed), True
@@ -113,18 +233,11 @@ class NestedCalls:
             order.leave(path)
         return task.result()
 
-    async def own(self, work: Callable[[], Awaitable[T]]) -> T:
+    async def run_wrapped(self, work: Callable[[], Awaitable[T]]) -> T:
         """Run the node's own work, which middleware has wrapped."""
         self._is_wrapped = True
         self.check_open()
         return await asyncio.shield(self._start(work))
-
-    def check_distinct(self, call: Identity) -> None:
-        try:
-            self.replay.matcher.check_distinct(call)
-        except Changed as change:
-            self.halt = most_urgent(filter(None, (self.halt, change)))
-            raise
 
     def check_halt(self) -> None:
         if self.halt:
@@ -139,24 +252,25 @@ class NestedCalls:
             )
 
     async def close(self) -> BaseException | None:
+        """Wait for the calls under way, refuse any more, and return the halt if there is one."""
         await self._wait_for_threads()
         self.is_closed = True
-        for member in list(self.threads):
-            member.stay_if_busy()
+        for run_thread in list(self.threads):
+            run_thread.stay_if_busy()
         await self._wait_for_calls()
         if self._replay:
             self._replay.end()
         return self.halt
 
     def check_awaited(self) -> None:
-        for call in self.promised:
+        for call in self.unawaited:
             if inspect.getcoroutinestate(call) == inspect.CORO_CREATED:
                 call.close()
                 raise TenutoError("A tool was called from async code without `await`.")
 
     def blamed_for(self, error: BaseException) -> list[str]:
         """The calls that `retry` is to try afresh, now that the code has raised this."""
-        if any(isinstance(link, TimeoutError) for link in failures.chain(error)):
+        if any(isinstance(link, TimeoutError) for link in error_chain(error)):
             self.replay.forget_timeouts()
         elif self._replay:
             self._replay.forget_last_timeouts()
@@ -181,7 +295,7 @@ class NestedCalls:
         self.replay.forget_timeouts()
         for call in replayed:
             self._reopen(call)
-        self._failed, self._unhandled, self.promised = [], set(), []
+        self._failed, self._unhandled, self.unawaited = [], set(), []
         self._replay, self._began = None, time.monotonic()
         return True
 
@@ -197,7 +311,7 @@ class NestedCalls:
                 self._reopen(child)
 
     def _raised_in(self, error: BaseException) -> list[Node]:
-        links = (link for link in failures.chain(error) if isinstance(link, NodeFailed))
+        links = (link for link in error_chain(error) if isinstance(link, NodeFailed))
         return [link.node for link in links if link.node in self._failed]
 
     async def _take_turn(self, path: str, task: asyncio.Task[Any], began: float) -> None:

@@ -17,9 +17,12 @@ from itertools import chain
 from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
+from pydantic_core import from_json, to_json
+
 from tenuto.execution.runnable import Runnable
-from tenuto.nodes import digest
+from tenuto.nodes import Blob, digest
 from tenuto.values import inputs, traits
+from tenuto.values.plain import in_order
 from tenuto.values.traits import NAMES, Part, Traits, is_a
 
 INPUT, DEFINITION = "input", "definition"
@@ -50,11 +53,12 @@ class Identity:
         )
 
 
-def identify(runnable: Runnable, input: Any, *more: Traits) -> Identity:
+def identify(runnable: Runnable, input: Any, *more: Traits, any_time: bool = False) -> Identity:
+    """With `any_time`, an input that differs only in a clock reading counts as the same."""
     data, others = runnable.compared_input(input)
     shown, hidden = inputs.split(data)
     text = json.dumps(shown)
-    digests = {INPUT: traits.digests_of(text, 24) if runnable.allows_clock else digest(text)}
+    digests = {INPUT: traits.digests_of(text, 24) if any_time else digest(text)}
     for each in (_traits_of_hidden(hidden), *more):
         digests |= each.digests
         others += each.others
@@ -184,3 +188,17 @@ def _is_same(mine: Any, theirs: Any) -> bool:
     with suppress(Exception):  # An array's `==` has no truth, and a user's may raise.
         return mine is theirs or bool(mine == theirs)
     return False
+
+
+def plain_hash(input: Any) -> str:
+    """How 0.1.0 knew a call: by its input's JSON, with `str()` where JSON has no form."""
+
+    def unknown(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return dict(value)
+        return value.tolist() if hasattr(value, "tolist") else str(value)
+
+    with suppress(ValueError):
+        text = to_json(input, bytes_mode="base64", inf_nan_mode="strings", fallback=unknown)
+        return Blob.of(in_order(from_json(text), input)).hash
+    return ""

@@ -7,7 +7,7 @@ from starlette.responses import RedirectResponse, Response
 
 from tenuto.errors import AnswerRefused, InputError
 from tenuto.pricing.limits import Budget
-from tenuto.runs.edits import unmasked
+from tenuto.runs.masking import unmasked
 from tenuto.runs.run import Run
 from tenuto.runs.views import Wait
 from tenuto.web.dashboard import forms

@@ -14,7 +14,8 @@ from tenuto.journal.database import database
 from tenuto.journal.runs import records
 from tenuto.journal.runs.records import RunRecord
 from tenuto.redaction import redact
-from tenuto.runs.definition import Definition
+from tenuto.runs.callers import lacks_objects
+from tenuto.runs.definition import Definition, run_on
 from tenuto.runs.run import Run
 
 Onward = Literal["here", "worker", "no_definition", "no_objects"]
@@ -45,7 +46,7 @@ class Continuer:
             return "worker"
         if (definition := self._definitions.get((record.kind, record.name))) is None:
             return "no_definition"
-        return "no_objects" if definition.host({}).lacks_objects_of(record) else "here"
+        return "no_objects" if lacks_objects(Host(definition), record) else "here"
 
     def is_walking(self, run_id: str) -> bool:
         return any(task.get_name() == run_id for task in self._walks)
@@ -54,8 +55,8 @@ class Continuer:
         onward = self.onward(record)
         if onward == "here":
             definition = self._definitions[record.kind, record.name]
-            host = definition.host({})
-            walk = self._walk(definition, host, record)
+            host = Host(definition)
+            walk = self._walk(host, record)
             task = asyncio.create_task(walk, name=record.id, context=contextvars.Context())
             self._walks[task] = host
             task.add_done_callback(self._walks.pop)
@@ -69,9 +70,9 @@ class Continuer:
                 host.drain()
             await asyncio.wait(self._walks, timeout=_WIND_DOWN_SECONDS)
 
-    async def _walk(self, definition: Definition[Any], host: Host, record: RunRecord) -> None:
+    async def _walk(self, host: Host, record: RunRecord) -> None:
         try:
             with contextlib.suppress(RunFailed):  # The run's page shows why.
-                await definition.run_on(host, None, {"id": record.id})
+                await run_on(host, None, {"id": record.id})
         except Exception as error:
             logger.error("Run %s could not go on: %s", record.id, redact(str(error)))

@@ -10,7 +10,7 @@ from tenuto.errors import InputError
 from tenuto.journal.queries.listing import ListedRun
 from tenuto.nodes import Node
 from tenuto.redaction import redact_keys
-from tenuto.runs.views import Wait
+from tenuto.runs.views import Wait, wait_of
 from tenuto.values import as_text
 from tenuto.web.dashboard.formats import visible
 from tenuto.web.dashboard.values import in_full
@@ -181,7 +181,7 @@ class Card:
 
     @classmethod
     def of(cls, node: Node, run: ListedRun | None = None) -> "Card":
-        return cls(node, Wait.of(node), run)
+        return cls(node, wait_of(node), run)
 
     @property
     def source(self) -> dict[str, str | int]:

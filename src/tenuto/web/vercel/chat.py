@@ -15,11 +15,13 @@ from starlette.responses import Response
 from tenuto.agents.agent import Agent
 from tenuto.checks import check_label
 from tenuto.errors import AnswerRefused, InputError, RunFailed
+from tenuto.execution.host import Host
 from tenuto.journal.database import database
 from tenuto.journal.runs import creation, records
 from tenuto.nodes import digest, paths
 from tenuto.pricing.limits import Budgets
 from tenuto.redaction import redact
+from tenuto.runs.callers import lacks_objects
 from tenuto.runs.following import read_current
 from tenuto.runs.launch import RunOptions
 from tenuto.values import as_text, jsonable, traits
@@ -75,7 +77,7 @@ async def vercel_chat(
 
 def _may_need_approval(agent: Agent[Any], tool: str) -> bool:
     call = agent.parts().get(tool)
-    return bool(call.tool.gate.approval) if call else agent.has_hidden_part(tool)
+    return bool(call.tool.approval_policy.rule) if call else agent.has_dynamic_part(tool)
 
 
 async def _frames(
@@ -137,7 +139,7 @@ async def _save_answers(
     waits = [w for w in run.waits if w.kind == "approval" and w.id in answers] if run else []
     if not (run and waits):
         raise HTTPException(409, "That approval is not open in this conversation.")
-    if agent.host({"deps": deps}).lacks_objects_of(run.snapshot.record):
+    if lacks_objects(Host(agent, deps), run.snapshot.record):
         raise HTTPException(409, "That message can go on only for the person who sent it.")
     try:
         for wait in waits:

@@ -9,14 +9,23 @@ from pydantic import BaseModel, Field
 
 from tenuto.checks import check_count
 from tenuto.errors import ConfigError, InputError
+from tenuto.estimates.worst_case import Estimator, WorstCase
 from tenuto.execution import compatibility
-from tenuto.execution.decisions import holds
 from tenuto.execution.scope import Scope
-from tenuto.nodes import Kind, Node, Tree
-from tenuto.values import as_text
+from tenuto.nodes import Kind, Node, Tree, paths
+from tenuto.values import as_text, for_prompt
+from tenuto.workflows.control import (
+    Control,
+    decide_whether,
+    estimate_loop,
+    estimate_step,
+    estimated_rounds,
+    run_step,
+)
 from tenuto.workflows.fields import check_functions, field_of, has_field, with_text
-from tenuto.workflows.rendering import handed_on
-from tenuto.workflows.step import Control, Source, Step, named_steps
+from tenuto.workflows.flowchart import Drawn, Flowchart
+from tenuto.workflows.state import WORDING_TOKENS
+from tenuto.workflows.step import Step, StepInput, named_steps
 
 T = TypeVar("T")
 
@@ -46,15 +55,19 @@ class Transcript(tuple[Speech, ...]):
 
 @dataclass(frozen=True)
 class DebateResult(Generic[T]):
-    """In a prompt it reads as the verdict."""
+    """The output of a `debate` step. In a prompt it reads as the verdict."""
 
     transcript: Transcript
+    """Every speech, in order. Each has a `round`, a `speaker` and `content`."""
     verdict: T
     """The judge's ruling on the last round."""
     converged: bool
+    """False if `max_rounds` was reached first."""
     rounds: int
+    """How many were held."""
 
     def as_prompt(self) -> T:
+        """What a template or a parent agent gets in its place."""
         return self.verdict
 
     def __str__(self) -> str:
@@ -71,7 +84,7 @@ class Debate(Control):
         speakers: Sequence[Step],
         judge: Step,
         *,
-        topic: Source | None,
+        topic: StepInput | None,
         until: Callable[[Any], Any] | None,
         max_rounds: int,
         window: int | None,
@@ -96,16 +109,17 @@ class Debate(Control):
 
     async def execute(self, scope: Scope, input: Any) -> DebateResult[Any]:
         state = scope.state
-        topic = await self.topic.value(scope, state) if self.topic else handed_on(state.previous)
+        topic = await self.topic.value(scope, state) if self.topic else for_prompt(state.previous)
         said: list[Speech] = []
         verdict = None
 
         async def speak(step: Step, round: int, heard: Sequence[Speech], request: str) -> Any:
             transcript = Transcript(heard)
             so_far = f"The debate so far:\n\n{transcript.as_prompt()}\n\n" if heard else ""
-            return await step.run(
+            return await run_step(
                 scope,
-                f"{step.name}:{round}",
+                step,
+                paths.numbered(step.name, round),
                 with_text(topic, so_far + request),
                 topic=topic,
                 transcript=transcript,
@@ -124,27 +138,57 @@ class Debate(Control):
             verdict = await speak(
                 self.judge, round, said, f"Rule on the debate after round {round}."
             )
-            converged = await holds(scope, f"is.settled:{round}", self.until, verdict)
+            converged = await decide_whether(
+                scope, paths.numbered("is.settled", round), self.until, verdict
+            )
             # A cap that a deploy has lowered does not undo a round that has begun.
-            went_on = scope.tree.child(scope.node, f"{self.speakers[0].name}:{round + 1}")
+            went_on = scope.tree.child(scope.node, paths.numbered(self.speakers[0].name, round + 1))
             if converged or (round >= self.max_rounds and not went_on):
                 break
         return DebateResult(Transcript(said), verdict, converged, round)
 
-    def check_shape(self, tree: Tree, node: Node) -> None:
-        turns = (f"{name}:{round}" for round in count(1) for name in self.steps)
+    def check_replay(self, tree: Tree, node: Node) -> None:
+        turns = (paths.numbered(name, round) for round in count(1) for name in self.steps)
         compatibility.check_order(self, tree, node, turns)
 
     def restore(self, tree: Tree, node: Node) -> DebateResult[Any]:
         *turns, ruling = tree.declared_children(node)
         said = (
-            Speech(int(turn.segment.partition(":")[2]), turn.name, self.output_of(tree, turn))
+            Speech(paths.number_of(turn.path), turn.name, self.output_of(tree, turn))
             for turn in turns
             if turn.name != ruling.name
         )
         saved = node.result
         verdict = self.output_of(tree, ruling)
         return DebateResult(Transcript(said), verdict, saved["converged"], saved["rounds"])
+
+    def worst_case(self, tokens: int, estimator: Estimator) -> WorstCase:
+        topic = self.topic.tokens(estimator) if self.topic else tokens
+        turns: dict[str, list[WorstCase]] = {name: [] for name in self.steps}
+        said, verdict = list[int](), 0
+
+        def speak(step: Step, heard: int) -> int:
+            local = {"topic": topic, "transcript": heard, "verdict": verdict}
+            turn = estimate_step(
+                step, estimator, topic + heard + WORDING_TOKENS, round=10, speaker=64, **local
+            )
+            turns[step.name].append(turn)
+            return turn.output + WORDING_TOKENS
+
+        for _ in estimated_rounds(self.max_rounds):
+            for speaker in self.speakers:
+                said.append(speak(speaker, sum(said[-self.window :] if self.window else said)))
+            verdict = speak(self.judge, sum(said))
+        deciding = self.cost_of_deciding(estimator, self.until)
+        return estimate_loop(
+            self, self.max_rounds, [*turns.values()], deciding, sum(said) + verdict
+        )
+
+    def output_type(self, previous: Any) -> Any:
+        return DebateResult
+
+    def draw(self, chart: Flowchart, title: str) -> Drawn:
+        return chart.loop(self.steps.values(), f"{title}, settled?", f"{self.max_rounds} rounds")
 
 
 def _has_converged(verdict: Any) -> bool:

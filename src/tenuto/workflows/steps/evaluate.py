@@ -10,21 +10,32 @@ from pydantic import BaseModel, Field, ValidationError
 
 from tenuto.checks import check_count
 from tenuto.errors import ConfigError, InputError
+from tenuto.estimates.worst_case import Estimator, WorstCase
 from tenuto.execution import compatibility
-from tenuto.execution.decisions import Decision, decide, holds
+from tenuto.execution.executor import Decision, execute
+from tenuto.execution.functions import call_user_code
 from tenuto.execution.scope import Scope
-from tenuto.nodes import Kind, Node, Tree, kinds
-from tenuto.values import Codec, Saved, as_text, explain
+from tenuto.nodes import Kind, Node, Tree, kinds, paths
+from tenuto.values import Codec, Saved, as_text, explain, for_prompt
+from tenuto.workflows.control import (
+    Control,
+    check_step,
+    decide,
+    decide_whether,
+    estimate_loop,
+    estimate_step,
+    estimated_rounds,
+    run_step,
+)
 from tenuto.workflows.fields import check_functions, field_of, has_field, with_text
-from tenuto.workflows.rendering import handed_on
-from tenuto.workflows.state import State
-from tenuto.workflows.step import Control, Source, Step, named_steps
-from tenuto.workflows.templates import Known
+from tenuto.workflows.flowchart import Drawn, Flowchart
+from tenuto.workflows.state import WORDING_TOKENS, State, StateSizes, StateTypes
+from tenuto.workflows.step import Step, StepInput, named_steps, with_input
 
 T = TypeVar("T")
 
-_SKIP = "skip:1"
-_FIRST = "first:1"
+_SKIP = paths.numbered("skip", 1)
+_FIRST = paths.numbered("first", 1)
 
 
 class Review(BaseModel):
@@ -37,6 +48,8 @@ class Review(BaseModel):
 
 @dataclass(frozen=True)
 class Attempt(Generic[T]):
+    """One draft of an `Evaluation`, with its review."""
+
     draft: T
     review: Any
     score: float | None
@@ -45,20 +58,28 @@ class Attempt(Generic[T]):
 
 @dataclass(frozen=True)
 class Evaluation(Generic[T]):
-    """The draft that satisfied, or else the best-scoring one. In a prompt it reads as the draft."""
+    """The output of an `evaluate` step. In a prompt it reads as the draft."""
 
     draft: T
+    """The draft that satisfied, or else the best-scoring one."""
     review: Any
+    """The evaluator's output for that draft."""
     score: float | None
+    """That review's score, if it has one."""
     satisfied: bool
+    """False if `max_iterations` was reached first."""
     skipped: bool
+    """`skip` held, so the first draft was not reviewed."""
     attempts: tuple[Attempt[T], ...]
+    """Every draft that was reviewed, in order."""
 
     @property
     def iterations(self) -> int:
+        """How many drafts were reviewed."""
         return len(self.attempts)
 
     def as_prompt(self) -> T:
+        """What a template or a parent agent gets in its place."""
         return self.draft
 
     def __str__(self) -> str:
@@ -80,20 +101,20 @@ class Evaluate(Control):
         score: Callable[[Any], float] | None,
         skip: Callable[[State], Any] | None,
         max_iterations: int,
-        revise: Source | None,
+        revise: StepInput | None,
     ) -> None:
         check_functions(name, until=until, score=score, skip=skip)
         self.name = name
         self.task = generator.source
-        self.generator = generator.with_source(None)
-        self.reviser = generator.with_source(revise)
+        self.generator = with_input(generator, None)
+        self.reviser = with_input(generator, revise)
         self.evaluator = evaluator
         self.first = first
         self.until = until
         self.score = score
         self.skip = skip
         self.max_iterations = check_count(max_iterations, "max_iterations")
-        self.sources: tuple[Source | None, ...] = (self.task,)
+        self.sources: tuple[StepInput | None, ...] = (self.task,)
         self.steps = named_steps(filter(None, [self.generator, evaluator]), repr(name))
         if until is None and not has_field((evaluator or generator).runnable, "approved"):
             raise ConfigError(
@@ -101,45 +122,49 @@ class Evaluate(Control):
                 "or an evaluator whose output has an `approved` field, such as Review."
             )
 
-    def check(self, known: Known) -> set[str]:
-        if self.first is not None and self.first not in known.outputs:
+    def check(self, types: StateTypes) -> set[str]:
+        if self.first is not None and self.first not in types.outputs:
             raise ConfigError(f"first={self.first!r} of {self.name!r} is not an earlier step.")
-        return super().check(known) | self.reviser.check(replace(known, local=self.local))
+        return super().check(types) | check_step(self.reviser, replace(types, local=self.local))
 
     async def execute(self, scope: Scope, input: Any) -> Evaluation[Any]:
         state, attempts = scope.state, list[Attempt[Any]]()
         if self.task:
             task = await self.task.value(scope, state)
         else:
-            task = state.input if self.first else handed_on(state.previous)
+            task = state.input if self.first else for_prompt(state.previous)
         is_skipped = await self._is_skipped(scope)
         for number in count(1):
             local = {"task": task, "attempts": tuple(attempts)}
             if number == 1 and self.first:
-                draft = await scope.enter(
-                    _FIRST, self._first_draft(partial(state.__getitem__, self.first))
+                draft = await execute(
+                    scope,
+                    scope.path_to(_FIRST),
+                    self._first_draft(partial(state.__getitem__, self.first)),
                 )
             else:
                 prompt = _revision_prompt(task, attempts)
                 last = attempts[-1].draft if attempts else None
                 writer = self.reviser if attempts else self.generator
-                draft = await writer.run(scope, f"draft:{number}", prompt, draft=last, **local)
+                draft = await run_step(
+                    scope, writer, paths.numbered("draft", number), prompt, draft=last, **local
+                )
             if is_skipped:
                 return Evaluation(draft, None, None, True, True, ())
             attempts.append(await self._judge(scope, number, draft, local))
             # A cap that a deploy has lowered does not undo a draft that has begun.
-            went_on = scope.tree.child(scope.node, f"draft:{number + 1}")
+            went_on = scope.tree.child(scope.node, paths.numbered("draft", number + 1))
             if attempts[-1].satisfied or (number >= self.max_iterations and not went_on):
                 break
         return _best(attempts)
 
-    def check_shape(self, tree: Tree, node: Node) -> None:
+    def check_replay(self, tree: Tree, node: Node) -> None:
         def segments() -> Iterator[str]:
             for number in count(1):
                 if number > 1 or not self.first:
-                    yield f"draft:{number}"
+                    yield paths.numbered("draft", number)
                 if self.evaluator:
-                    yield f"review:{number}"
+                    yield paths.numbered("review", number)
 
         compatibility.check_order(self, tree, node, segments())
 
@@ -147,7 +172,7 @@ class Evaluate(Control):
         result = node.result
 
         def draft(number: int) -> Any:
-            if saved := tree.child(node, f"draft:{number}"):
+            if saved := tree.child(node, paths.numbered("draft", number)):
                 return self.output_of(tree, saved)
             if first := tree.child(node, _FIRST):
                 return self._drafts.restore(first.saved_output)
@@ -157,7 +182,7 @@ class Evaluate(Control):
             return Evaluation(draft(1), None, None, True, True, ())
         attempts = []
         for number, saved in enumerate(result["attempts"], 1):
-            reviewed = tree.child(node, f"review:{number}")
+            reviewed = tree.child(node, paths.numbered("review", number))
             review = self.output_of(tree, reviewed) if reviewed else draft(number)
             attempts.append(Attempt(draft(number), review, saved["score"], saved["satisfied"]))
         return _best(attempts)
@@ -169,7 +194,7 @@ class Evaluate(Control):
             return bool(begun[0].result)
         if self.skip is None or (begun and begun[0].segment != _SKIP):
             return False
-        return await holds(scope, _SKIP, self.skip, scope.state)
+        return await decide_whether(scope, _SKIP, self.skip, scope.state)
 
     @property
     def _drafts(self) -> Codec[Any]:
@@ -180,7 +205,7 @@ class Evaluate(Control):
 
         async def convert(_: Scope) -> Saved:
             try:
-                draft = self._drafts.validate(handed_on(earlier_output()))
+                draft = self._drafts.validate(for_prompt(earlier_output()))
             except ValidationError as error:
                 raise InputError(
                     f"The output of {self.first!r} is not of the type that {self.generator.name!r} "
@@ -200,24 +225,64 @@ class Evaluate(Control):
                 f"Review this response to the task above.\n\n{_tagged('response', draft)}",
             )
             given = draft if self.evaluator.runnable.kind == kinds.FUNCTION else prompt
-            review = await self.evaluator.run(
-                scope, f"review:{number}", given, draft=draft, **local
+            review = await run_step(
+                scope, self.evaluator, paths.numbered("review", number), given, draft=draft, **local
             )
 
         async def rule(inner: Scope) -> dict[str, Any]:
             score = (
-                await inner.call(self.score, review) if self.score else field_of(review, "score")
+                await call_user_code(inner, self.score, review)
+                if self.score
+                else field_of(review, "score")
             )
             is_good = (
-                await inner.call(self.until, review) if self.until else field_of(review, "approved")
+                await call_user_code(inner, self.until, review)
+                if self.until
+                else field_of(review, "approved")
             )
             if is_good is None and self.until is None:
                 raise InputError(f"The review in {self.name!r} has no `approved`. Give until=.")
             return {"score": None if score is None else float(score), "satisfied": bool(is_good)}
 
-        ruling = await decide(scope, f"ruling:{number}", rule)
+        ruling = await decide(scope, paths.numbered("ruling", number), rule)
         score = None if ruling["score"] in (None, "NaN") else float(ruling["score"])
         return Attempt(draft, review, score, ruling["satisfied"])
+
+    def worst_case(self, tokens: int, estimator: Estimator) -> WorstCase:
+        sizes: StateSizes = estimator.state
+        task = self.task.tokens(estimator) if self.task else sizes.input if self.first else tokens
+        drafts, reviews = list[WorstCase](), list[WorstCase]()
+        draft = feedback = attempts = longest = 0
+        for number in estimated_rounds(self.max_iterations):
+            local = {"task": task, "attempts": attempts}
+            if number == 0 and self.first:
+                draft = sizes.outputs[self.first]
+            else:
+                prompt = task + (draft + feedback + WORDING_TOKENS if number else 0)
+                writer = self.reviser if number else self.generator
+                drafts.append(estimate_step(writer, estimator, prompt, draft=draft, **local))
+                draft = drafts[-1].output
+            review = draft
+            if self.evaluator:
+                prompt = task + draft + WORDING_TOKENS
+                reviews.append(
+                    estimate_step(self.evaluator, estimator, prompt, draft=draft, **local)
+                )
+                review = reviews[-1].output
+            feedback += review + WORDING_TOKENS
+            attempts += draft + review + WORDING_TOKENS
+            longest = max(longest, draft + review + WORDING_TOKENS)
+        deciding = self.cost_of_deciding(estimator, self.until, self.score, self.skip)
+        return estimate_loop(
+            self, self.max_iterations, [drafts, reviews], deciding, attempts + longest
+        )
+
+    def output_type(self, previous: Any) -> Any:
+        return Evaluation
+
+    def draw(self, chart: Flowchart, title: str) -> Drawn:
+        limit = f"{self.max_iterations} drafts"
+        return chart.loop(self.steps.values(), f"{title}, good enough?", limit)
 
 
 def _tagged(tag: str, value: Any) -> str:

@@ -3,23 +3,30 @@
 import inspect
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from typing import Any, get_origin
 
 from pydantic import ValidationError
 
 from tenuto.errors import ConfigError, InputError
-from tenuto.execution import compatibility, signatures
-from tenuto.execution.context import Context
+from tenuto.estimates.worst_case import Cost, Estimator, WorstCase
+from tenuto.execution import compatibility
+from tenuto.execution.functions import (
+    codec_for,
+    context_parameter,
+    parameter_for,
+    result_of,
+    return_codec,
+    save_output,
+)
 from tenuto.execution.halts import Changed
-from tenuto.execution.results import result_of
 from tenuto.execution.runnable import Runnable
-from tenuto.execution.scope import Scope
+from tenuto.execution.scope import Context, Scope
 from tenuto.nodes import Node, kinds
-from tenuto.values import Codec, Saved, Unreadable, explain
+from tenuto.values import Codec, Saved, Unreadable, explain, for_prompt
 from tenuto.values.classes import is_record
 from tenuto.workflows.fields import as_saved
-from tenuto.workflows.rendering import handed_on
 from tenuto.workflows.state import State
 
 
@@ -28,22 +35,22 @@ class NoInput:
 
 
 class Function(Runnable):
-    """Runs at least once. Its return annotation is the type that later steps and replays see."""
+    """A step that runs at least once. Its return annotation is the type of its output."""
 
     kind = kinds.FUNCTION
 
     def __init__(self, function: Callable[..., Any], name: str) -> None:
         self.function = function
         self.name = name
-        if (codec := signatures.return_codec(function)) is None:
+        if (codec := return_codec(function)) is None:
             raise ConfigError(
                 f"The result of {name!r} cannot be saved. Annotate it with a type that Pydantic "
                 "can validate and that is defined at the top level of its module."
             )
         self._earlier_codecs: list[Codec[Any]] = []
         self.output_codec = Codec(codec.annotation, lambda: chain(codec.classes(), self._earlier()))
-        self._state = signatures.parameter_for(function, State, "state")
-        self._context = signatures.context_parameter(function)
+        self._state = parameter_for(function, State, "state")
+        self._context = context_parameter(function)
         others = [
             parameter
             for parameter in inspect.signature(function).parameters.values()
@@ -53,13 +60,17 @@ class Function(Runnable):
         if any(parameter.default is parameter.empty for parameter in others[1:]):
             raise ConfigError(f"The step {name!r} may take the state, a Context and one input.")
         self._value = others[0] if others else None
-        self._value_codec = signatures.codec_for(function, others[0].annotation) if others else None
+        self._value_codec = codec_for(function, others[0].annotation) if others else None
+
+    @property
+    def module(self) -> str:
+        return getattr(self.function, "__module__", "")
 
     def traits(self) -> tuple[Any, ...]:
         return (self.function,)
 
     def follows(self, annotations: Iterable[Any]) -> None:
-        """It may hand on values of these types without naming them."""
+        """Note the types of earlier outputs, which it may return without naming them."""
         self._earlier_codecs += map(Codec, annotations)
 
     def accept(self, input: Any) -> Saved:
@@ -72,7 +83,9 @@ class Function(Runnable):
         if scope.tree.children(scope.path):  # Its saved calls belong to the input that it had then.
             input = _input_of(scope.node, input)
         args, kwargs = self._arguments(scope, input)
-        return (await result_of(scope, self.function, self.save_output, *args, **kwargs)).saved()
+        return (
+            await result_of(scope, self.function, partial(save_output, self), *args, **kwargs)
+        ).saved()
 
     def _earlier(self) -> Iterator[type]:
         for codec in self._earlier_codecs:
@@ -106,9 +119,16 @@ class Function(Runnable):
         except ValidationError:
             pass  # It may be the draft that is wanted, and not the whole evaluation.
         try:
-            return codec.validate(handed_on(value))
+            return codec.validate(for_prompt(value))
         except ValidationError as error:
             raise InputError(f"The input does not fit {self.name!r}: {explain(error)}.") from None
+
+    def worst_case(self, tokens: int, estimator: Estimator) -> WorstCase:
+        reason = (
+            f"The function {self.name!r} may call agents. Give its step a "
+            "Budget(usd=..., calls=...), or Budget(calls=0) if it calls none."
+        )
+        return WorstCase(Cost.unseen(reason), estimator.result_tokens)
 
 
 def _input_of(node: Node, fresh: Any) -> Any:
@@ -118,5 +138,5 @@ def _input_of(node: Node, fresh: Any) -> Any:
         return as_saved(node.saved_input, None if fresh is NoInput else fresh)
     except (Unreadable, ValidationError) as error:
         raise Changed(
-            f"the saved input of {compatibility.title(node)} cannot be read: {error}"
+            f"the saved input of {compatibility.quoted_path(node)} cannot be read: {error}"
         ) from None

@@ -1,14 +1,12 @@
-"""`await_human`, `await_event` and `sleep`."""
+"""`await_human` and `await_event`: wait for an answer."""
 
-import time
-from collections.abc import Callable
-from datetime import datetime, timedelta
 from typing import Any, Optional
 
 from pydantic import PydanticUserError, ValidationError
 
 from tenuto.checks import Duration, check_label, check_seconds
 from tenuto.errors import ConfigError, WaitTimedOut
+from tenuto.estimates.worst_case import Cost, Estimator, WorstCase
 from tenuto.events import WaitKind
 from tenuto.execution.scope import Scope
 from tenuto.execution.waiting import wait_for
@@ -16,8 +14,9 @@ from tenuto.journal.runs import waits
 from tenuto.nodes import Kind, Node
 from tenuto.nodes.details import WaitDetail
 from tenuto.values import Codec, Saved, Unsavable, as_text, explain
-from tenuto.workflows.state import State
-from tenuto.workflows.step import Control, Source
+from tenuto.workflows.control import Control
+from tenuto.workflows.flowchart import WAIT, Drawn, Flowchart
+from tenuto.workflows.step import StepInput
 
 NO_DEFAULT: Any = object()
 
@@ -29,7 +28,7 @@ class Question(Control):
     event: str | None = None
 
     def __init__(
-        self, name: str, reason: Source, schema: Any, timeout: Duration | None, default: Any
+        self, name: str, reason: StepInput, schema: Any, timeout: Duration | None, default: Any
     ) -> None:
         self.name = name
         self.reason = reason
@@ -62,7 +61,7 @@ class Question(Control):
     def _saved(self, answer: Saved) -> Saved:
         return self.output_codec.store(self.answer_codec.receive(answer), "The answer")
 
-    def awaits(self, event: str) -> Codec[Any] | None:
+    def event_codec(self, event: str) -> Codec[Any] | None:
         return self.answer_codec if event == self.event else None
 
     async def execute(self, scope: Scope, input: Any) -> Any:
@@ -78,6 +77,12 @@ class Question(Control):
             raise WaitTimedOut(f"The wait {self.name!r} timed out. A retry waits afresh.")
         return self.default
 
+    def worst_case(self, tokens: int, estimator: Estimator) -> WorstCase:
+        return WorstCase(Cost(), estimator.result_tokens)
+
+    def draw(self, chart: Flowchart, title: str) -> Drawn:
+        return chart.fork(f"{title}, waits for {self.event or 'a person'}", WAIT)
+
 
 class AwaitHuman(Question):
     kind = Kind("await_human")
@@ -90,29 +95,4 @@ class AwaitEvent(Question):
 
     def __init__(self, name: str, event: str, **options: Any) -> None:
         self.event = check_label(event, "An event")
-        super().__init__(name, Source(lambda _: f"Waiting for the event {event}"), **options)
-
-
-class Sleep(Control):
-    kind = Kind("sleep")
-
-    def __init__(self, name: str, duration: Duration | Callable[[State], Any]) -> None:
-        self.name = name
-        self.duration = duration if callable(duration) else check_seconds(duration, "A sleep")
-
-    async def execute(self, scope: Scope, input: Any) -> None:
-        seconds = 0 if scope.tree.child(scope.node, "wait") else await self._seconds(scope)
-        sleep = WaitDetail(kind="sleep", reason=f"Sleeping for {seconds:g} s")
-        await wait_for(scope, "wait", self, sleep, seconds)
-
-    async def _seconds(self, scope: Scope) -> float:
-        """A time that has already passed is no wait at all."""
-        if not callable(self.duration):
-            return self.duration
-        duration = await scope.call(self.duration, scope.state)
-        if isinstance(duration, datetime):
-            duration = duration.timestamp() - time.time()
-        elif isinstance(duration, timedelta):
-            duration = duration.total_seconds()
-        is_past = isinstance(duration, int | float) and duration < 0
-        return 0 if is_past else check_seconds(duration, "A sleep")
+        super().__init__(name, StepInput(lambda _: f"Waiting for the event {event}"), **options)

@@ -1,18 +1,16 @@
-"""The worst case of agents and their tools."""
+"""The most that one invocation of an agent can cost."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
 from math import ceil
 from operator import or_
-from typing import Any
 
-from tenuto.agents.agent import Agent
-from tenuto.agents.middleware import around
-from tenuto.agents.tools.delegation import MAX_DEPTH, Delegate
-from tenuto.agents.tools.function import Tool
+from tenuto.agents.loop import AgentSpec
+from tenuto.agents.middleware import layers_for
+from tenuto.agents.tools.base import CORRECTION_TOKENS
 from tenuto.estimates.references import cost_of_code
-from tenuto.estimates.worst_case import Cost, Estimator, WorstCase, dearest, forecast
+from tenuto.estimates.worst_case import Cost, Estimator, WorstCase, costliest
 from tenuto.messages import Request
 from tenuto.models.model import Model
 from tenuto.pricing.bounds import (
@@ -24,24 +22,23 @@ from tenuto.pricing.bounds import (
     with_margin,
 )
 
-_COMPLAINT_TOKENS = 500
-"""For what the loop tells a model about a bad answer or refused calls."""
 _BYTES_PER_TOKEN = 4
 """A hold counts new text by the byte, so it is about this much larger than the bill for it."""
+
 _MOST_PRICINGS = 100
 
 
-@forecast.register(Agent)
-def _agent(agent: Agent[Any], tokens: int, estimator: Estimator) -> WorstCase:
-    if estimator.depth >= MAX_DEPTH:
-        return WorstCase(Cost(), _COMPLAINT_TOKENS, note="past the depth limit")
+def loop_worst_case(
+    agent: AgentSpec, models: Sequence[Model], tokens: int, estimator: Estimator
+) -> WorstCase:
+    """On an input of `tokens`, with these models in failover order."""
     estimator.assume(
         "Every agent takes all its steps, writes max_tokens each time and calls its dearest tool "
         "as often as it may. Nothing is read from a cache."
     )
     inside = replace(estimator, depth=estimator.depth + 1, state=None)
     written = with_margin(agent.max_tokens)  # Another model may count the same text differently.
-    tools = [call.tool for call in agent.parts().values()]
+    tools = [call.tool for call in agent.toolbox.calls.values()]
     toolsets = agent.toolbox.toolsets
     steps = agent.max_steps if tools or toolsets else min(agent.max_steps, 1 + agent.max_reasks)
     uses = (steps - 1) * agent.max_tool_calls  # The last step may call no tool.
@@ -53,9 +50,8 @@ def _agent(agent: Agent[Any], tokens: int, estimator: Estimator) -> WorstCase:
     fixed = preamble_tokens(request) + 2 * MESSAGE_FRAMING + (TOOL_CHOICE if tools else 0)
     prompt = tokens + (0 if is_fixed else estimator.result_tokens)
     result = max((part.output + 2 * TOOL_FRAMING for part in parts), default=0)
-    growth = written + _COMPLAINT_TOKENS + agent.max_tool_calls * result
+    growth = written + CORRECTION_TOKENS + agent.max_tool_calls * result
 
-    models = agent.real_models(estimator.model)
     own, stride = Cost(), ceil(steps / _MOST_PRICINGS)
     for done in range(0, steps, stride):  # A group of steps is priced as its last.
         count = min(stride, steps - done)
@@ -63,7 +59,7 @@ def _agent(agent: Agent[Any], tokens: int, estimator: Estimator) -> WorstCase:
         size = fixed + prompt + earlier * growth
         held = size + (_BYTES_PER_TOKEN - 1) * (growth if earlier else prompt)
         own += _call(models, size, held, agent.max_tokens, estimator) * count
-    cost = own + dearest(parts) + _callbacks(agent, estimator)
+    cost = own + costliest(parts) + _callbacks(agent, estimator)
     for toolset in toolsets:
         cost += Cost.unseen(f"The tools of {toolset.name!r} are known only once it is connected.")
     return WorstCase(cost, written, parts, "its dearest tool counts" if len(parts) > 1 else "")
@@ -84,29 +80,15 @@ def _call(
     return sum((each * (1 + m.retries) for each, m in zip(lost, models, strict=True)), Cost())
 
 
-def _callbacks(agent: Agent[Any], estimator: Estimator) -> Cost:
-    if around(agent.middleware, "model"):
+def _callbacks(agent: AgentSpec, estimator: Estimator) -> Cost:
+    if layers_for(agent.middleware, "model"):
         return Cost.unseen(f"Middleware of {agent.name!r} may change or repeat its model calls.")
     hooks = [
-        *(layer.run for layer in around(agent.middleware, "run")),
-        *(layer.tool for layer in around(agent.middleware, "tool")),
+        *(layer.run for layer in layers_for(agent.middleware, "run")),
+        *(layer.tool for layer in layers_for(agent.middleware, "tool")),
     ]
     if hooks:
         estimator.assume("Middleware makes no prompt, result or answer longer.")
     owner = f"A callback of {agent.name!r}"
-    return cost_of_code(owner, estimator, agent.instructions, agent.make_deps, *hooks)
-
-
-@forecast.register(Tool)
-def _tool(tool: Tool[Any, Any], tokens: int, estimator: Estimator) -> WorstCase:
-    cost = cost_of_code(f"The tool {tool.name!r}", estimator, tool.function, tool.gate.approval)
-    return WorstCase(cost, max(estimator.result_tokens, _COMPLAINT_TOKENS))
-
-
-@forecast.register(Delegate)
-def _delegate(delegate: Delegate, tokens: int, estimator: Estimator) -> WorstCase:
-    if estimator.depth >= MAX_DEPTH:
-        return WorstCase(Cost(), _COMPLAINT_TOKENS, note="past the depth limit")
-    child = replace(estimator, state=None).of(delegate.child, tokens)
-    asking = cost_of_code(f"The approval of {delegate.name!r}", estimator, delegate.gate.approval)
-    return replace(child, cost=child.cost + asking, output=max(child.output, _COMPLAINT_TOKENS))
+    make_deps = agent.deps_factory and agent.deps_factory.function
+    return cost_of_code(owner, estimator, agent.instructions, make_deps, *hooks)

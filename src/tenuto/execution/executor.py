@@ -1,0 +1,246 @@
+"""To execute a node: return its saved result if it has one, else do the work and save that."""
+
+import time
+from collections.abc import Awaitable, Callable
+from copy import copy
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from tenuto.checks import check_name
+from tenuto.errors import TenutoError
+from tenuto.events import StepFinished, StepStarted
+from tenuto.execution import compatibility, tracing
+from tenuto.execution.concurrency import threads
+from tenuto.execution.concurrency.blocking import blocked_call
+from tenuto.execution.concurrency.threads import current_scope
+from tenuto.execution.functions import build_deps
+from tenuto.execution.halts import Aborted, Halt, NodeFailed, OverBudget, Stopped, describe_failure
+from tenuto.execution.nested.calls import NestedCall
+from tenuto.execution.runnable import Runnable
+from tenuto.execution.scope import Scope
+from tenuto.journal.ledger import accounts
+from tenuto.nodes import Blob, Node, kinds, paths
+from tenuto.nodes.details import Fields
+from tenuto.pricing.limits import Caps
+from tenuto.values import Codec, Saved, drained
+
+_DEEPEST_NESTING = 100
+
+
+async def execute(
+    parent: Scope,
+    path: str,
+    runnable: Runnable,
+    input: Any = None,
+    *,
+    name: str | None = None,
+    caps: Caps | None = None,
+    accepted: Saved | None = None,
+    detail: Fields | None = None,
+    **inherited: Any,
+) -> Any:
+    """The output of the node at `path`. Raises `NodeFailed` or a `Halt`.
+
+    Args:
+        name, caps: In the place of the runnable's own.
+        accepted: What `runnable.accept` has already made of the input.
+        detail: To be recorded on the node.
+        inherited: The fields in which the node's scope differs from its parent's.
+    """
+    saved = parent.tree.get(path)
+    if saved and saved.is_settled:
+        if saved.status == "failed":
+            raise NodeFailed(saved)
+        return compatibility.restore(runnable, parent.tree, saved)
+
+    node = open_node(parent, path, runnable, accepted or input, name or runnable.name)
+    if detail:
+        node.detail.update(detail)
+    is_new = node is not saved or node.status == "queued"
+    scope = replace(parent, node=node, is_new=is_new, **inherited)
+    with tracing.span(scope.walk.run, scope.tree, node):
+        token, caller = current_scope.set(scope), blocked_call.set(None)
+        try:
+            await _begin(scope, runnable, caps or runnable.caps)
+            try:
+                value = await runnable.execute(scope, input)
+            except BaseException as error:
+                await _join_nested_calls(scope, error)
+                raise
+            await _join_nested_calls(scope, None)
+            return await _complete(scope, runnable, value)
+        except Halt as halt:
+            if isinstance(halt, OverBudget) and halt.error["account"] not in parent.accounts:
+                raise await _fail(scope, halt) from None  # The budget is this node's own.
+            await _suspend(scope, halt)
+            raise
+        except Exception as error:
+            raise await _fail(scope, error) from error
+        finally:
+            current_scope.reset(token)
+            blocked_call.reset(caller)
+
+
+async def execute_nested(
+    scope: Scope,
+    runnable: Runnable,
+    input: Any,
+    step: str | None = None,
+    deps: Any = None,
+    detached: Runnable | None = None,
+    **inherited: Any,
+) -> Node:
+    """Execute a call that plain Python has made inside `scope`, and return its completed node.
+
+    Args:
+        step: Names the call, which is otherwise known by its `Identity`.
+        deps: In the place of the scope's own.
+        detached: The definition that `runnable` begins a separate run of, if it does.
+        inherited: Further arguments for `execute`.
+    """
+    if scope.node.kind not in kinds.RUNS_USER_CODE:
+        raise TenutoError(
+            f"{runnable.name!r} was called while a prompt or list was being built, where its "
+            "result cannot be saved. Call it in a step of its own."
+        )
+    if len(paths.split(scope.path)) - 1 > _DEEPEST_NESTING:
+        raise TenutoError(f"Calls are nested more than {_DEEPEST_NESTING} deep.")
+    if step is not None:
+        check_name(step, "A step")
+    if own_deps := (deps is not None and deps is not scope.deps):
+        inherited |= {"deps": deps, "has_local_deps": True}
+    caps = inherited.get("caps", runnable.caps)
+    call = NestedCall(runnable, drained(input), step, deps if own_deps else None, caps, detached)
+    at_path = partial(execute, scope, runnable=runnable, input=call.input, state=None, **inherited)
+    return await scope.nested.on_walk_loop(scope.nested.make(call, at_path))
+
+
+def open_node(parent: Scope, path: str, runnable: Runnable, input: Any, name: str) -> Node:
+    """The attempt to work on at this path: the unfinished one, or else a new one."""
+    tree = parent.tree
+    saved = tree.get(path)
+    if saved and not saved.reopened:
+        compatibility.check_kind(runnable, saved)
+        return saved
+    # What its children have done belongs to the saved input. An unanswered call did nothing.
+    if saved and any(c.kind != kinds.MODEL or c.status == "completed" for c in tree.children(path)):
+        given = saved.input
+    else:
+        accepted = input if isinstance(input, Saved) else runnable.accept(input)
+        given = Blob.of(accepted, f"The input of {name!r}")
+    node = parent.new_node(path, runnable.kind, name)
+    node.input = given
+    if saved and saved.status == "failed":  # What it did, or may have done, stays done.
+        node.output, node.acting, node.detail = saved.output, saved.acting, copy(saved.detail)
+    tree.add(node)
+    return node
+
+
+async def _begin(scope: Scope, runnable: Runnable, caps: Caps) -> None:
+    node, walk = scope.node, scope.walk
+    node.status = "running"
+    walk.stage(node)
+    if walk.host.stop_before and walk.host.stop_before(node):
+        walk.host.drain()
+        raise Stopped
+    if scope.is_new and _is_announced(node):
+        scope.emit(StepStarted(path=node.path, name=node.name, kind=node.kind))
+    if caps.has_own or caps.shared:
+        own = accounts.node_key(node.run_id, node.path)
+        keys = await walk.db.retry_forever(accounts.declare, own, node.run_id, caps)
+        scope.accounts = tuple(dict.fromkeys([*scope.accounts, *keys]))
+    if scope.deps is None and runnable.deps_factory:
+        scope.deps = await build_deps(scope, runnable.deps_factory)
+
+
+async def _join_nested_calls(scope: Scope, error: BaseException | None) -> None:
+    """Nested calls run to their end, and their halt outranks whatever the code made of it."""
+    halt = await scope.nested.close()
+    if halt and not isinstance(error, Aborted):
+        raise halt
+    if error is None:
+        scope.nested.check_awaited()
+    else:
+        scope.causes += scope.nested.blamed_for(error)
+
+
+async def _complete(scope: Scope, runnable: Runnable, value: Any) -> Any:
+    node = scope.node
+    saved = value if isinstance(value, Saved) else runnable.output_codec.dump(value)
+    node.output = Blob.of(saved, f"The output of {node.name!r}")
+    output = runnable.restore(scope.tree, node)  # A first run sees what a replay will.
+    node.status = "completed"
+    threads.release(scope)
+    for wait in scope.walk.waits:
+        if wait.status == "waiting" and paths.is_under(wait.path, node.path):
+            wait.status = "withdrawn"
+            scope.walk.stage(wait)
+    await _end(scope, None)
+    return output
+
+
+async def _fail(scope: Scope, error: BaseException) -> NodeFailed:
+    node, failure = scope.node, describe_failure(error, scope.path)
+    if isinstance(error, NodeFailed):
+        scope.causes.append(error.node.path)
+    failure["causes"] = list(dict.fromkeys(scope.causes))
+    node.status, node.error = "failed", failure
+    if scope.has_acted:
+        node.detail.unsaved = failure["message"]
+    await _end(scope, failure["message"])
+    return NodeFailed(node)
+
+
+async def _end(scope: Scope, error: str | None) -> None:
+    node, walk = scope.node, scope.walk
+    node.ended_at = time.time()
+    if paths.is_nested(node.path) and not node.detail.order:
+        walk.finished_calls += 1
+        node.detail.order = walk.finished_calls
+    node.acting = node.acting and not scope.is_acting and error is not None
+    if _is_announced(node):
+        finished = StepFinished(path=node.path, name=node.name, kind=node.kind, error=error)
+        scope.ending.append(finished)
+    walk.stage(node)
+    for event in scope.ending:
+        walk.record(event)
+    if node.kind == kinds.TOOL_CALL and not scope.is_reported:
+        walk.save_soon()
+    elif node.path != walk.run.path:  # The top node is saved as the run is released.
+        await walk.save()
+    scope.publish(*scope.ending)
+
+
+async def _suspend(scope: Scope, halt: Halt) -> None:
+    node = scope.node
+    if node.status != "running":
+        return
+    node.status = "suspended"
+    scope.walk.stage(node)
+    if scope.is_acting and not isinstance(halt, Stopped):  # Or its outcome is in doubt.
+        node.acting = False
+        await scope.walk.save()
+
+
+def _is_announced(node: Node) -> bool:
+    return bool(node.path) and node.kind not in kinds.UNANNOUNCED
+
+
+class Decision(Runnable):
+    """Saves what `decide` returns, so that a replay goes the same way without calling it."""
+
+    kind = kinds.DECISION
+
+    def __init__(
+        self,
+        name: str,
+        decide: Callable[[Scope], Awaitable[Any]],
+        codec: Codec[Any] = Runnable.output_codec,
+    ) -> None:
+        self.output_codec = codec
+        self.name = name
+        self._decide = decide
+
+    async def execute(self, scope: Scope, input: Any) -> Any:
+        return await self._decide(scope)

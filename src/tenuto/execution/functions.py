@@ -1,0 +1,211 @@
+"""Users' functions: reading their signatures, calling them, and saving what they return."""
+
+import asyncio
+import functools
+import inspect
+import re
+from collections.abc import AsyncIterable, Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any, get_origin, get_type_hints
+
+from pydantic import ValidationError
+
+from tenuto.errors import ConfigError, InputError
+from tenuto.execution.concurrency.blocking import await_uncancelled, is_async, start_thread
+from tenuto.execution.runnable import DepsFactory, Runnable
+from tenuto.execution.scope import Context, Scope
+from tenuto.values import Codec, Saved, explain, imports
+from tenuto.values.plain import is_generator, listed
+
+
+def name_of(function: Callable[..., Any]) -> str:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return getattr(function, "__name__", type(function).__name__)
+
+
+def resolve(function: Callable[..., Any], annotation: Any) -> Any:
+    """One annotation as a type. `Any` if there is none; its text if it names something unknown."""
+    if annotation is inspect.Parameter.empty:
+        return Any
+    target = inspect.unwrap(function)
+    while isinstance(target, functools.partial):
+        target = inspect.unwrap(target.func)
+    module = inspect.getmodule(target)
+    namespace = getattr(target, "__globals__", vars(module) if module else {})
+    try:
+        alone = SimpleNamespace(__annotations__={"it": annotation})
+        return get_type_hints(alone, namespace, include_extras=True)["it"]
+    except NameError:
+        return str(annotation)
+
+
+def codec_for(function: Callable[..., Any], annotation: Any) -> Codec[Any] | None:
+    """For one of its annotations. None if values of this type cannot be stored and read back."""
+    hint = resolve(function, annotation)
+    codec: Codec[Any] = Codec(hint, functools.partial(_classes_near, function))
+    return codec if not isinstance(hint, str) and codec.is_usable else None
+
+
+def _classes_near(function: Callable[..., Any]) -> Iterator[type]:
+    """The local classes that a function closes over, and those that its agents and tools give."""
+    for cell in getattr(inspect.unwrap(function), "__closure__", None) or ():
+        with suppress(ValueError):  # The variable is not assigned yet.
+            if issubclass(type(near := cell.cell_contents), type):
+                yield near
+            elif issubclass(type(near), Runnable):
+                yield from near.output_codec.declared_classes
+
+
+def return_codec(function: Callable[..., Any]) -> Codec[Any] | None:
+    return codec_for(function, inspect.signature(function).return_annotation)
+
+
+def parameter_for(function: Callable[..., Any], kind: type, usual_name: str) -> str | None:
+    """The parameter that is annotated as `kind`, or that has its usual name and no annotation."""
+    for name, parameter in inspect.signature(function).parameters.items():
+        hint = resolve(function, parameter.annotation)
+        if (
+            (get_origin(hint) or hint) is kind
+            or (isinstance(hint, str) and re.match(rf"(\w+\.)*{kind.__name__}\b", hint))
+            or (hint is Any and name == usual_name)
+        ):
+            return name
+    return None
+
+
+def context_parameter(function: Callable[..., Any]) -> str | None:
+    return parameter_for(function, Context, "ctx")
+
+
+def deps_factory(factory: Callable[..., Any], owner: str) -> DepsFactory:
+    """Check the `deps=` of the definition named `owner`."""
+    if not callable(factory):
+        raise ConfigError(
+            f"deps= on {owner!r} is a function that builds them. Pass the object to run()."
+        )
+    try:
+        parameters = inspect.signature(factory).parameters
+    except ValueError:  # A built-in type, such as `dict`.
+        return DepsFactory(factory, None)
+    required = [
+        name
+        for name, p in parameters.items()
+        if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+    ]
+    untyped = (name for name in required if parameters[name].annotation is inspect.Parameter.empty)
+    name = context_parameter(factory) or next(untyped, None)
+    if set(required) - {name}:
+        raise ConfigError(f"The deps= function of {owner!r} may take a Context, and nothing else.")
+    return DepsFactory(factory, parameters[name] if name else None)
+
+
+async def call_user_code(
+    scope: Scope, function: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """Call a function on the loop if it is async, and else in a thread.
+
+    If it swallows the halt of a nested call, that is raised here.
+    """
+    await scope.walk.save_results()
+    scope.runs_user_code = True
+    try:
+        if is_async(function):
+            async with scope.walk.host.abortable():
+                result = await function(*args, **kwargs)
+        else:
+            result = await await_uncancelled(start_thread(function, *args, **kwargs))
+            result = await result if inspect.isawaitable(result) else result
+    except (SystemExit, asyncio.CancelledError) as error:
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise
+        raise RuntimeError(f"The function raised {error!r}.") from error
+    scope.nested.check_halt()
+    return result
+
+
+async def build_deps(scope: Scope, factory: DepsFactory) -> Any:
+    if (parameter := factory.context) is None:
+        return await call_user_code(scope, factory.function)
+    if parameter.kind is parameter.POSITIONAL_ONLY:
+        return await call_user_code(scope, factory.function, Context(scope))
+    return await call_user_code(scope, factory.function, **{parameter.name: Context(scope)})
+
+
+def save_output(runnable: Runnable, value: Any, *, is_valid: bool = False) -> Saved:
+    """Raises `InputError` for a value that is not of the declared type, or cannot be saved."""
+    what, codec = f"The output of {runnable.name!r}", runnable.output_codec
+    try:
+        return codec.store(value if is_valid else codec.validate(value), what)
+    except ValidationError as error:
+        raise InputError(f"{what} is not of its declared type: {explain(error)}.") from None
+
+
+@dataclass(frozen=True)
+class Returned:
+    """What a function returned, with its saved form or else the reason that it has none."""
+
+    value: Any
+    outcome: Saved | Exception
+
+    def saved(self) -> Saved:
+        if isinstance(self.outcome, Exception):
+            raise self.outcome
+        return self.outcome
+
+
+async def result_of(
+    scope: Scope,
+    function: Callable[..., Any],
+    save: Callable[[Any], Saved],
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Returned:
+    """Call the function of a tool or a step, and `save` its result in the thread that made it.
+
+    Raises what the function raises. A generator is read to its end as part of the call.
+    """
+
+    def finish(value: Any) -> Returned:
+        value = listed(value) if is_generator(value) else value
+        try:
+            return Returned(value, save(value))
+        except Exception as error:
+            return Returned(value, error)
+
+    def blocking() -> Any:
+        """A cursor or a lazy query can be read only in the thread that made it."""
+        value = function(*args, **kwargs)
+        return value if inspect.isawaitable(value) or _is_only_async(value) else finish(value)
+
+    call = functools.partial(call_user_code, scope, blocking)
+    if is_async(function):
+        call = functools.partial(call_user_code, scope, function, *args, **kwargs)
+    scope.nested.code = function
+    scope.nested.can_restart = not any(map(is_generator, (*args, *kwargs.values())))
+    with imports.watching(function):
+        try:
+            result = await call()
+        except Exception as error:
+            if not await scope.nested.restart(error):
+                raise
+            result = await call()
+        if isinstance(result, Returned):
+            return result
+        if isinstance(result, AsyncIterable):
+            result = await call_user_code(scope, _collect, result)
+        returned: Returned = (
+            await call_user_code(scope, finish, result) if is_generator(result) else finish(result)
+        )
+    return returned
+
+
+def _is_only_async(value: Any) -> bool:
+    return isinstance(value, AsyncIterable) and not hasattr(type(value), "__iter__")
+
+
+async def _collect(items: AsyncIterable[Any]) -> list[Any]:
+    return [item async for item in items]

@@ -1,0 +1,225 @@
+"""Control steps, which run other steps or wait, and how any step is run, checked and estimated."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from itertools import takewhile
+from typing import Any
+
+from tenuto.errors import InputError
+from tenuto.estimates.references import cost_of_code
+from tenuto.estimates.worst_case import Cost, Estimator, WorstCase, total
+from tenuto.execution import branches, compatibility
+from tenuto.execution.executor import Decision, execute
+from tenuto.execution.functions import call_user_code
+from tenuto.execution.runnable import Runnable
+from tenuto.execution.scope import Context, Scope
+from tenuto.execution.waiting import Asker
+from tenuto.nodes import Node, Tree, kinds, paths
+from tenuto.nodes.details import CommonDetail
+from tenuto.values import for_prompt
+from tenuto.workflows.flowchart import BOX, Drawn, Flowchart
+from tenuto.workflows.state import Outputs, State, StateTypes
+from tenuto.workflows.step import Step, StepInput, traits_of_steps
+from tenuto.workflows.steps.function import Function, NoInput
+
+_MOST_ESTIMATED_ROUNDS = 100
+
+
+class Control(Asker):
+    """A step that runs other steps, or waits, such as a route, a map or a sleep.
+
+    A new kind is a subclass in a file of its own under `steps/`, and a method on `Workflow` that
+    adds it. `steps/when.py` and `steps/sleep.py` are short examples. The subclass has a `kind`
+    and a `name`, and overrides what it needs of these:
+
+    - `execute` reads `scope.state`, and runs its steps with `run_step`. Its `input` is None. It
+      is called again after a wait or a crash, so it makes each choice through `decide`. To let the
+      previous output carry on, it returns None without having run a step or taken an answer.
+    - `restore` rebuilds the output from the journal. By default that is the result as JSON data,
+      so a step that returns its steps' outputs reads them with `output_of` to keep their types.
+    - `check_replay` refuses a run that a deploy has changed under it.
+    - `worst_case` prices it, with `estimate_step`. By default only the budget bounds it.
+    - `draw` and `output_type` serve `mermaid`, and the checking of later templates.
+    """
+
+    steps: Mapping[str, Step] = {}
+    """All that it may run, by name. `named_steps` builds this."""
+    sources: tuple[StepInput | None, ...] = ()
+    """Its own templates and prompt functions."""
+    local: tuple[str, ...] = ()
+    """The names that it adds to its steps' state."""
+
+    def parts(self) -> Mapping[str, Runnable]:
+        return {name: step.runnable for name, step in self.steps.items()}
+
+    def check(self, types: StateTypes) -> set[str]:
+        """`check_step`, for its own templates and for its steps."""
+        inner = replace(types, local=self.local)
+        return set().union(
+            *(source.check(types) for source in self.sources if source),
+            *(check_step(step, inner) for step in self.steps.values()),
+        )
+
+    def output_type(self, previous: Any) -> Any:
+        """The type of its output, given that of the step before."""
+        return self.output_codec.annotation
+
+    def output_of(self, tree: Tree, child: Node) -> Any:
+        """The typed output of one of its steps."""
+        return compatibility.restore_part(self, tree, child)
+
+    def draw(self, chart: Flowchart, title: str) -> Drawn:
+        """By default a box, with an arrow to each of its steps."""
+        return chart.fork(title, BOX, [("", step) for step in self.steps.values()])
+
+    def traits(self) -> tuple[Any, ...]:
+        settings = (v for v in vars(self).values() if callable(v) or isinstance(v, str | int))
+        return *traits_of_steps(self.steps), *self.sources, *settings
+
+    def cost_of_deciding(self, estimator: Estimator, *functions: object) -> Cost:
+        """For `worst_case`: nothing, unless one of these functions of the user's runs an agent."""
+        return cost_of_code(f"A decision of {self.name!r}", estimator, *functions, reads_state=True)
+
+
+async def run_step(
+    scope: Scope,
+    step: Step,
+    segment: str | None = None,
+    default: Any = NoInput,
+    *,
+    queue: str | None = None,
+    **local: Any,
+) -> Any:
+    """Execute a step as a child of `scope`, and return its output.
+
+    Args:
+        segment: Its place below the scope's node. The default is its name. A step that runs more
+            than once needs one for each time, from `paths.numbered`.
+        default: Its input if it has no prompt. The default is the previous output.
+        queue: Hand it to the workers of this queue.
+        local: Further names for its state.
+    """
+    path, runnable = scope.path_to(segment or step.name), step.runnable
+    state = replace(scope.state, local={**scope.state.local, **local})
+    saved = scope.tree.get(path)
+    detail = CommonDetail(label=step.label) if step.label else None
+    enter = partial(execute, scope, path, name=step.name, detail=detail, state=state)
+    # A step that has begun reads its saved input. A function also needs the input's types.
+    is_begun = saved and not saved.reopened
+    has_input = saved and is_begun and (saved.is_settled or not isinstance(runnable, Function))
+    try:
+        input = None if has_input else await _input_for(step, scope, state, default)
+    except Exception as error:
+        return await enter(_Unstartable(runnable, error))
+    try:
+        if queue and not scope.walk.host.stop_before:  # A worker would not stop there.
+            return await branches.execute_on_worker(scope, path, runnable, input, queue, step.name)
+        return await enter(runnable, input, caps=step.caps)
+    except InputError as error:
+        if scope.tree.get(path) is not saved:
+            raise
+        return await enter(_Unstartable(runnable, error))
+
+
+async def _input_for(step: Step, scope: Scope, state: State, default: Any) -> Any:
+    if step.source:
+        return for_prompt(await step.source.value(scope, state))
+    if isinstance(step.runnable, Control):
+        return None
+    if default is NoInput and not isinstance(step.runnable, Function):
+        return for_prompt(state.previous)
+    return default
+
+
+class _Unstartable(Runnable):
+    """Fails in the place of a step that has no usable input, so that the failure is that step's."""
+
+    def __init__(self, step: Runnable, error: Exception) -> None:
+        self.kind = step.kind  # type: ignore[misc]
+        self._error = error
+
+    async def execute(self, scope: Scope, input: Any) -> Any:
+        raise self._error
+
+
+async def decide(scope: Scope, segment: str, choose: Callable[[Scope], Awaitable[Any]]) -> Any:
+    """What `choose` returns, as JSON data. It is called once, and a replay reads the journal.
+
+    A choice under the segment `paths.CHOICE` shows in `run.decisions`.
+    """
+    decision = Decision(paths.label_of(segment) or segment, choose)
+    return await execute(scope, scope.path_to(segment), decision)
+
+
+async def decide_whether(scope: Scope, segment: str, test: Callable[..., Any], *args: Any) -> bool:
+    """`decide`, by a predicate of the user's."""
+
+    async def choose(inner: Scope) -> bool:
+        return bool(await call_user_code(inner, test, *args))
+
+    return bool(await decide(scope, segment, choose))
+
+
+def check_step(step: Step, types: StateTypes) -> set[str]:
+    """Raise `ConfigError` for a bad reference. Returns the keys that an untyped input must have."""
+    needed = step.source.check(types) if step.source else set()
+    if isinstance(step.runnable, Function):
+        step.runnable.follows([types.input, *types.outputs.values()])
+    return needed | (step.runnable.check(types) if isinstance(step.runnable, Control) else set())
+
+
+def estimate_step(
+    step: Step, estimator: Estimator, default: int | None = None, **local: int
+) -> WorstCase:
+    """The worst case of `run_step`. `default` and `local` are the sizes of what that is passed."""
+    sizes = replace(estimator.state, local={**estimator.state.local, **local})
+    tokens = sizes.previous if default is None else default
+    if step.source:
+        tokens = step.source.tokens(replace(estimator, state=sizes))
+    inner = replace(estimator, state=sizes if isinstance(step.runnable, Control) else None)
+    return replace(inner.of(step.runnable, tokens).within(step.caps), name=step.name)
+
+
+def estimated_rounds(most: int) -> range:
+    """The rounds of a loop that are priced one by one."""
+    return range(min(most, _MOST_ESTIMATED_ROUNDS))
+
+
+def estimate_loop(
+    loop: Control, most: int, turns: list[list[WorstCase]], deciding: Cost, output: int
+) -> WorstCase:
+    """For up to `most` rounds. `turns` has each of its steps' worst case in each round."""
+    parts = tuple(replace(each[-1], cost=total(each), times=len(each)) for each in turns if each)
+    cost = total(parts) + deciding
+    if most > _MOST_ESTIMATED_ROUNDS:
+        priced = f"Only the first {_MOST_ESTIMATED_ROUNDS} rounds of {loop.name!r} are priced."
+        cost += Cost.unseen(priced)
+    return WorstCase(cost, output, parts)
+
+
+def latest_output(workflow: Runnable, tree: Tree, node: Node, done: list[Node]) -> Any:
+    """The output that is in force after these steps of a workflow, or else its input."""
+    for step in reversed(done):
+        if not tree.passes_through(step):
+            return compatibility.restore_part(workflow, tree, step)
+    return compatibility.restore_input(workflow, node)
+
+
+def state_before(step_name: str, workflow: Runnable, scope: Scope) -> State:
+    """What a step sees. `scope` is that of the workflow's node."""
+    tree, node, parts = scope.tree, scope.node, workflow.parts()
+    done = list(takewhile(lambda step: step.name != step_name, tree.declared_children(node)))
+    readers: dict[str, Callable[[], Any]] = {}
+    ran: dict[str, Runnable] = {}
+    for position, saved in enumerate(done, 1):
+        ran[saved.name] = part = parts[saved.name]
+        readers[saved.name] = partial(latest_output, workflow, tree, node, done[:position])
+        if isinstance(part, Control) and part.kind == kinds.PARALLEL:
+            for branch in tree.declared_children(saved):
+                readers[branch.name] = partial(part.output_of, tree, branch)
+            ran |= part.parts()
+    names = {id(r.function if isinstance(r, Function) else r): name for name, r in ran.items()}
+    input = partial(compatibility.restore_input, workflow, node)
+    previous = partial(latest_output, workflow, tree, node, done)
+    return State(Outputs(readers), input, previous, Context(scope), names)

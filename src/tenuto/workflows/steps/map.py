@@ -1,0 +1,123 @@
+"""`map`: one step, for each item of a list."""
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from itertools import chain, islice, repeat
+from typing import Any
+
+from pydantic import BaseModel
+
+from tenuto.checks import check_count
+from tenuto.errors import InputError
+from tenuto.estimates.worst_case import Estimator, WorstCase
+from tenuto.execution.executor import Decision, execute
+from tenuto.execution.functions import call_user_code
+from tenuto.execution.scope import Scope
+from tenuto.nodes import Kind, Node, Tree, paths
+from tenuto.values import Codec, Saved, drained, for_prompt
+from tenuto.workflows.control import estimate_step, run_step
+from tenuto.workflows.fields import check_functions, typed_like
+from tenuto.workflows.flowchart import FAN, Drawn, Flowchart
+from tenuto.workflows.state import WORDING_TOKENS, State
+from tenuto.workflows.step import Step
+from tenuto.workflows.steps.fan_out import FanOut
+
+_ITEMS = paths.numbered("items", 1)
+
+_NOT_LISTS = (str, bytes, Mapping, BaseModel)
+
+
+class Map(FanOut):
+    kind = Kind("map")
+    local = ("item", "index")
+
+    def __init__(
+        self,
+        name: str,
+        body: Step,
+        over: Callable[[State], Iterable[Any]] | None,
+        max_items: int,
+        **options: Any,
+    ) -> None:
+        super().__init__(name, **options)
+        check_functions(name, over=over)
+        self.body = body
+        self.over = over
+        self.max_items = check_count(max_items, "max_items")
+        self.steps = {body.name: body}
+
+    async def branches(self, scope: Scope) -> dict[str, Callable[..., Any]]:
+        found: dict[str, Callable[..., Any]] = {}
+        for index, item in enumerate(await self._items(scope)):
+            segment = paths.numbered("item", index)
+            found[segment] = partial(
+                run_step, scope, self.body, segment, item, item=item, index=index
+            )
+        return found
+
+    async def execute(self, scope: Scope, input: Any) -> list[Any]:
+        return await self._run_branches(scope)
+
+    def restore(self, tree: Tree, node: Node) -> list[Any]:
+        items = tree.declared_children(node)
+        items.sort(key=lambda item: paths.number_of(item.path))
+        return [self.output_of(tree, item) for item in items]
+
+    async def _items(self, scope: Scope) -> list[Any]:
+        """The saved list decides. Today's only supplies the types."""
+        known = scope.tree.child(scope.node, _ITEMS)
+        try:
+            fresh = await self._list(scope)
+        except Exception:
+            if not (known and known.status == "completed"):
+                raise
+            fresh = []  # What the list was read from may be gone by now.
+
+        codec = Codec.around(fresh)
+
+        async def save(_: Scope) -> Saved:
+            if len(fresh) > self.max_items:
+                raise InputError(
+                    f"The map {self.name!r} has more than max_items={self.max_items} items."
+                )
+            return codec.store(fresh, f"The list of {self.name!r}")
+
+        items: list[Any] = await execute(
+            scope, scope.path_to(_ITEMS), Decision("items", save, codec)
+        )
+        if known and known.output and not known.output.exact:
+            samples = chain(fresh, repeat(fresh[-1])) if fresh else repeat(None)
+            return list(map(typed_like, items, samples))
+        return items
+
+    async def _list(self, scope: Scope) -> list[Any]:
+        listed = (
+            await call_user_code(scope, self.over, scope.state)
+            if self.over
+            else scope.state.previous
+        )
+        if not isinstance(listed, Iterable):
+            listed = for_prompt(listed)
+        if isinstance(listed, _NOT_LISTS) or not isinstance(listed, Iterable):
+            raise InputError(
+                f"The map {self.name!r} needs a list, not {type(listed).__name__}. "
+                "Pick one with over=, as in over=lambda state: state.previous.tasks."
+            )
+        items: list[Any] = drained(list(islice(listed, self.max_items + 1)))
+        return items
+
+    def worst_case(self, tokens: int, estimator: Estimator) -> WorstCase:
+        estimator.assume(
+            "A map gets max_items items, each at most as large as the largest value before it."
+        )
+        item = estimator.state.largest
+        if self.over:
+            item = max(item, estimator.result_tokens)
+        body = estimate_step(self.body, estimator, item, item=item, index=10)
+        body = body.repeated(self.max_items)
+        return WorstCase(
+            body.cost, self.max_items * (body.output + WORDING_TOKENS), (body,), item=body.output
+        )
+
+    def draw(self, chart: Flowchart, title: str) -> Drawn:
+        return chart.fork(title, FAN, [(f"each of up to {self.max_items}", self.body)])

@@ -1,0 +1,48 @@
+"""`parallel`: different steps, side by side."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from tenuto.errors import ConfigError
+from tenuto.estimates.worst_case import Estimator, WorstCase, total
+from tenuto.execution import compatibility
+from tenuto.execution.scope import Scope
+from tenuto.nodes import Node, Tree, kinds, paths
+from tenuto.workflows.control import estimate_step, run_step
+from tenuto.workflows.flowchart import FAN, Drawn, Flowchart
+from tenuto.workflows.state import WORDING_TOKENS
+from tenuto.workflows.step import Step, named_steps
+from tenuto.workflows.steps.fan_out import FanOut
+
+
+class Parallel(FanOut):
+    kind = kinds.PARALLEL
+
+    def __init__(self, name: str, steps: Sequence[Step], **options: Any) -> None:
+        super().__init__(name, **options)
+        if not steps:
+            raise ConfigError(f"The parallel step {name!r} needs at least one branch.")
+        self.steps = named_steps(steps, repr(name))
+
+    async def branches(self, scope: Scope) -> dict[str, Callable[..., Any]]:
+        return {name: partial(run_step, scope, step) for name, step in self.steps.items()}
+
+    async def execute(self, scope: Scope, input: Any) -> dict[str, Any]:
+        return dict(zip(self.steps, await self._run_branches(scope), strict=True))
+
+    def check_replay(self, tree: Tree, node: Node) -> None:
+        compatibility.check_nothing_added(tree, node, self.steps)
+
+    def restore(self, tree: Tree, node: Node) -> dict[str, Any]:
+        return {
+            name: self.output_of(tree, tree.attempts(paths.join(node.path, name))[-1])
+            for name in node.result
+        }
+
+    def worst_case(self, tokens: int, estimator: Estimator) -> WorstCase:
+        parts = tuple(estimate_step(step, estimator) for step in self.steps.values())
+        return WorstCase(total(parts), sum(part.output + WORDING_TOKENS for part in parts), parts)
+
+    def draw(self, chart: Flowchart, title: str) -> Drawn:
+        return chart.fork(title, FAN, [("", step) for step in self.steps.values()])
