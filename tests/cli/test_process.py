@@ -73,7 +73,7 @@ def test_ctrl_c_leaves_a_run_that_can_go_on(tenuto, tmp_path):
     [(["rerun", "t1"], "booked again"), (["supply", "t1", "seat 4"], "seat 4")],
 )
 def test_a_tool_that_a_crash_cut_short_is_rerun_or_supplied(tenuto, answer, output):
-    env = {**os.environ, "CRASH": "1", "TENUTO_LEASE_SECONDS": "1"}
+    env = {**os.environ, "CRASH": "1", "TENUTO_LEASE_SECONDS": "0.5"}
     with spawned("run", "booking:agent", "Book", "--id", "t1", env=env) as process:
         assert process.wait() == -signal.SIGKILL
 
@@ -86,7 +86,7 @@ def test_a_closed_pipe_ends_the_command_quietly(args):
     reading, writing = os.pipe()
     os.close(reading)
     env = {**os.environ, "PYTHONUNBUFFERED": ""}
-    with spawned(*args, stdout=writing, env=env) as process:
+    with spawned(*args, stdout=writing, env=env, fresh=True) as process:
         os.close(writing)
         _, err = process.communicate()
     assert (process.returncode, err) == (1, "")
@@ -117,7 +117,7 @@ def test_ctrl_c_in_an_eval_says_how_to_go_on(tenuto, tmp_path):
     with spawned(*command, env={**os.environ, "HANG": "1"}) as process:
         wait_while_alive(process, (tmp_path / "hanging").exists)
         process.send_signal(signal.SIGINT)
-        _, err = process.communicate(timeout=120)
+        _, err = process.communicate()
     assert process.returncode == 130
     assert "Run the same command to go on" in err
     assert tenuto(*command).code == 0

@@ -46,12 +46,11 @@ class Standing:
     """The questions whose replies are in the journal."""
 
 
-def serve(pipe: Connection, environment: dict[str, str], database_url: str) -> None:
-    os.environ.update(environment)
+def serve() -> None:
+    """Answer the calls of a `Host`, whose two-way pipe is this process's standard input."""
+    pipe = Connection(os.dup(0))
     signal.signal(signal.SIGALRM, crash)
-    configure(
-        database_url=database_url, lease_seconds=0.2, retry_seconds=0.001, short_sleep_seconds=0.01
-    )
+    configure(lease_seconds=0.2, retry_seconds=0.001, short_sleep_seconds=0.01)
     # Programs abandon tasks when one of them fails, as ordinary code does.
     logging.getLogger("asyncio").disabled = True
     with asyncio.Runner() as runner, contextlib.suppress(EOFError):

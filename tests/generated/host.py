@@ -1,20 +1,18 @@
 """A real process for the application, with a provider of its own."""
 
 import multiprocessing
+import os
 import signal
-import threading
 from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
 
-from tests.generated.application import Job, Standing, serve
+from tests.generated.application import Job, Standing
+from tests.support.forking import ROOT, python
 from tests.support.processes import PATIENCE_SECONDS
 from tests.support.provider_server import ProviderServer, Seen
 
-_FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["tests.generated.preload"])
-_REAPING = threading.Lock()
-"""`Process.start` reads the exit codes of other threads' processes, and each can be read once."""
+_SERVE = "from tests.generated.application import serve; serve()"
 
 
 class Fault(Exception):
@@ -47,9 +45,7 @@ class Host:
         try:
             result = self._pipe.recv()
         except (EOFError, OSError):
-            with _REAPING:
-                self._process.join()
-            if (code := self._process.exitcode) != -signal.SIGKILL:
+            if (code := self._process.wait()) != -signal.SIGKILL:
                 raise Fault("process died", f"Its exit code is {code}.") from None
             self.close()
             return None
@@ -63,8 +59,7 @@ class Host:
     def close(self) -> None:
         if self._process:
             self.kill()
-            with _REAPING:
-                self._process.join()
+            self._process.wait()
             self._pipe.close()
             # The server goes too, so that no late request is taken for the next process's.
             self._server.__exit__()
@@ -72,9 +67,7 @@ class Host:
 
     def _start(self) -> None:
         self._server = ProviderServer().__enter__()
-        self._pipe, theirs = _FORKS.Pipe()
-        arguments = theirs, self._server.env, self._database_url
-        self._process = _FORKS.Process(target=serve, args=arguments, daemon=True)
-        with _REAPING:
-            self._process.start()
-        theirs.close()
+        self._pipe, theirs = multiprocessing.Pipe()
+        env = os.environ | self._server.env | {"TENUTO_DATABASE_URL": self._database_url}
+        with theirs:
+            self._process = python("-c", _SERVE, cwd=ROOT, env=env, stdin=theirs)

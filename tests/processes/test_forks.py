@@ -1,4 +1,4 @@
-"""Real forks. Each scene is a function that runs in a process of its own."""
+"""Real forks. Each scene is a function that runs in a fresh interpreter."""
 
 import asyncio
 import functools
@@ -21,10 +21,13 @@ import pytest
 from tenuto import Agent, DatabaseError, Model, Worker, Workflow, budgets, runs
 from tenuto.journal.database import database
 from tenuto.testing import FakeModel, call
-from tests.support.processes import ROOT, spawned, until
+from tests.support import processes
+from tests.support.processes import ROOT, until
 
 HAIKU = "anthropic:claude-haiku-4-5"
 PATIENCE = 100
+
+spawned = functools.partial(processes.spawned, fresh=True)
 
 echo = Workflow("echo").step(lambda state: state.input)
 gate = Workflow("gate").await_human("ok")

@@ -139,7 +139,8 @@ async def test_a_stalled_process_that_wakes_can_only_correct_the_ledger(tmp_path
         process.popen.send_signal(signal.SIGSTOP)
         os.waitpid(process.popen.pid, os.WUNTRACED)
 
-    with spawned(spend_when_told, str(tmp_path / "go"), lease_seconds=3600) as process:
+    # A fresh interpreter is this process's own child, as `waitpid` needs.
+    with spawned(spend_when_told, str(tmp_path / "go"), lease_seconds=3600, fresh=True) as process:
         await process.reaches(lambda: "Sent." in process.output)
         await database().write(stall)
         await set_shared("team", stored_cap=200 * CENT)

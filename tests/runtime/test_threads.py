@@ -402,7 +402,7 @@ def parent(way, method):
 async def test_a_child_process_is_refused_unless_it_detaches(server, way, method):
     server.respond = lambda seen: "Done."
 
-    with spawned(parent, way, method) as process:
+    with spawned(parent, way, method, fresh=True) as process:
         assert await process.result() == [[True, True, {"tenant": "acme"}]] * 2
 
     assert [seen.prompt for seen in server.requests] == ["Detached."] * 2
@@ -432,7 +432,7 @@ def with_rows_in_another_order():
 async def test_runs_that_child_processes_detach_are_found_in_any_order(server):
     server.respond = lambda seen: seen.instructions
 
-    with spawned(with_rows_in_another_order) as process:
+    with spawned(with_rows_in_another_order, fresh=True) as process:
         assert await process.result() == ["globex", "globex", "acme"]
 
     assert len(server.requests) == 3
@@ -449,7 +449,7 @@ def squared(n):
 
 
 async def test_a_pools_process_keeps_no_run_for_the_next_caller(server):
-    with spawned(with_a_shared_pool) as process:
+    with spawned(with_a_shared_pool, fresh=True) as process:
         assert await process.result() == [True, 9]
 
 
@@ -494,7 +494,7 @@ def script():
 async def test_a_blocking_script_ends_in_silence(server):
     server.respond = lambda seen: "Hi."
 
-    with spawned(script) as process:
+    with spawned(script, fresh=True) as process:
         assert (await process.ended(), process.output) == (0, '"Hi."\n')
 
 

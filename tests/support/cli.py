@@ -12,6 +12,7 @@ from unittest.mock import patch
 import pytest
 
 from tenuto.cli import main
+from tests.support.forking import python
 
 
 @dataclass
@@ -44,9 +45,9 @@ def tenuto(*args, stdin: str | bytes = "") -> Result:
 
 @contextmanager
 def spawned(*args, **options):
+    """As a real process. `options` are those of `forking.python`."""
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    command = [sys.executable, "-m", "tenuto", *map(str, args)]
-    with subprocess.Popen(command, text=True, **{**pipes, **options}) as process:
+    with python("-m", "tenuto", *args, **pipes | options) as process:
         try:
             yield process
         finally:

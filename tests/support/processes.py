@@ -5,13 +5,13 @@ import inspect
 import json
 import os
 import subprocess
-import sys
 import tempfile
 import time
 from contextlib import contextmanager
 from pathlib import Path
 
-ROOT = Path(__file__).parents[2]
+from tests.support.forking import ROOT, python
+
 PATIENCE_SECONDS = 200
 
 _MAIN = """
@@ -22,9 +22,9 @@ print(json.dumps(asyncio.run(result) if inspect.iscoroutine(result) else result,
 """
 
 
-async def until(condition):
+async def until(condition, timeout=PATIENCE_SECONDS):
     """The first true value of `condition()`, which may be async."""
-    give_up = time.monotonic() + PATIENCE_SECONDS
+    give_up = time.monotonic() + timeout
     while time.monotonic() < give_up:
         value = condition()
         if value := await value if inspect.isawaitable(value) else value:
@@ -68,18 +68,18 @@ class Process:
 
 
 @contextmanager
-def spawned(function, *args, lease_seconds=None):
+def spawned(function, *args, lease_seconds=None, fresh=False):
     """Call a test module's top-level function, async or not, in a process of its own.
 
     It shares the test's database and provider server. `args` and its result travel as JSON.
+    It is a fork of a preloaded server, unless the test needs a `fresh` interpreter.
     """
     module = ".".join(Path(inspect.getfile(function)).relative_to(ROOT).with_suffix("").parts)
-    command = [sys.executable, "-c", _MAIN, module, function.__name__, json.dumps(args)]
+    command = ["-c", _MAIN, module, function.__name__, json.dumps(args)]
     lease = {"TENUTO_LEASE_SECONDS": str(lease_seconds)} if lease_seconds else {}
     with tempfile.NamedTemporaryFile() as output:
-        popen = subprocess.Popen(
-            command, cwd=ROOT, env=os.environ | lease, stdout=output, stderr=subprocess.STDOUT
-        )
+        streams = {"stdout": output, "stderr": subprocess.STDOUT}
+        popen = python(*command, fresh=fresh, cwd=ROOT, env=os.environ | lease, **streams)
         process = Process(popen, Path(output.name))
         try:
             yield process

@@ -1,33 +1,32 @@
 """Real `tenuto worker` processes, and waiting for what they do."""
 
-import asyncio
-import inspect
 import os
 import subprocess
-import sys
 from pathlib import Path
 
-ROOT = Path(__file__).parents[2]
-PATIENCE = 150
+from tests.support.forking import ROOT, python
+from tests.support.processes import PATIENCE_SECONDS as PATIENCE
+from tests.support.processes import until
+
+__all__ = ["PATIENCE", "ROOT", "WorkerProcess", "until"]
 
 
-async def until(condition, timeout: float = PATIENCE):
-    """The first true value of a function, async or not."""
-    async with asyncio.timeout(timeout):
-        while True:
-            value = condition()
-            if value := await value if inspect.isawaitable(value) else value:
-                return value
-            await asyncio.sleep(0.05)
+class WorkerProcess:
+    """Also has the attributes of a `Popen`.
 
+    Args:
+        apart: Give it a session of its own, which Linux schedules apart from the caller.
+        fresh: Start a new interpreter, as the benchmarks need, rather than a preloaded fork.
+    """
 
-class WorkerProcess(subprocess.Popen):
-    def __init__(self, app: str, log: Path, *options: str, apart: bool = False, **env: str) -> None:
-        """`apart` gives it a session of its own, which Linux schedules apart from the caller."""
+    def __init__(
+        self, app: str, log: Path, *options: str, apart=False, fresh=True, **env: str
+    ) -> None:
         self._log = log
         with log.open("wb") as output:
-            super().__init__(
-                [sys.executable, "-m", "tenuto", "worker", "--app", app, *options],
+            self._process = python(
+                *("-m", "tenuto", "worker", "--app", app, *options),
+                fresh=fresh,
                 cwd=ROOT,
                 env={**os.environ, **env},
                 stdin=subprocess.DEVNULL,
@@ -35,6 +34,9 @@ class WorkerProcess(subprocess.Popen):
                 stderr=output,
                 start_new_session=apart,
             )
+
+    def __getattr__(self, name: str):
+        return getattr(self._process, name)
 
     @property
     def output(self) -> str:

@@ -126,7 +126,8 @@ def die_at(number: int, moment: str) -> None:
 
         return counted
 
-    Database.write, Database.insist = or_die(Database.write), or_die(Database.insist)
+    Database.write = or_die(Database.write)
+    Database.retry_forever = or_die(Database.retry_forever)
 
 
 def sweep(moment: str) -> list[str]:
