@@ -1,4 +1,5 @@
 import os
+import time
 from pathlib import Path
 
 import pytest
@@ -73,6 +74,17 @@ def tenuto_database_url(request, tenuto_database_url):
     name = postgres.create_database(request.getfixturevalue("postgres_template"))
     yield postgres.url(name)
     postgres.drop_database(name)
+
+
+@pytest.fixture
+def travel(monkeypatch):
+    """`travel(seconds)` moves the wall clock forward, so that no test waits for a deadline."""
+
+    def forward(seconds):
+        now = time.time
+        monkeypatch.setattr(time, "time", lambda: now() + seconds)
+
+    return forward
 
 
 @pytest.fixture

@@ -1,4 +1,5 @@
 import asyncio
+import threading
 
 import pytest
 from pydantic import BaseModel
@@ -19,7 +20,7 @@ from tenuto.journal.db.tables import blobs
 from tenuto.messages import Prompt, Reply
 from tenuto.testing import call
 from tests.support.models import every_format
-from tests.support.processes import until
+from tests.support.processes import PATIENCE_SECONDS, until
 from tests.support.provider_server import MODELS, Say
 
 pytestmark = pytest.mark.both_databases
@@ -32,6 +33,10 @@ def refund(order: int) -> str:
 
 def texts(messages):
     return [m.text for m in messages if isinstance(m, Prompt | Reply) and m.text]
+
+
+async def are_saved(count):
+    return len(await runs.list()) >= count
 
 
 def echo(request):
@@ -199,37 +204,41 @@ async def test_a_conversation_that_waits_is_not_deleted(fake):
 
 
 async def test_an_answer_leaves_the_next_message_to_its_sender_who_is_still_there(fake):
-    paying, paid = asyncio.Event(), asyncio.Event()
+    paying, is_stalled, is_answered = asyncio.Event(), threading.Event(), threading.Event()
 
     @tool(approval=True)
     async def pay() -> None:
         paying.set()
-        await paid.wait()
+        await until(is_stalled.is_set)
 
-    async def both_are_saved():
-        return len(await runs.list()) == 2
+    async def send_and_stall():
+        """On a loop of its own, so that the sender is sure to lose any race for its message."""
+        sending = asyncio.create_task(agent.run("Hello.", conversation="c", deps="Bob"))
+        await until(lambda: are_saved(2))
+        is_stalled.set()
+        is_answered.wait(PATIENCE_SECONDS)
+        return await sending
 
     agent = Agent("support", tools=[pay], instructions=lambda ctx: f"Serve {ctx.deps}.")
     fake(agent, call(pay), lambda request: request.instructions)
     first = await agent.run("Pay.", conversation="c", deps="Ana")
     approving = asyncio.create_task(first.approve())
+    approving.add_done_callback(lambda _: is_answered.set())
     await paying.wait()
-    second = asyncio.create_task(agent.run("Hello.", conversation="c", deps="Bob"))
-    await until(both_are_saved)
-    await asyncio.sleep(1)  # The sender now looks seldom, so it would lose a race.
-    paid.set()
+    second = asyncio.create_task(asyncio.to_thread(asyncio.run, send_and_stall()))
 
     assert [(await task).output for task in (approving, second)] == ["Serve Ana.", "Serve Bob."]
 
 
 async def test_a_message_is_not_run_without_the_deps_that_it_was_sent_with(fake):
     agent = Agent("support", tools=[refund], instructions=lambda ctx: f"Serve {ctx.deps}.")
-    fake(agent, call(refund, order=1), lambda request: request.instructions)
-    first = await agent.run("Refund.", conversation="c")
+    model = fake(agent, call(refund, order=1), lambda request: request.instructions)
+    first = await agent.run("Refund.", conversation="c", deps="Ana")
     second = await agent.run("Hello.", conversation="c", deps="Bob")
 
-    await first.approve()
+    assert (await first.approve()).output == "Serve Ana."
 
+    assert ((await second.refresh()).status, len(model.requests)) == ("queued", 2)
     assert (await agent.run(id=second.id, deps="Bob")).output == "Serve Bob."
 
 
@@ -246,16 +255,16 @@ async def test_a_result_that_could_not_be_sent_does_not_fail_every_later_message
 
 
 async def test_each_message_in_a_line_is_run_with_its_own_deps(fake):
-    async def slowly(request):
-        await asyncio.sleep(0.4)
+    async def once_all_are_in_line(request):
+        await until(lambda: are_saved(6))
         return request.instructions
 
     async def send(number):
-        await asyncio.sleep(number * 0.07)
+        await until(lambda: are_saved(number))
         return (await agent.run("Hello.", conversation="c", deps=number)).output
 
     agent = Agent("support", instructions=lambda ctx: f"User {ctx.deps}")
-    fake(agent, slowly)
+    fake(agent, once_all_are_in_line)
 
     assert await asyncio.gather(*map(send, range(6))) == [f"User {n}" for n in range(6)]
 

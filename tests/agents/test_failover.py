@@ -8,6 +8,7 @@ from tenuto import Agent, Model, RunFailed
 from tenuto.journal.database import database
 from tenuto.journal.db.tables import metadata
 from tenuto.testing import FakeModel, call, fail
+from tests.support.clocks import ManualTimeout
 from tests.support.ledger import assert_nothing_held
 from tests.support.provider_server import MODELS, Reject, Say
 
@@ -61,10 +62,11 @@ async def test_one_call_fails_over_with_its_history_and_no_tool_reruns(server, f
     assert "Paid." in server.requests[-1].tool_results[0].content
 
 
-async def test_a_timeout_books_its_whole_hold_as_an_estimate(server):
-    server.respond = lambda seen: Say("Late.", hang=True)
+async def test_a_timeout_books_its_whole_hold_as_an_estimate(server, monkeypatch):
+    timeout = ManualTimeout(monkeypatch)
+    server.respond = lambda seen: timeout.expire() or Say("Late.", hang=True)
     with pytest.raises(RunFailed, match="No model answered") as failed:
-        await Agent("a", model=Model(SECOND, retries=1), timeout=0.3).run("Hi")
+        await Agent("a", model=Model(SECOND, retries=1), timeout=timeout.seconds).run("Hi")
     run = failed.value.run
     assert run.cost == run.estimated_cost > server.bill
     await assert_nothing_held()

@@ -165,9 +165,10 @@ async def test_a_step_can_stream_a_nested_agent(fake):
 
 
 async def test_the_loop_runs_on_while_a_blocking_tool_does(fake):
-    release = threading.Event()
+    began, release = threading.Event(), threading.Event()
 
     def slow() -> bool:
+        began.set()
         return release.wait(60)
 
     agent = Agent("support", tools=[slow])
@@ -175,7 +176,7 @@ async def test_the_loop_runs_on_while_a_blocking_tool_does(fake):
     async with agent.stream("Go") as events:
         async for event in events:
             if event.type == "tool_call":
-                await asyncio.sleep(0.05)
+                await until(began.is_set)
                 release.set()
 
     assert model.tool_results[0].content is True

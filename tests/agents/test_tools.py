@@ -6,6 +6,7 @@ from decimal import Decimal
 import pytest
 
 from tenuto import Agent, Attachment, Context, RunFailed, ToolError, tool
+from tenuto.journal.database import database
 from tenuto.messages import MAX_MESSAGE_BYTES, ToolCall
 from tenuto.testing import call
 from tests.support.models import every_format
@@ -46,7 +47,9 @@ async def test_a_tool_marked_alone_overlaps_with_none(fake):
 
     async def read(n: int) -> None:
         log.append(n)
-        await asyncio.sleep(0.02)
+        # A tool's start is one write, so any that began beside this one is running after these.
+        for _ in range(3):
+            await database().write(lambda conn: None)
         log.append(n)
 
     write = tool(name="write", alone=True)(read)

@@ -14,6 +14,7 @@ import pytest
 from tenuto import Agent, Attachment, Budget, BudgetExceeded, Model
 from tenuto.models.model import as_model
 from tenuto.pricing.money import to_usd
+from tests.support.clocks import ManualTimeout
 from tests.support.ledger import assert_nothing_held, shared
 from tests.support.models import every_format
 from tests.support.processes import spawned, until
@@ -79,18 +80,20 @@ async def test_32_runs_in_4_processes_on_one_shared_budget(server, tmp_path):
 
 
 @pytest.mark.sqlite_only
-async def test_timeouts_retries_and_failover(server):
+async def test_timeouts_retries_and_failover(server, monkeypatch):
+    timeout = ManualTimeout(monkeypatch)
     troubles = itertools.cycle(
         [{"hang": True}, 529, {}, {"cut": True}, 429, {"no_usage": True}, {}]
     )
 
     def respond(seen):
-        trouble = next(troubles)
+        if (trouble := next(troubles)) == {"hang": True}:
+            timeout.expire()
         return Reject(trouble) if isinstance(trouble, int) else runaway(seen, **trouble)
 
     server.respond = respond
     models = [Model(name, retries=50) for name in MODELS.values()]
-    run = await exhausted(looper("looper", models, max_steps=100, timeout=0.5), "0.06")
+    run = await exhausted(looper("looper", models, max_steps=100, timeout=timeout.seconds), "0.06")
 
     print(f"${server.bill} of $0.06, booked as ${run.cost}, in {len(server.requests)} calls")
     assert run.estimated_cost > 0

@@ -20,7 +20,8 @@ def spawn(board):
 
     def start(*options, **env):
         log = board / f"worker-{next(numbers)}.log"
-        started.append(WorkerProcess("tests.engine.app", log, *options, fresh=False, **env))
+        modules = "tests.engine.app,tests.engine.probes"
+        started.append(WorkerProcess(modules, log, *options, fresh=False, **env))
         return started[-1]
 
     yield start

@@ -4,6 +4,7 @@ import asyncio
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -80,8 +81,9 @@ async def test_a_run_that_keeps_killing_workers_fails_and_its_neighbour_does_not
         nonlocal worker
         if worker.poll() is not None:
             worker = spawn(**SHORT_LEASE)
-        if app.prompts().count("held") > 3 and not (board / "go").exists():
-            await asyncio.sleep(1)  # Time for the poison to strike again, if it is let in.
+        # The neighbour's fourth call lasts until the poison is seen to wait for it to end.
+        held_in = [pid for prompt, pid in app.calls() if prompt == "held"]
+        if len(held_in) > 3 and (board / f"blocked-in-{held_in[-1]}").exists():
             (board / "go").touch()
         return (await poison.refresh()).status == "failed"
 
@@ -105,20 +107,15 @@ async def test_three_workers_share_a_map_and_keep_to_common_limits(spawn, board)
     assert await output_of(run) == [item.upper() for item in items]
     assert sorted(app.prompts()) == sorted(items)
 
-    async def once_all_are_running(agent, prompt):
-        """Nine runs need the slots of all three workers."""
+    async def once_all_have_tried(agent, prompt):
+        """Nine runs need the slots of all three workers. Each makes its call or is held back."""
         started = [await agent.start(prompt) for _ in range(9)]
-
-        async def none_is_queued():
-            return not await tenuto.runs.list(status="queued")
-
-        await until(none_is_queued)
-        await asyncio.sleep(1)  # Time for a limit that does not hold to show.
+        held_back = [board / f"held-back-{run.id}" for run in started]
+        await until(lambda: app.prompts().count(prompt) + sum(map(Path.exists, held_back)) >= 9)
         return started
 
     (board / "go").unlink()
-    started = await once_all_are_running(app.narrow, "held-narrow")
-    await until(lambda: app.prompts().count("held-narrow") >= 2)
+    started = await once_all_have_tried(app.narrow, "held-narrow")
     assert app.prompts().count("held-narrow") == 2
     (board / "go").touch()
     await asyncio.gather(*map(output_of, started))
@@ -129,8 +126,7 @@ async def test_three_workers_share_a_map_and_keep_to_common_limits(spawn, board)
     assert sum(isinstance(end, BudgetExceeded) for end in ends) == 7
     assert app.prompts().count("shared") == 5
 
-    await once_all_are_running(app.slow, "paced")
-    await until(lambda: app.prompts().count("paced") >= 3)
+    await once_all_have_tried(app.slow, "paced")
     assert app.prompts().count("paced") == 3
 
 

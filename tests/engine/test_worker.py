@@ -1,6 +1,7 @@
 """A worker embedded in the test's own event loop."""
 
 import asyncio
+import threading
 import time
 
 import pytest
@@ -8,6 +9,7 @@ import pytest
 import tenuto
 from tenuto import Agent, ConfigError, InputError, Model, NotContinued, RunFailed, Worker, Workflow
 from tenuto.engine.client import drop_finished_segments
+from tenuto.execution.host import Host
 from tenuto.journal.database import database
 from tenuto.journal.runs import records as runs
 from tenuto.journal.runs import wakeups
@@ -186,15 +188,19 @@ async def test_bad_arguments_are_refused():
 
 
 @pytest.mark.parametrize("grace", [PATIENCE, 0])
-async def test_stopping_never_repeats_a_tool_that_goes_on_to_call_an_agent(fake, grace):
-    charges, is_stopping = [], []
+async def test_stopping_never_repeats_a_tool_that_goes_on_to_call_an_agent(
+    fake, grace, monkeypatch
+):
+    charges, is_stopping = [], threading.Event()
+    # The tool goes on only once its run has been told to finish, or with no grace, to break off.
+    order = Host.drain if grace else Host.abort
+    monkeypatch.setattr(Host, order.__name__, lambda host: (order(host), is_stopping.set()))
     writer = Agent("writer")
     fake(writer, "Receipt.")
 
     def charge() -> str:
         charges.append(1)
-        while not is_stopping:
-            time.sleep(0.01)
+        assert is_stopping.wait(PATIENCE)
         return writer.run_sync("Write a receipt.").output
 
     agent = Agent("cashier", tools=[charge])
@@ -202,7 +208,6 @@ async def test_stopping_never_repeats_a_tool_that_goes_on_to_call_an_agent(fake,
     async with Worker([agent], grace=grace):
         run = await agent.start("Charge it.")
         await until(lambda: charges)
-        asyncio.get_running_loop().call_later(0.5, is_stopping.append, True)
     async with Worker([agent]):
         run = await run.join(timeout=PATIENCE)
 

@@ -20,6 +20,7 @@ from tenuto import (
     tool,
 )
 from tenuto.testing import call, fail
+from tests.support.processes import until
 
 writer = Agent("writer")
 
@@ -89,14 +90,19 @@ async def grouped(*calls):
 together = pytest.mark.parametrize("join", [gathered, gathered_with_errors, grouped])
 
 
-async def slowly(request):
-    await asyncio.sleep(0.05)
-    return "Slow."
+def reply_once(condition):
+    """A model call that is still in flight until `condition()` is true."""
+
+    async def reply(request):
+        await until(condition)
+        return "Slow."
+
+    return reply
 
 
 @together
 async def test_a_wait_neither_cancels_a_paid_call_nor_becomes_a_result(fake, join):
-    fake(writer, slowly)
+    fake(writer, reply_once(runs.waits))
 
     async def work():
         return await join(text("a"), gate())
@@ -119,14 +125,18 @@ async def test_a_budget_stop_cannot_be_swallowed(writing, join):
 
 @pytest.mark.parametrize("join", [gathered, grouped])
 async def test_a_failure_lets_its_sibling_finish_and_only_it_is_retried(fake, join):
-    model = fake(writer, slowly)
+    has_failed = asyncio.Event()
+    model = fake(writer, reply_once(has_failed.is_set))
     fake("flaky", fail("No quota.", retryable=False), "Fine.")
 
     async def flaky():
         return (await Agent("flaky").run("b")).output
 
     async def work():
-        return await join(text("a"), flaky())
+        try:
+            return await join(text("a"), flaky())
+        finally:
+            has_failed.set()
 
     with pytest.raises(RunFailed, match=r"work/flaky@1.*No quota") as failed:
         await flow(work).run()
@@ -154,12 +164,14 @@ async def test_a_failure_that_the_code_handled_replays_as_that_failure(writing):
 
 
 async def test_a_call_that_the_code_abandons_is_still_saved(fake):
-    fake(writer, slowly)
+    is_abandoned = asyncio.Event()
+    fake(writer, reply_once(is_abandoned.is_set))
 
     async def work():
         abandoned = asyncio.create_task(text("a"))
         await asyncio.sleep(0)
         abandoned.cancel()
+        is_abandoned.set()
 
     assert (await flow(work).run()).text == "Slow."
 

@@ -9,7 +9,7 @@ from tenuto import Agent, InputError, NotContinued, RunError, RunFailed, RunNotF
 from tenuto.journal.database import database
 from tenuto.journal.db.tables import nodes
 from tenuto.testing import FakeModel, call, fail
-from tests.support.ledger import CENT_A_TOKEN, assert_nothing_held
+from tests.support.ledger import CENT_A_TOKEN, assert_nothing_held, on_held_back
 from tests.support.processes import until
 
 agent = Agent("clerk", max_tokens=10)
@@ -74,12 +74,13 @@ async def test_cancelling_the_caller_inside_a_tool_leaves_its_outcome_in_doubt(f
     assert [wait.kind for wait in (await payer.run(id="r")).waits] == ["outcome"]
 
 
-async def test_max_concurrent_holds_across_runs():
-    in_flight, peaks = [], []
+async def test_max_concurrent_holds_across_runs(monkeypatch):
+    in_flight, peaks, held_back = [], [], set()
+    on_held_back(monkeypatch, held_back.add)
 
     async def reply(request):
         in_flight.append(1)
-        await asyncio.sleep(0.03)
+        await until(lambda: peaks or len(in_flight) + len(held_back) >= 6)
         peaks.append(len(in_flight))
         return str(in_flight.pop())
 
@@ -89,12 +90,14 @@ async def test_max_concurrent_holds_across_runs():
     assert max(peaks) <= 2
 
 
-async def test_per_minute_holds_a_call_back_until_an_earlier_one_is_a_minute_old():
+async def test_per_minute_holds_a_call_back_until_an_earlier_one_is_a_minute_old(monkeypatch):
+    held_back = []
+    on_held_back(monkeypatch, held_back.append)
     model = FakeModel("First.", "Second.")
     model.per_minute = 1
     await agent.run("Go", model=model)
     second = asyncio.create_task(agent.run("Go", model=model))
-    await asyncio.wait([second], timeout=0.2)
+    await until(lambda: len(held_back) > 1 or second.done())
     assert len(model.requests) == 1
     aged = update(nodes).values(started_at=nodes.c.started_at - 60)
     await database().write(lambda conn: conn.execute(aged).rowcount)

@@ -6,6 +6,7 @@ from tenuto import Price
 from tenuto.journal.database import database
 from tenuto.journal.db.tables import budgets, nodes
 from tenuto.journal.ledger import accounts
+from tenuto.journal.runs import calls as model_calls
 from tenuto.messages import Reply, Text
 from tenuto.usage import Usage
 
@@ -26,6 +27,18 @@ async def shared(name):
 async def set_shared(name, **columns):
     change = update(budgets).where(budgets.c.name == name).values(columns)
     await database().write(lambda conn: conn.execute(change).rowcount)
+
+
+def on_held_back(monkeypatch, listener):
+    """Call `listener(run_id)`, on any thread, whenever a limit keeps a model call from starting."""
+    open_call = model_calls.open_call
+
+    def watched(conn, batch, call, *rest):
+        if (obstacle := open_call(conn, batch, call, *rest)) is not None:
+            listener(call.run_id)
+        return obstacle
+
+    monkeypatch.setattr(model_calls, "open_call", watched)
 
 
 async def assert_nothing_held():

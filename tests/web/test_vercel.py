@@ -3,7 +3,6 @@ import base64
 import contextlib
 import json
 import os
-import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -285,15 +284,14 @@ async def chatting_with(agent):
         yield client
 
 
-async def test_a_wait_that_has_timed_out_holds_up_no_message(fake):
-    ask = Workflow("ask").await_human("staff", reason="Is it so?", timeout=1)
+async def test_a_wait_that_has_timed_out_holds_up_no_message(fake, travel):
+    ask = Workflow("ask").await_human("staff", reason="Is it so?", timeout=3600)
     agent = Agent("support", tools=[ask])
     fake(agent, call("ask", task="Check"), "Nobody knows.")
 
     async with chatting_with(agent) as http:
         await post(http, user("Is it so?"))
-        overdue = time.time() + 1
-        await until(lambda: time.time() > overdue)
+        travel(3600)
         status, chunks = await post(http, user("Hello?", "m2"))
 
     assert (status, text_of(chunks)) == (200, "Nobody knows.")

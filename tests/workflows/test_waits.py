@@ -7,6 +7,7 @@ import pytest
 from pydantic import BaseModel, field_validator
 
 from tenuto import AnswerRefused, InputError, NotContinued, RunError, RunFailed, Workflow, runs
+from tests.support.processes import until
 
 DAY = 86_400
 
@@ -155,8 +156,7 @@ async def test_an_answer_in_time_stands_however_late_the_run_goes_on(travel):
 
 async def test_an_answer_that_comes_while_the_owner_is_busy_is_not_lost():
     async def slow() -> str:
-        while not (open_waits := await runs.waits()):  # noqa: ASYNC110
-            await asyncio.sleep(0.01)
+        open_waits = await until(runs.waits)
         await (await runs.load("r")).resume("early", wait=open_waits[0], proceed=False)
         return "done"
 
@@ -275,20 +275,22 @@ async def test_a_sleep_until_a_time_that_has_passed_is_over_at_once(past):
 
 async def test_cancel_ends_a_sleep_that_run_is_sitting_through():
     sleeping = asyncio.create_task(Workflow("w").sleep(59).run(id="r"))
-    while not await runs.waits():  # noqa: ASYNC110
-        await asyncio.sleep(0.01)
+    await until(runs.waits)
 
     await (await runs.load("r")).cancel()
 
     assert (await sleeping).status == "cancelled"
 
 
-async def test_join_follows_a_run_that_a_deadline_has_set_going():
-    flow = Workflow("flow").await_human("question", timeout=0.5, default="nobody")
+async def test_join_follows_a_run_that_a_deadline_has_set_going(travel):
+    flow = Workflow("flow").await_human("question", timeout=DAY, default="nobody")
     run = await flow.run()
-    await asyncio.sleep(0.5)
+    travel(DAY)
 
+    joining = asyncio.create_task(run.join())
+    await until(lambda: joining.done() or runs.list(status="queued"))  # Its look set the run going.
     with pytest.raises(TimeoutError):
-        await run.join(timeout=0.5)
+        await run.join(timeout=0.05)
+    assert not joining.done()
     await flow.run(id=run.id)
-    assert (await run.join()).output == "nobody"
+    assert (await joining).output == "nobody"
