@@ -4,16 +4,23 @@ BENCH := .venv-bench
 BIN := $(VENV)/bin
 AI_CLIENT := tests/web/ai_client
 UV := $(shell command -v uv)
+PYTEST := $(BIN)/pytest -n 2 --dist worksteal
+
+# Without cached bytecode, each new interpreter that a test starts would compile Tenuto again.
+unexport PYTHONDONTWRITEBYTECODE
 
 install = $(if $(UV),$(UV) pip install --compile-bytecode --python $(1)/bin/python,$(1)/bin/python -m pip install) --quiet
 
-.PHONY: demo test lint bench constraints
+.PHONY: demo test test-exhaustive lint bench constraints
 
 demo: $(VENV)/.demo
 	$(BIN)/tenuto demo $(ARGS)
 
 test: $(VENV)/.dev $(if $(shell command -v npm),$(AI_CLIENT)/node_modules)
-	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+	$(PYTEST) -m "not exhaustive" $(ARGS)
+
+test-exhaustive: $(VENV)/.dev
+	$(PYTEST) -m exhaustive $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

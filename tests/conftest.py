@@ -1,10 +1,14 @@
+import gc
 import os
+import shutil
+import tempfile
 import time
 from pathlib import Path
 
 import pytest
 
 from tests.support.models import serving
+from tests.support.scratch import scratch_folder
 
 _ON_BOTH = {"budget", "engine", "journal", "runtime", "workflows"}
 _PURE = {"test_bounds.py", "test_prices.py"}
@@ -13,10 +17,18 @@ _PURE = {"test_bounds.py", "test_prices.py"}
 def pytest_configure(config):
     for marker in (
         "both_databases: run on SQLite and on PostgreSQL",
+        "exhaustive: a long sweep, which `make test` leaves to `make test-exhaustive`",
+        "unmigrated: begin without a SQLite file, rather than with a copy of a migrated one",
         "sqlite_only: do not repeat on PostgreSQL",
         "postgres_only: run on PostgreSQL alone",
     ):
         config.addinivalue_line("markers", marker)
+
+
+def pytest_collection_finish():
+    # Left alone, the garbage collector keeps going through the objects of every imported module.
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def pytest_generate_tests(metafunc):
@@ -65,15 +77,55 @@ def postgres_template(postgres):
     return name
 
 
+@pytest.fixture(scope="session")
+def sqlite_template(tmp_path_factory):
+    """A migrated journal, without the queues' tables, which only some programs ever get."""
+    from tenuto.journal.database import Database
+    from tenuto.journal.db.engines import parse_url
+
+    file = tmp_path_factory.mktemp("template") / "tenuto.db"
+    db = Database(parse_url(f"sqlite:///{file}"))
+    db.engine.connect().close()
+    db.close()
+    return file
+
+
 @pytest.fixture
-def tenuto_database_url(request, tenuto_database_url):
+def tenuto_database_url(request):
     if getattr(request, "param", "sqlite") == "sqlite":
-        yield tenuto_database_url
+        options = {"prefix": "tenuto-", "dir": scratch_folder(), "ignore_cleanup_errors": True}
+        with tempfile.TemporaryDirectory(**options) as folder:
+            if not request.node.get_closest_marker("unmigrated"):
+                shutil.copy(request.getfixturevalue("sqlite_template"), folder)
+            yield f"sqlite:///{folder}/tenuto.db"
         return
     postgres = request.getfixturevalue("postgres")
     name = postgres.create_database(request.getfixturevalue("postgres_template"))
     yield postgres.url(name)
     postgres.drop_database(name)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _quick_workers():
+    """Shortens the one-second pauses of workers in this process. Worker processes keep them."""
+    from dbos import _dbos, _sys_db
+
+    from tenuto.workers import sweep
+
+    class Time:
+        """DBOS sleeps for a second, twice over, whenever it is stopped."""
+
+        def __getattr__(self, name):
+            return getattr(time, name)
+
+        def sleep(self, seconds):
+            time.sleep(0.1 if seconds == 1 else seconds)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_dbos, "time", Time())
+        patch.setattr(_sys_db, "time", Time())
+        patch.setattr(sweep, "_ROUND_SECONDS", 0.1)
+        yield
 
 
 @pytest.fixture

@@ -57,7 +57,7 @@ async def test_a_cancelled_turn_whose_process_died_is_deleted_and_its_hold_booke
             await conversations.delete("c")
             return True
 
-    with spawned(hang_in_a_call, lease_seconds=2):
+    with spawned(hang_in_a_call, lease_seconds=1):
         hold = await until(held)
         await (await runs.load("turn")).cancel()
 

@@ -62,7 +62,7 @@ def test_only_a_complex_ticket_is_reviewed_and_revised(server, ticket, reply, ca
 
 def test_a_killed_batch_repeats_only_the_call_in_flight(server, tickets):
     server.respond = lambda seen: Say("…", hang=1) if len(server.requests) == 6 else respond(seen)
-    with spawned(*tickets, env={**os.environ, "TENUTO_LEASE_SECONDS": "3"}) as process:
+    with spawned(*tickets, env={**os.environ, "TENUTO_LEASE_SECONDS": "1"}) as process:
         wait_while_alive(process, lambda: len(server.requests) == 6)
 
     result = tenuto(*tickets)

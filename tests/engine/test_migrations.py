@@ -1,5 +1,4 @@
 import subprocess
-import sys
 
 import pytest
 import sqlalchemy as sa
@@ -11,7 +10,10 @@ from tenuto import DatabaseError, Worker, Workflow
 from tenuto.journal import migrations
 from tenuto.journal.database import close_all, database
 from tenuto.journal.db import tables
+from tests.support.forking import python
 from tests.support.postgres import PASSWORD
+
+pytestmark = pytest.mark.unmigrated
 
 flow = Workflow("flow").step(lambda state: "done")
 
@@ -27,9 +29,8 @@ def empty_database(request, tenuto_database_url, monkeypatch):
 
 @pytest.mark.usefixtures("empty_database")
 def test_processes_that_start_together_migrate_safely():
-    command = [sys.executable, "-m", "tenuto", "migrate"]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    for process in [subprocess.Popen(command, **pipes) for _ in range(3)]:
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    for process in [python("-m", "tenuto", "migrate", **pipes) for _ in range(3)]:
         (line,) = process.communicate()[0].splitlines()
         assert line.endswith(f"is at schema version {migrations.known_versions()[-1]}.")
         assert PASSWORD not in line

@@ -27,6 +27,7 @@ from tests.support.processes import ROOT, until
 HAIKU = "anthropic:claude-haiku-4-5"
 PATIENCE = 100
 
+pytestmark = pytest.mark.unmigrated
 spawned = functools.partial(processes.spawned, fresh=True)
 
 echo = Workflow("echo").step(lambda state: state.input)

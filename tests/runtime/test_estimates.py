@@ -151,7 +151,9 @@ class RandomTree:
         return flow
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize(
+    "seed", [*range(6), *(pytest.param(n, marks=pytest.mark.exhaustive) for n in range(6, 30))]
+)
 async def test_the_bill_of_a_random_tree_stays_within_its_estimate(server, seed):
     tree = RandomTree(seed)
     trees = iter(lambda: tree.any(3), None)

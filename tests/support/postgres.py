@@ -13,9 +13,12 @@ from pathlib import Path
 
 import psycopg
 
+from tests.support.scratch import scratch_folder
+
 USER = "tenuto"
 PASSWORD = "not-for-any-log"
 MISSING = "PostgreSQL's initdb is not in TENUTO_TEST_POSTGRES_BIN, on PATH or in Debian's folder"
+_QUICK_SETTINGS = "fsync=off", "full_page_writes=off", "jit=off", "shared_buffers=32MB"
 
 
 def find_binaries() -> Path | None:
@@ -41,12 +44,15 @@ class Postgres:
             self._account = {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
 
     def __enter__(self):
-        self._folder = Path(tempfile.mkdtemp(prefix="tenuto-postgres-"))
+        parent = None if self._durable else scratch_folder()
+        self._folder = Path(tempfile.mkdtemp(prefix="tenuto-postgres-", dir=parent))
         (self._folder / "password").write_text(PASSWORD)
         if self._account:
             for path in self._folder, self._folder / "password":
                 os.chown(path, self._account["user"], self._account["group"])
-        options = ["-U", USER, "--pwfile=password", "-A", "scram-sha-256", "-E", "UTF8"]
+        # SCRAM is slow on purpose, and every test opens several connections.
+        method = "scram-sha-256" if self._durable else "md5"
+        options = ["-U", USER, "--pwfile=password", "-A", method, "-E", "UTF8"]
         if self._spawn("initdb", "-D", "data", "--no-sync", "--no-locale", *options).wait():
             raise RuntimeError(self._log())
         with socket.create_server(("127.0.0.1", 0)) as free:
@@ -61,7 +67,7 @@ class Postgres:
     def start(self) -> None:
         options = ["-h", "127.0.0.1", "-p", str(self.port), "-k", "", "-c", "max_connections=300"]
         if not self._durable:
-            options += ["-c", "fsync=off", "-c", "full_page_writes=off"]
+            options += [f"--{setting}" for setting in _QUICK_SETTINGS]
         self._server = self._spawn("postgres", "-D", "data", *options)
         give_up = time.monotonic() + 120
         while True:
@@ -83,7 +89,10 @@ class Postgres:
 
     def create_database(self, template: str = "template1") -> str:
         name = f"test_{next(self._numbers)}"
-        self.execute(f"CREATE DATABASE {name} TEMPLATE {template}")
+        # Since version 15, the default is to copy each page through the write-ahead log.
+        version = float((self._folder / "data/PG_VERSION").read_text())
+        strategy = "STRATEGY file_copy" if version >= 15 else ""
+        self.execute(f"CREATE DATABASE {name} TEMPLATE {template} {strategy}")
         return name
 
     def drop_database(self, name: str) -> None:

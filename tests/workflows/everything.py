@@ -130,14 +130,14 @@ def die_at(number: int, moment: str) -> None:
     Database.retry_forever = or_die(Database.retry_forever)
 
 
-def sweep(moment: str) -> list[str]:
-    """Kills a run at its first write, another at its second, and so on until one gets through."""
+def sweep(moment: str, stride: int) -> list[str]:
+    """Kills a run at every `stride`th write, each in a run of its own, until one gets through."""
     asyncio.run(play("unharmed"))  # Also imports everything, once for all the forks.
     close_all()
     gc.freeze()
     killed = []
     while True:
-        number = len(killed) + 1
+        number = (len(killed) + 1) * stride
         if (child := os.fork()) == 0:
             die_at(number, moment)
             asyncio.run(play(f"killed-{number}"))

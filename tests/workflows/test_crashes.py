@@ -53,14 +53,12 @@ async def test_a_deep_approval_in_one_branch_is_given_by_another_process():
     }
 
 
-@pytest.mark.sqlite_only
-@pytest.mark.timeout(900)
-@pytest.mark.parametrize("moment", ["before", "after"])
-async def test_a_kill_at_any_write_changes_nothing_and_repeats_no_saved_call(moment):
-    killed = await in_a_process(everything.sweep, moment, lease_seconds=0.5)
+async def kill_and_finish(moment, stride):
+    """Check the runs killed at every `stride`th write. Returns the kinds of wait that they met."""
+    killed = await in_a_process(everything.sweep, moment, stride, lease_seconds=0.5)
     unharmed = await everything.everything.load("unharmed")
     calls = Counter(n.path for n in await finished_in("unharmed") if n.kind == "model")
-    assert len(killed) > 2 * len(calls) > 0
+    assert len(killed) * stride > 2 * len(calls) > 0
 
     kinds_of_wait = set()
     for run_id in killed:
@@ -75,4 +73,18 @@ async def test_a_kill_at_any_write_changes_nothing_and_repeats_no_saved_call(mom
         assert not {f"function {run_id} {node.path}" for node in saved} & set(since), run_id
         assert ledger().count(f"paid {run_id}") == 1, run_id
         kinds_of_wait |= {answer.kind for answer in run.answers}
-    assert kinds_of_wait == {"approval", "outcome", "human", "event"}
+    return kinds_of_wait
+
+
+@pytest.mark.exhaustive
+@pytest.mark.sqlite_only
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("moment", ["before", "after"])
+async def test_a_kill_at_any_write_changes_nothing_and_repeats_no_saved_call(moment):
+    assert await kill_and_finish(moment, 1) == {"approval", "outcome", "human", "event"}
+
+
+@pytest.mark.sqlite_only
+@pytest.mark.parametrize(("moment", "stride"), [("before", 11), ("after", 13)])
+async def test_a_kill_at_a_few_of_the_writes_changes_nothing(moment, stride):
+    assert await kill_and_finish(moment, stride) >= {"approval", "human", "event"}

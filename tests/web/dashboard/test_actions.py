@@ -174,7 +174,7 @@ async def die_in_a_tool():
 
 
 async def test_the_result_of_a_tool_that_crashed_is_supplied(connect):
-    with spawned(die_in_a_tool, lease_seconds=3) as process:
+    with spawned(die_in_a_tool, lease_seconds=0.5) as process:
         await process.ended()
     banker = _banker()
     run = await banker.run(id="crashed")
