@@ -1,4 +1,4 @@
-"""Checks on the names, counts and durations that users give."""
+"""Checks on the names, counts and durations that users give. `what` names the value in an error."""
 
 import math
 import re
@@ -15,7 +15,7 @@ Duration = timedelta | float
 
 
 def check_name(name: object, what: str) -> str:
-    """A name goes into paths and may become a tool's, so every provider must accept it."""
+    """A name that is fit for paths, and that every provider accepts should it become a tool's."""
     if not (isinstance(name, str) and _NAME.fullmatch(name)):
         raise ConfigError(
             f"{what} cannot be named {name!r}. Use up to 64 letters, digits, '_' and '-', "
@@ -25,7 +25,7 @@ def check_name(name: object, what: str) -> str:
 
 
 def check_label(label: object, what: str) -> str:
-    """An id, key or similar text that the application chooses."""
+    """An id, key or similar text that the application chooses, if it is short and printable."""
     if not (isinstance(label, str) and label.isprintable() and 0 < len(label) <= _LONGEST_LABEL):
         raise InputError(
             f"{what} must be 1 to {_LONGEST_LABEL} printable characters, not {label!r:.80}."
@@ -34,7 +34,7 @@ def check_label(label: object, what: str) -> str:
 
 
 def check_type(value: object, expected: type | UnionType, what: str, described: str) -> None:
-    """The error leaves the value out, since it may be a key."""
+    """Raise `ConfigError` for another type. The message omits the value, which may be a key."""
     if not isinstance(value, expected):
         raise ConfigError(f"{what} must be {described}, not {type(value).__name__}.")
 
@@ -46,6 +46,7 @@ def check_count(count: object, what: str, least: int = 1) -> int:
 
 
 def check_seconds(duration: object, what: str) -> float:
+    """A timedelta or a number as seconds, cut to 100 years."""
     seconds = duration.total_seconds() if isinstance(duration, timedelta) else duration
     if not isinstance(seconds, int | float) or math.isnan(seconds) or seconds < 0:
         raise ConfigError(f"{what} must be a timedelta or seconds, 0 or more, not {duration!r}.")

@@ -18,16 +18,17 @@ from tenuto.workers.catalog import catalog_of
 
 
 def app_modules(given: Sequence[str] = ()) -> list[str]:
-    """From `--app`, else `TENUTO_APP`, else `app` under `[tool.tenuto]` in pyproject.toml.
+    """The modules that hold the application's agents and workflows.
 
-    That is the nearest one, and the modules that it names are relative to its folder.
+    They are those `given` with `--app`, else `TENUTO_APP`, else `app` under `[tool.tenuto]` in the
+    nearest pyproject.toml, whose modules are relative to its folder.
     """
     names = list(given) or [settings().app or ""]
     return _split(names) if any(names) else _from_pyproject()
 
 
 def find(target: str) -> Definition[Any]:
-    """`MODULE:NAME`, where the name is the variable's or the definition's own."""
+    """The agent or workflow at `MODULE:NAME`, where NAME is its variable's name or its own."""
     module_name, _, name = target.rpartition(":")
     if not (module_name and name):
         raise ConfigError(f"Name an agent or workflow as MODULE:NAME, not {target!r}.")
@@ -40,13 +41,13 @@ def find(target: str) -> Definition[Any]:
 
 
 def catalog(modules: Sequence[str]) -> dict[tuple[str, str], Definition[Any]]:
-    """The modules' definitions and all that those may run, by kind and name."""
+    """By kind and name, the modules' agents and workflows and all that those may run."""
     named = [each for module in modules for each in _definitions(load_module(module)).values()]
     return catalog_of(named)
 
 
 def load_module(name: str) -> ModuleType:
-    """A dotted name, or the path of a .py file.
+    """Import a module by its dotted name, or by the path of its .py file.
 
     A name is looked for in the working directory, then beside the nearest pyproject.toml.
     """

@@ -21,6 +21,8 @@ _CALL_LIBRARIES = ("tenuto.engine", "tenuto.journal", "tenuto.mcp", "tenuto.mode
 
 
 class Renewable(Protocol):
+    """An object with state that a forked child must make anew."""
+
     def after_fork(self) -> None:
         """Called in the child, before it has any other thread. It must not block."""
 
@@ -82,7 +84,7 @@ def leave_to_parent(thing: object) -> None:
 
 
 def is_parents(loop: asyncio.AbstractEventLoop) -> bool:
-    """Whether this process was forked from inside that loop, whose tasks are still the parent's."""
+    """Whether this process was forked from inside `loop`, whose tasks are still the parent's."""
     return loop in _parents_loops
 
 

@@ -44,7 +44,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, object, object]:
 
 @pytest.fixture
 def tenuto_database_url() -> Iterator[str]:
-    """Override this to test against another database."""
+    """The URL of a test's own empty database. Override this fixture to test against another."""
     with tempfile.TemporaryDirectory(prefix="tenuto-", ignore_cleanup_errors=True) as folder:
         yield f"sqlite:///{folder}/tenuto.db"
 
@@ -58,7 +58,7 @@ def _tenuto_sandbox(request: pytest.FixtureRequest, tenuto_database_url: str) ->
     with (
         pytest.MonkeyPatch.context() as patch,
         overridden(database_url=tenuto_database_url, retry_seconds=0.001),
-        intercepting(lambda caller, real: _fakes_of(item).intercept(caller, real)),
+        intercepting(lambda caller, real: _fakes_of(item)._intercept(caller, real)),
     ):
         patch.setenv("TENUTO_DATABASE_URL", tenuto_database_url)  # For subprocesses.
         yield
@@ -88,7 +88,7 @@ def _fakes_of(item: pytest.Item) -> "Fakes":
 
 
 def _hide_own_frames(item: pytest.Item, error: BaseException) -> None:
-    """Leaves the user's frames in the report, without the dozens of Tenuto's between them."""
+    """Strip a traceback of Tenuto's dozens of frames, so that the report shows the user's."""
     if item.config.getoption("fulltrace"):
         return
     for each in filter(None, (error, error.__cause__)):

@@ -45,7 +45,12 @@ _PAIR = re.compile(
 _keys: set[str] = set()
 """The credentials that Tenuto was given."""
 _secrets: set[str] = set()
-"""Those, and the parts of its settings that may be secret, in every spelling."""
+"""`_keys` and the parts of Tenuto's settings that may be secret, in every spelling."""
+
+
+def words_in(name: str) -> list[str]:
+    """The words of a name in snake case, camel case or any other, in lower case."""
+    return [word.lower() for word in _WORD.findall(name)]
 
 
 def is_secret_name(name: str) -> bool:
@@ -54,7 +59,7 @@ def is_secret_name(name: str) -> bool:
     Case and separators do not matter: `DB_PASSWORD`, `apiKey` and `x-auth-token` do, while
     `PWD`, `max_tokens`, `sort_key` and `PASSWORD_FILE` do not.
     """
-    words = [word.lower() for word in _WORD.findall(name)]
+    words = words_in(name)
     while words and words[-1] in _QUALIFIERS:
         words.pop()
     if words[-1:] == ["auth"]:
@@ -144,7 +149,7 @@ def _known_secrets() -> set[str]:
 
 
 def _mask(text: str, secrets: Iterable[str]) -> str:
-    """Mask these, any URL's password and any input that Pydantic has shortened."""
+    """Mask these secrets, any URL's password and any input that Pydantic has shortened."""
     text = _SHORTENED_INPUT.sub(MASK, text)
     for secret in sorted(secrets, key=len, reverse=True):
         if len(secret) >= _SHORTEST_SECRET:
@@ -167,7 +172,7 @@ def _secrets_in_variable(name: str, value: str) -> frozenset[str]:
 
 
 def _spellings(secret: str) -> Iterator[str]:
-    """As it is, and as a URL, a `repr` or JSON would quote it."""
+    """A secret as it is, and as a URL, a `repr` or JSON would quote it."""
     secret = secret.strip()
     shortest = _SHORTEST_MIXED_SECRET if _is_mixed(secret) else _SHORTEST_SECRET
     if len(secret) >= shortest and secret.lower() not in _PLACEHOLDERS:
@@ -185,7 +190,7 @@ def _is_word(value: str) -> bool:
 
 
 def _has_password(url: re.Match[str]) -> bool:
-    """What comes between ":" and "@" may also be a port and a path or query, or a stand-in."""
+    """Whether a match is a password, and not a port with a path or query, or a placeholder."""
     after_port = r"[/?#]" if url["web"] else r"(/\w*)?\?\w+="
     is_port = re.match(rf"\d{{1,5}}{after_port}", url["password"])
     return not is_port and url["password"] not in ("PASSWORD", "***")
@@ -196,7 +201,7 @@ def _mask_url_password(url: re.Match[str]) -> str:
 
 
 def _is_credential(pair: re.Match[str]) -> bool:
-    """Prose and source code also put words after "token:" and "password=", but not such ones."""
+    """Whether a `name=value` pair holds a credential, and is not just prose or source code."""
     is_path = pair["value"].startswith(("/", "./", "~/")) and "credential" in pair["name"].lower()
     scheme = (pair["scheme"] or "").strip().lower()
     is_header = scheme == "bearer" or (bool(scheme) and "authorization" in pair["name"].lower())

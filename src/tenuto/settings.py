@@ -17,26 +17,20 @@ DEFAULT_FOLDER = ".tenuto"
 
 
 class Settings(BaseSettings):
+    """The settings in force. `configure` describes each."""
+
     model_config = SettingsConfigDict(
         env_prefix="TENUTO_", env_ignore_empty=True, frozen=True, allow_inf_nan=False
     )
 
     database_url: str | None = Field(default=None, repr=False)
-    """Unset, the journal is the SQLite file `.tenuto/tenuto.db` in the project's folder."""
     model: str | None = None
-    """The model of every agent that names none."""
     app: str | None = None
-    """Comma-separated modules in which commands look for agents and workflows."""
     lease_seconds: float = Field(default=10, gt=0)
-    """How long a silent process keeps its runs."""
     retry_seconds: float = Field(default=0.5, ge=0)
-    """The pause before a model call's first retry. It doubles with each further one."""
     short_sleep_seconds: float = Field(default=60, ge=0)
-    """`run()` sits through a `sleep` step up to this long, and returns from a longer one."""
     match_seconds: float = Field(default=5, gt=0)
-    """How long a new nested call waits for replayed code to repeat the saved ones."""
     trace_content: bool = False
-    """Put prompts, replies and tool data in OpenTelemetry spans."""
 
 
 def nearest_pyproject(folder: Path) -> Path | None:
@@ -46,6 +40,7 @@ def nearest_pyproject(folder: Path) -> Path | None:
 
 
 def _initial_state() -> dict[str, Any]:
+    """The project's folder is the start folder if it has a database, else that of its pyproject."""
     start = Path(_start_folder)
     pyproject = None if os.path.isdir(start / DEFAULT_FOLDER) else nearest_pyproject(start)  # noqa: PTH112
     project = pyproject.parent if pyproject else start
@@ -57,9 +52,10 @@ _known_state = _initial_state()
 
 
 def _state() -> dict[str, Any]:
-    """Kept where `multiprocessing` hands it to each child, so a spawned one matches a forked one.
+    """The configured values and base folders, kept where `multiprocessing` copies them to a child.
 
-    The environment would not do: unrelated programs would inherit it, passwords included.
+    So a spawned child matches a forked one. The environment would not do: unrelated programs would
+    inherit it, passwords included.
     """
     global _current, _known_state
     inherited = getattr(multiprocessing.current_process(), "_config", {})
@@ -73,12 +69,13 @@ _state()
 
 
 def settings() -> Settings:
+    """The settings in force, read from the environment on first use."""
     _state()
     return _current or configure()
 
 
 def database_file(path: str | None = None) -> Path:
-    """Where the path in a SQLite URL leads, or with none, the project's database."""
+    """The file that the path in a SQLite URL means, or without a path, the project's database."""
     if path is None:
         return Path(_state()["project"], DEFAULT_FOLDER, "tenuto.db").absolute()
     return Path(_state()["url_base"], Path(path).expanduser()).absolute()
@@ -87,8 +84,28 @@ def database_file(path: str | None = None) -> Path:
 def configure(**values: Any) -> Settings:
     """Change settings for this process, and the `multiprocessing` children that it starts later.
 
-    Values given here win over the environment. A relative SQLite path is taken from the present
-    working directory, and keeps its meaning after a `chdir`.
+    Values given here win over the `TENUTO_*` environment variables of the same names.
+
+    Args:
+        **values: Any of these settings.
+            database_url: The journal's SQLite or PostgreSQL URL. The default is the file
+                `.tenuto/tenuto.db` in the project's folder. A relative SQLite path is taken from
+                the present working directory, and keeps its meaning after a `chdir`.
+            model: The model of every agent that names none.
+            app: Comma-separated modules in which commands look for agents and workflows.
+            lease_seconds: How long a silent process keeps its runs before another may take them.
+            retry_seconds: The pause before a model call's first retry. Each further one doubles it.
+            short_sleep_seconds: `run()` sits through a `sleep` step up to this long, and returns
+                from a longer one.
+            match_seconds: How long a new nested call waits for replayed code to repeat the saved
+                ones.
+            trace_content: Whether to put prompts, replies and tool data in OpenTelemetry spans.
+
+    Returns:
+        All the settings that are now in force.
+
+    Raises:
+        ConfigError: A setting is unknown, or its value is invalid.
     """
     global _current
     state = _state()

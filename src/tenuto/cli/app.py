@@ -11,16 +11,12 @@ from typing import Annotated
 import typer
 
 import tenuto
-from tenuto.cli.render.text import database_address, plain
+from tenuto.cli.render.text import database_address, escape_text
 from tenuto.errors import RunNotFound, TenutoError
 from tenuto.redaction import redact
 
 _INTERRUPTED = 130
-_IN_HELP_ORDER = (
-    *("demo", "run", "chat", "runs", "show", "answers"),
-    *("estimate", "check", "graph", "eval"),
-    *("ui", "worker", "migrate", "prune", "money"),
-)
+_IN_HELP_ORDER = ("run", "runs", "answers", "inspection", "eval", "operations", "money")
 
 
 def build() -> typer.Typer:
@@ -38,7 +34,7 @@ def build() -> typer.Typer:
 
 
 def main() -> None:
-    """Typer itself ends quietly on Ctrl-C and on a closed pipe."""
+    """Run the command line. Typer itself ends quietly on Ctrl-C and on a closed pipe."""
     # Searching modules for garbage, as they load and at exit, is a third of a short command.
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)
@@ -48,9 +44,9 @@ def main() -> None:
         build()(prog_name="tenuto")
     except RunNotFound as error:
         # The usual cause is another project's folder, which has another database.
-        sys.exit(f"Error: {plain(f'{error} Looked in {database_address()}.')}")
+        sys.exit(f"Error: {escape_text(f'{error} Looked in {database_address()}.')}")
     except (TenutoError, OSError) as error:
-        sys.exit(f"Error: {plain(redact(str(error)))}")
+        sys.exit(f"Error: {escape_text(redact(str(error)))}")
     except SystemExit as exit:
         if exit.code == _INTERRUPTED:
             # Python now waits for any tool's thread. A second Ctrl-C skips that.

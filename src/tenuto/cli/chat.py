@@ -11,11 +11,11 @@ from typing import Any
 import typer
 
 from tenuto import runs
-from tenuto.cli.input import answer_for, edited, input_for, value_of
+from tenuto.cli.input import parse_answer, parse_arguments, parse_input, parse_value
 from tenuto.cli.render.console import note
 from tenuto.cli.render.progress import Display
-from tenuto.cli.render.summaries import describe
-from tenuto.cli.runner import address_of, approved, conclude, prepare_models, watch
+from tenuto.cli.render.summaries import describe_wait
+from tenuto.cli.runner import approve_call, prepare_models, report_outcome, run_address, watch
 from tenuto.errors import InputError, RunError, RunNotFound
 from tenuto.journal.runs.records import UNFINISHED
 from tenuto.nodes import kinds
@@ -31,6 +31,8 @@ ASKABLE = ("approval", "outcome", "human")
 
 @dataclass
 class Chat:
+    """One session of `tenuto chat`."""
+
     agent: Definition[Any]
     target: str
     conversation: str
@@ -64,14 +66,14 @@ class Chat:
                 is_free = self._take_turn(secrets.token_hex(8), line)
 
     def _take_turn(self, run_id: str, text: str | None) -> bool:
-        """False if the conversation now waits for something that cannot be given here."""
+        """Answer one message. False if its run waits for something that cannot be given here."""
         try:
-            run = self._stream(run_id, text and input_for(self.agent, text))
+            run = self._stream(run_id, text and parse_input(self.agent, text))
             while run.status == "waiting" and (open := [w for w in run.waits if w.kind in ASKABLE]):
                 for wait in open:
                     run = ask(run, wait, self.by)
                 run = self._stream(run_id, None)
-            conclude(run, address_of(run_id, [self.target.rpartition(":")[0]]))
+            report_outcome(run, run_address(run_id, [self.target.rpartition(":")[0]]))
         except KeyboardInterrupt:
             # Left unfinished, it would go on ahead of the next message.
             with suppress(InputError, RunNotFound):
@@ -97,7 +99,7 @@ class Chat:
 
 
 def read_line(prompt: str) -> str:
-    """Raises `EOFError` at the end of input."""
+    """A line from the person, stripped. Raises `EOFError` at the end of input."""
     try:
         return input(prompt if sys.stdin.isatty() and sys.stdout.isatty() else "").strip()
     except UnicodeDecodeError:
@@ -105,8 +107,8 @@ def read_line(prompt: str) -> str:
 
 
 def ask(run: Run[Any], wait: Wait, by: str | None) -> Run[Any]:
-    """Saves an answer, without continuing the run. One that is refused is asked for again."""
-    note(describe(wait), "yellow")
+    """Prompt until the wait has a valid answer, and save that without continuing the run."""
+    note(describe_wait(wait), "yellow")
     while wait.id in (each.id for each in run.waits):
         try:
             return _ask_once(run, wait, by)
@@ -118,7 +120,7 @@ def ask(run: Run[Any], wait: Wait, by: str | None) -> Run[Any]:
 
 def _ask_once(run: Run[Any], wait: Wait, by: str | None) -> Run[Any]:
     if wait.kind == "human":
-        answer = answer_for(wait, read_line("answer> "))
+        answer = parse_answer(wait, read_line("answer> "))
         return run.resume_sync(answer, wait=wait, by=by, proceed=False)
     is_approval = wait.kind == "approval"
     note("yes · no [REASON] · edit JSON" if is_approval else "rerun · supply RESULT")
@@ -129,11 +131,11 @@ def _ask_once(run: Run[Any], wait: Wait, by: str | None) -> Run[Any]:
         case True, "n" | "no" | "no,", reason:
             return run.deny_sync(wait, reason=reason, by=by, proceed=False)
         case True, "e" | "edit", arguments:
-            return approved(run, wait.id, edited(arguments), by, proceed=False)
+            return approve_call(run, wait.id, parse_arguments(arguments), by, proceed=False)
         case False, "r" | "rerun", "":
             return run.rerun_sync(wait, by=by, proceed=False)
         case False, "s" | "supply", result if result:
             return run.supply_sync(
-                wait, result=value_of(result, "The result"), by=by, proceed=False
+                wait, result=parse_value(result, "The result"), by=by, proceed=False
             )
     raise InputError("That is not one of the choices.")

@@ -11,10 +11,10 @@ from typing import Any
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.text import Text
 
-from tenuto.cli.input import budget_of, input_for
+from tenuto.cli.input import parse_budget, parse_input
 from tenuto.cli.render.console import console, note, show, styled
 from tenuto.cli.render.progress import Display
-from tenuto.cli.render.summaries import answer_of, summary
+from tenuto.cli.render.summaries import format_output, summarize
 from tenuto.cli.render.text import counted
 from tenuto.cli.render.tree import tree_table
 from tenuto.cli.runner import prepare_models, watch
@@ -30,8 +30,8 @@ from tenuto.values import as_text
 
 
 def answer_one(ticket: str, model: str, usd: str) -> None:
-    pipeline, budget = support_pipeline(model), budget_of(usd)
-    given = input_for(pipeline, ticket)
+    pipeline, budget = support_pipeline(model), parse_budget(usd)
+    given = parse_input(pipeline, ticket)
     _introduce(pipeline, model, budget)
     show(Text("Ticket", "bold cyan"), styled(ticket))
     display = Display(pipeline.name, quiet=console(stderr=True).is_terminal)
@@ -43,10 +43,10 @@ def answer_one(ticket: str, model: str, usd: str) -> None:
 
 
 def answer_file(file: Path, column: str, limit: int | None, model: str, usd: str) -> None:
-    """Ids and the budget's name come from the tickets and the model, so a rerun goes on."""
+    """Answer each ticket in a file. Run ids come from the tickets and model, so a rerun goes on."""
     cases = read_cases(file, [column])
     texts = ["" if case[column] is None else as_text(case[column]) for case in cases]
-    pipeline, budget = support_pipeline(model), budget_of(usd, name=_name_for(model, texts))
+    pipeline, budget = support_pipeline(model), parse_budget(usd, name=_name_for(model, texts))
     _introduce(pipeline, model, budget)
     chosen = list(zip(cases, texts, strict=True))[:limit]
     bar = Progress("Tickets", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
@@ -83,7 +83,7 @@ def answer_file(file: Path, column: str, limit: int | None, model: str, usd: str
 def _answer(
     pipeline: Definition[Any], ticket: str, model: str, budget: Budget | None, display: Display
 ) -> Run[Any]:
-    run_id, given = _name_for(model, ticket), input_for(pipeline, ticket)
+    run_id, given = _name_for(model, ticket), parse_input(pipeline, ticket)
     with suppress(RunNotFound):
         saved = pipeline.load_sync(run_id)
         if saved.status == "completed":
@@ -95,7 +95,7 @@ def _answer(
 
 
 def _override(model: str) -> str | None:
-    """Stored with the run, so that `retry --app tenuto.demo` does not switch to the tiny model."""
+    """The model to store with a run, so that `retry --app tenuto.demo` keeps it."""
     return None if model == TINY_MODEL else model
 
 
@@ -119,7 +119,7 @@ def _result(run: Run[Any]) -> Iterator[Any]:
         yield Text.assemble(
             ("\nReply", "bold cyan"), (f"  {triage.category}, {triage.complexity}", "dim")
         )
-        yield Text(answer_of(run).strip())
+        yield Text(format_output(run).strip())
     if run.tree:
         yield from ("", tree_table(run.tree))
-    yield styled(summary(run), "dim")
+    yield styled(summarize(run), "dim")

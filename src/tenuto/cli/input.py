@@ -21,32 +21,32 @@ _AGO = re.compile(r"(\d{1,4})\s*([smhdw])")
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 
 
-def json_of(text: str, what: str) -> Any:
+def parse_json(text: str, what: str) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{what} is not valid JSON: {error}.") from None
 
 
-def value_of(text: str, what: str) -> Any:
-    """JSON, or else text. What begins like an object or a list is a slip, and not text."""
+def parse_value(text: str, what: str) -> Any:
+    """JSON, or else text. Invalid JSON that begins like an object or a list is an error."""
     try:
-        return json_of(text, what)
+        return parse_json(text, what)
     except InputError:
         if text.lstrip().startswith(("{", "[")):
             raise
         return text
 
 
-def readings_of(text: str) -> list[Any]:
-    """A label typed as `42` may have been stored as text or as a number."""
+def text_and_json(text: str) -> list[Any]:
+    """Both things that a typed label may mean: `42` may have been stored as text or as a number."""
     try:
-        return [text, json_of(text, "The value")]
+        return [text, parse_json(text, "The value")]
     except InputError:
         return [text]
 
 
-def pairs_of(given: Sequence[str] | None, option: str) -> dict[str, str]:
+def parse_pairs(given: Sequence[str] | None, option: str) -> dict[str, str]:
     pairs: dict[str, str] = {}
     for each in given or ():
         key, equals, value = each.partition("=")
@@ -57,7 +57,7 @@ def pairs_of(given: Sequence[str] | None, option: str) -> dict[str, str]:
     return pairs
 
 
-def moment_of(text: str, option: str) -> datetime:
+def parse_time(text: str, option: str) -> datetime:
     """A time ago, such as `2h`, or an ISO date or time, which is local unless it says otherwise."""
     if ago := _AGO.fullmatch(text.strip()):
         return datetime.now(UTC) - timedelta(**{_UNITS[ago[2]]: int(ago[1])})
@@ -70,7 +70,7 @@ def moment_of(text: str, option: str) -> datetime:
         ) from None
 
 
-def budget_of(
+def parse_budget(
     usd: str | None, calls: int | None = None, *, name: str | None = None
 ) -> Budget | None:
     if usd is None and calls is None:
@@ -78,8 +78,8 @@ def budget_of(
     return Budget(usd, calls=calls, name=name)
 
 
-def text_of(argument: str | None) -> str | None:
-    """`-` reads standard input, and so does no argument when something is piped in."""
+def read_input(argument: str | None) -> str | None:
+    """The input's text. `-` reads standard input, and so does no argument if something is piped."""
     if argument != "-" and (argument is not None or not sys.stdin or sys.stdin.isatty()):
         return argument
     data = sys.stdin.buffer.read(MAX_MESSAGE_BYTES + 1)
@@ -91,7 +91,8 @@ def text_of(argument: str | None) -> str | None:
         raise InputError("The input is not UTF-8 text. Pass a file with --attach.") from None
 
 
-def input_for(definition: Definition[Any], text: str | None, files: Sequence[str] = ()) -> Any:
+def parse_input(definition: Definition[Any], text: str | None, files: Sequence[str] = ()) -> Any:
+    """Typed text and attached files, as the input that this definition takes."""
     if text is not None and not text.strip():
         raise InputError("The input is empty.")
     value = None if text is None else _read_as(definition, text)
@@ -113,12 +114,12 @@ def _read_as(definition: Definition[Any], text: str) -> Any:
         # Text such as "[urgent] help" or "1.10" must reach a prompt as it was typed.
         is_data = definition.kind == kinds.WORKFLOW and text.lstrip().startswith(("{", "["))
         with suppress(InputError):
-            return json_of(text, "The input") if is_data else text
+            return parse_json(text, "The input") if is_data else text
         return text
     with suppress(InputError):
         definition.accept(text)
         return text
-    value = value_of(text, "The input")
+    value = parse_value(text, "The input")
     if isinstance(value, str) and (fields := codec.schema.get("properties")):
         raise InputError(f"{definition.name!r} takes a JSON object with: {', '.join(fields)}.")
     return value
@@ -128,14 +129,14 @@ def _attachment(path: str) -> Any:
     return _ATTACHMENTS.dump(Attachment.from_path(path))
 
 
-def answer_for(wait: Wait | None, text: str) -> Any:
-    """To a question that takes text, `42` and `true` are text."""
+def parse_answer(wait: Wait | None, text: str) -> Any:
+    """The answer to a wait: JSON, or else text. Where the wait takes text, `42` is text too."""
     takes_text = wait and wait.schema and wait.schema.get("type") == "string"
-    return text if takes_text and not text.startswith('"') else value_of(text, "The answer")
+    return text if takes_text and not text.startswith('"') else parse_value(text, "The answer")
 
 
-def edited(text: str) -> dict[str, Any]:
-    """A tool's arguments. `null` must not pass for "no edit", which approves the model's own."""
-    if not isinstance(arguments := json_of(text, "The edit"), dict):
+def parse_arguments(text: str) -> dict[str, Any]:
+    """A tool's edited arguments. `null` is refused: as "no edit", it would approve the model's."""
+    if not isinstance(arguments := parse_json(text, "The edit"), dict):
         raise InputError("A tool's arguments must be a JSON object.")
     return arguments

@@ -13,7 +13,7 @@ from tenuto import discovery, runs
 from tenuto.agents.agent import Agent, models_of
 from tenuto.cli.render.console import STATUS_STYLES, console, note, print_json, show
 from tenuto.cli.render.progress import Display
-from tenuto.cli.render.summaries import answer_of, in_full, run_record, summary
+from tenuto.cli.render.summaries import format_output, run_record, summarize, wait_and_commands
 from tenuto.errors import BudgetExceeded, ConfigError, RunError, RunFailed, RunNotFound
 from tenuto.events import Event, RunEnded
 from tenuto.execution.concurrency.blocking import block_on
@@ -29,7 +29,7 @@ from tenuto.runs.streaming import stream_of
 
 
 def find_definition(target: str) -> Definition[Any]:
-    """`MODULE:NAME`. What the module prints on import stays out of the command's result."""
+    """The definition at `MODULE:NAME`. What the module prints on import goes to standard error."""
     with redirect_stdout(sys.stderr):
         return discovery.find(target)
 
@@ -42,7 +42,7 @@ def saved_record(run_id: str) -> RunRecord | None:
 
 
 def load_run(run_id: str, app: Sequence[str] | None) -> Run[Any]:
-    """With its definition, if the application's modules hold it. Those of `--app` must."""
+    """A saved run, with its definition if the application has it. With `--app`, it must."""
     run = runs.load_sync(run_id)
     record, modules = run.snapshot.record, discovery.app_modules(app or ())
     with redirect_stdout(sys.stderr):
@@ -58,7 +58,7 @@ def load_run(run_id: str, app: Sequence[str] | None) -> Run[Any]:
 
 
 def prepare_models(definition: Definition[Any], override: str | None) -> None:
-    """On the main thread and ahead of any display: a download has its own bar, and heeds Ctrl-C."""
+    """Load the models on the main thread, before any display: a download has a bar and Ctrl-C."""
     for part in reachable(definition):
         for model in models_of(part, override) if isinstance(part, Agent) else ():
             model.prepare()
@@ -67,7 +67,7 @@ def prepare_models(definition: Definition[Any], override: str | None) -> None:
 def watch(
     definition: Definition[Any], input: Any, options: RunOptions, report: Callable[[Event], None]
 ) -> Run[Any]:
-    """The run once it ends or waits, even if it has failed.
+    """Execute a run and pass each event to `report`. Returns it once it ends, fails or waits.
 
     Unlike leaving `stream()`, Ctrl-C does not cancel the run, so what it paid for stays usable.
     """
@@ -89,7 +89,7 @@ def watch(
     return block_on(consume())
 
 
-def address_of(run_id: str, app: Sequence[str] | None) -> str:
+def run_address(run_id: str, app: Sequence[str] | None) -> str:
     """What to put after a command's name to reach this run."""
     return shlex.join([run_id, *(word for module in app or () for word in ("--app", module))])
 
@@ -98,20 +98,20 @@ def note_interruption(address: str) -> None:
     note(f"Stopped. Finished calls are saved. Go on with: tenuto retry {address}", "yellow")
 
 
-def change(
+def update_run(
     run_id: str,
     app: Sequence[str] | None,
-    act: Callable[[Run[Any], bool], Run[Any]],
+    update: Callable[[Run[Any], bool], Run[Any]],
     *,
     as_json: bool,
 ) -> None:
-    """Save a change with `act(run, proceed)`. Then continue the run here, or say what will."""
-    run, address = load_run(run_id, app), address_of(run_id, app)
+    """Save a change with `update(run, proceed)`. Then continue the run here, or say what will."""
+    run, address = load_run(run_id, app), run_address(run_id, app)
     record, definition = run.snapshot.record, run.definition
-    if (obstacle := _obstacle(run, address)) or not isinstance(definition, Definition):
-        run = act(run, False)
+    if (obstacle := _why_not_here(run, address)) or not isinstance(definition, Definition):
+        run = update(run, False)
         note("Saved." if run.status == "waiting" else f"Saved. {obstacle}", "")
-        conclude(run, address, as_json=as_json)
+        report_outcome(run, address, as_json=as_json)
         return
     if run.status not in ("completed", "cancelled"):
         prepare_models(definition, record.options.get("model"))
@@ -120,15 +120,16 @@ def change(
         with display.showing():
             # Only a run that proceeds by itself also serves the messages in line behind it.
             with suppress(RunFailed):
-                act(run, record.conversation is not None)
+                update(run, record.conversation is not None)
             run = watch(definition, None, {"id": run_id}, display.add)
     except KeyboardInterrupt:
         note_interruption(address)
         raise
-    conclude(run, address, as_json=as_json)
+    report_outcome(run, address, as_json=as_json)
 
 
-def _obstacle(run: Run[Any], address: str) -> str | None:
+def _why_not_here(run: Run[Any], address: str) -> str | None:
+    """Why this process cannot continue a run, and what can. None if it can."""
     if run.snapshot.record.queue:
         return f"Run {run.id} goes on when a worker takes it."
     if not isinstance(run.definition, Definition):
@@ -145,22 +146,23 @@ def _obstacle(run: Run[Any], address: str) -> str | None:
     return None
 
 
-def conclude(run: Run[Any], address: str, *, as_json: bool = False) -> None:
+def report_outcome(run: Run[Any], address: str, *, as_json: bool = False) -> None:
     """Prints the answer or the open waits, and raises if the run has failed or was cancelled."""
     if as_json:
         print_json(run_record(run))
     elif run.status == "completed":
-        show(Text(answer_of(run)))
+        show(Text(format_output(run)))
     for wait in run.waits if run.status == "waiting" else ():
-        console(stderr=True).print(*in_full(wait, address), sep="\n", soft_wrap=True)
+        console(stderr=True).print(*wait_and_commands(wait, address), sep="\n", soft_wrap=True)
     for path, limit in run.limits_reached.items():
         note(f"{path or run.name} reached its {limit}, so its answer may be incomplete.", "yellow")
     if run.status not in ("queued", "running"):
-        note(summary(run), f"dim {STATUS_STYLES[run.status]}")
-    check(run, address)
+        note(summarize(run), f"dim {STATUS_STYLES[run.status]}")
+    raise_for_status(run, address)
 
 
-def check(run: Run[Any], address: str) -> None:
+def raise_for_status(run: Run[Any], address: str) -> None:
+    """Raise `RunError` for a cancelled run, or for a failed one with its retry command."""
     if run.status == "cancelled":
         raise RunError(f"Run {run.id} was cancelled.", run)
     if run.status == "failed":
@@ -170,10 +172,10 @@ def check(run: Run[Any], address: str) -> None:
         raise RunError(f"{error}\nGo on from there with: tenuto retry {address}{more}", run)
 
 
-def approved(
+def approve_call(
     run: Run[Any], wait: str | None, edit: dict[str, Any] | None, by: str | None, *, proceed: bool
 ) -> Run[Any]:
-    """The edit may have been copied from arguments that were printed with their keys masked."""
+    """Approve a tool call. Keys that were copied into `edit` as masks get their values back."""
     approvals = (each for each in run.waits if each.kind == "approval")
     meant = [each for each in approvals if wait in (None, each.id, each.name, each.path)]
     arguments = unmasked(edit, meant[0].arguments if len(meant) == 1 else None)

@@ -5,7 +5,7 @@ import logging
 import os
 import signal
 
-from tenuto.cli.render.text import database_address, plain
+from tenuto.cli.render.text import database_address, escape_text
 from tenuto.workers.worker import Worker
 
 logger = logging.getLogger("tenuto")
@@ -16,22 +16,22 @@ def serve(worker: Worker) -> None:
     asyncio.run(_serve(worker))
 
 
-class _PlainFormatter(logging.Formatter):
+class _SafeFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        return plain(super().format(record))
+        return escape_text(super().format(record))
 
 
 def _log_to_stderr() -> None:
-    """Unless the application has set up logging of its own."""
+    """Log to standard error, unless the application has set up logging of its own."""
     handler = logging.StreamHandler()
-    handler.setFormatter(_PlainFormatter("%(asctime)s %(levelname)s %(message)s"))
+    handler.setFormatter(_SafeFormatter("%(asctime)s %(levelname)s %(message)s"))
     logging.basicConfig(handlers=[handler])
     if not logger.level:
         logger.setLevel(logging.INFO)
 
 
 async def _serve(worker: Worker) -> None:
-    """The first signal lets calls finish. The second breaks them off."""
+    """Serve until a signal. The first lets the calls in flight finish, and a second aborts them."""
     loop, stopping = asyncio.get_running_loop(), asyncio.Event()
     serving = asyncio.create_task(_serve_until(worker, stopping))
 

@@ -33,6 +33,7 @@ class BriefReview(Review):
 
 
 def support_pipeline(model: str) -> Workflow[Evaluation[str]]:
+    """The demo's workflow, with every agent on the model of this name."""
     # A local model's time goes by the token. A hosted one may need room to reason.
     is_local = model.startswith("local:")
     chosen = Model(model, options={"temperature": 0}) if is_local else model
@@ -74,7 +75,7 @@ def support_pipeline(model: str) -> Workflow[Evaluation[str]]:
     )
 
     async def revise(state: State) -> str:
-        """Shown its own draft, a tiny model talks about the draft and not to the customer."""
+        """Write from the advice alone: shown its draft, a tiny model talks about the draft."""
         advice = " ".join(attempt.review.feedback for attempt in state.attempts)
         prompt = f"Advice: {advice}\n\n{state.input}\n\nAnswer in two sentences."
         return (await editor.run(prompt)).output

@@ -7,7 +7,7 @@ from typing import Any
 
 from tenuto.errors import RunFailed
 from tenuto.evals.fingerprint import fingerprint
-from tenuto.evals.routes import Decider
+from tenuto.evals.routes import DecisionPoint
 from tenuto.execution.host import Host
 from tenuto.journal.database import database
 from tenuto.journal.queries import evals
@@ -23,11 +23,11 @@ from tenuto.settings import settings
 
 
 class OutOfBudget(Exception):
-    """The case is neither right nor wrong. It goes on under a larger budget."""
+    """The eval's budget stopped a case, which stays unscored until a larger one lets it go on."""
 
 
 @dataclass
-class Terms:
+class EvalState:
     """What all the cases of an eval share."""
 
     eval_id: str
@@ -37,8 +37,10 @@ class Terms:
 
 
 @dataclass
-class Attempts:
-    terms: Terms
+class CaseRuns:
+    """Executes the runs of one case on one model, or finds them saved."""
+
+    state: EvalState
     made: list[Run[Any]] = field(default_factory=list)
     """The case's own run, then its judge's."""
 
@@ -50,9 +52,9 @@ class Attempts:
         *,
         model: str | Model | None = None,
         deps: Any = None,
-        stop_at: Decider | None = None,
+        stop_at: DecisionPoint | None = None,
     ) -> Run[Any]:
-        """The run that `identity` names, once it has ended. Raises `OutOfBudget`."""
+        """The run whose id derives from `identity`, once it has ended. Raises `OutOfBudget`."""
         stem, db = f"eval-{fingerprint(identity)[:20]}", database()
 
         def stop_before(node: Node) -> bool:
@@ -64,29 +66,29 @@ class Attempts:
             run_id = stem if generation == 1 else f"{stem}-{generation}"
             is_saved = await db.read(records.find, run_id) is not None
             run = await definition.load(run_id) if is_saved else None
-            if run is None or not self._is_void(run, stop_at):
+            if run is None or not self._needs_new_run(run, stop_at):
                 break
         if not (run and self._is_final(run)):
-            if self.terms.is_exhausted:
+            if self.state.is_exhausted:
                 self.made += filter(None, [run])
                 raise OutOfBudget
             run = await self._walk(definition, host, input, run_id, run)
         self.made.append(run)
         if _is_over_shared_budget(run):
-            self.terms.is_exhausted = True
+            self.state.is_exhausted = True
             raise OutOfBudget(run.error)
         return run
 
     async def _walk(
         self, definition: Definition[Any], host: Host, input: Any, id: str, saved: Run[Any] | None
     ) -> Run[Any]:
-        db, terms = database(), self.terms
-        shared = (*terms.caps.shared, *definition.caps.shared)
+        db, state = database(), self.state
+        shared = (*state.caps.shared, *definition.caps.shared)
         if saved:
             await db.write(evals.move_to_budgets, id, Caps.of(shared))
         if saved and saved.status == "failed":
             await db.write(lifecycle.retry, id, Caps())
-        metadata = None if saved else {"eval": terms.eval_id}  # Another eval may have begun it.
+        metadata = None if saved else {"eval": state.eval_id}  # Another eval may have begun it.
         options = RunOptions(id=id, budget=shared, metadata=metadata, detach=True)
         try:
             run = await run_on(host, input, options)
@@ -96,23 +98,24 @@ class Attempts:
             return run
         return await run.cancel()
 
-    def _is_void(self, run: Run[Any], stop_at: Decider | None) -> bool:
-        """A cancelled run cannot go on. Unless an eval ended it on purpose, another must."""
+    def _needs_new_run(self, run: Run[Any], stop_at: DecisionPoint | None) -> bool:
+        """Whether a run was cancelled, other than by an eval on purpose, and must be replaced."""
         if run.status != "cancelled" or (stop_at and stop_at.chosen(run.snapshot.tree)):
             return False
         wait = _refused_wait(run)
-        return wait is None or (wait.detail.kind == "outcome" and self.terms.retry_errors)
+        return wait is None or (wait.detail.kind == "outcome" and self.state.retry_errors)
 
     def _is_final(self, run: Run[Any]) -> bool:
+        """Whether a saved run's result stands, so that it is neither continued nor retried."""
         if (error := run.snapshot.record.error) is None:
             return run.snapshot.record.is_finished
         # To ask again after a bad answer would score the best of several tries.
         calls = [node for node in run.snapshot.tree.below(error["path"]) if node.model]
         is_outage = error["type"] == "ModelError" and bool(calls) and calls[-1].status == "failed"
-        return not (is_outage or error["type"] == "BudgetExceeded" or self.terms.retry_errors)
+        return not (is_outage or error["type"] == "BudgetExceeded" or self.state.retry_errors)
 
 
-def obstacle_of(run: Run[Any]) -> str:
+def why_no_output(run: Run[Any]) -> str:
     """Why a run that has ended has no output."""
     if run.error or (wait := _refused_wait(run)) is None:
         return run.error or "The run was cancelled."
@@ -133,7 +136,7 @@ def _refused_wait(run: Run[Any]) -> Node | None:
 
 
 def _is_over_shared_budget(run: Run[Any]) -> bool:
-    """A cap of the run's own is one of the definition's limits, and to hit that is an error."""
+    """Whether a shared budget stopped a run. To hit the run's own cap counts as an error."""
     error = run.snapshot.record.error
     return error is not None and error.get("account", "").startswith("shared:")
 

@@ -27,19 +27,19 @@ _NO_DELIMITER = "\x1f"
 
 @dataclass(frozen=True)
 class Case:
-    """One row. A column is found whatever its letter case."""
+    """One row of a file. `case[column]` finds a column whatever its letter case."""
 
     line: int
-    """Where it starts in the file."""
+    """The line of the file on which the row starts."""
     values: Mapping[str, Any]
-    """By column, in lower case. Text is trimmed. From CSV, all is text."""
+    """The cells by column name, in lower case. Text is trimmed, and from CSV all is text."""
 
     def __getitem__(self, column: str) -> Any:
         return self.values[_key(column)]
 
 
 def read_cases(path: str | Path, columns: Sequence[str]) -> list[Case]:
-    """Every row that is not blank. Each has `columns`, and whatever others the file holds."""
+    """A file's rows that are not blank. Raises `InputError` unless each has these `columns`."""
     text, wanted = _text_of(Path(path)), [_key(column) for column in columns]
     is_json = Path(path).suffix.lower() in (".jsonl", ".ndjson", ".json")
     read = _json_lines if is_json or text.lstrip().startswith("{") else _table
@@ -104,7 +104,7 @@ def _table(text: str, wanted: Sequence[str]) -> Iterator[Case]:
 
 
 def _find_header(text: str, wanted: Sequence[str]) -> tuple[int, list[str], str]:
-    """Of the first lines, the earliest that names the most wanted columns. A title names none."""
+    """The header's line, names and delimiter: the first line with the most wanted columns."""
     lines = ((n, line) for n, line in enumerate(io.StringIO(text), 1) if line.strip())
     candidates = [
         (number, [*map(_key, next(csv.reader([line[:100_000]], _dialect(delimiter))))], delimiter)
@@ -112,11 +112,11 @@ def _find_header(text: str, wanted: Sequence[str]) -> tuple[int, list[str], str]
         for delimiter in _DELIMITERS
     ]
 
-    def merit(candidate: tuple[int, list[str], str]) -> tuple[int, int, int]:
+    def rank(candidate: tuple[int, list[str], str]) -> tuple[int, int, int]:
         number, names, _ = candidate
         return len(set(wanted) & set(names)), -number, len(names)
 
-    return max(candidates, key=merit)
+    return max(candidates, key=rank)
 
 
 def _check_columns(names: Sequence[str], wanted: Sequence[str], line: int) -> None:
@@ -129,7 +129,7 @@ def _check_columns(names: Sequence[str], wanted: Sequence[str], line: int) -> No
 
 
 def _rows(text: str, delimiter: str, first: int) -> Iterator[tuple[int, list[str]]]:
-    """From line `first` on, each with the line where it starts."""
+    """The CSV rows from line `first` on, each with the line where it starts."""
     lines = (line.rstrip(" \n") + "\n" for line in islice(io.StringIO(text), first - 1, None))
     reader = csv.reader(lines, _dialect(delimiter), strict=True)
     line = first
@@ -155,17 +155,19 @@ def _dialect(separator: str) -> type[csv.Dialect]:
 
 @dataclass(frozen=True)
 class Example:
+    """A case whose input the definition has accepted."""
+
     place: str
-    """How a message names it."""
+    """How an error message names the case, such as "Line 7 of cases.csv"."""
     input: Any
-    """As JSON data."""
+    """The input as JSON data."""
     expected: Any
     row: Mapping[str, Any]
     saved: Saved
     """The input as its run gets it."""
 
 
-def examples_of(
+def load_examples(
     cases: Cases,
     definition: Definition[Any],
     input: str | Sequence[str],
@@ -173,7 +175,7 @@ def examples_of(
     *,
     needs_expected: bool,
 ) -> list[Example]:
-    """Every case is checked here, before the first is paid for."""
+    """Read the cases and check every one, before the first is paid for."""
     inputs = [input] if isinstance(input, str) else list(input)
     if not inputs:
         raise InputError("Name at least one input column.")
@@ -218,7 +220,7 @@ def _placed_rows(cases: Cases, needed: list[str]) -> list[tuple[str, Mapping[str
 
 
 def _input(definition: Definition[Any], row: Mapping[str, Any], columns: list[str]) -> Any:
-    """One column is the input itself, unless the definition takes named fields."""
+    """A row's input: its one column's value, or a dict if the definition takes named fields."""
     values = {column: row[column] for column in columns}
     if all(map(_is_blank, values.values())):
         raise InputError("It has no input.")

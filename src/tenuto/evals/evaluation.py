@@ -12,14 +12,14 @@ from tenuto.checks import check_count
 from tenuto.errors import ConfigError, InputError
 from tenuto.evals import history
 from tenuto.evals.attempts import (
-    Attempts,
+    CaseRuns,
+    EvalState,
     OutOfBudget,
-    Terms,
     lost_cost,
-    obstacle_of,
+    why_no_output,
     working_seconds,
 )
-from tenuto.evals.cases import Cases, Example, examples_of
+from tenuto.evals.cases import Cases, Example, load_examples
 from tenuto.evals.fingerprint import fingerprint
 from tenuto.evals.report import EvalReport, Result
 from tenuto.evals.routes import DIRECT
@@ -38,10 +38,13 @@ _CONCURRENCY = 8
 
 @dataclass(frozen=True)
 class _Candidate:
+    """One of the models that an eval compares."""
+
     position: int
     label: str
     model: str | Model | None
     version: str
+    """The fingerprint of the definition on this model, which its runs' ids derive from."""
 
 
 async def evaluate(
@@ -63,17 +66,26 @@ async def evaluate(
     """Score an agent or workflow. Called again, it pays only for what has not run yet.
 
     Args:
+        definition: The agent or workflow to score.
         cases: A CSV or JSON Lines file, or pairs of input and expected value, or dicts.
         score: `Match`, `Routing`, `Check` or `Judge`. The default is `Match()`.
         input: The column that holds the input. Several make a dict.
         expected: The column that holds the expected value. The default is "expected".
-        models: Each in turn stands in for the model of every agent.
+        models: The models to compare. Each in turn stands in for the model of every agent.
         margin: How much accuracy the cheapest model may give up. 0.02 is two points.
-        budget: For the whole eval, however often it is continued. The default is $5.
-        concurrency: Cases at a time: 8, or 1 with a `local:` model.
-        trial: Another number asks the models afresh.
+        budget: The cap on the whole eval, however often it is continued. The default is $5.
+        concurrency: How many cases run at a time. The default is 8, or 1 with a `local:` model.
+        deps: What each run's tools and steps get as their deps.
+        trial: The number of this trial. Another number asks the models afresh.
         retry_errors: Give a new try to cases that failed. An outage always gets one.
         on_progress: Called with how many runs are dealt with, and how many there are.
+
+    Returns:
+        The report, which is also saved. It is incomplete if the budget ran out.
+
+    Raises:
+        ConfigError: An option is invalid, or the scorer does not fit the definition.
+        InputError: The cases cannot be read, or one is not a valid input.
     """
     score = score or Match()
     if not isinstance(score, Scorer):
@@ -81,16 +93,18 @@ async def evaluate(
     if not (isinstance(margin, int | float) and 0 <= margin <= 1):
         raise ConfigError(f"The margin is from 0 to 1, as in 0.02 for two points, not {margin!r}.")
     overrides = list(dict.fromkeys([models] if isinstance(models, str | Model) else models))
-    lanes = _lanes(definition, overrides or [None], concurrency)
-    examples = examples_of(cases, definition, input, expected, needs_expected=score.needs_expected)
-    scoring = score.fit(definition, examples)
+    at_once = _concurrency(definition, overrides or [None], concurrency)
+    examples = load_examples(
+        cases, definition, input, expected, needs_expected=score._needs_expected
+    )
+    scoring = score._fit(definition, examples)
     notes = check_labels(scoring, examples, definition.name)
 
     stop = scoring.stop_at and scoring.stop_at.path
     candidates = _candidates(definition, overrides, (deps, stop, check_count(trial, "trial")))
     scored = [(example.input, scoring.expected(example)) for example in examples]
     eval_id = fingerprint([each.version for each in candidates], score, scored)[:16]
-    terms = Terms(eval_id, _caps(budget, eval_id), retry_errors)
+    state = EvalState(eval_id, _caps(budget, eval_id), retry_errors)
     for candidate in candidates:
         await prepare_all(definition, candidate.model)
     await scoring.prepare()
@@ -105,63 +119,65 @@ async def evaluate(
         notes=notes,
     )
     await history.save_plan(eval_id, plan)
-    sitting = _Sitting(definition, deps, scoring, terms, on_progress)
-    await sitting.run(examples, candidates, lanes)
-    await history.save_plan(eval_id, replace(plan, notes=notes + sitting.refusals[:1]))
+    runner = _EvalRunner(definition, deps, scoring, state, on_progress)
+    await runner.run(examples, candidates, at_once)
+    await history.save_plan(eval_id, replace(plan, notes=notes + runner.refusals[:1]))
     return await history.load_eval(eval_id)
 
 
 evaluate_sync = sync_version(evaluate)
 
 
-class _Sitting:
-    """One call of `evaluate`."""
+class _EvalRunner:
+    """Runs and scores the cases, for one call of `evaluate`."""
 
     def __init__(
         self,
         definition: Definition[Any],
         deps: Any,
         scoring: Scoring,
-        terms: Terms,
+        state: EvalState,
         on_progress: OnProgress | None,
     ) -> None:
         self.refusals: list[str] = []
         self._definition = definition
         self._deps = deps
         self._scoring = scoring
-        self._terms = terms
+        self._state = state
         self._on_progress = on_progress or (lambda done, total: None)
 
-    async def run(self, examples: list[Example], candidates: list[_Candidate], lanes: int) -> None:
+    async def run(
+        self, examples: list[Example], candidates: list[_Candidate], at_once: int
+    ) -> None:
         # Case by case, so that an eval which stops early has the same cases on every model.
         work = ((*case, candidate) for case in _numbered(examples) for candidate in candidates)
         done, total = 0, len(examples) * len(candidates)
 
-        async def lane() -> None:
+        async def consume() -> None:
             nonlocal done
             for number, key, example, candidate in work:
                 if result := await self._result(number, key, example, candidate):
-                    await history.save_result(self._terms.eval_id, candidate.position, result)
+                    await history.save_result(self._state.eval_id, candidate.position, result)
                 done += 1
                 self._on_progress(done, total)
 
         self._on_progress(done, total)
         try:
             async with asyncio.TaskGroup() as group:
-                for _ in range(min(lanes, total)):
-                    group.create_task(lane())
+                for _ in range(min(at_once, total)):
+                    group.create_task(consume())
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
 
     async def _result(
         self, number: int, key: Any, example: Example, candidate: _Candidate
     ) -> Result | None:
-        """None if the budget ran out before it began."""
-        attempts = Attempts(self._terms)
-        found = await self._findings(key, example, candidate, attempts)
-        if not attempts.made:
+        """One case's result on one model. None if the budget ran out before its run began."""
+        runs = CaseRuns(self._state)
+        found = await self._outcome(key, example, candidate, runs)
+        if not runs.made:
             return None
-        run, *rulings = attempts.made
+        run, *rulings = runs.made
         if (orchestrator := self._scoring.orchestrator) and (
             chosen := orchestrator.chosen(run.snapshot.tree)
         ):
@@ -180,12 +196,13 @@ class _Sitting:
             **found,
         )
 
-    async def _findings(
-        self, key: Any, example: Example, candidate: _Candidate, attempts: Attempts
+    async def _outcome(
+        self, key: Any, example: Example, candidate: _Candidate, runs: CaseRuns
     ) -> dict[str, Any]:
+        """Run and score a case. Returns the fields of its `Result` that say how it went."""
         scoring = self._scoring
         try:
-            run = await attempts.run(
+            run = await runs.run(
                 self._definition,
                 example.saved,
                 (candidate.version, key),
@@ -194,8 +211,8 @@ class _Sitting:
                 stop_at=scoring.stop_at,
             )
             if not scoring.can_score(run):
-                raise Unscored(obstacle_of(run))
-            score = await scoring.score(example, run, attempts)
+                raise Unscored(why_no_output(run))
+            score = await scoring.score(example, run, runs)
         except OutOfBudget as stop:
             self.refusals += stop.args
             return {"outcome": "pending"}
@@ -206,7 +223,7 @@ class _Sitting:
 
 
 def _numbered(examples: list[Example]) -> Iterator[tuple[int, tuple[str, int], Example]]:
-    """A case is known by its input, so that files can be reordered and labels put right."""
+    """Each case's number and key. The key is its input, so cases can move or be relabelled."""
     seen: Counter[str] = Counter()
     for number, example in enumerate(examples, 1):
         digest = fingerprint(example.input, (example.saved.exact or {}).get("value"))
@@ -233,7 +250,7 @@ def _names(definition: Definition[Any], override: str | Model | None) -> list[st
     return list(dict.fromkeys(models_of(agent, override)[0].name for agent in agents))
 
 
-def _lanes(
+def _concurrency(
     definition: Definition[Any], models: Sequence[str | Model | None], concurrency: int | None
 ) -> int:
     if any(model is not None and not model for model in models):

@@ -35,7 +35,7 @@ _COLLECTING = ("add", "append", "extend")
 
 
 def fingerprint(*values: Any, model: str | Model | None = None) -> str:
-    """`model` stands in for that of every agent, as it does in a run."""
+    """The digest of these values. `model` stands in for that of every agent, as in a run."""
     digest = blake2b(digest_size=16)
     seen: dict[int, tuple[int, Any]] = {}  # Holds each object, so that its id stays its own.
     stack: list[Any] = [values]
@@ -56,6 +56,7 @@ def fingerprint(*values: Any, model: str | Model | None = None) -> str:
 
 
 def _parts(value: Any, model: str | Model | None) -> Iterable[Any]:
+    """The values that decide how this one behaves."""
     match value:
         case Agent():
             own = _state(value, without=("hooks", "model"))
@@ -89,7 +90,7 @@ def _parts(value: Any, model: str | Model | None) -> Iterable[Any]:
         case cached_property():
             return (value.func,)
         case ModuleType():
-            return value.__name__, installed_source(value.__name__)
+            return value.__name__, _installed_source(value.__name__)
         case Enum():
             return type(value), value.value
         case dict():
@@ -103,7 +104,7 @@ def _parts(value: Any, model: str | Model | None) -> Iterable[Any]:
 
 def _object_parts(value: Any) -> Iterable[Any]:
     kind = type(value)
-    if is_users(kind.__module__) or kind.__module__.startswith(_OF_DEFINITIONS):
+    if _is_user_module(kind.__module__) or kind.__module__.startswith(_OF_DEFINITIONS):
         return kind, _state(value), str(value) if isinstance(value, _SCALARS) else None
     if wrapped := inspect.getattr_static(value, "__wrapped__", None):
         return kind, value.__wrapped__ if inspect.isdatadescriptor(wrapped) else wrapped
@@ -119,7 +120,7 @@ def _object_parts(value: Any) -> Iterable[Any]:
 
 
 def _state(value: Any, without: tuple[str, ...] = ()) -> dict[str, Any]:
-    """Its attributes, without those that are only filled in on first use."""
+    """An object's attributes, without those that are only filled in on first use."""
     kind = type(value)
     slots = (name for base in kind.__mro__ for name in vars(base).get("__slots__", ()))
     state = {name: getattr(value, name, None) for name in slots if not name.startswith("__")}
@@ -133,8 +134,8 @@ def _state(value: Any, without: tuple[str, ...] = ()) -> dict[str, Any]:
 
 
 def _class_parts(kind: type) -> Iterator[Any]:
-    yield kind.__qualname__, installed_source(kind.__module__)
-    if not is_users(kind.__module__):
+    yield kind.__qualname__, _installed_source(kind.__module__)
+    if not _is_user_module(kind.__module__):
         return
     yield kind.__bases__, kind.__doc__, inspect.get_annotations(kind)
     if issubclass(kind, BaseModel):
@@ -151,19 +152,19 @@ def _function_parts(function: FunctionType) -> Iterator[Any]:
         with suppress(ValueError):  # It has no value yet.
             used[name] = cell.cell_contents
     yield function.__name__
-    if not is_users(module := space.get("__name__", "")):
+    if not _is_user_module(module := space.get("__name__", "")):
         # A library's wrapper or closure is made from what the user gave it.
-        yield installed_source(module), used
+        yield _installed_source(module), used
         return
     yield code, function.__defaults__, function.__kwdefaults__, function.__annotations__
     steps = [step for each in _nested(code) for step in dis.get_instructions(each)]
     names = dict.fromkeys(name for each in _nested(code) for name in each.co_names)
     loaded = (step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
     used |= {name: space.get(name) for name in loaded}
-    tallies = _tallies(steps, used)
+    accumulators = _accumulators(steps, used)
     for name, value in used.items():
-        yield None if name in tallies else _seen_through(value, names)
-    yield [importable_source(name, space.get("__package__")) for name in _imports(steps)]
+        yield None if name in accumulators else _named_attributes(value, names)
+    yield [_importable_source(name, space.get("__package__")) for name in _imports(steps)]
 
 
 def _nested(code: CodeType) -> Iterator[CodeType]:
@@ -174,15 +175,15 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
 
 
 def _imports(steps: list[dis.Instruction]) -> Iterator[str]:
-    """Two steps ahead of an import is the number of its leading dots."""
+    """The modules that this bytecode imports. Two steps before an import is its number of dots."""
     steps = [step for step in steps if step.opname != "EXTENDED_ARG"]
     for dots, step in zip(steps, steps[2:], strict=False):
         if step.opname == "IMPORT_NAME":
             yield "." * dots.argval + step.argval
 
 
-def _tallies(steps: list[dis.Instruction], used: Mapping[str, Any]) -> set[str]:
-    """The counters and logs that a function keeps. They differ after every call."""
+def _accumulators(steps: list[dis.Instruction], used: Mapping[str, Any]) -> set[str]:
+    """The names of the counters and logs that a function keeps, which differ after every call."""
     stored = {step.argval for step in steps if step.opname in ("STORE_GLOBAL", "STORE_DEREF")}
     return stored | {
         step.argval
@@ -193,38 +194,39 @@ def _tallies(steps: list[dis.Instruction], used: Mapping[str, Any]) -> set[str]:
     }
 
 
-def _seen_through(value: Any, names: Iterable[str]) -> Any:
-    """For one of the user's modules, those of its attributes that the code may name."""
-    if not (isinstance(value, ModuleType) and is_users(value.__name__)):
+def _named_attributes(value: Any, names: Iterable[str]) -> Any:
+    """For one of the user's modules, the attributes that the code may name. Else the value."""
+    if not (isinstance(value, ModuleType) and _is_user_module(value.__name__)):
         return value
     return [
-        _seen_through(vars(value)[name], [other for other in names if other != name])
+        _named_attributes(vars(value)[name], [other for other in names if other != name])
         for name in names
         if name in vars(value)
     ]
 
 
-def is_users(module: str) -> bool:
-    if _is_given(module):
+def _is_user_module(module: str) -> bool:
+    """Whether a module is the user's own, whose code is read closely, and not an installed one."""
+    if _is_stdlib_or_tenuto(module):
         return False
     file = getattr(sys.modules.get(module), "__file__", None)
     return file is None or not (_package_of(file) or _is_standard(file))
 
 
-def installed_source(module: str) -> bytes | None:
-    """A digest of the whole package, since the user's own application may be installed too."""
+def _installed_source(module: str) -> bytes | None:
+    """The digest of a module's whole installed package, which may be the user's application."""
     file = getattr(sys.modules.get(module), "__file__", None)
-    package = _package_of(file) if file and not _is_given(module) else None
+    package = _package_of(file) if file and not _is_stdlib_or_tenuto(module) else None
     return _installed_digest(package) if package else None
 
 
-def importable_source(module: str, within: str | None) -> bytes | None:
-    """What a function imports as it runs may not be loaded yet, so its files stand for it."""
+def _importable_source(module: str, within: str | None) -> bytes | None:
+    """The digest of the files of a module that a function imports, which may not be loaded yet."""
     try:
         spec = find_spec(module, within)
     except (ImportError, ValueError):
         return None
-    if not (spec and spec.origin and spec.has_location) or _is_given(spec.name):
+    if not (spec and spec.origin and spec.has_location) or _is_stdlib_or_tenuto(spec.name):
         return None
     if package := _package_of(spec.origin):
         return _installed_digest(package)
@@ -232,8 +234,8 @@ def importable_source(module: str, within: str | None) -> bytes | None:
     return _digest(file.parent if spec.submodule_search_locations else file)
 
 
-def _is_given(module: str) -> bool:
-    """Python's or Tenuto's. A script of the user's may share a name with one of Python's."""
+def _is_stdlib_or_tenuto(module: str) -> bool:
+    """Whether a module is Python's or Tenuto's, and not a user's script with a standard name."""
     package = module.partition(".")[0]
     if package not in sys.stdlib_module_names:
         return is_tenuto_module(module)

@@ -6,7 +6,7 @@ from decimal import Decimal
 from typing import Any
 
 from tenuto.checks import check_count, check_label
-from tenuto.evals.report import EvalReport, ModelReport, Result
+from tenuto.evals.report import EvalReport, Heading, ModelReport, Result
 from tenuto.execution.concurrency.blocking import sync_version
 from tenuto.journal.database import database
 from tenuto.journal.queries import evals
@@ -31,41 +31,61 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class Tally:
+class ModelSummary:
+    """One model's counts in a listed eval."""
+
     model: str
+    """The model's name."""
     correct: int
+    """How many cases it got right."""
     scored: int
+    """How many cases have a result, errors included."""
     errors: int
+    """How many cases gave no answer that could be scored."""
     cost: Decimal
+    """What its runs cost in dollars, without the judge's."""
 
     @property
     def accuracy(self) -> float | None:
+        """The share of scored cases that are correct. None while no case is scored."""
         return self.correct / self.scored if self.scored else None
 
 
 @dataclass(frozen=True)
-class Summary:
-    id: str
-    name: str
-    scoring: str
-    source: str
-    cases: int
-    updated_at: datetime
+class Summary(Heading):
+    """An eval as `list_evals` gives it, without its cases."""
+
     cost: Decimal
-    models: list[Tally]
+    """What all its runs cost in dollars, the judge's included."""
+    models: list[ModelSummary]
+    """The counts of each model that it compares."""
 
     @property
     def is_complete(self) -> bool:
+        """Whether every case is scored on every model."""
         return all(model.scored == self.cases for model in self.models)
 
 
 async def list_evals(limit: int = 50, offset: int = 0) -> list[Summary]:
-    """The most recently run first."""
+    """The saved evals, the most recently run first.
+
+    Args:
+        limit: The most to return.
+        offset: How many to skip, for a later page.
+    """
     page = check_count(limit, "limit"), check_count(offset, "offset", least=0)
     return [_summary(row, totals) for row, totals in await database().read(evals.newest, *page)]
 
 
 async def load_eval(id: str) -> EvalReport:
+    """The report of a saved eval.
+
+    Args:
+        id: The eval's id, from its report or from `list_evals`.
+
+    Raises:
+        RunNotFound: No eval has that id.
+    """
     row, stored = await database().read(evals.load, check_label(id, "An eval's id"))
     plan, results = Plan(**row.plan), _RESULTS.load(stored)
     return EvalReport(
@@ -86,7 +106,7 @@ async def save_plan(eval_id: str, plan: Plan) -> None:
 
 
 async def save_result(eval_id: str, position: int, result: Result) -> None:
-    """`position` is that of its model in the plan."""
+    """Save one case's result. `position` is that of its model in the plan."""
     await database().retry_forever(
         evals.save_result,
         eval_id,
@@ -112,12 +132,12 @@ def _model_report(model: str, plan: Plan, results: list[Result]) -> ModelReport:
 
 
 def _summary(row: Any, totals: list[Any]) -> Summary:
-    plan, tallies = Plan(**row.plan), []
+    plan, models = Plan(**row.plan), []
     for position, model in enumerate(plan.models):
         mine = [total for total in totals if total.model == position]
         counts = {total.outcome: total.cases for total in mine}
         correct, wrong, errors = (counts.get(each, 0) for each in ("correct", "wrong", "error"))
         cost = to_usd(sum(total.cost for total in mine))
-        tallies.append(Tally(model, correct, correct + wrong + errors, errors, cost))
+        models.append(ModelSummary(model, correct, correct + wrong + errors, errors, cost))
     cost = to_usd(sum(total.cost + total.judge_cost for total in totals))
-    return Summary(**_heading(row, plan), cost=cost, models=tallies)
+    return Summary(**_heading(row, plan), cost=cost, models=models)

@@ -14,7 +14,7 @@ _TRUTHS = {
 
 
 class Labels:
-    """Letter case, outer spaces, and a space for an underscore make no difference."""
+    """Gives each label one spelling, whatever its case, outer spaces, or spaces for underscores."""
 
     def __init__(self, choices: Iterable[str] = (), aliases: Mapping[str, str] = {}) -> None:
         self.choices = list(choices)
@@ -22,13 +22,14 @@ class Labels:
         names = {**aliases, **{choice: choice for choice in self.choices}}
         self._spellings = {fold(name): label for name, label in names.items()}
 
-    def spell(self, value: Any) -> str:
-        """The definition's own spelling, or else the first that was seen."""
+    def canonical(self, value: Any) -> str:
+        """A label in the definition's own spelling, or else in the first that was seen."""
         text = as_text(value).strip()
         return text if text in self.choices else self._spellings.setdefault(fold(text), text)
 
 
 def fold(text: str) -> str:
+    """Text in the form in which labels are compared."""
     return " ".join(unicodedata.normalize("NFKC", text).casefold().replace("_", " ").split())
 
 

@@ -15,25 +15,33 @@ _Z = NormalDist().inv_cdf(0.975)
 
 @dataclass(frozen=True)
 class LabelScore:
+    """How well one label was predicted."""
+
     label: str
     precision: float
+    """The share of the cases that got this label that expected it."""
     recall: float
+    """The share of the cases that expect this label that got it."""
     f1: float
+    """The harmonic mean of precision and recall."""
     support: int
-    """How many cases expect it."""
+    """How many cases expect this label."""
 
 
 @dataclass(frozen=True)
 class Confusion:
+    """A confusion matrix."""
+
     expected: list[str]
-    """The rows."""
+    """The labels of the rows."""
     predicted: list[str]
     """The columns: the rows' labels in the same order, then any that no case expects."""
     counts: list[list[int]]
+    """By row and column, how many cases expected the one label and got the other."""
 
 
 def wilson_interval(correct: int, total: int) -> tuple[float, float]:
-    """At 95%. Unlike the normal approximation, it holds for few cases and near 0 or 1."""
+    """The 95% interval. Unlike the normal approximation, it holds for few cases and near 0 or 1."""
     centre = correct + _Z**2 / 2
     spread = _Z * sqrt(correct * (total - correct) / total + _Z**2 / 4)
     low, high = ((centre + sign * spread) / (total + _Z**2) for sign in (-1, 1))
@@ -41,7 +49,7 @@ def wilson_interval(correct: int, total: int) -> tuple[float, float]:
 
 
 def label_scores(pairs: Pairs) -> list[LabelScore]:
-    """For each label that a case expects."""
+    """Precision, recall and F1 for each label that a case expects."""
     support = Counter(expected for expected, _ in pairs)
     given = Counter(predicted for _, predicted in pairs)
     hits = Counter(expected for expected, predicted in pairs if expected == predicted)
@@ -58,7 +66,7 @@ def label_scores(pairs: Pairs) -> list[LabelScore]:
 
 
 def confusion(pairs: Pairs, most_unexpected: int = 10) -> Confusion | None:
-    """None if there are too many labels to read. The rarest unexpected answers share a column."""
+    """The matrix, or None for too many labels. The rarest unexpected answers share a column."""
     expected = {label for label, _ in pairs}
     if not 0 < len(expected) <= MAX_MATRIX_LABELS:
         return None
@@ -71,5 +79,5 @@ def confusion(pairs: Pairs, most_unexpected: int = 10) -> Confusion | None:
 
 
 def percentile(values: Sequence[float], percent: int) -> float:
-    """By nearest rank, so that it is always a value that occurred."""
+    """A percentile by nearest rank, so that it is always a value that occurred."""
     return sorted(values)[ceil(len(values) * percent / 100) - 1]

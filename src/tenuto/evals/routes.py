@@ -22,7 +22,15 @@ DEFAULT = "(default)"
 SEVERAL = " + "
 
 
-class Decider(ABC):
+class DecisionPoint(ABC):
+    """A place in a definition where a run takes one of several ways.
+
+    Args:
+        path: The path of the node that decides.
+        name: The name of its step or agent.
+        later: The paths of the workflow's steps that come after it.
+    """
+
     def __init__(self, path: str, name: str, later: Sequence[str]) -> None:
         self.path = path
         self.name = name
@@ -30,21 +38,21 @@ class Decider(ABC):
 
     def is_past(self, node: Node) -> bool:
         """Whether this node would begin only once the decision is made."""
-        return node.path in self._later or self._carries_out(node)
+        return node.path in self._later or self._acts_on_choice(node)
 
     @abstractmethod
-    def _carries_out(self, node: Node) -> bool: ...
+    def _acts_on_choice(self, node: Node) -> bool: ...
 
     @abstractmethod
     def chosen(self, tree: Tree) -> str | None:
-        """None if the run has not got that far."""
+        """The label of what a run chose here. None if it has not got that far."""
 
     @abstractmethod
     def labels(self, expected: Sequence[str]) -> Labels: ...
 
 
-class Orchestrator(Decider):
-    """Its choice is the first sub-agent that it calls or, if it has none, the first tool."""
+class Orchestrator(DecisionPoint):
+    """An agent, whose choice is the first sub-agent that it calls or, with none, the first tool."""
 
     def __init__(self, path: str, name: str, later: Sequence[str], agent: Agent[Any]) -> None:
         super().__init__(path, name, later)
@@ -53,7 +61,7 @@ class Orchestrator(Decider):
         self.has_specialists = bool(specialists)
         self._options = specialists or list(calls)
 
-    def _carries_out(self, node: Node) -> bool:
+    def _acts_on_choice(self, node: Node) -> bool:
         is_its_call = (
             node.kind == kinds.TOOL_CALL
             and paths.parent_of(paths.parent_of(node.path)) == self.path
@@ -62,7 +70,7 @@ class Orchestrator(Decider):
 
     def chosen(self, tree: Tree) -> str | None:
         for turn in tree.children(self.path):
-            if any(map(self._carries_out, tree.children(turn.path))):
+            if any(map(self._acts_on_choice, tree.children(turn.path))):
                 called = {call.name for call in REPLIES.load(turn.result).tool_calls}
                 return SEVERAL.join(sorted(called.intersection(self._options)))
         agent = tree.get(self.path)
@@ -72,13 +80,13 @@ class Orchestrator(Decider):
         aliases = dict.fromkeys(("direct", "none", self.name), DIRECT)
         single = Labels(self._options)
         for label in expected:
-            names = sorted({single.spell(name) for name in label.split(SEVERAL.strip())})
+            names = sorted({single.canonical(name) for name in label.split(SEVERAL.strip())})
             if len(names) > 1 and set(names) <= set(self._options):
                 aliases[label] = SEVERAL.join(names)
         return Labels(dict.fromkeys([*self._options, *aliases.values()]), aliases)
 
 
-class Fork(Decider):
+class BranchingStep(DecisionPoint):
     """A `route` or `when`. Cases may name its keys, or the steps that those lead to."""
 
     def __init__(self, path: str, name: str, later: Sequence[str], step: Route | When) -> None:
@@ -92,7 +100,7 @@ class Fork(Decider):
         if not self.is_route:
             self._steps.setdefault("false", "none")
 
-    def _carries_out(self, node: Node) -> bool:
+    def _acts_on_choice(self, node: Node) -> bool:
         is_inside = node.path != self.path and paths.is_under(node.path, self.path)
         return is_inside and not paths.is_under(node.path, paths.join(self.path, paths.CHOICE))
 
@@ -116,9 +124,9 @@ class Fork(Decider):
         return Labels(dict.fromkeys(self._steps.values()), steps)
 
 
-def decider_in(definition: Runnable, step: str | None) -> Decider:
-    """The one of this name. By default the first route or orchestrator, or else what there is."""
-    found = list(_deciders(definition, "", definition.name, ()))
+def find_decision(definition: Runnable, step: str | None) -> DecisionPoint:
+    """The decision point named `step`. By default the first route or orchestrator, or else any."""
+    found = list(_decision_points(definition, "", definition.name, ()))
     named = [each for each in found if step in (None, each.name, each.path)]
     if named:
         return min(named, key=lambda each: not _is_router(each))
@@ -131,24 +139,29 @@ def decider_in(definition: Runnable, step: str | None) -> Decider:
     )
 
 
-def orchestrator_in(definition: Runnable) -> Decider | None:
-    found = _deciders(definition, "", definition.name, ())
+def find_orchestrator(definition: Runnable) -> DecisionPoint | None:
+    """The first agent with sub-agents that every run comes to."""
+    found = _decision_points(definition, "", definition.name, ())
     return next((d for d in found if isinstance(d, Orchestrator) and d.has_specialists), None)
 
 
-def _is_router(decider: Decider) -> bool:
-    if isinstance(decider, Orchestrator):
-        return decider.has_specialists
-    return isinstance(decider, Fork) and decider.is_route
+def _is_router(point: DecisionPoint) -> bool:
+    if isinstance(point, Orchestrator):
+        return point.has_specialists
+    return isinstance(point, BranchingStep) and point.is_route
 
 
-def _deciders(runnable: Runnable, path: str, name: str, later: Sequence[str]) -> Iterator[Decider]:
-    """Those that every run comes to, in order."""
+def _decision_points(
+    runnable: Runnable, path: str, name: str, later: Sequence[str]
+) -> Iterator[DecisionPoint]:
+    """The decision points that every run comes to, in order."""
     if isinstance(runnable, Agent) and runnable.parts():
         yield Orchestrator(path, name, later, runnable)
     elif isinstance(runnable, Route | When):
-        yield Fork(path, name, later, runnable)
+        yield BranchingStep(path, name, later, runnable)
     elif isinstance(runnable, Workflow):
         steps = [paths.join(path, step) for step in runnable.steps]
         for position, (step, part) in enumerate(runnable.parts().items()):
-            yield from _deciders(part, steps[position], step, [*steps[position + 1 :], *later])
+            yield from _decision_points(
+                part, steps[position], step, [*steps[position + 1 :], *later]
+            )

@@ -10,11 +10,11 @@ from typing import Any, ClassVar
 from pydantic import BaseModel, PydanticUserError
 
 from tenuto.errors import ConfigError, InputError
-from tenuto.evals.attempts import Attempts, obstacle_of
+from tenuto.evals.attempts import CaseRuns, why_no_output
 from tenuto.evals.cases import Example
 from tenuto.evals.fingerprint import fingerprint
 from tenuto.evals.labels import Labels, as_number, as_truth
-from tenuto.evals.routes import Decider, Orchestrator, decider_in, orchestrator_in
+from tenuto.evals.routes import DecisionPoint, Orchestrator, find_decision, find_orchestrator
 from tenuto.execution.concurrency.blocking import call_either
 from tenuto.execution.functions import name_of
 from tenuto.execution.halts import safe_text
@@ -24,12 +24,14 @@ from tenuto.runs.run import Run
 from tenuto.values import as_text, jsonable
 from tenuto.workflows.workflow import Workflow
 
-_OFFERED = ("output", "expected", "input", "row", "run")
+_PARAMETERS = ("output", "expected", "input", "row", "run")
 Schema = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Score:
+    """How one case did: whether it is right, the label or output that it gave, and any reason."""
+
     is_correct: bool
     predicted: str
     detail: str = ""
@@ -44,12 +46,12 @@ class Scoring(ABC):
 
     description: str
     labels: Labels | None = None
-    """None where a verdict takes the place of labels."""
-    stop_at: Decider | None = None
+    """The spellings of the labels. None where a verdict takes the place of labels."""
+    stop_at: DecisionPoint | None = None
     """The decision at which runs end."""
 
     def __init__(self, definition: Definition[Any]) -> None:
-        self.orchestrator = orchestrator_in(definition)
+        self.orchestrator = find_orchestrator(definition)
 
     def expected(self, example: Example) -> str | None:
         return None if example.expected is None else as_text(example.expected)
@@ -61,23 +63,26 @@ class Scoring(ABC):
         return run.status == "completed"
 
     @abstractmethod
-    async def score(self, example: Example, run: Run[Any], attempts: Attempts) -> Score: ...
+    async def score(self, example: Example, run: Run[Any], runs: CaseRuns) -> Score: ...
 
 
 class Scorer(ABC):
-    needs_expected: ClassVar[bool] = True
+    """The base of what `evaluate(score=...)` takes."""
+
+    _needs_expected: ClassVar[bool] = True
 
     @abstractmethod
-    def fit(self, definition: Definition[Any], examples: Sequence[Example]) -> Scoring: ...
+    def _fit(self, definition: Definition[Any], examples: Sequence[Example]) -> Scoring: ...
 
 
 @dataclass(frozen=True)
 class Match(Scorer):
-    """The output, or one field of it such as "category" or "order.id", is the expected label."""
+    """Scores a case as right if the run's output, or one field of it, is the expected label."""
 
     field: str | None = None
+    """The output's field to compare, such as "category" or "order.id". By default, all of it."""
 
-    def fit(self, definition: Definition[Any], examples: Sequence[Example]) -> Scoring:
+    def _fit(self, definition: Definition[Any], examples: Sequence[Example]) -> Scoring:
         return _Matching(definition, self.field, examples)
 
 
@@ -108,9 +113,9 @@ class _Matching(Scoring):
         self.description = f"output field {'.'.join(self._path)}" if self._path else "output"
 
     def expected(self, example: Example) -> str:
-        return self.labels.spell(self._as_label(example.expected))
+        return self.labels.canonical(self._as_label(example.expected))
 
-    async def score(self, example: Example, run: Run[Any], attempts: Attempts) -> Score:
+    async def score(self, example: Example, run: Run[Any], runs: CaseRuns) -> Score:
         value = jsonable(run.output)
         for name in self._path:
             if not isinstance(value, dict) or name not in value:
@@ -121,7 +126,7 @@ class _Matching(Scoring):
         kind = self._type or _JSON_TYPES.get(type(value))
         if kind != "string" and _as_label(value, kind) == _as_label(example.expected, kind):
             return Score(True, expected)
-        predicted = self.labels.spell(self._as_label(value))
+        predicted = self.labels.canonical(self._as_label(value))
         return Score(predicted == expected, predicted)
 
     def _as_label(self, value: Any) -> str:
@@ -165,7 +170,7 @@ def _as_label(value: Any, kind: str | None) -> str:
 
 
 def _output_schema(definition: Any) -> Schema:
-    """Empty where the type does not say."""
+    """The JSON Schema of a definition's output. Empty where its type does not say."""
     while isinstance(definition, Workflow) and definition.steps:
         definition = list(definition.parts().values())[-1]
     try:
@@ -176,7 +181,7 @@ def _output_schema(definition: Any) -> Schema:
 
 
 def check_labels(scoring: Scoring, examples: Sequence[Example], name: str) -> list[str]:
-    """Warnings for expected labels that can never be given. If none can, raises."""
+    """Warnings about expected labels that cannot be given. Raises `InputError` if none can."""
     expected = [scoring.expected(example) for example in examples]
     if not (scoring.labels and (choices := scoring.labels.choices)):
         return []
@@ -199,34 +204,38 @@ class Verdict(BaseModel):
     """Whether an answer is acceptable."""
 
     reason: str = ""
+    """Why it passed or failed, which the report shows."""
     passed: bool
+    """Whether the answer is acceptable."""
 
 
 @dataclass(frozen=True)
 class Check(Scorer):
-    """A function says whether a run is right, with a bool, a `Verdict` or a failed `assert`.
+    """Scores a case by what a function says of its run."""
+
+    function: Callable[..., Any]
+    """Returns a bool or a `Verdict`, or fails an `assert`. It may be async.
 
     It names the parameters that it wants: `output`, `expected`, `input`, `row` and `run`.
     """
+    _needs_expected = False
 
-    function: Callable[..., Any]
-    needs_expected = False
-
-    def fit(self, definition: Definition[Any], examples: Sequence[Example]) -> Scoring:
+    def _fit(self, definition: Definition[Any], examples: Sequence[Example]) -> Scoring:
         return _Checking(definition, self.function, examples)
 
 
 @dataclass(frozen=True)
 class Judge(Scorer):
-    """An agent or workflow, on its own model, is given `input`, `output` and any `expected`.
+    """Scores a case by the verdict of another agent or workflow, which keeps its own model."""
+
+    judge: Definition[Any]
+    """Is given the case's `input`, `output` and any `expected`.
 
     Its output is a bool, a `Verdict`, or another type with a `passed` field.
     """
+    _needs_expected = False
 
-    judge: Definition[Any]
-    needs_expected = False
-
-    def fit(self, definition: Definition[Any], examples: Sequence[Example]) -> Scoring:
+    def _fit(self, definition: Definition[Any], examples: Sequence[Example]) -> Scoring:
         return _Judging(definition, self.judge)
 
 
@@ -239,19 +248,19 @@ class _Checking(Scoring):
             raise ConfigError(f"A check is a function, not {function!r:.80}.")
         name, parameters = name_of(function), inspect.signature(function).parameters
         required = [each.name for each in parameters.values() if each.default is each.empty]
-        if unknown := [each for each in required if each not in _OFFERED]:
+        if unknown := [each for each in required if each not in _PARAMETERS]:
             raise ConfigError(
-                f"The check {name!r} takes {unknown[0]!r}. It may take: {', '.join(_OFFERED)}."
+                f"The check {name!r} takes {unknown[0]!r}. It may take: {', '.join(_PARAMETERS)}."
             )
         if "expected" in required and all(example.expected is None for example in examples):
             raise ConfigError(
                 f"The check {name!r} takes 'expected', and no case has that. Name its column."
             )
         self._function = function
-        self._wanted = [each for each in parameters if each in _OFFERED]
+        self._wanted = [each for each in parameters if each in _PARAMETERS]
         self.description = f"check {name}"
 
-    async def score(self, example: Example, run: Run[Any], attempts: Attempts) -> Score:
+    async def score(self, example: Example, run: Run[Any], runs: CaseRuns) -> Score:
         offered = {**vars(example), "output": run.output, "run": run}
         try:
             verdict = await call_either(self._function, **{n: offered[n] for n in self._wanted})
@@ -282,12 +291,12 @@ class _Judging(Scoring):
     async def prepare(self) -> None:
         await prepare_all(self._judge, None)
 
-    async def score(self, example: Example, run: Run[Any], attempts: Attempts) -> Score:
+    async def score(self, example: Example, run: Run[Any], runs: CaseRuns) -> Score:
         expected = {} if example.expected is None else {"expected": example.expected}
         question = jsonable({"input": example.input, **expected, "output": run.output})
-        ruling = await attempts.run(self._judge, question, (self._version, run.id, question))
+        ruling = await runs.run(self._judge, question, (self._version, run.id, question))
         if ruling.status != "completed":
-            raise Unscored(f"The judge gave no verdict. {obstacle_of(ruling)}")
+            raise Unscored(f"The judge gave no verdict. {why_no_output(ruling)}")
         return _score(ruling.output, run, "judge")
 
 
@@ -301,17 +310,14 @@ def _score(verdict: Any, run: Run[Any], who: str) -> Score:
 
 @dataclass(frozen=True)
 class Routing(Scorer):
-    """The sub-agent that an agent calls first, or the branch that a workflow takes.
-
-    Args:
-        step: The workflow's step that decides. The default is its first route or orchestrator.
-        stop: End each run at the decision, so that specialists cost nothing.
-    """
+    """Scores the sub-agent that an agent calls first, or the branch that a workflow takes."""
 
     step: str | None = None
+    """The workflow's step that decides. The default is its first route or orchestrator."""
     stop: bool = True
+    """Whether to end each run at the decision, so that specialists cost nothing."""
 
-    def fit(self, definition: Definition[Any], examples: Sequence[Example]) -> Scoring:
+    def _fit(self, definition: Definition[Any], examples: Sequence[Example]) -> Scoring:
         return _Routed(definition, self, examples)
 
 
@@ -321,18 +327,18 @@ class _Routed(Scoring):
     def __init__(
         self, definition: Definition[Any], routing: Routing, examples: Sequence[Example]
     ) -> None:
-        self._decider = decider = decider_in(definition, routing.step)
-        self.orchestrator = decider if isinstance(decider, Orchestrator) else None
-        self.stop_at = decider if routing.stop else None
-        self.labels = decider.labels([as_text(example.expected) for example in examples])
-        self.description = f"choice at {decider.path}" if decider.path else "first choice"
+        self._point = point = find_decision(definition, routing.step)
+        self.orchestrator = point if isinstance(point, Orchestrator) else None
+        self.stop_at = point if routing.stop else None
+        self.labels = point.labels([as_text(example.expected) for example in examples])
+        self.description = f"choice at {point.path}" if point.path else "first choice"
 
     def expected(self, example: Example) -> str:
-        return self.labels.spell(example.expected)
+        return self.labels.canonical(example.expected)
 
     def can_score(self, run: Run[Any]) -> bool:
-        return run.status != "failed" and self._decider.chosen(run.snapshot.tree) is not None
+        return run.status != "failed" and self._point.chosen(run.snapshot.tree) is not None
 
-    async def score(self, example: Example, run: Run[Any], attempts: Attempts) -> Score:
-        predicted = self.labels.spell(self._decider.chosen(run.snapshot.tree))
+    async def score(self, example: Example, run: Run[Any], runs: CaseRuns) -> Score:
+        predicted = self.labels.canonical(self._point.chosen(run.snapshot.tree))
         return Score(predicted == self.expected(example), predicted)

@@ -18,7 +18,12 @@ _DIMENSIONS = 256
 
 
 class FakeEmbedder(Embedder):
-    """Texts are as close as the words that they share. With a price, it is metered."""
+    """An embedder that needs no model: two texts are as close as the words that they share.
+
+    Args:
+        name: The name that its vectors are stored under.
+        price: With one, its calls are booked against budgets as a hosted embedder's are.
+    """
 
     def __init__(self, name: str = "fake", *, price: Price | None = None) -> None:
         super().__init__(name, price=price or Price(input=0, output=0))
@@ -62,47 +67,70 @@ class ModelRequestForbidden(AssertionError):
 
 
 class Fakes:
-    """A context manager. On leaving, it fails for a forbidden request or an exhausted script,
-    even one that the code under test caught."""
+    """Scripts agents' models and forbids real ones, as the `fake` fixture or a context manager.
+
+    On leaving its block, it raises for a forbidden request or an exhausted script, even one that
+    the code under test caught.
+
+    Args:
+        allow_requests: Let agents and knowledge bases that have no fake use their real models.
+    """
 
     def __init__(self, *, allow_requests: bool = False) -> None:
         self.allow_requests = allow_requests
         self._scripts: dict[str, FakeModel] = {}
         self._embedder: FakeEmbedder | None = None
-        self.problems: list[AssertionError] = []
+        self._problems: list[AssertionError] = []
 
     def __call__(
         self, agent: Agent[Any] | str, *replies: Any, price: Price | None = None
     ) -> FakeModel:
-        """Script one agent, wherever in a tree it runs. See `FakeModel` for what a reply can be."""
+        """Script one agent, wherever in a run it is used.
+
+        Args:
+            agent: The agent, or its name.
+            *replies: Its model's replies, in order. `FakeModel` says what a reply can be.
+            price: What its tokens cost, to test a budget. By default they are free.
+
+        Returns:
+            The fake model, which records what it is asked.
+        """
         name = agent if isinstance(agent, str) else agent.name
         fake = self._scripts[name] = FakeModel(*replies, name=f"fake:{name}", price=price)
-        fake.problems = self.problems
+        fake._problems = self._problems
         return fake
 
     def embeddings(self, *, price: Price | None = None) -> FakeEmbedder:
-        """Put a `FakeEmbedder` in the place of every knowledge base's embedder."""
+        """Put a `FakeEmbedder` in the place of every knowledge base's embedder, and return it.
+
+        Args:
+            price: What its tokens cost, to test a budget. By default they are free.
+        """
         self._embedder = FakeEmbedder(price=price)
         return self._embedder
 
     def __enter__(self) -> Self:
-        interceptors.append(self.intercept)
+        interceptors.append(self._intercept)
         return self
 
     def __exit__(
         self, kind: type[BaseException] | None, error: object, trace: TracebackType | None
     ) -> None:
-        interceptors.remove(self.intercept)
+        interceptors.remove(self._intercept)
         if kind is None and (problem := self.take_problem()):
             raise problem
 
     def take_problem(self) -> AssertionError | None:
-        """The first so far. They are then forgotten."""
-        first = next(iter(self.problems), None)
-        self.problems.clear()
+        """The first forbidden request or exhausted script so far, or None.
+
+        All such problems are then forgotten, so a test that expects one does not fail for it.
+        """
+        first = next(iter(self._problems), None)
+        self._problems.clear()
         return first
 
-    def intercept(self, caller: str, real: Callable[[], Sequence[Any]]) -> Sequence[Any]:
+    def _intercept(self, caller: str, real: Callable[[], Sequence[Any]]) -> Sequence[Any]:
+        """The models that the agent named `caller` is to use. `real` gives its own."""
         if caller == EMBEDDINGS:
             return [self._embedder_for(real()[0])]
         if caller in self._scripts:
@@ -134,5 +162,5 @@ class Fakes:
         problem = ModelRequestForbidden(
             f"{advice}, or mark the test with @pytest.mark.allow_model_requests."
         )
-        self.problems.append(problem)
+        self._problems.append(problem)
         return problem

@@ -44,42 +44,63 @@ def name_of(named: Any) -> str:
 
 @dataclass(frozen=True, eq=False)
 class _Call(ToolCall):
-    """Keeps its arguments as objects, since only the request says how the tool wants them."""
+    """A scripted tool call. Its arguments stay objects until a request gives the tool's schema."""
 
     objects: dict[str, Any] = field(default_factory=dict, repr=False)
 
-    def as_asked(self, request: Request) -> ToolCall:
+    def for_request(self, request: Request) -> ToolCall:
         schema = next((tool.parameters for tool in request.tools if tool.name == self.name), None)
-        text = json.dumps(as_model_writes(self.objects, schema)) if schema else self.arguments
+        text = json.dumps(_as_model_json(self.objects, schema)) if schema else self.arguments
         return ToolCall(self.name, text, self.id, self.native)
 
 
 def call(tool: Any, /, **arguments: Any) -> ToolCall:
-    """A scripted call to a tool, function or sub-agent, or to a name."""
+    """A scripted reply that calls a tool.
+
+    Args:
+        tool: The tool, function or sub-agent to call, or its name.
+        **arguments: The call's arguments, as Python values.
+    """
     objects = drained(arguments)
     schema = tool.spec.parameters if isinstance(tool, BaseTool) else {}
-    return _Call(name_of(tool), json.dumps(as_model_writes(objects, schema)), objects=objects)
+    return _Call(name_of(tool), json.dumps(_as_model_json(objects, schema)), objects=objects)
 
 
 def say(
     text: str = "", *calls: ToolCall, reasoning: str = "", citations: Sequence[Citation] = ()
 ) -> Reply:
-    """A scripted reply with more than text."""
+    """A scripted reply with several parts.
+
+    Args:
+        text: What the model writes.
+        *calls: The tool calls that follow the text, each made with `call`.
+        reasoning: The reasoning that comes before the text.
+        citations: The sources of the text.
+    """
     thought = [Reasoning(reasoning)] if reasoning else []
     return Reply((*thought, *([Text(text, tuple(citations))] if text else []), *calls))
 
 
 def fail(message: str = "Overloaded.", *, retryable: bool = True) -> CallFailed:
-    """A scripted rejection by the provider."""
+    """A scripted rejection of the request, as a provider would send.
+
+    Args:
+        message: The provider's error message.
+        retryable: Whether the agent may send the request again, as after an overload.
+    """
     return CallFailed(message, "rejected", retryable=retryable)
 
 
 class FakeModel(Model):
-    """Gives its replies in order, and remembers what it was asked.
+    """A model that gives scripted replies in order, and records what it was asked.
 
-    A reply is text, a value of the agent's output type, a `call`, a list of calls, a `say`, an
-    exception, or a function from the `Request` to one of those. A function in last place answers
-    every further request.
+    Args:
+        *replies: Each is text, a value of the agent's output type, a `call`, a list of calls, a
+            `say`, an exception, or a function from the `Request` to one of those. A function in
+            last place answers every further request.
+        name: The model's name in runs and reports.
+        price: What its tokens cost, at about four characters to a token. By default they are free.
+        retries: How many times a request is sent again after a retryable `fail`.
     """
 
     def __init__(
@@ -87,7 +108,8 @@ class FakeModel(Model):
     ) -> None:
         super().__init__(name, price=price or Price(input=0, output=0), retries=retries)
         self.requests: list[Request] = []
-        self.problems: list[AssertionError] = []
+        """Every request that the model has been sent, in order."""
+        self._problems: list[AssertionError] = []
         self._replies = replies
         self.prepare()
 
@@ -96,18 +118,24 @@ class FakeModel(Model):
 
     @property
     def prompts(self) -> list[str]:
-        """The input of each invocation."""
+        """The text of the input of each invocation of the agent, in order."""
         # A retry sends the same message again.
         last = {id(r.messages[-1]): r.messages[-1] for r in self.requests}.values()
         return [m.text for m in last if isinstance(m, Prompt) and not m.is_from_loop]
 
     @property
     def tool_results(self) -> list[ToolResult]:
-        """Those in the latest request."""
+        """The tool results in the latest request."""
         messages = self.requests[-1].messages if self.requests else ()
         return [message for message in messages if isinstance(message, ToolResult)]
 
     def assert_prompted(self, containing: str = "", *, times: int | None = None) -> None:
+        """Raise `AssertionError` unless the model got such a prompt.
+
+        Args:
+            containing: Text that the prompt must contain. By default any prompt counts.
+            times: Exactly how many such prompts there must be. By default, at least one.
+        """
         __tracebackhide__ = True
         found = sum(containing in prompt for prompt in self.prompts)
         if not found if times is None else found != times:
@@ -118,31 +146,38 @@ class FakeModel(Model):
             )
 
     def assert_never_prompted(self, containing: str = "") -> None:
+        """Raise `AssertionError` if the model got such a prompt.
+
+        Args:
+            containing: Text that no prompt may contain. By default there must be no prompt at all.
+        """
         __tracebackhide__ = True
         self.assert_prompted(containing, times=0)
 
-    def next_reply(self, request: Request) -> Any:
+    def _next_reply(self, request: Request) -> Any:
         self.requests.append(request)
         if len(self.requests) <= len(self._replies):
             return self._replies[len(self.requests) - 1]
         if self._replies and callable(self._replies[-1]):
             return self._replies[-1]
-        self.problems.append(
+        self._problems.append(
             AssertionError(
                 f"{self.name} has {len(self._replies)} scripted replies, "
                 f"and got request number {len(self.requests)}, "
                 f"which ends: {shorten(as_text(_content(request.messages[-1])), 500)}"
             )
         )
-        raise self.problems[-1]
+        raise self._problems[-1]
 
 
 class _Scripted:
+    """The backend of a `FakeModel`."""
+
     def __init__(self, model: FakeModel) -> None:
         self._model = model
 
     async def send(self, request: Request, on_delta: OnDelta | None) -> Reply:
-        scripted = self._model.next_reply(request)
+        scripted = self._model._next_reply(request)
         if callable(scripted):
             scripted = scripted(request)
         if inspect.isawaitable(scripted):
@@ -150,7 +185,7 @@ class _Scripted:
         if isinstance(scripted, BaseException):
             raise scripted
         reply = _as_reply(scripted, request)
-        parts = (p.as_asked(request) if isinstance(p, _Call) else p for p in reply.parts)
+        parts = (p.for_request(request) if isinstance(p, _Call) else p for p in reply.parts)
         reply = replace(reply, parts=tuple(parts))
         for part in reply.parts:
             if on_delta and not isinstance(part, ToolCall):
@@ -171,7 +206,7 @@ def _as_reply(scripted: Any, request: Request) -> Reply:
     if isinstance(scripted, str) and not is_wrapped:
         return Reply((Text(scripted),))
     answer = {"result": scripted} if is_wrapped else scripted
-    return Reply((ToolCall(OUTPUT_TOOL, as_text(as_model_writes(answer, request.output))),))
+    return Reply((ToolCall(OUTPUT_TOOL, as_text(_as_model_json(answer, request.output))),))
 
 
 def _content(message: Message) -> Any:
@@ -179,40 +214,40 @@ def _content(message: Message) -> Any:
 
 
 def _usage(request: Request, reply: Reply) -> Usage:
-    """About four characters to a token."""
+    """A request's and reply's usage, at about four characters to a token."""
     said = list(map(_content, request.messages))
     written = as_text([getattr(part, "text", None) or part for part in reply.parts])
     output = min(len(written) // 4, request.max_tokens)
     return Usage(len(request.instructions + as_text(said)) // 4 + 1, output, calls=1)
 
 
-def as_model_writes(value: Any, schema: dict[str, Any], root: dict[str, Any] | None = None) -> Any:
-    """JSON data that names a union's member wherever the JSON Schema asks for that."""
+def _as_model_json(value: Any, schema: dict[str, Any], root: dict[str, Any] | None = None) -> Any:
+    """A value as a model would write it: JSON data that names a union's member where asked to."""
     root = root or schema
     schema = root.get("$defs", {}).get(schema.get("$ref", "").rpartition("/")[2], schema)
     options = schema.get("anyOf") or schema.get("oneOf") or ()
     for name in _names_of(value) if options else ():
         for option in options:
             if list(option.get("properties", ())) == [name]:
-                return {name: as_model_writes(value, option["properties"][name], root)}
+                return {name: _as_model_json(value, option["properties"][name], root)}
     data = jsonable(value)
     for option in options:
-        if (named := as_model_writes(value, option, root)) != data:
+        if (named := _as_model_json(value, option, root)) != data:
             return named
     if isinstance(value, RootModel):
-        return as_model_writes(value.root, schema, root)
+        return _as_model_json(value.root, schema, root)
     if isinstance(value, _ARRAYS) and (schema.get("items") or schema.get("prefixItems")):
         schemas = [*schema.get("prefixItems", ()), *[schema.get("items") or {}] * len(value)]
-        return [as_model_writes(*pair, root) for pair in zip(value, schemas, strict=False)]
+        return [_as_model_json(*pair, root) for pair in zip(value, schemas, strict=False)]
     for key, item in _parts_of(value, data).items():
         part = schema.get("properties", {}).get(key) or schema.get("additionalProperties")
         if isinstance(part, dict):
-            data[key] = as_model_writes(item, part, root)
+            data[key] = _as_model_json(item, part, root)
     return data
 
 
 def _names_of(value: Any) -> list[str]:
-    """What a schema may call the member that this value is, the likeliest first."""
+    """The names that a schema may give the union member that this value is, the likeliest first."""
     kind = type(value)
     if is_record(value) or not isinstance(value, (*_ARRAYS, dict)):
         return [member_name(each.__name__) for each in kind.__mro__]

@@ -9,7 +9,11 @@ from tenuto.testing.model import Named, name_of
 
 
 def steps_of(run: Run[Any]) -> list[str]:
-    """The name of every step, branch, sub-agent and tool that began, in the order of the tree."""
+    """The name of every step, branch, sub-agent and tool that began, in the order of the tree.
+
+    Args:
+        run: The run to look at. It need not have finished.
+    """
     tree = run.snapshot.tree
     begun = [n for n in tree.below(run.path) if n.path != run.path and n is tree.get(n.path)]
     delegated = {paths.parent_of(node.path) for node in begun if node.segment == node.name}
@@ -22,7 +26,15 @@ def steps_of(run: Run[Any]) -> list[str]:
 
 
 def assert_steps(run: Run[Any], *ran: Named, skipped: Named | Iterable[Named] = ()) -> None:
-    """These ran in this order, with or without others between, and none of `skipped` did."""
+    """Raise `AssertionError` unless some steps ran in order, and others did not run.
+
+    A step is given as its name, or as the agent, workflow or function that it is named after.
+
+    Args:
+        run: The run to look at.
+        *ran: The steps that must have begun in this order, with or without others between them.
+        skipped: A step, or several, that must not have begun.
+    """
     __tracebackhide__ = True
     if isinstance(skipped, str) or not isinstance(skipped, Iterable):
         skipped = [skipped]

@@ -16,7 +16,7 @@ _CACHED = 1024
 
 
 def is_record(value: Any) -> bool:
-    """Whether it is an instance of a Pydantic model, a dataclass or a named tuple."""
+    """Whether a value is a record: an instance of a Pydantic model, dataclass or named tuple."""
     kind: Any = type(value)
     return _is_record_class(kind)
 
@@ -49,7 +49,7 @@ def state_of(value: Any) -> dict[str, Any]:
 
 
 def cached_of(value: Any) -> dict[str, Any]:
-    """The values that its cached properties have been given or have computed."""
+    """The values that an object's cached properties have been given or have computed."""
     kind: Any = type(value)
     for name in getattr(kind, "__pydantic_computed_fields__", ()):
         if _is_cached(kind, name):  # Showing the value would compute it, after it was saved.
@@ -64,7 +64,7 @@ def _is_cached(kind: type, name: str) -> bool:
 
 
 def defaults_of(kind: Any, names: Iterable[str], others: dict[str, Any]) -> dict[str, Any]:
-    """The defaults of those of these fields that have one. A factory may read the `others`."""
+    """The defaults of the named fields that have one. A factory may read the `others`."""
     found: dict[str, Any] = {}
     for name in names:
         if not (field := _field_info(kind, name)).is_required():
@@ -124,7 +124,7 @@ def type_text(annotation: Any, within: tuple[Any, ...] = ()) -> str:
 
 
 def _limits(metadata: Iterable[Any]) -> str:
-    """Ranges, lengths and patterns. Validators are code, which has no stable text."""
+    """A field's ranges, lengths and patterns as text. Validators have no stable text."""
     flat = [m for each in metadata for m in (each.metadata if type(each) is FieldInfo else [each])]
     return "".join(f" {text}" for text in map(repr, flat) if "0x" not in text)
 

@@ -37,10 +37,11 @@ class Saved:
     """A value in the form that the journal keeps."""
 
     data: Any
-    """As plain JSON data, which is what models and people are shown."""
+    """The value as plain JSON data, which is what models and people are shown."""
     exact: dict[str, Any] | None = None
-    """What it takes to read it back: its declared `type`, and where plain JSON would lose
-    something, its tagged `value` and the `classes` in it."""
+    """What reading the value back takes: its declared `type`, and where plain JSON would lose
+    something, its tagged `value` and the `classes` in it.
+    """
 
     def is_like(self, other: "Saved") -> bool:
         """Whether both stand for one value. Without two exact forms, the plain ones decide."""
@@ -64,7 +65,7 @@ class Codec(Generic[T]):
 
     @classmethod
     def around(cls, value: Any) -> "Codec[Any]":
-        """For any value that has only classes that this one has, or that can be found by name."""
+        """A codec for values that hold only the classes in `value`, or ones found by name."""
         encoder = LooseEncoder(allow_secrets=True)
         with suppress(Unsavable):
             encoder.encode(value)
@@ -72,6 +73,7 @@ class Codec(Generic[T]):
 
     @property
     def is_usable(self) -> bool:
+        """Whether Pydantic can build a validator for the type."""
         try:
             return self._adapter.pydantic_complete
         except PydanticUserError:
@@ -85,21 +87,21 @@ class Codec(Generic[T]):
     def json_schema(
         self, *, names_required: bool, generator: type[GenerateJsonSchema] = GenerateJsonSchema
     ) -> dict[str, Any]:
-        """`names_required` has the data name its member wherever a union's look alike."""
+        """The JSON Schema. With `names_required`, data names its member of an ambiguous union."""
         plain = self._adapter.json_schema(schema_generator=generator)
         named = with_named_members(self._adapter.core_schema, None, names_required=names_required)
         return generator().generate(named) if named else plain
 
     def load(self, data: Any) -> T:
-        """From JSON data that `dump` wrote. A validator that now raises is passed over."""
+        """The value of JSON data that `dump` wrote. A validator that now raises is skipped."""
         return self._validators.load(json.dumps(data))  # type: ignore[no-any-return]
 
     def dump(self, value: Any) -> Any:
-        """As plain JSON data. `value` need not be valid."""
+        """A value as plain JSON data. It need not be valid."""
         return self._dump(value, round_trip=True)
 
     def _dump(self, value: Any, *, round_trip: bool) -> Any:
-        """A round trip leaves out computed fields."""
+        """`dump`, where `round_trip` leaves out computed fields."""
         if self.annotation is Any or isinstance(value, str):
             return jsonable(value)
         try:
@@ -110,7 +112,7 @@ class Codec(Generic[T]):
         return without_omitted(json.loads(text, parse_constant=str), value, self.declared_classes)
 
     def read(self, data: Any, *, by_name: bool = True) -> T:
-        """From JSON data that a model or a person wrote. Raises `ValidationError`."""
+        """The value of JSON data that a model or a person wrote. Raises `ValidationError`."""
         value: T = self._validators.full.validate_json(json.dumps(data), by_name=by_name)
         return value
 
@@ -168,7 +170,7 @@ class Codec(Generic[T]):
         return self._checked(value, encoder, Finder(encoder.labels.keys))
 
     def restore(self, saved: Saved) -> T:
-        """Raises `ValidationError` or `Unreadable` if today's type does not fit the value."""
+        """Read a saved value. Raises `ValidationError` or `Unreadable` if it fits no longer."""
         if (exact := saved.exact) is None:
             return saved.data if self.annotation is Any else self.load(saved.data)
 
@@ -176,7 +178,7 @@ class Codec(Generic[T]):
             if exact["type"] != "Any":  # Validators have seen it, and may have converted it.
                 with suppress(ValidationError):
                     return self._validators.as_it_is(value)  # type: ignore[no-any-return]
-            return self._validate(value, self._validators.forgiving)
+            return self._validate(value, self._validators.lenient)
 
         return self._decoded(saved, Finder(self.classes), fit)
 
@@ -187,12 +189,12 @@ class Codec(Generic[T]):
         return self._decoded(saved, Finder(self.classes), self.validate)
 
     def classes(self) -> Iterator[type]:
-        """Those that its values may hold."""
+        """The classes that this codec's values may hold."""
         yield from self.declared_classes
         yield from self._at_hand()
 
     def _decoded(self, saved: Saved, finder: Finder, fit: Callable[[Any], T]) -> T:
-        """`fit` gets the value if it was saved under another type."""
+        """Decode a saved value, and convert it with `fit` if it was saved under another type."""
         exact = saved.exact or {}
         if "value" not in exact:
             return saved.data if exact["type"] == self._type_text else fit(saved.data)

@@ -16,7 +16,7 @@ _INTERCHANGEABLE = ("lock", "RLock", "SSLContext")
 
 
 def difference(value: Any, copy: Any) -> str | None:
-    """The first field that differs in type or value. It is empty where the whole does."""
+    """The first field that differs in type or value: "" for the whole, None if none does."""
     return _Comparison().difference(value, copy)
 
 

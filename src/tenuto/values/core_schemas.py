@@ -7,7 +7,7 @@ from pydantic_core import SchemaValidator
 
 Schema = dict[str, Any]
 Change = Callable[[Schema, Schema, Any], Any]
-"""From a part as it was, the part with its own parts changed, and its config, to the new part."""
+"""Gets a schema's part, that part with its own parts changed, and its config. Gives the new one."""
 
 _NOT_SCHEMAS = ("metadata", "serialization", "default", "config", "expected", "members", "function")
 
@@ -56,12 +56,13 @@ def classes_in(schema: Any) -> Iterator[type]:
 
 
 def record_in(schema: Any, kind: type) -> Schema:
-    """The part that describes this model, dataclass or named tuple."""
+    """The part of a schema that describes this model, dataclass or named tuple."""
     parts = (part for part in parts_of(schema) if type(part) is dict and part.get("cls") is kind)
     return next(part for part in parts if part["type"] in ("model", "dataclass", "named-tuple"))
 
 
 def fields_in(record: Schema) -> dict[str, Schema]:
+    """The schema of each of a record's fields, by name."""
     if record.get("root_model"):
         return {"root": record}
     while inner := record.get("schema") or record.get("json_schema"):

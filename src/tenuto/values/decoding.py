@@ -33,12 +33,12 @@ class Decoder:
         self._shared: dict[int | None, Any] = {}
 
     def decode_as(self, data: Any, was: str, now: str, validate: Callable[[Any], Any]) -> Any:
-        """`was` and `now` are its declared type. If they differ, the value must `validate`."""
+        """Decode a value, and `validate` it if its declared type `was` other than it is `now`."""
         value = self._part(data, was, now)
         return value if was == now else _converted(value, [was], validate)
 
     def _part(self, data: Any, was: str, now: str) -> Any:
-        """A class that is gone leaves its fields as a dict, for the type that has its place."""
+        """Decode a part. An instance whose class is gone becomes a dict, for a new type to read."""
         before = len(self._missing)
         value = self._decode(data)
         if (missing := self._missing[before:]) and (was == now or _has_alternatives(was)):
@@ -75,7 +75,7 @@ class Decoder:
         if tag == "$enum":
             return _member(kind, self._decode(content))
         instance, attributes = as_subclass(kind, self._decode(content)), self._decode(rest[0])
-        return _filled(instance, {"__dict__": instance} if attributes is None else attributes)
+        return _assign(instance, {"__dict__": instance} if attributes is None else attributes)
 
     def _record(
         self, kind: Any, was: dict[str, str], content: dict[str, Any], notes: dict[str, Any]
@@ -95,7 +95,7 @@ class Decoder:
                 values[name] = self._part(item, before, after)
         rebuilt = set(notes.get("rebuilt", ()))
         if was != now:
-            values = _brought_up_to_date(kind, was, values)
+            values = _migrated(kind, was, values)
         if issubclass(kind, tuple):
             record = tuple.__new__(kind, [values.pop(name) for name in now])
         if issubclass(kind, BaseModel):
@@ -105,7 +105,7 @@ class Decoder:
             _fill_model(record, values, unset, extra, private)
             rebuilt |= kind.__private_attributes__.keys() - {*private, *notes.get("absent", ())}
         else:
-            _filled(record, values)
+            _assign(record, values)
         if rebuilt:
             try:
                 rebuild(record, rebuilt)
@@ -113,7 +113,7 @@ class Decoder:
                 raise Unreadable(f"a default of {kind.__name__} failed: {error!r:.100}") from None
         if "omitted" in notes:
             omit(record, notes["omitted"])
-        return _filled(record, self._decode(notes["$cached"])) if "$cached" in notes else record
+        return _assign(record, self._decode(notes["$cached"])) if "$cached" in notes else record
 
 
 def _blank(kind: Any) -> Any:
@@ -138,8 +138,11 @@ def _converted(value: Any, declared: list[str], validate: Callable[[Any], Any]) 
     return validate(jsonable(value))
 
 
-def _brought_up_to_date(kind: Any, was: dict[str, str], values: dict[str, Any]) -> dict[str, Any]:
-    """A field that still fits keeps its value, since a validator may convert it a second time."""
+def _migrated(kind: Any, was: dict[str, str], values: dict[str, Any]) -> dict[str, Any]:
+    """A record's saved fields, fitted to its class of today.
+
+    A field that still fits keeps its value, since a validator may convert it a second time.
+    """
     now = declared_fields(kind)
     kept = {name: item for name, item in values.items() if was.get(name) == now.get(name)}
     for name in now.keys() & was.keys() & (values.keys() - kept.keys()):
@@ -150,7 +153,7 @@ def _brought_up_to_date(kind: Any, was: dict[str, str], values: dict[str, Any]) 
     fresh = {} if changed else defaults_of(kind, [name for name in now if name not in kept], kept)
     if not now.keys() <= {*kept, *fresh}:
         given = {name: item for name, item in values.items() if name in was}
-        validate = for_class(kind, frozenset(kept)).forgiving.validate_python
+        validate = for_class(kind, frozenset(kept)).lenient.validate_python
         valid = _converted(given, changed, lambda fields: validate(fields, by_name=True))
         fresh = {name: getattr(valid, name) for name in now}
     return {name: fresh.get(name) for name in now} | kept
@@ -162,11 +165,11 @@ def _fill_model(
     kind = type(model)
     extra = extra if kind.model_config.get("extra") == "allow" else None
     given = (kind.__pydantic_fields__.keys() - unset) | set(extra or ())
-    _filled(model, {"__dict__": values, "__pydantic_fields_set__": given})
+    _assign(model, {"__dict__": values, "__pydantic_fields_set__": given})
     if not kind.__pydantic_root_model__:
-        _filled(model, {"__pydantic_extra__": extra, "__pydantic_private__": None})
+        _assign(model, {"__pydantic_extra__": extra, "__pydantic_private__": None})
     if kind.__private_attributes__:
-        _filled(model, {"__pydantic_private__": private})
+        _assign(model, {"__pydantic_private__": private})
 
 
 def _member(kind: type, value: Any) -> Any:
@@ -178,7 +181,7 @@ def _member(kind: type, value: Any) -> Any:
         raise Unreadable(str(error)) from None
 
 
-def _filled(instance: Any, attributes: dict[str, Any]) -> Any:
+def _assign(instance: Any, attributes: dict[str, Any]) -> Any:
     for name, item in attributes.items():
         object.__setattr__(instance, name, item)  # It may be frozen.
     return instance

@@ -60,13 +60,13 @@ class Unsavable(InputError):
         return f"{self.what} cannot be saved: {subject} {self.problem}"
 
 
-class _Begun(NamedTuple):
+class _SeenRecord(NamedTuple):
     """A model or dataclass that has been, or is being, encoded."""
 
     record: Any
     number: int
     notes: list[dict[str, Any]]
-    """Those of each place where it is written out."""
+    """The record's notes, from each place where it is written out."""
     is_hidden: bool
 
 
@@ -86,7 +86,7 @@ class Encoder:
         self._within: set[int] = set()
         self._depth = 0
         self._is_hidden = False
-        self._records: dict[int, _Begun] = {}
+        self._records: dict[int, _SeenRecord] = {}
 
     @property
     def classes(self) -> dict[str, Any]:
@@ -214,7 +214,7 @@ class Encoder:
         label, content = self._label(kind), {}
         notes: dict[str, Any] = {}
         if not isinstance(value, tuple):
-            begun = _Begun(value, len(self._records), [], self._is_hidden)
+            begun = _SeenRecord(value, len(self._records), [], self._is_hidden)
             self._records.setdefault(id(value), begun).notes.append(notes)
         attributes, shown = attributes_of(value), shown_fields(kind)
         for name, item in attributes.items():
@@ -246,7 +246,7 @@ class Encoder:
         return self._hidden(cached_of(record))
 
     def _field(self, record: Any, name: str, item: Any) -> Any:
-        """A field of a foreign type is saved by the serializer that it is declared with."""
+        """Encode a field. One of a foreign type is saved by the serializer it is declared with."""
         begun = len(self._records)
         try:
             return self._at(f".{name}", item)
@@ -257,7 +257,7 @@ class Encoder:
             raise
 
     def _hidden(self, attributes: dict[str, Any]) -> dict[str, Any]:
-        """Those that can be stored. The check of the round trip finds out if others are missed."""
+        """Encode the storable hidden attributes. The round trip shows if others are missed."""
         found, outer = {}, (self._is_hidden, self._within)
         for name, item in attributes.items():
             # A link to a parent leads to the list that holds this record, which is no cycle.
@@ -274,7 +274,7 @@ class Encoder:
         return found
 
     def _refuse_secret(self, name: str, item: Any, begun: int | None = None) -> None:
-        """The first `begun` records are stored already, and this attribute only links to them."""
+        """Raise for a secret in an attribute, outside the first `begun` records, stored already."""
 
         def is_stored(part: Any) -> bool:
             known = self._records.get(id(part))
@@ -284,7 +284,7 @@ class Encoder:
             raise Unsavable(_IS_SECRET, field=f".{name}{below}")
 
     def _forget(self, begun: int) -> None:
-        """Nothing may refer to a record whose encoding has been dropped."""
+        """Drop all but the first `begun` records, so that nothing links to a discarded encoding."""
         while len(self._records) > begun:
             self._records.popitem()
 
@@ -299,7 +299,7 @@ class Encoder:
         return None
 
     def _by_own_schema(self, value: Any) -> Any:
-        """A URL, or a model with a serializer for the whole, may say itself how it is JSON."""
+        """Encode by the class's own serializer, as for a URL. None if that does not round-trip."""
         kind: Any = type(value)
         if is_record(value) or hasattr(kind, "__get_pydantic_core_schema__"):
             with suppress(Exception):
@@ -327,7 +327,7 @@ class Encoder:
 
 
 class LooseEncoder(Encoder):
-    """For a value that is only compared or shown, and never read back."""
+    """Encodes a value that is only compared or shown, and never read back."""
 
     def __init__(self, *, allow_secrets: bool) -> None:
         super().__init__()
@@ -365,6 +365,7 @@ def _own_json(value: Any, fields: set[str] | None = None) -> str:
 
 
 def _a(kind: type) -> str:
+    """A class's name with its article, as in "an Order"."""
     return f"{'an' if kind.__name__[:1].lower() in 'aeio' else 'a'} {kind.__name__}"
 
 

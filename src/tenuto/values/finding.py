@@ -121,7 +121,7 @@ class Finder:
 
     @cached_property
     def _declared(self) -> list[type]:
-        """Those at hand and their fields' types."""
+        """The classes at hand, and those of their fields."""
         found = list(self._known)
         for kind in self._known:
             with suppress(PydanticUserError):
@@ -134,7 +134,7 @@ class Finder:
                 yield from (each for each in _subclasses(kind) if not _generic_parts(each))
 
     def _parametrized(self, reference: Reference, fields: Collection[str]) -> Any:
-        """`Page[Item]` exists only once some code has written it, so it is made again."""
+        """Build a generic such as `Page[Item]`, which exists only once some code has written it."""
         with suppress(LookupError, TypeError):
             origin = self._part(reference["origin"], fields)
             return origin[tuple(map(self._part, reference["args"]))]
@@ -148,6 +148,7 @@ class Finder:
         return found
 
     def _moved(self, name: str) -> type | None:
+        """The one class at hand that has this name, whatever its module."""
         namesakes = [kind for kind in self._known if kind.__name__ == name.rpartition(">.")[2]]
         return namesakes[0] if len(namesakes) == 1 else None
 
@@ -160,7 +161,7 @@ def _generic_parts(kind: Any) -> tuple[Any, ...]:
 
 
 def _module_of(kind: type) -> str:
-    """A script goes by its file's name, since a worker may import it as part of any package."""
+    """A class's module. A script goes by its file, as a worker may import it in any package."""
     if kind.__module__ not in _SCRIPTS:
         return kind.__module__
     main = sys.modules["__main__"]

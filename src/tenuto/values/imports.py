@@ -15,7 +15,7 @@ _known_imports: set[tuple[tuple[str, ...], str]] = set()
 
 
 class _Observer:
-    """Python asks it first about each new import, in the importer's context. It finds nothing."""
+    """An import hook that finds nothing, and notes whether a step or tool asked for the module."""
 
     @staticmethod
     def find_spec(name: str, path: Any = None, target: Any = None) -> None:
@@ -36,18 +36,16 @@ def watching(function: Callable[..., Any]) -> Iterator[None]:
 
 
 def is_loaded_only_by_a_call(module: str) -> bool:
-    """Whether a step or tool was the first to import it, and no module does so at its top."""
-    if not _came_late(module) or is_imported_by(_calls.get(), module):
+    """Whether a step or tool first imported this module, and no module does so at its top."""
+    if not _is_late(module) or is_imported_by(_calls.get(), module):
         return False
-    early = (
-        name for name in sys.modules.copy() if not (_came_late(name) or is_tenuto_module(name))
-    )
+    early = (name for name in sys.modules.copy() if not (_is_late(name) or is_tenuto_module(name)))
     users = (name for name in early if any(map(is_tenuto_module, _modules_named_by(name))))
     return not is_imported_by(["__main__", *users], module)
 
 
 def is_imported_by(roots: Iterable[str], module: str) -> bool:
-    """Whether top-level names lead to it from one of these modules."""
+    """Whether top-level names lead to `module` from one of the modules in `roots`."""
     queue = list(roots := tuple(roots))
     if module == "builtins" or is_tenuto_module(module) or (roots, module) in _known_imports:
         return True
@@ -58,7 +56,7 @@ def is_imported_by(roots: Iterable[str], module: str) -> bool:
             return True
         for other in _modules_named_by(name) - seen:
             # A package gains a name for each of its modules, wherever that is imported.
-            is_gained = other.startswith(f"{name}.") and _came_late(other) and not _came_late(name)
+            is_gained = other.startswith(f"{name}.") and _is_late(other) and not _is_late(name)
             if not (is_gained or is_tenuto_module(other)):
                 seen.add(other)
                 queue.append(other)
@@ -74,18 +72,19 @@ def calling_module() -> str:
 
 
 def members(owner: Any) -> dict[str, Any]:
-    """Without `getattr`, which would load a lazy module."""
+    """An object's `__dict__`, read without `getattr`, which would load a lazy module."""
     with suppress(AttributeError):
         return object.__getattribute__(owner, "__dict__")  # type: ignore[no-any-return]
     return {}
 
 
-def _came_late(module: str) -> bool:
+def _is_late(module: str) -> bool:
+    """Whether a step or tool was the first to import this module."""
     return module in _loaded_by_calls
 
 
 def _modules_named_by(module: str) -> set[str]:
-    """Where its top-level modules, classes, functions and objects come from."""
+    """The modules that this one's top-level modules, classes, functions and objects come from."""
     found: list[Any] = []
     for value in list(members(sys.modules.get(module)).values()):
         kind = type(value)

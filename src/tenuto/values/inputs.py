@@ -34,7 +34,7 @@ class Hidden(NamedTuple):
 
     @property
     def is_incidental(self) -> bool:
-        """Whether it is a time, a cache or a fresh id, and so no part of what was asked for."""
+        """Whether the value is a time, a cache or a fresh id, and so no part of the request."""
         if self.is_transient or any("cache" in name for name in self.names):
             return True
         is_fresh = self.origin == "generated" or (self.is_time and self.origin != "given")
@@ -65,7 +65,7 @@ def split(tagged: Any) -> tuple[Any, list[Hidden]]:
 
 
 def is_same_input(first: Any, second: Any) -> bool:
-    """For the tagged JSON of two inputs to a run with one id."""
+    """Whether two inputs, as tagged JSON, differ in nothing but incidental hidden state."""
     (shown, hidden), (other_shown, other_hidden) = split(first), split(second)
 
     def is_within(these: list[Hidden], those: list[Hidden]) -> bool:

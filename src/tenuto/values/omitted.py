@@ -25,7 +25,7 @@ _MASK = re.compile(r"\*\*|•|[xX#]{3}|(?:\.{3}|…)(?=\w)|(?i:redacted|hidden|m
 _SEQUENCES = (list, tuple, set, frozenset, deque)
 
 _omitted: dict[int, Collection[str]] = {}
-"""By the id of each such instance that is alive. An attribute would change how it behaves."""
+"""The omitted fields of each live instance, by its id. An attribute would change its behaviour."""
 
 
 def omit(record: Any, names: Collection[str]) -> None:
@@ -77,7 +77,7 @@ def missing_from(data: Mapping[str, Any], record: Any, *more: str) -> list[str]:
 
 
 def added_by_subclass(record: Any, data: Mapping[str, Any]) -> list[str]:
-    """Its fields beyond those of the base class that this JSON data was written as, if it was."""
+    """A record's fields beyond those of the base class that `data` was written as, if it was."""
     kind: Any = type(record)
     fields = {*_all_fields(kind), *(getattr(record, "model_extra", None) or ())}
     missing = set(missing_from(data, record, *computed_fields(kind)))
@@ -90,7 +90,7 @@ def added_by_subclass(record: Any, data: Mapping[str, Any]) -> list[str]:
 
 
 def is_masked(value: Any, data: Any) -> bool:
-    """Whether a serializer has written something like `****1234` in the place of this."""
+    """Whether a serializer has written something like `****1234` in the place of `value`."""
     if type(value) not in (str, int) or type(data) is not str:
         return False
     text = str(value).strip()
@@ -113,7 +113,7 @@ def may_leave_out(kind: Any) -> bool:
 
 @lru_cache(1024)
 def _bases(kind: Any) -> list[type]:
-    """A base with no fields is only a common name, and says nothing about what to show."""
+    """A class's bases that have fields. One with none says nothing about what to show."""
     return [base for base in kind.__mro__[1:] if shown_fields(base)]
 
 
@@ -134,7 +134,7 @@ def _own_keys(record: Any) -> set[str] | None:
 
 @lru_cache(1024)
 def _aliases(kind: Any) -> dict[str, str]:
-    """From Pydantic's schema, since a plain dataclass may have them too."""
+    """Each field's alias, from Pydantic's schema, since a plain dataclass may have them too."""
     computed = getattr(kind, "__pydantic_computed_fields__", {})
     aliases = {name: field.alias for name, field in computed.items()}
     with suppress(PydanticUserError, StopIteration):
@@ -165,7 +165,7 @@ def generated_fields(kind: Any) -> frozenset[str]:
 
 
 def secret_in(name: str, value: Any, skip: Callable[[Any], bool]) -> str | None:
-    """Where text lies under a secret's name in an attribute. Empty if it is the attribute itself.
+    """The path within an attribute to text under a secret's name: "" for itself, None for none.
 
     The parts that `skip` picks are not looked into.
     """

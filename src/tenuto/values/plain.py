@@ -40,12 +40,14 @@ def jsonable(value: Any) -> Any:
     try:
         data = _by_pydantic(value)
     except (ValueError, TypeError):
-        data = _piecewise(value, ())
+        data = _by_parts(value, ())
     return without_omitted(data, value)
 
 
 def _by_pydantic(value: Any) -> Any:
-    return from_json(to_json(value, bytes_mode="base64", inf_nan_mode="strings", fallback=_unknown))
+    return from_json(
+        to_json(value, bytes_mode="base64", inf_nan_mode="strings", fallback=_fallback)
+    )
 
 
 def in_order(data: Any, value: Any) -> Any:
@@ -75,7 +77,7 @@ def listed(items: Iterable[Any]) -> list[Any]:
 
 
 def is_generator(value: Any) -> bool:
-    """Whether reading it uses it up. A file is not counted, since it is more than its lines."""
+    """Whether reading a value uses it up. A file is not counted: it is more than its lines."""
     return isinstance(value, Iterator) and not isinstance(value, io.IOBase)
 
 
@@ -95,8 +97,8 @@ def drained(value: Any, within: tuple[int, ...] = ()) -> Any:
     return value
 
 
-def _unknown(value: Any) -> Any:
-    """The `str()` of a table, an array or a query leaves most of it out."""
+def _fallback(value: Any) -> Any:
+    """Convert what Pydantic cannot. The `str()` of a table or array leaves most of it out."""
     kind: Any = type(value)
     if isinstance(value, Mapping):
         return dict(value)
@@ -108,7 +110,7 @@ def _unknown(value: Any) -> Any:
         if hasattr(kind, method):
             return getattr(value, method)()
     is_text = kind.__str__ is not object.__str__ and not hasattr(kind, "filter")
-    return listed(value) if isinstance(value, Iterable) and not is_text else _shown(value)
+    return listed(value) if isinstance(value, Iterable) and not is_text else _safe_str(value)
 
 
 def _from_pandas(table: Any) -> Any:
@@ -125,15 +127,15 @@ def _from_pandas(table: Any) -> Any:
     return [dict(zip(keys, row, strict=True)) for row in rows]
 
 
-def _shown(value: Any) -> str:
+def _safe_str(value: Any) -> str:
     try:
         return str(value)
     except Exception:  # Failing here would lose the result of a tool that has already acted.
         return f"<{type(value).__name__}>"
 
 
-def _piecewise(value: Any, within: tuple[int, ...]) -> Any:
-    """Rescue a value that holds a lone surrogate, raw bytes, `NaT`, itself, or too much."""
+def _by_parts(value: Any, within: tuple[int, ...]) -> Any:
+    """Convert a value that holds a lone surrogate, raw bytes, `NaT`, itself, or too much."""
     if id(value) in within:
         return "[circular]"
     if len(within) > DEEPEST:
@@ -144,17 +146,17 @@ def _piecewise(value: Any, within: tuple[int, ...]) -> Any:
     elif is_dataclass(value):
         value = {field.name: getattr(value, field.name) for field in fields(value)}
     if isinstance(value, Mapping):
-        return {clean_text(str(key)): _piecewise(item, within) for key, item in value.items()}
+        return {clean_text(str(key)): _by_parts(item, within) for key, item in value.items()}
     if isinstance(value, list | tuple | set | frozenset):
-        return [_piecewise(item, within) for item in value]
+        return [_by_parts(item, within) for item in value]
     if isinstance(value, Iterable) and not isinstance(value, str | bytes):
-        return _piecewise(_unknown(value), within)
+        return _by_parts(_fallback(value), within)
     if is_missing(value):
         return None
     if not isinstance(value, int) or value.bit_length() < WIDEST_INT:
         with suppress(ValueError, TypeError):
             return _by_pydantic(value)
-    return clean_text(_shown(value))
+    return clean_text(_safe_str(value))
 
 
 def as_text(value: Any) -> str:

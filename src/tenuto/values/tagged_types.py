@@ -47,7 +47,7 @@ def _clock(value: datetime | time) -> list[Any]:
 
 
 def portable_zone(zone: tzinfo | None) -> tzinfo | None:
-    """Another library's fixed offset, such as the one that Pydantic parses, is a `timezone`."""
+    """A time zone that can be saved. Another library's fixed offset becomes a `timezone`."""
     if zone is None or isinstance(zone, ZoneInfo | timezone):
         return zone
     if (offset := zone.utcoffset(None)) is None:
@@ -150,7 +150,7 @@ BASES: dict[type, Callable[[Any], Any]] = {
     Decimal: Decimal,
     datetime: lambda value: datetime.combine(value.date(), value.timetz()),
 }
-"""The types whose subclasses are saved too, each with the way to an instance of itself."""
+"""The types whose subclasses are saved too, each with its conversion from a subclass."""
 
 
 def as_subclass(kind: Any, value: Any) -> Any:
@@ -169,7 +169,7 @@ def as_subclass(kind: Any, value: Any) -> Any:
 
 
 def take_apart(value: Any) -> tuple[str, list[Any]] | None:
-    """Its tag and its simpler parts, if it is one of these. `ValueError` gives the fix."""
+    """The tag and simpler parts of a NumPy or pandas value, or None. `ValueError` gives the fix."""
     kind, numpy = type(value), sys.modules.get("numpy")
     is_array = numpy and (kind is numpy.ndarray or isinstance(value, numpy.generic))
     if is_array and value.dtype.kind in "biufUOMm":
@@ -188,7 +188,7 @@ def is_pandas_scalar(value: Any) -> bool:
 
 
 def is_missing(value: Any) -> bool:
-    """Whether it is pandas' `NaT` or `NA`."""
+    """Whether a value is pandas' `NaT` or `NA`."""
     return is_pandas_scalar(value) and type(value).__name__ in ("NaTType", "NAType")
 
 

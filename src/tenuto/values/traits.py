@@ -22,7 +22,7 @@ from uuid import UUID
 
 from pydantic import SecretStr
 
-from tenuto.redaction import is_secret_name
+from tenuto.redaction import is_secret_name, words_in
 from tenuto.values.classes import attributes_of, is_record
 
 Digests = Mapping[str, str]
@@ -38,7 +38,6 @@ _MOST_ITEMS = 100
 _RECENT_SECONDS = 120
 _LONGEST_WITH_CLOCK = 2000
 
-_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _PARTY = (
     "(current )?(user|tenant|customer|account|company|org|organization|owner|team|workspace|who)"
 )
@@ -55,6 +54,8 @@ _TRANSIENT = re.compile(
 
 @dataclass
 class Traits:
+    """What identifies a caller's objects: a digest for each field, by its path."""
+
     digests: dict[str, str] = field(default_factory=dict)
     others: list[Any] = field(default_factory=list)
     """The parts that have no firm digest, for comparing in memory."""
@@ -70,13 +71,16 @@ class Secret(NamedTuple):
 
 
 class Part(NamedTuple):
+    """One field of an object, at any depth."""
+
     path: str
     is_firm: bool | None
-    """None if it has no digest at all."""
+    """Whether the field names somebody or something. None if it has no digest at all."""
     value: Any
 
 
 def of_deps(deps: Any) -> Traits:
+    """The traits of a run's deps."""
     traits = Traits()
     for path, is_firm, value in _parts(deps, "deps", "", 0, _ANY_TEXT):
         if is_firm:
@@ -90,7 +94,7 @@ def of_deps(deps: Any) -> Traits:
 
 
 def of_caller(deps: Any) -> dict[str, str]:
-    """Only the fields of these deps that say who is calling."""
+    """The digests of only those fields of the deps that say who is calling."""
     return {
         path: _digests_of_field(value)
         for path, is_firm, value in _parts(deps, "deps", "", 0, _ANY_TEXT)
@@ -99,7 +103,7 @@ def of_caller(deps: Any) -> dict[str, str]:
 
 
 def parts_of(value: Any, name: str) -> list[Part]:
-    """Of a variable whose object may change as it is used, so that only its names are firm."""
+    """The parts of a variable whose object may change as it is used, so only names are firm."""
     is_name = is_a(value, NAMES) or type(value) is int
     if is_name and not (is_transient(name) or is_secret_name(name) or _is_temporary(value)):
         return [Part(name, True, value)]
@@ -112,12 +116,13 @@ def is_a(value: Any, kinds: Any) -> bool:
 
 
 def digests_of(text: str, length: int = 8) -> str:
+    """A text's digest, followed by a second without its clock readings if it has any."""
     timeless = CLOCK.sub(_without_clock, text)
     return " ".join(_digest(each)[:length] for each in dict.fromkeys([text, timeless]))
 
 
 def differing(saved: Digests, now: Digests) -> list[str]:
-    """The fields that both have, with other values."""
+    """The names of the fields that both have, with different values."""
     return [
         name
         for name, digests in saved.items()
@@ -126,10 +131,12 @@ def differing(saved: Digests, now: Digests) -> list[str]:
 
 
 def is_loose(name: str, *all_digests: Digests) -> bool:
+    """Whether the field of this name is loose in each of these sets of digests."""
     return all(digests[name].startswith(_LOOSE) for digests in all_digests)
 
 
 def loosened(digests: str) -> str:
+    """A field's digests, marked as loose."""
     return _LOOSE + digests
 
 
@@ -144,7 +151,7 @@ def names_a_party(name: str) -> bool:
 
 
 def _parts(value: Any, path: str, name: str, depth: int, firm: re.Pattern[str]) -> list[Part]:
-    """`firm` matches the names of the fields that are."""
+    """Split a value into its fields. `firm` matches the names of the firm ones."""
     try:
         if depth > _DEEPEST or is_transient(name) or _is_temporary(value):
             return [Part(path, None, value)]
@@ -219,7 +226,7 @@ def _is_temporary(value: Any) -> bool:
 
 @lru_cache(4096)
 def _words(name: str) -> str:
-    return " ".join(_WORD.findall(name)).lower()
+    return " ".join(words_in(name))
 
 
 def _digest(text: str) -> str:

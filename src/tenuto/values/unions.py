@@ -43,7 +43,7 @@ def member_name(name: str) -> str:
 
 @contextmanager
 def taking_first_fit(is_on: bool) -> Iterator[None]:
-    """Inside it, data that names no member and could mean several is read as 0.1.0 read it."""
+    """In this block, ambiguous data is read as the first member that fits, as 0.1.0 read it."""
     token = _takes_first_fit.set(is_on)
     try:
         yield
@@ -52,6 +52,8 @@ def taking_first_fit(is_on: bool) -> Iterator[None]:
 
 
 class _Rewriter:
+    """Replaces each union of look-alikes in one core schema with a `_UnionReader`."""
+
     def __init__(self, root: Schema, names_required: bool) -> None:
         self.definitions: list[Any] = []
         self.has_rewritten = False
@@ -71,7 +73,7 @@ class _Rewriter:
         return new
 
     def core(self, schema: Schema, *, stop_at_root: bool = False) -> Schema:
-        """Without the references, defaults, validators and root models around it."""
+        """A schema without the references, defaults, validators and root models around it."""
         while schema["type"] not in _RECORDS or (schema.get("root_model") and not stop_at_root):
             inner = (
                 self._originals.get(schema.get("schema_ref"))
@@ -85,7 +87,7 @@ class _Rewriter:
         return schema
 
     def items(self, schema: Schema) -> Schema | None:
-        """Of a tuple's several, the first with a class in it."""
+        """The schema of a container's items. Of a tuple's several, the first with a class in it."""
         items: Schema | list[Schema] | None = schema.get(
             "items_schema", schema.get("values_schema")
         )
@@ -95,12 +97,12 @@ class _Rewriter:
         return next(named, items[0] if items else None)
 
     def fields(self, record: Schema) -> dict[str, Schema]:
-        """By each name that they go by."""
+        """A record's fields, by each name and alias that they go by."""
         named = fields_in(record)
         return named | {alias: each for each in named.values() for alias in _aliases(each)}
 
     def _describe(self, schema: Schema | None, depth: int = 0) -> tuple[str, str | None]:
-        """Its shape as JSON, and a name if there is a class in it."""
+        """A schema's shape as JSON, and a name if there is a class in it."""
         if not schema or depth > 2:
             return "any", None
         core = self.core(schema)
@@ -142,9 +144,9 @@ class _Rewriter:
         whole = without(new, "ref", "metadata")
         rest = _Member({**whole, "choices": others}, config, self) if others else None
         tags = self._tags([member.core for member in members.values()])
-        picker = _Picker(members, _Member(whole, config, self), rest, tags)
+        reader = _UnionReader(members, _Member(whole, config, self), rest, tags)
         return core_schema.with_info_plain_validator_function(
-            picker.validate,
+            reader.validate,
             json_schema_input_schema=core_schema.union_schema([*self._shown(members), *others]),
             ref=new.get("ref"),
             metadata=new.get("metadata"),
@@ -163,7 +165,7 @@ class _Rewriter:
         return named if self._names_required else [*named, *bare]
 
     def _name_themselves(self, members: list[Any]) -> bool:
-        """Enums with no value in common do, and so do records that differ in a literal field."""
+        """Whether data shows its member: enums share no value, or records differ in a literal."""
         if all(member["type"] == "enum" for member in members):
             return _are_disjoint([[each.value for each in m["members"]] for m in members])
         return bool(self._tags(members))
@@ -197,6 +199,8 @@ def _are_disjoint(groups: list[Any]) -> bool:
 
 @dataclass
 class _Member:
+    """One member of a union, with a validator of its own."""
+
     schema: Any
     config: Any
     rewriter: _Rewriter
@@ -261,7 +265,9 @@ def _is_required(field: Schema) -> bool:
 
 
 @dataclass
-class _Picker:
+class _UnionReader:
+    """Validates data as the one member of a union that it names, or that alone can fit it."""
+
     members: dict[str, _Member]
     whole: _Member
     rest: _Member | None

@@ -37,23 +37,23 @@ class Validators:
 
     @cached_property
     def full(self) -> Any:
-        """For a value that enters a run. It guesses no union's member, and changes no class."""
-        schema = self._careful(self._schema)
+        """The validator for a value that enters a run. It guesses no member or class."""
+        schema = self._guarded(self._schema)
         return self._plain if schema is self._schema else validator_for(schema, self._config)
 
     @cached_property
-    def forgiving(self) -> SchemaValidator:
-        """For a value that was valid once. A validator that now raises is passed over."""
-        return validator_for(self._careful(rewrite(self._schema, _forgiving)), self._config)
+    def lenient(self) -> SchemaValidator:
+        """The validator for a value that was valid once. It skips validators that now raise."""
+        return validator_for(self._guarded(rewrite(self._schema, _lenient)), self._config)
 
     def load(self, text: str) -> Any:
-        """From the JSON of a value that was valid once. Raises `ValidationError`."""
+        """Read the JSON of a value that was valid once. Raises `ValidationError`."""
         with suppress(Exception):  # A validator that looks at live data may raise anything.
             return self._plain.validate_json(text, by_name=True)
-        return self.forgiving.validate_json(text, by_name=True)
+        return self.lenient.validate_json(text, by_name=True)
 
     def as_it_is(self, value: Any) -> Any:
-        """A value that needs no conversion, with no validator run. Raises `ValidationError`."""
+        """Check a value's types, with no conversion or validator. Raises `ValidationError`."""
         return self._types_only.validate_python(value, strict=True, by_name=True)
 
     @cached_property
@@ -61,14 +61,14 @@ class Validators:
         schema = rewrite(rewrite(self._schema, _types_only), _keeping_instances, self._config)
         return validator_for(schema, self._config)
 
-    def _careful(self, schema: Any) -> Any:
+    def _guarded(self, schema: Any) -> Any:
         schema = rewrite(schema, _keeping_instances, self._config)
         return with_named_members(schema, self._config, names_required=False) or schema
 
 
 @lru_cache(1024)
 def for_class(kind: Any, trusted: Collection[str] = ()) -> Validators:
-    """The fields that are `trusted` take any value, and leave it as it is."""
+    """The validators of a class. Its `trusted` fields take any value, and leave it as it is."""
     adapter = adapter_of(kind)
     if not trusted:
         return Validators(adapter.core_schema, plain=adapter)
@@ -83,7 +83,7 @@ def for_class(kind: Any, trusted: Collection[str] = ()) -> Validators:
 
 @lru_cache(1024)
 def for_field(kind: Any, name: str) -> Validators:
-    """For one field of a record, without the rest of it."""
+    """The validators of one field of a record, without the rest of it."""
     whole: Any = adapter_of(kind).core_schema
     record = record_in(whole, kind)
     schema = fields_in(record)[name]["schema"]
@@ -114,8 +114,8 @@ def _no_other_record(kind: Any, value: Any, validate: Callable[[Any], Any]) -> A
     return validate(value)
 
 
-def _is_users(part: Schema) -> bool:
-    """Pydantic also uses functions to build some types, and to check ranges and lengths."""
+def _is_user_validator(part: Schema) -> bool:
+    """Whether a part is a user's validator, and not a function that Pydantic builds types with."""
     if part["type"] not in _AROUND:
         return False
     function = part["function"]["function"]
@@ -123,20 +123,20 @@ def _is_users(part: Schema) -> bool:
     return not module.startswith(_PYDANTICS_OWN)
 
 
-def _timeless(part: Schema) -> Any:
-    """Without a demand that a date be in the future or the past."""
+def _without_now_check(part: Schema) -> Any:
+    """A schema's part without its demand that a date be in the future or the past."""
     return without(part, "now_op") if "now_op" in part else part
 
 
 def _types_only(_: Schema, part: Schema, config: Any) -> Any:
-    if not _is_users(part):
-        return _timeless(part)
+    if not _is_user_validator(part):
+        return _without_now_check(part)
     return part["schema"] | ({"ref": part["ref"]} if "ref" in part else {})
 
 
-def _forgiving(_: Schema, part: Schema, config: Any) -> Any:
-    if not _is_users(part):
-        return _timeless(part)
+def _lenient(_: Schema, part: Schema, config: Any) -> Any:
+    if not _is_user_validator(part):
+        return _without_now_check(part)
 
     def attempt(value: Any, *rest: Any) -> Any:
         with suppress(Exception):

@@ -17,7 +17,16 @@ _POLICY_VIOLATION = 1008
 
 
 def follow_over_sse(request: Request, run: Run[Any]) -> Response:
-    """Goes on from `Last-Event-ID`, which a browser sends when it reconnects, or `?after=`."""
+    """Stream a run's events as server-sent events, each with its JSON as the data.
+
+    Args:
+        request: The browser's request. The stream goes on from its `Last-Event-ID`, which a browser
+            sends when it reconnects, or else from the cursor in `?after=`.
+        run: The run to follow. Check first that the visitor may see it.
+
+    Returns:
+        The streaming response, or a 400 if the cursor is not a whole number.
+    """
     if (after := _cursor(request)) is None:
         return PlainTextResponse(_BAD_CURSOR, 400)
 
@@ -29,7 +38,13 @@ def follow_over_sse(request: Request, run: Run[Any]) -> Response:
 
 
 async def follow_over_websocket(websocket: WebSocket, run: Run[Any]) -> None:
-    """Accepts the socket, sends each event from `?after=` on as JSON, and closes it."""
+    """Accept a WebSocket, send each of a run's events as JSON, and close it.
+
+    Args:
+        websocket: A socket that is not yet accepted. The events begin after the cursor in its
+            `?after=`. It is closed with code 1008 if that is not a whole number.
+        run: The run to follow. Check first that the visitor may see it.
+    """
     if (after := _cursor(websocket)) is None:
         await websocket.close(_POLICY_VIOLATION, _BAD_CURSOR)
         return

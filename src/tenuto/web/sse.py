@@ -13,12 +13,12 @@ _KEEP_ALIVE_SECONDS = 15
 
 
 def frame(data: Any, id: int | None = None) -> str:
-    """JSON has no line breaks, so no text can end a frame or add a field."""
+    """One event. Its data is JSON on one line, so no text can end the frame or add a field."""
     return ("" if id is None else f"id: {id}\n") + f"data: {json.dumps(data)}\n\n"
 
 
 class EventStream(StreamingResponse):
-    """Closes its source as soon as the client leaves, even while nothing is being sent."""
+    """A response that closes its source as soon as the client leaves, even while it is idle."""
 
     def __init__(
         self, frames: AsyncGenerator[str, None], headers: Mapping[str, str] | None = None

@@ -1,4 +1,4 @@
-"""A module per command or group of commands, each with a `register(app)`.
+"""A module per group of commands, each with a `register(app)`.
 
-All are loaded for `--help`, so each imports the library only inside its functions.
+All are loaded for `--help`, so each imports the heavy parts of the library inside its functions.
 """

@@ -1,6 +1,6 @@
 """The commands that answer a waiting run, and `tenuto cancel`."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option, Typer
 
@@ -28,11 +28,13 @@ def approve(
     as_json: AsJson = False,
 ) -> None:
     """Let a tool call go ahead."""
-    from tenuto.cli.input import edited
-    from tenuto.cli.runner import approved, change
+    from tenuto.cli.input import parse_arguments
+    from tenuto.cli.runner import approve_call, update_run
 
-    given = None if arguments is None else edited(arguments)
-    change(id, app, lambda run, now: approved(run, wait, given, by, proceed=now), as_json=as_json)
+    given = None if arguments is None else parse_arguments(arguments)
+    update_run(
+        id, app, lambda run, now: approve_call(run, wait, given, by, proceed=now), as_json=as_json
+    )
 
 
 def deny(
@@ -44,9 +46,9 @@ def deny(
     as_json: AsJson = False,
 ) -> None:
     """Refuse a tool call."""
-    from tenuto.cli.runner import change
+    from tenuto.cli.runner import update_run
 
-    change(
+    update_run(
         id,
         app,
         lambda run, now: run.deny_sync(wait, reason=reason, by=by, proceed=now),
@@ -63,18 +65,16 @@ def resume(
     as_json: AsJson = False,
 ) -> None:
     """Answer a workflow's question."""
-    from typing import Any
-
-    from tenuto.cli.input import answer_for
-    from tenuto.cli.runner import change
+    from tenuto.cli.input import parse_answer
+    from tenuto.cli.runner import update_run
     from tenuto.runs.run import Run
 
-    def act(run: Run[Any], now: bool) -> Run[Any]:
+    def update(run: Run[Any], now: bool) -> Run[Any]:
         named = (each for each in run.waits if wait in (None, each.id, each.name, each.path))
-        value = None if answer is None else answer_for(next(named, None), answer)
+        value = None if answer is None else parse_answer(next(named, None), answer)
         return run.resume_sync(value, wait=wait, by=by, proceed=now)
 
-    change(id, app, act, as_json=as_json)
+    update_run(id, app, update, as_json=as_json)
 
 
 def send(
@@ -89,11 +89,11 @@ def send(
     as_json: AsJson = False,
 ) -> None:
     """Deliver an event, now or for when the run awaits it."""
-    from tenuto.cli.input import value_of
-    from tenuto.cli.runner import change
+    from tenuto.cli.input import parse_value
+    from tenuto.cli.runner import update_run
 
-    value = None if payload is None else value_of(payload, "The payload")
-    change(
+    value = None if payload is None else parse_value(payload, "The payload")
+    update_run(
         id,
         app,
         lambda run, now: run.send_sync(event, value, event_id=event_id, by=by, proceed=now),
@@ -105,9 +105,9 @@ def rerun(
     id: RunId, wait: WhichWait = None, by: By = None, app: App = None, as_json: AsJson = False
 ) -> None:
     """Run a tool again that a crash cut short."""
-    from tenuto.cli.runner import change
+    from tenuto.cli.runner import update_run
 
-    change(id, app, lambda run, now: run.rerun_sync(wait, by=by, proceed=now), as_json=as_json)
+    update_run(id, app, lambda run, now: run.rerun_sync(wait, by=by, proceed=now), as_json=as_json)
 
 
 def supply(
@@ -119,11 +119,11 @@ def supply(
     as_json: AsJson = False,
 ) -> None:
     """Give the result of a tool that a crash cut short."""
-    from tenuto.cli.input import value_of
-    from tenuto.cli.runner import change
+    from tenuto.cli.input import parse_value
+    from tenuto.cli.runner import update_run
 
-    value = value_of(result, "The result")
-    change(
+    value = parse_value(result, "The result")
+    update_run(
         id,
         app,
         lambda run, now: run.supply_sync(wait, result=value, by=by, proceed=now),
@@ -134,10 +134,10 @@ def supply(
 def cancel(id: RunId, app: App = None, as_json: AsJson = False) -> None:
     """End a run for good."""
     from tenuto.cli.render.console import note, print_json
-    from tenuto.cli.render.summaries import run_record, summary
+    from tenuto.cli.render.summaries import run_record, summarize
     from tenuto.cli.runner import load_run
 
     run = load_run(id, app).cancel_sync()
     if as_json:
         print_json(run_record(run))
-    note(summary(run), "")
+    note(summarize(run), "")

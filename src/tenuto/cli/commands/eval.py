@@ -1,12 +1,16 @@
 """`tenuto eval`: score an agent or workflow on a file of cases."""
 
+import sys
+from contextlib import redirect_stdout
+from decimal import Decimal, InvalidOperation
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
 
 from tenuto.cli.options import AsJson, Target, usd_option
+from tenuto.errors import ConfigError, InputError
 
 if TYPE_CHECKING:
     from tenuto.evals.scorers import Scorer
@@ -16,9 +20,8 @@ def register(app: typer.Typer) -> None:
     app.command("eval")(score_cases)
 
 
-def _text(flag: str, metavar: str, help: str) -> typer.models.OptionInfo:
-    option: typer.models.OptionInfo = Option(flag, metavar=metavar, help=help)
-    return option
+def _option(flag: str, metavar: str, help: str) -> Any:
+    return Option(flag, metavar=metavar, help=help)
 
 
 def score_cases(
@@ -26,35 +29,38 @@ def score_cases(
     cases: Annotated[Path, Argument(metavar="CASES", help="A CSV or JSON Lines file.")],
     input: Annotated[
         list[str] | None,
-        _text("--input", "COLUMN", "The input's column. Several make a dict. Default: input."),
+        _option("--input", "COLUMN", "The input's column. Several make a dict. Default: input."),
     ] = None,
     expected: Annotated[
-        str | None, _text("--expected", "COLUMN", "The expected value's column. Default: expected.")
+        str | None,
+        _option("--expected", "COLUMN", "The expected value's column. Default: expected."),
     ] = None,
     field: Annotated[
-        str | None, _text("--field", "NAME", "Score this field of the output, not all of it.")
+        str | None, _option("--field", "NAME", "Score this field of the output, not all of it.")
     ] = None,
     route: Annotated[
         bool, Option("--route", help="Score the choice of specialist or branch, and stop there.")
     ] = False,
     step: Annotated[
-        str | None, _text("--step", "NAME", "With --route: the workflow's step that chooses.")
+        str | None, _option("--step", "NAME", "With --route: the workflow's step that chooses.")
     ] = None,
     to_end: Annotated[
         bool, Option("--to-end", help="With --route: run on after the choice.")
     ] = False,
     judge: Annotated[
-        str | None, _text("--judge", "MODULE:NAME", "Score by a function's or an agent's verdict.")
+        str | None,
+        _option("--judge", "MODULE:NAME", "Score by a function's or an agent's verdict."),
     ] = None,
     model: Annotated[
         list[str] | None,
-        _text("--model", "NAME", "Use this model for every agent. Repeat it to compare models."),
+        _option("--model", "NAME", "Use this model for every agent. Repeat it to compare models."),
     ] = None,
     margin: Annotated[
-        str, _text("--margin", "SHARE", "How much accuracy the cheapest model may give up.")
+        str, _option("--margin", "SHARE", "How much accuracy the cheapest model may give up.")
     ] = "2%",
     min_accuracy: Annotated[
-        str | None, _text("--min-accuracy", "SHARE", "Exit with 1 if a model is below, as in 90%.")
+        str | None,
+        _option("--min-accuracy", "SHARE", "Exit with 1 if a model is below, as in 90%."),
     ] = None,
     budget: Annotated[str, usd_option("--budget", "The most that the whole eval may cost.")] = "5",
     concurrency: Annotated[
@@ -71,7 +77,8 @@ def score_cases(
         int, Option(metavar="N", min=0, help="How many failures to show for each model.")
     ] = 10,
     ui: Annotated[
-        str | None, _text("--ui", "URL", "The dashboard's address, to link failures to their runs.")
+        str | None,
+        _option("--ui", "URL", "The dashboard's address, to link failures to their runs."),
     ] = None,
     export: Annotated[
         Path | None, Option("--csv", metavar="FILE", dir_okay=False, help="Write every result.")
@@ -82,9 +89,6 @@ def score_cases(
 
     Run it again to continue: finished cases are not paid for twice.
     """
-    import sys
-    from contextlib import redirect_stdout
-
     from tenuto.cli.render import scorecard
     from tenuto.cli.render.console import note, print_json, show
     from tenuto.cli.runner import find_definition
@@ -118,14 +122,12 @@ def score_cases(
         _export(export, report.to_csv())
     for warning in report.notes:
         note(warning, "yellow")
-    if problem := scorecard.shortfall(report, least):
+    if problem := scorecard.failure_reason(report, least):
         note(problem, "red")
         raise typer.Exit(1)
 
 
 def _share(text: str, flag: str) -> float:
-    from decimal import Decimal, InvalidOperation
-
     try:
         share = Decimal(text.strip().removesuffix("%")) / (100 if "%" in text else 1)
         if 0 <= share <= 1:
@@ -139,7 +141,6 @@ def _scorer(
     field: str | None, route: bool, step: str | None, to_end: bool, judge: str | None
 ) -> "Scorer":
     from tenuto.discovery import find, load_module
-    from tenuto.errors import ConfigError
     from tenuto.evals.scorers import Check, Judge, Match, Routing
 
     if sum(map(bool, (field, route, judge))) > 1:
@@ -165,8 +166,6 @@ def _check_export(export: Path, cases: Path) -> None:
 
 
 def _export(path: Path, text: str) -> None:
-    from tenuto.errors import InputError
-
     try:
         path.write_text(text, "utf-8-sig", newline="")  # Excel needs the mark to read UTF-8.
     except OSError as error:

@@ -68,10 +68,10 @@ def costs(
 ) -> None:
     """Show where the money went."""
     from tenuto import budgets
-    from tenuto.cli.input import moment_of
+    from tenuto.cli.input import parse_time
     from tenuto.cli.render.console import note, print_json, show, table
 
-    first_day = moment_of(since, "--since").astimezone(UTC).date() if since else None
+    first_day = parse_time(since, "--since").astimezone(UTC).date() if since else None
     totals = budgets.costs_sync(by, since=first_day)
     if as_json:
         print_json(totals)

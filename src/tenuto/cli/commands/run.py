@@ -1,15 +1,54 @@
-"""`tenuto run` and `tenuto retry`."""
+"""The commands that execute a run here: `demo`, `run`, `retry` and `chat`."""
 
+import secrets
+import sys
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option, Typer
 
-from tenuto.cli.options import App, AsJson, MaxCalls, ModelName, RunId, Target, Usd
+from tenuto.cli.options import App, AsJson, By, MaxCalls, ModelName, RunId, Target, Usd, usd_option
+from tenuto.cli.render.text import escape_json
+from tenuto.errors import InputError
 
 
 def register(app: Typer) -> None:
-    app.command()(run)
-    app.command()(retry)
+    for command in demo, run, retry, chat:
+        app.command()(command)
+
+
+def demo(
+    ticket: Annotated[
+        str | None, Argument(metavar="[TICKET]", help="Your own, in place of the sample.")
+    ] = None,
+    tickets: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Answer each ticket in a CSV or JSON Lines file."),
+    ] = None,
+    column: Annotated[str, Option(metavar="NAME", help="The column that holds them.")] = "text",
+    limit: Annotated[int | None, Option(metavar="N", min=1, help="Only the first N.")] = None,
+    model: Annotated[
+        str | None,
+        Option(
+            metavar="NAME", help="Such as anthropic:claude-haiku-4-5. Default: a tiny local one."
+        ),
+    ] = None,
+    budget: Annotated[
+        str, usd_option("--budget", "The most that all the tickets may cost together.")
+    ] = "1.00",
+) -> None:
+    """Watch a support pipeline run. Needs no API key."""
+    from tenuto.cli.demo import answer_file, answer_one
+    from tenuto.demo import SAMPLE_TICKET, TINY_MODEL
+
+    if tickets is None and limit is not None:
+        raise InputError("--limit counts the tickets of a file. Name one with --tickets.")
+    if tickets is not None and ticket is not None:
+        raise InputError("Give a ticket or --tickets, not both.")
+    if tickets is None:
+        answer_one(SAMPLE_TICKET if ticket is None else ticket, model or TINY_MODEL, budget)
+    else:
+        answer_file(tickets, column, limit, model or TINY_MODEL, budget)
 
 
 def run(
@@ -38,53 +77,48 @@ def run(
     ] = False,
 ) -> None:
     """Run an agent or workflow, and print its answer."""
-    import secrets
-    import sys
-
     from tenuto.cli import runner
-    from tenuto.cli.input import budget_of, input_for, pairs_of, text_of
+    from tenuto.cli.input import parse_budget, parse_input, parse_pairs, read_input
     from tenuto.cli.render.console import note
     from tenuto.cli.render.progress import Display
-    from tenuto.cli.render.text import plain_json
-    from tenuto.cli.runner import find_definition, prepare_models, saved_record, watch
     from tenuto.events import EVENTS, Event, RunResumed, RunStarted
     from tenuto.runs.launch import RunOptions
 
     run_id = secrets.token_hex(8) if id is None else id
     options = RunOptions(
         id=run_id,
-        budget=budget_of(budget, max_calls),
+        budget=parse_budget(budget, max_calls),
         model=model,
-        metadata=pairs_of(meta, "--meta"),
+        metadata=parse_pairs(meta, "--meta"),
     )
-    definition = find_definition(target)
-    given = input_for(definition, text_of(input), attach or ())
-    saved = saved_record(run_id)
+    definition = runner.find_definition(target)
+    given = parse_input(definition, read_input(input), attach or ())
+    saved = runner.saved_record(run_id)
     if given is not None or saved is None:
         definition.accept(given)  # Before a model is downloaded.
-    prepare_models(definition, model or (saved.options.get("model") if saved else None))
+    runner.prepare_models(definition, model or (saved.options.get("model") if saved else None))
     if saved and options["budget"] and saved.status != "completed":
         note(f"Run {run_id} keeps the budget that it has. `tenuto retry` changes it.", "yellow")
-    address = runner.address_of(run_id, [target.rpartition(":")[0]])
+    address = runner.run_address(run_id, [target.rpartition(":")[0]])
     display, results = Display(definition.name), sys.stdout
 
     def report(event: Event) -> None:
         if events:
-            print(plain_json(EVENTS.dump(event)), file=results, flush=True)
+            print(escape_json(EVENTS.dump(event)), file=results, flush=True)
         if isinstance(event, RunStarted | RunResumed):
             display.say(f"Run {run_id} {event.type}")
         display.add(event)
 
     try:
         with display.showing(live=not events):
-            ended = watch(definition, given, options, report)
+            ended = runner.watch(definition, given, options, report)
     except KeyboardInterrupt:
         runner.note_interruption(address)
         raise
     if events:
-        runner.check(ended, address)
+        runner.raise_for_status(ended, address)
     else:
-        runner.conclude(ended, address, as_json=as_json)
+        runner.report_outcome(ended, address, as_json=as_json)
 
 
 def retry(
@@ -95,8 +129,29 @@ def retry(
     as_json: AsJson = False,
 ) -> None:
     """Go on from a failure, a crash or Ctrl-C."""
-    from tenuto.cli.input import budget_of
-    from tenuto.cli.runner import change
+    from tenuto.cli.input import parse_budget
+    from tenuto.cli.runner import update_run
 
-    caps = budget_of(budget, max_calls)
-    change(id, app, lambda run, now: run.retry_sync(budget=caps, proceed=now), as_json=as_json)
+    caps = parse_budget(budget, max_calls)
+    update_run(id, app, lambda run, now: run.retry_sync(budget=caps, proceed=now), as_json=as_json)
+
+
+def chat(
+    target: Target,
+    conversation: Annotated[
+        str | None, Option(metavar="ID", help="Continue this conversation. Default: a new one.")
+    ] = None,
+    budget: Annotated[
+        str | None, usd_option("--budget", "The most that the whole conversation may cost.")
+    ] = None,
+    model: ModelName = None,
+    by: By = None,
+) -> None:
+    """Talk to an agent, and approve its tool calls as they come."""
+    from tenuto.cli.chat import Chat
+    from tenuto.cli.input import parse_budget
+    from tenuto.cli.runner import find_definition
+
+    conversation = conversation or f"chat-{secrets.token_hex(4)}"
+    shared = parse_budget(budget, name=f"conversation:{conversation}")
+    Chat(find_definition(target), target, conversation, budget=shared, model=model, by=by).talk()

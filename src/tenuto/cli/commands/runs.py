@@ -1,10 +1,11 @@
-"""`tenuto runs` and `tenuto waits`."""
+"""The commands that read saved runs: `runs`, `waits` and `show`."""
 
 from typing import Annotated
 
 from typer import Argument, Option, Typer
 
-from tenuto.cli.options import AsJson
+from tenuto.cli.options import AsJson, RunId
+from tenuto.cli.render.text import one_line
 
 Limit = Annotated[int, Option("--limit", "-n", metavar="N", min=1, help="The most to list.")]
 
@@ -12,6 +13,7 @@ Limit = Annotated[int, Option("--limit", "-n", metavar="N", min=1, help="The mos
 def register(app: Typer) -> None:
     app.command("runs")(list_runs)
     app.command("waits")(list_waits)
+    app.command("show")(show_run)
 
 
 def list_runs(
@@ -43,21 +45,21 @@ def list_runs(
     from itertools import product
 
     from tenuto import runs
-    from tenuto.cli.input import moment_of, pairs_of, readings_of
+    from tenuto.cli.input import parse_pairs, parse_time, text_and_json
     from tenuto.cli.render.console import STATUS_STYLES, note, print_json, show, styled, table
     from tenuto.cli.render.summaries import local_time
     from tenuto.pricing.money import format_usd
 
-    labels = pairs_of(meta, "--meta")
+    labels = parse_pairs(meta, "--meta")
     found = [
         run
-        for values in product(*map(readings_of, labels.values()))
+        for values in product(*map(text_and_json, labels.values()))
         for run in runs.list_sync(
             name=name,
             status=status and status.lower(),  # type: ignore[arg-type]
             metadata=dict(zip(labels, values, strict=True)),
-            since=moment_of(since, "--since") if since else None,
-            until=moment_of(until, "--until") if until else None,
+            since=parse_time(since, "--since") if since else None,
+            until=parse_time(until, "--until") if until else None,
             group=group,
             conversation=conversation,
             before=before,
@@ -97,8 +99,7 @@ def list_waits(
     """List what waits for an answer, oldest first."""
     from tenuto import runs
     from tenuto.cli.render.console import note, print_json, show, styled, table
-    from tenuto.cli.render.summaries import in_full, local_time
-    from tenuto.cli.render.text import one_line
+    from tenuto.cli.render.summaries import local_time, wait_and_commands
 
     found = runs.load_sync(id).waits if id else runs.waits_sync(limit=limit + 1)
     page = found[:limit]
@@ -107,7 +108,7 @@ def list_waits(
     elif not page:
         note("Nothing is waiting.")
     elif id:
-        show(*(line for wait in page for line in in_full(wait)))
+        show(*(line for wait in page for line in wait_and_commands(wait)))
     else:
         rows = (
             (
@@ -125,3 +126,38 @@ def list_waits(
         note("To see one in full, and how to answer it: tenuto waits RUN")
     if len(found) > limit:
         note("There are more. Raise --limit to see them.")
+
+
+def show_run(
+    id: RunId,
+    path: Annotated[
+        str | None,
+        Argument(metavar="[PATH]", help="One node in full, such as triage/turn:1. / is the root."),
+    ] = None,
+    attempt: Annotated[
+        int | None, Option(metavar="N", min=1, help="Which attempt at PATH. Default: the last.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show a run's tree, or exactly what one call sent and got."""
+    from tenuto import runs
+    from tenuto.cli.render.console import print_json, show
+    from tenuto.cli.render.details import details, overview
+    from tenuto.cli.render.summaries import node_record, run_record
+    from tenuto.cli.render.tree import find_node, tree_table
+    from tenuto.nodes import kinds, paths
+
+    run = runs.load_sync(id)
+    if path is None:
+        if as_json:
+            print_json({**run_record(run), "tree": run.tree and node_record(run.tree)})
+        else:
+            show(*overview(run))
+        return
+    node = find_node(run, path.strip(paths.SEPARATOR), attempt)
+    is_call = node.kind == kinds.MODEL and node.node.refs
+    request = run.request_sync(node.path, node.attempt) if is_call else None
+    if as_json:
+        print_json({**node_record(node), "request": request})
+    else:
+        show(tree_table(node), *details(node, request))

@@ -9,7 +9,7 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from tenuto.cli.render.text import plain, plain_json
+from tenuto.cli.render.text import escape_json, escape_text
 from tenuto.values import jsonable
 
 _UNWRAPPED = 10_000
@@ -28,12 +28,12 @@ STATUS_STYLES = {
 
 class _Console(Console):
     def on_broken_pipe(self) -> None:
-        """Rich would exit, which on the event loop's thread ends only that thread."""
+        """Raise, where Rich would exit, which on the event loop's thread ends only that thread."""
         raise BrokenPipeError
 
 
 def console(*, stderr: bool = False) -> Console:
-    """It reads no markup. Into a pipe it neither colours nor wraps."""
+    """A Rich console that reads no markup. Into a pipe, it neither colours nor wraps."""
     file = sys.stderr if stderr else sys.stdout
     return _Console(
         file=file,
@@ -46,16 +46,17 @@ def console(*, stderr: bool = False) -> Console:
 
 
 def styled(text: str, style: str = "") -> Text:
-    """Any text, made safe."""
-    return Text(plain(text), style)
+    """Any text as Rich's `Text`, made safe for a terminal."""
+    return Text(escape_text(text), style)
 
 
 def note(text: str, style: str = "dim") -> None:
-    """A line for the person, kept out of the result."""
+    """Print a line for the person on standard error, where it stays out of the result."""
     console(stderr=True).print(styled(text, style), soft_wrap=True)
 
 
 def show(*renderables: RenderableType) -> None:
+    """Print a command's result on standard output."""
     out = console()
     for renderable in renderables:
         if out.is_terminal:
@@ -70,8 +71,8 @@ def show(*renderables: RenderableType) -> None:
 
 
 def print_json(value: Any) -> None:
-    """Dollars come out as strings, and times in ISO 8601."""
-    print(plain_json(jsonable(value), indent=2))
+    """Print a value as JSON, with dollars as strings and times in ISO 8601."""
+    print(escape_json(jsonable(value), indent=2))
 
 
 def table(
@@ -81,7 +82,7 @@ def table(
     right: Collection[str] = (),
     whole: Collection[str] = (),
 ) -> Table:
-    """A cell that is a `str` is made safe. `right` names columns of figures, `whole` of ids."""
+    """A table with its `str` cells made safe. `right` names columns of figures, `whole` of ids."""
     grid = Table(box=None, pad_edge=False, header_style="bold")
     for header in headers:
         grid.add_column(

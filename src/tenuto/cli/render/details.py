@@ -8,8 +8,8 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from tenuto.cli.render.console import STATUS_STYLES, styled
-from tenuto.cli.render.summaries import in_full, local_time, summary
-from tenuto.cli.render.text import one_line, plain_json, readable
+from tenuto.cli.render.summaries import local_time, summarize, wait_and_commands
+from tenuto.cli.render.text import escape_json, one_line, text_or_json
 from tenuto.cli.render.tree import every_node, tree_table
 from tenuto.journal.runs.records import UNFINISHED
 from tenuto.messages import (
@@ -27,7 +27,7 @@ from tenuto.runs.views import TreeNode
 
 
 def overview(run: Run[Any]) -> Iterator[RenderableType]:
-    yield styled(summary(run), f"bold {STATUS_STYLES[run.status]}")
+    yield styled(summarize(run), f"bold {STATUS_STYLES[run.status]}")
     facts = [f"{run.name}, begun {local_time(run.created_at)}"]
     if run.progress and run.status != "completed":
         facts.append(f"step {run.progress.position} of {run.progress.total}: {run.progress.label}")
@@ -38,7 +38,7 @@ def overview(run: Run[Any]) -> Iterator[RenderableType]:
     yield from ("", tree_table(run.tree))
     for wait in run.waits if run.status in UNFINISHED else ():
         yield ""
-        yield from in_full(wait)
+        yield from wait_and_commands(wait)
     yield from _section("Error", run.error)
     yield from _section("Output", run.tree.output)
     if calls := [node.path for node in every_node(run.tree) if node.model]:
@@ -50,7 +50,7 @@ def details(node: TreeNode, request: Request | None) -> Iterator[Text]:
     if request:
         yield from _request(request)
         if node.output is not None:
-            yield from _section("Reply", _said(REPLIES.load(node.output)))
+            yield from _section("Reply", _message_text(REPLIES.load(node.output)))
     else:
         yield from _section("Input", node.input)
         yield from _section("Output", node.output)
@@ -65,19 +65,19 @@ def _request(request: Request) -> Iterator[Text]:
     yield from _section("Instructions", request.instructions or None)
     for tool in request.tools:
         yield from _section(
-            f"Tool {tool.name}", f"{tool.description}\n{plain_json(tool.parameters)}"
+            f"Tool {tool.name}", f"{tool.description}\n{escape_json(tool.parameters)}"
         )
-    yield from _section("Output schema", plain_json(request.output) if request.output else None)
+    yield from _section("Output schema", escape_json(request.output) if request.output else None)
     for message in request.messages:
         title = "User" if isinstance(message, Prompt) else "Assistant"
         if isinstance(message, ToolResult):
             title = f"{'Error from' if message.is_error else 'Result of'} {message.name}"
-        yield from _section(title, _said(message))
+        yield from _section(title, _message_text(message))
 
 
-def _said(message: Message) -> str:
+def _message_text(message: Message) -> str:
     if isinstance(message, ToolResult):
-        return readable(message.content)
+        return text_or_json(message.content)
     lines = []
     for part in message.content if isinstance(message, Prompt) else message.parts:
         match part:
@@ -95,4 +95,4 @@ def _said(message: Message) -> str:
 def _section(title: str, body: Any) -> Iterator[Text]:
     if body is not None:
         yield styled(f"\n{title}", "bold cyan")
-        yield Text(readable(body))
+        yield Text(text_or_json(body))

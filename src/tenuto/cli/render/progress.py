@@ -27,6 +27,8 @@ _KEY_CHARACTERS = f"{string.ascii_letters}{string.digits}-_."
 
 @dataclass
 class _Activity:
+    """A step, tool call or wait that is under way."""
+
     name: str
     depth: int
     began: float = field(default_factory=time.monotonic)
@@ -35,7 +37,7 @@ class _Activity:
 
 
 class Display:
-    """Finished steps scroll by. Below them is what is under way, with its text as it streams."""
+    """Shows a run's events: finished steps scroll by, above what is under way and its text."""
 
     def __init__(self, name: str, *, quiet: bool = False, below: RenderableType = "") -> None:
         self._console = console(stderr=True)
@@ -49,7 +51,7 @@ class Display:
 
     @contextmanager
     def showing(self, *, live: bool = True) -> Iterator[None]:
-        """Meanwhile, what the user's code prints goes with the progress, not the result."""
+        """Show the display. Meanwhile, what the user's code prints goes to standard error."""
         area = Live(self, console=self._console, transient=True, refresh_per_second=8)
         is_live = live and self._console.is_terminal
         with redirect_stdout(sys.stderr), area if is_live else nullcontext():
@@ -62,16 +64,18 @@ class Display:
             self._console.print(line, soft_wrap=True)
 
     def say(self, text: str) -> None:
-        """A line above the display."""
+        """Print a line above the display."""
         self._console.print(styled(text, "dim"), soft_wrap=True)
 
     def _apply(self, event: events.Event) -> Iterator[Text]:
         self._has_begun = True
         match event:
             case events.StepStarted() if event.kind != kinds.WAIT:
-                if not _is_delegate(event.path):
+                if not _is_sub_agent(event.path):
                     self._begin(event.path, event.name)
-            case events.StepFinished() if event.kind != kinds.WAIT and not _is_delegate(event.path):
+            case events.StepFinished() if event.kind != kinds.WAIT and not _is_sub_agent(
+                event.path
+            ):
                 yield self._end(event.path, event.name, event.error)
             case events.ToolCalled():
                 caller = self._owner(event.path)
@@ -145,13 +149,13 @@ class Display:
             yield self._below
 
 
-def _is_delegate(path: str) -> bool:
-    """A sub-agent shows once, as the tool call that it answers."""
+def _is_sub_agent(path: str) -> bool:
+    """Whether a node is a sub-agent, which is shown once, as the tool call that it answers."""
     return paths.label_of(paths.parent_of(path)) == paths.TOOL
 
 
 def _tail(activity: _Activity, console: Console, width: int, most: int) -> list[Text]:
-    """The last word is held back: it may be the start of a key."""
+    """The last lines of streamed text, without the last word, which may be the start of a key."""
     text = activity.text[-20_000:]
     whole_words = text.rstrip(_KEY_CHARACTERS).strip()
     if not (whole_words and most):

@@ -51,8 +51,8 @@ def sections(report: EvalReport, most_failures: int, ui: str | None) -> Iterator
     yield styled(f"Eval {report.id} cost {format_usd(report.cost)}{judging}.", "dim")
 
 
-def shortfall(report: EvalReport, least: float | None) -> str | None:
-    """Why the command is to fail."""
+def failure_reason(report: EvalReport, least: float | None) -> str | None:
+    """Why `tenuto eval` is to exit with 1, or None. `least` is its `--min-accuracy`."""
     if pending := sum(model.pending for model in report.models):
         return (
             f"The budget ran out with {counted(pending, 'run')} to go. "
@@ -66,7 +66,7 @@ def shortfall(report: EvalReport, least: float | None) -> str | None:
 
 
 def _comparison(report: EvalReport) -> RenderableType:
-    """Models are columns, so that every figure fits a narrow terminal."""
+    """The table of figures. Models are its columns, so that it fits a narrow terminal."""
     figures: dict[str, Callable[[ModelReport], str]] = {
         "Accuracy": lambda m: _percent(m.accuracy),
         "95% interval": lambda m: " to ".join(map(_percent, m.interval or ())),
@@ -106,7 +106,7 @@ def _labels(model: ModelReport) -> Iterator[RenderableType]:
 
 
 def _matrix(confusion: Confusion) -> RenderableType:
-    """Columns go by the rows' numbers, since labels are too wide for them."""
+    """The confusion matrix. Its columns go by the rows' numbers, since labels are too wide."""
     numbers = [str(number) for number in range(1, len(confusion.predicted) + 1)]
     rows: list[list[str | Text]] = []
     for row, (label, counts) in enumerate(zip(confusion.expected, confusion.counts, strict=True)):

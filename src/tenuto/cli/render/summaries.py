@@ -8,20 +8,20 @@ from typing import Any
 from rich.text import Text
 
 from tenuto.cli.render.console import styled
-from tenuto.cli.render.text import counted, one_line, plain_json, readable
+from tenuto.cli.render.text import counted, escape_json, one_line, text_or_json
 from tenuto.pricing.money import format_usd
 from tenuto.runs.run import Run
 from tenuto.runs.views import TreeNode, Wait
 from tenuto.values import for_prompt, jsonable
 
 
-def describe(wait: Wait) -> str:
-    """A tool's arguments are given whole, since they are what a person approves."""
+def describe_wait(wait: Wait) -> str:
+    """What a wait asks for. A tool's arguments are given whole, since a person approves them."""
     lines = [f"Waiting: {wait.reason}"]
     if wait.arguments is not None:
-        lines.append(f"  {wait.name} {plain_json(wait.arguments)}")
+        lines.append(f"  {wait.name} {escape_json(wait.arguments)}")
     if wait.kind in ("human", "event") and wait.schema:
-        lines.append(f"  Takes {_shape(wait.schema)}")
+        lines.append(f"  Takes {_schema_text(wait.schema)}")
     if wait.refusal:
         lines.append(f"  The last answer was refused: {wait.refusal}")
     if wait.deadline:
@@ -29,9 +29,10 @@ def describe(wait: Wait) -> str:
     return "\n".join(lines)
 
 
-def in_full(wait: Wait, address: str | None = None) -> list[Text]:
+def wait_and_commands(wait: Wait, address: str | None = None) -> list[Text]:
+    """A wait's description, and the commands that answer it."""
     commands = _how_to_answer(wait, address or shlex.quote(wait.run_id))
-    return [styled(describe(wait), "yellow"), *(styled(f"  {each}") for each in commands)]
+    return [styled(describe_wait(wait), "yellow"), *(styled(f"  {each}") for each in commands)]
 
 
 def _how_to_answer(wait: Wait, address: str) -> list[str]:
@@ -49,15 +50,15 @@ def local_time(moment: datetime) -> str:
     return f"{moment.astimezone():%Y-%m-%d %H:%M}"
 
 
-def _shape(schema: dict[str, Any]) -> str:
+def _schema_text(schema: dict[str, Any]) -> str:
     if fields := schema.get("properties"):
         needed = schema.get("required", ())
-        named = (f'"{k}"{"" if k in needed else "?"}: {_shape(v)}' for k, v in fields.items())
+        named = (f'"{k}"{"" if k in needed else "?"}: {_schema_text(v)}' for k, v in fields.items())
         return f"{{{', '.join(named)}}}"
     if "enum" in schema:
-        return " | ".join(map(plain_json, schema["enum"]))
+        return " | ".join(map(escape_json, schema["enum"]))
     if "anyOf" in schema:
-        return " | ".join(map(_shape, schema["anyOf"]))
+        return " | ".join(map(_schema_text, schema["anyOf"]))
     return one_line(schema.get("type") or schema.get("$ref", "any").rpartition("/")[2])
 
 
@@ -93,7 +94,7 @@ def node_record(node: TreeNode) -> dict[str, Any]:
     }
 
 
-def summary(run: Run[Any]) -> str:
+def summarize(run: Run[Any]) -> str:
     cost = format_usd(run.cost)
     if run.estimated_cost:
         cost += f" ({format_usd(run.estimated_cost)} of it estimated)"
@@ -101,5 +102,5 @@ def summary(run: Run[Any]) -> str:
     return f"Run {run.id} {run.status} · {calls} · {tokens} · {cost}"
 
 
-def answer_of(run: Run[Any]) -> str:
-    return readable(jsonable(for_prompt(run.output)))
+def format_output(run: Run[Any]) -> str:
+    return text_or_json(jsonable(for_prompt(run.output)))

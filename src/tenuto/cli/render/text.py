@@ -9,25 +9,25 @@ from tenuto.redaction import redact_keys
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-def plain(text: str) -> str:
-    """Control characters show as escapes. Give the result to Rich as `Text`, never as markup."""
+def escape_text(text: str) -> str:
+    """Mask keys and escape control characters. Give the result to Rich as `Text`, not as markup."""
     text = redact_keys(text).replace("\r\n", "\n")
     return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
-def plain_json(data: Any, indent: int | None = None) -> str:
-    """Safe in the same way, and still JSON."""
+def escape_json(data: Any, indent: int | None = None) -> str:
+    """Data as valid JSON, with keys masked and control characters escaped."""
     text = redact_keys(json.dumps(data, ensure_ascii=False, indent=indent))
     return _CONTROLS.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
 
 
-def readable(data: Any, indent: int | None = 2) -> str:
+def text_or_json(data: Any, indent: int | None = 2) -> str:
     """Text as it is, and other JSON data as JSON."""
-    return plain(data) if isinstance(data, str) else plain_json(data, indent)
+    return escape_text(data) if isinstance(data, str) else escape_json(data, indent)
 
 
 def one_line(data: Any, most: int = 100) -> str:
-    line = " ".join(readable(data, None).split())
+    line = " ".join(text_or_json(data, None).split())
     return line if len(line) <= most else f"{line[: most - 1]}…"
 
 
@@ -43,7 +43,7 @@ def duration(seconds: float) -> str:
 
 
 def database_address() -> str:
-    """Without its password. The journal is imported late, since `--help` loads this module."""
+    """The database's URL without its password. Imports are late, as `--help` loads this module."""
     from tenuto.journal.database import database
     from tenuto.journal.db.engines import printable
 

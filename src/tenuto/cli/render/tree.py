@@ -26,6 +26,7 @@ def tree_table(top: TreeNode) -> Table:
 
 
 def find_node(run: Run[Any], path: str, attempt: int | None) -> TreeNode:
+    """An attempt at a path, by default the last. Raises `InputError` with the nearest paths."""
     nodes = list(every_node(run.tree)) if run.tree else []
     attempts = [node for node in nodes if node.path == path]
     if not attempts:
@@ -44,8 +45,8 @@ def every_node(node: TreeNode) -> Iterator[TreeNode]:
 
 
 @dataclass
-class _Branch:
-    """A line of the tree. Where it wraps, the trunk goes on beside it."""
+class _TreeLine:
+    """A line of the tree. Where it wraps, the tree's vertical lines go on beside it."""
 
     branch: str
     trunk: str
@@ -67,15 +68,15 @@ def _rows(node: TreeNode, branch: str, trunk: str) -> Iterator[tuple[RenderableT
         cost = ("~" if node.estimated else "") + format_usd(node.cost)
         figures = (f"{node.usage.input_tokens:,}", f"{node.usage.output_tokens:,}", cost)
     took = "" if node.kind == kinds.DECISION else duration(node.seconds)
-    text = Text(" ").join([*_label(node), *_remarks(node)])
-    yield _Branch(branch, trunk, text), *(Text(figure, style) for figure in (*figures, took))
+    text = Text(" ").join([*_label(node), *_annotations(node)])
+    yield _TreeLine(branch, trunk, text), *(Text(figure, style) for figure in (*figures, took))
     for child in node.children:
         fork, below = ("└ ", "  ") if child is node.children[-1] else ("├ ", "│ ")
         yield from _rows(child, trunk + fork, trunk + below)
 
 
 def _label(node: TreeNode) -> Iterator[Text]:
-    """Starts with the last part of the node's path."""
+    """A node's name in the tree, which starts with the last segment of its path."""
     segment = node.node.segment or node.name
     is_named = node.kind not in kinds.INTERNAL
     if is_named and node.name not in segment:
@@ -86,7 +87,7 @@ def _label(node: TreeNode) -> Iterator[Text]:
         yield styled(node.model.split(":", 1)[-1].rstrip("/").rpartition("/")[2], "cyan")
 
 
-def _remarks(node: TreeNode) -> Iterator[Text]:
+def _annotations(node: TreeNode) -> Iterator[Text]:
     if node.attempt > 1:
         yield Text(f"(attempt {node.attempt})", "dim")
     if node.kind == kinds.DECISION and node.status == "completed":

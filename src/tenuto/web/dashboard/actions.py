@@ -11,7 +11,7 @@ from tenuto.runs.masking import unmasked
 from tenuto.runs.run import Run
 from tenuto.runs.views import Wait
 from tenuto.web.dashboard import forms
-from tenuto.web.dashboard.background import Continuer
+from tenuto.web.dashboard.background import BackgroundRunner
 from tenuto.web.dashboard.rendering import text_parameter, url
 
 _MOST_FORM_BYTES = 1_000_000
@@ -23,7 +23,7 @@ async def answer(request: Request) -> Response:
     wait = next((wait for wait in (*run.waits, *run.answers) if wait.id == wanted), None)
     if wait is None:
         raise AnswerRefused(f"Run {run.id} is {run.status}, and no longer has this wait.")
-    return _go_on(request, await _answered(run, wait, form, request.state.tenuto_user))
+    return _continue_run(request, await _save_answer(run, wait, form, request.state.tenuto_user))
 
 
 async def retry(request: Request) -> Response:
@@ -33,15 +33,15 @@ async def retry(request: Request) -> Response:
     if calls and not (calls.isdecimal() and len(calls) < 10):
         raise InputError(f"The number of calls must be a whole number, not {calls!r:.40}.")
     budget = Budget(usd, calls=int(calls) if calls else None) if usd or calls else None
-    return _go_on(request, await run.retry(budget=budget, proceed=False))
+    return _continue_run(request, await run.retry(budget=budget, proceed=False))
 
 
 async def cancel(request: Request) -> Response:
     run = await (await _run(request)).cancel()
-    return _back(request, run, "cancelled")
+    return _redirect(request, run, "cancelled")
 
 
-async def _answered(run: Run[Any], wait: Wait, form: dict[str, str], user: str) -> Run[Any]:
+async def _save_answer(run: Run[Any], wait: Wait, form: dict[str, str], user: str) -> Run[Any]:
     how: dict[str, Any] = {"by": user, "proceed": False}
     match wait.kind, form.get("do"):
         case "approval", "approve":
@@ -77,19 +77,19 @@ async def _form(request: Request) -> dict[str, str]:
 
 
 async def _run(request: Request) -> Run[Any]:
-    return await _continuer(request).load(text_parameter(request, "id") or "")
+    return await _runner(request).load(text_parameter(request, "id") or "")
 
 
-def _continuer(request: Request) -> Continuer:
-    continuer: Continuer = request.app.state.continuer
-    return continuer
+def _runner(request: Request) -> BackgroundRunner:
+    runner: BackgroundRunner = request.app.state.runner
+    return runner
 
 
-def _go_on(request: Request, run: Run[Any]) -> Response:
-    return _back(request, run, _continuer(request).go_on(run.snapshot.record))
+def _continue_run(request: Request, run: Run[Any]) -> Response:
+    return _redirect(request, run, _runner(request).start(run.snapshot.record))
 
 
-def _back(request: Request, run: Run[Any], notice: str) -> Response:
+def _redirect(request: Request, run: Run[Any], notice: str) -> Response:
     if text_parameter(request, "back") == "inbox":
         return RedirectResponse(url(request, "inbox", notice=notice), 303)
     return RedirectResponse(url(request, "run", id=run.id, notice=notice), 303)

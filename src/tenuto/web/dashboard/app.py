@@ -15,7 +15,7 @@ from starlette.staticfiles import StaticFiles
 from tenuto.errors import ConfigError, DatabaseError, RunNotFound, TenutoError
 from tenuto.runs.definition import Definition
 from tenuto.web.dashboard import actions, downloads
-from tenuto.web.dashboard.background import Continuer
+from tenuto.web.dashboard.background import BackgroundRunner
 from tenuto.web.dashboard.pages import evals, inbox, run, run_list, spend
 from tenuto.web.dashboard.rendering import problem
 from tenuto.web.dashboard.security import Authenticate, Guard, SecurityHeaders
@@ -24,7 +24,7 @@ from tenuto.web.dashboard.security import Authenticate, Guard, SecurityHeaders
 def dashboard_app(
     *, authenticate: Authenticate, definitions: Iterable[Definition[Any]] = ()
 ) -> Starlette:
-    """The dashboard, to mount under any prefix.
+    """The dashboard as an ASGI application, to mount under any prefix.
 
     Args:
         authenticate: Gets each request. It returns the user's name, which is recorded with their
@@ -33,12 +33,12 @@ def dashboard_app(
     """
     if not callable(authenticate):
         raise ConfigError("authenticate= is a function from a request to the user's name or None.")
-    continuer = Continuer(definitions)
+    runner = BackgroundRunner(definitions)
 
     @asynccontextmanager
     async def lifespan(_: Starlette) -> AsyncIterator[None]:
         yield
-        await continuer.stop()
+        await runner.stop()
 
     routes = [
         Route("/", run_list.show),
@@ -57,14 +57,14 @@ def dashboard_app(
     app = Starlette(
         routes=[Mount("/static", StaticFiles(packages=[(__package__, "static")])), *routes],
         middleware=[Middleware(SecurityHeaders), Middleware(Guard, authenticate)],
-        exception_handlers={TenutoError: _explain, HTTPException: _explain},
+        exception_handlers={TenutoError: _error_page, HTTPException: _error_page},
         lifespan=lifespan,
     )
-    app.state.continuer = continuer
+    app.state.runner = runner
     return app
 
 
-async def _explain(request: Request, error: Exception) -> Response:
+async def _error_page(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         return problem(request, error.status_code, error.detail)
     if isinstance(error, RunNotFound):

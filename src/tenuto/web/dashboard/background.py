@@ -1,4 +1,4 @@
-"""Takes answered runs further in this process, outside the request that answered them."""
+"""Continues answered runs in this process, outside the request that answered them."""
 
 import asyncio
 import contextlib
@@ -18,13 +18,15 @@ from tenuto.runs.callers import lacks_objects
 from tenuto.runs.definition import Definition, run_on
 from tenuto.runs.run import Run
 
-Onward = Literal["here", "worker", "no_definition", "no_objects"]
+Placement = Literal["here", "worker", "no_definition", "no_objects"]
 
 _WIND_DOWN_SECONDS = 30
 logger = logging.getLogger("tenuto")
 
 
-class Continuer:
+class BackgroundRunner:
+    """Executes the runs of the dashboard's `definitions`, each in a task of its own."""
+
     def __init__(self, definitions: Iterable[Definition[Any]]) -> None:
         self._definitions: dict[tuple[str, str], Definition[Any]] = {}
         for each in definitions:
@@ -32,15 +34,15 @@ class Continuer:
                 raise ConfigError(f"definitions= takes agents and workflows, not {each!r:.80}.")
             if self._definitions.setdefault((each.kind, each.name), each) is not each:
                 raise ConfigError(f"Two different {each.kind}s are named {each.name!r}.")
-        self._walks: dict[asyncio.Task[None], Host] = {}
+        self._tasks: dict[asyncio.Task[None], Host] = {}
 
     async def load(self, run_id: str) -> Run[Any]:
-        """With its definition if that is here, so that answers are checked by their own types."""
+        """A run, with its definition if that is here, so that its own types check an answer."""
         record = await database().read(records.get, run_id)
         definition = self._definitions.get((record.kind, record.name))
         return await (definition.load(run_id) if definition else runs.load(run_id))
 
-    def onward(self, record: RunRecord) -> Onward:
+    def placement(self, record: RunRecord) -> Placement:
         """Where this run would go on, or why it cannot here."""
         if record.queue:
             return "worker"
@@ -48,27 +50,28 @@ class Continuer:
             return "no_definition"
         return "no_objects" if lacks_objects(Host(definition), record) else "here"
 
-    def is_walking(self, run_id: str) -> bool:
-        return any(task.get_name() == run_id for task in self._walks)
+    def is_running(self, run_id: str) -> bool:
+        return any(task.get_name() == run_id for task in self._tasks)
 
-    def go_on(self, record: RunRecord) -> Onward:
-        onward = self.onward(record)
-        if onward == "here":
+    def start(self, record: RunRecord) -> Placement:
+        """Continue a run here if that is possible, and return its `placement`."""
+        placement = self.placement(record)
+        if placement == "here":
             definition = self._definitions[record.kind, record.name]
             host = Host(definition)
             walk = self._walk(host, record)
             task = asyncio.create_task(walk, name=record.id, context=contextvars.Context())
-            self._walks[task] = host
-            task.add_done_callback(self._walks.pop)
-        return onward
+            self._tasks[task] = host
+            task.add_done_callback(self._tasks.pop)
+        return placement
 
     async def stop(self) -> None:
         """Start nothing new, and give the calls that are being paid for time to be saved."""
-        if self._walks:
+        if self._tasks:
             logger.warning("Waiting up to %d s for the calls under way.", _WIND_DOWN_SECONDS)
-            for host in self._walks.values():
+            for host in self._tasks.values():
                 host.drain()
-            await asyncio.wait(self._walks, timeout=_WIND_DOWN_SECONDS)
+            await asyncio.wait(self._tasks, timeout=_WIND_DOWN_SECONDS)
 
     async def _walk(self, host: Host, record: RunRecord) -> None:
         try:

@@ -1,4 +1,4 @@
-"""The whole of what a page shows in part. None of it is ever served as markup."""
+"""Serves in full the values and requests that a page shows in part, and never as markup."""
 
 import base64
 import json
@@ -18,7 +18,7 @@ from tenuto.web.dashboard.values import RASTER_TYPES, in_full, is_attachment
 
 
 async def value(request: Request) -> Response:
-    """A stored value by its hash, or else a node's notes and error."""
+    """Serve a stored value by its hash, or else a node's detail and error."""
     try:
         if hash_ := text_parameter(request, "hash"):
             data = (await database().read(blobs.fetch, [hash_]))[hash_].value
@@ -33,6 +33,7 @@ async def value(request: Request) -> Response:
 
 
 async def sent_request(request: Request) -> Response:
+    """Serve the request that a model call sent, as JSON."""
     call = await _node(request)
     if call.kind != kinds.MODEL or not call.refs:
         raise HTTPException(404, "That step sent no request to a model.")

@@ -32,7 +32,7 @@ _FOUR_PLACES = Decimal("0.0001")
 
 
 def visible(text: str) -> str:
-    """Characters that hide or reorder text show as escapes, which also keeps JSON valid."""
+    """Escape the characters that hide or reorder text, in a way that keeps JSON valid."""
     return _HIDDEN.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
 
 

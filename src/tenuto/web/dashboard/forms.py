@@ -24,8 +24,10 @@ _MOST_REFERENCES = 8
 
 @dataclass(frozen=True)
 class Field:
+    """One input of a form."""
+
     path: tuple[str, ...]
-    """Its keys in the answer. Empty if it is the whole answer."""
+    """The keys that lead to it in the answer. Empty if it is the whole answer."""
     label: str
     control: Control
     schema: Mapping[str, Any]
@@ -54,6 +56,7 @@ class Field:
         return json.dumps(default) if is_json else as_text(default)
 
     def read(self, text: str) -> Any:
+        """The value that the submitted text stands for. Raises `InputError`."""
         if text == redact_keys(self.initial):  # Untouched, though the page may have masked it.
             text = self.initial
         if self.control == "text":
@@ -83,7 +86,7 @@ def fields_of(schema: Mapping[str, Any] | None) -> list[Field]:
 
 
 def read_answer(schema: Mapping[str, Any] | None, form: Mapping[str, str]) -> Any:
-    """A field left blank is null if it may be, else empty text, else left to its default."""
+    """The answer in a submitted form. A blank field is null, or empty text, or its default."""
     holder: dict[str, Any] = {}
     for field in fields_of(schema):
         *above, key = "answer", *field.path
@@ -134,7 +137,7 @@ def _fields(
 
 
 def _simplified(schema: Any, root: Mapping[str, Any]) -> tuple[dict[str, Any], bool]:
-    """With its references followed and any null taken out, and whether there was one."""
+    """A schema with its references followed and null taken out, and whether it allowed null."""
     plain, is_nullable = dict(schema) if isinstance(schema, dict) else {}, False
     for _ in range(_MOST_REFERENCES):
         options = [each for each in plain.get("anyOf", ()) if each != {"type": "null"}]
@@ -174,10 +177,12 @@ def _option_label(option: Any) -> str:
 
 @dataclass(frozen=True)
 class Card:
+    """What a page needs to show a wait and to take its answer."""
+
     node: Node
     wait: Wait
     run: ListedRun | None
-    """Given where the card is shown away from its run."""
+    """The wait's run, where the card is shown away from that run's page."""
 
     @classmethod
     def of(cls, node: Node, run: ListedRun | None = None) -> "Card":

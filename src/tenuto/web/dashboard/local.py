@@ -20,7 +20,7 @@ _LOOPBACK = "127.0.0.1"
 
 @dataclass(frozen=True)
 class LocalAccess:
-    """Trades the token in the first address for a cookie."""
+    """The `authenticate` of `tenuto ui`. It trades the token in the first address for a cookie."""
 
     user: str
     port: int
@@ -48,6 +48,7 @@ class LocalAccess:
 
 
 def listen(port: int) -> socket.socket:
+    """A listening socket on the loopback address. Raises `ConfigError` if the port is taken."""
     try:
         listener = socket.create_server((_LOOPBACK, port))
     except OSError as error:

@@ -45,13 +45,14 @@ def page_links(offset: int, size: int, *, has_more: bool) -> dict[str, int | Non
 
 
 async def page(request: Request, template: str, **context: Any) -> Response:
+    """Render a template with the signed-in user, and the number of waits that need a person."""
     waiting = await database().read(listing.count_waits, "people")
     user = request.state.tenuto_user
     return _render(request, template, 200, waiting=waiting, user=user, **context)
 
 
 def problem(request: Request, status: int, message: str) -> Response:
-    """It reads nothing from the database, so anyone may see it."""
+    """An error page. It reads nothing from the database, so anyone may see it."""
     title, why = HTTPStatus(status).phrase, redact(message)
     return _render(request, "problem.html", status, waiting=0, user="", title=title, why=why)
 
@@ -67,14 +68,14 @@ def _prefix(request: Request) -> str:
 
 
 def _url(prefix: str, page: str = "", /, **query: Any) -> str:
-    """Ids and paths go in the query, where no proxy or browser rewrites their slashes and dots."""
+    """A page's address. Ids and paths go in the query, where no proxy rewrites slashes and dots."""
     given = urlencode({name: value for name, value in query.items() if value is not None})
     return f"{prefix}/{page}{'?' if given else ''}{given}"
 
 
 @lru_cache(maxsize=16)
 def _templates(prefix: str) -> Environment:
-    """One for each prefix, because an imported macro sees only globals."""
+    """The Jinja environment of one mount prefix. An imported macro sees only its globals."""
     templates = Environment(
         loader=PackageLoader(__package__),
         autoescape=True,

@@ -29,6 +29,8 @@ _HEADERS = {
 
 
 class SecurityHeaders:
+    """Middleware that sets the content security policy and the caching of each response."""
+
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
 
@@ -44,7 +46,7 @@ class SecurityHeaders:
 
 
 class Guard:
-    """Lets in only a named user, and takes changes only from the dashboard's own pages."""
+    """Middleware that lets in only a named user, and takes changes only from its own pages."""
 
     def __init__(self, app: ASGIApp, authenticate: Authenticate) -> None:
         self._app = app
@@ -80,7 +82,7 @@ class Guard:
 
 
 def _is_static(scope: Scope) -> bool:
-    """The style and script hold no data, and the page that refuses a visitor needs them."""
+    """Whether a request is for a style or script, which hold no data and which error pages need."""
     return bool(scope["path"].startswith(f"{scope.get('root_path', '')}/static/"))
 
 

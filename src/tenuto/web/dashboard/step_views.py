@@ -1,4 +1,7 @@
-"""Routes, evaluations and debates, read from their nodes so that they show while under way."""
+"""The special views of routes, evaluations and debates. Any other step shows its input and output.
+
+A view is read from the step's children, so that it shows while the step is under way.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,12 +14,16 @@ from tenuto.web.dashboard.values import Shown, present
 
 @dataclass(frozen=True)
 class Choice:
+    """What a route or a condition decided, and the branch that ran."""
+
     key: str | bool
     taken: Node | None
 
 
 @dataclass(frozen=True)
 class Draft:
+    """One iteration of an evaluation."""
+
     number: int
     text: Shown | None
     writer: Node | None
@@ -28,6 +35,8 @@ class Draft:
 
 @dataclass(frozen=True)
 class Round:
+    """One round of a debate."""
+
     number: int
     speeches: list[Node]
     ruling: Node | None
@@ -76,7 +85,7 @@ def _rounds(_: Node, children: list[Node]) -> list[Round]:
 
 
 def _number(node: Node) -> int:
-    """Its draft or round. Zero for a call that the step's own functions made."""
+    """The number of a node's draft or round. Zero for a call that the step's functions made."""
     return 0 if paths.is_nested(node.path) else paths.number_of(node.path)
 
 

@@ -9,7 +9,7 @@ from tenuto.redaction import redact_keys
 from tenuto.web.dashboard.formats import visible
 
 RASTER_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
-"""Shown in the page. Anything else, SVG included, could carry a script and is downloaded."""
+"""The images shown in the page. Any other file, even SVG, could run a script and is downloaded."""
 
 _MOST_CHARACTERS = 12_000
 _MOST_PARTS = 24
@@ -19,11 +19,14 @@ _DEEPEST = 2
 
 @dataclass(frozen=True)
 class Shown:
+    """A value, or its beginning, as a template displays it."""
+
     kind: Literal["text", "json", "fields", "image", "file"]
     source: Mapping[str, Any]
-    """The query with which /value gives all of it."""
+    """The query with which `/value` serves the whole value."""
     text: str = ""
     left_out: int = 0
+    """How many characters were cut off."""
     parts: tuple[tuple[str, "Shown"], ...] = ()
 
 
@@ -42,7 +45,7 @@ def in_full(data: Any) -> str:
 
 
 def present(data: Any, *at: str | int, **source: Any) -> Shown:
-    """`data` is found by the keys `at`, inside the value that `source` names."""
+    """Cut `data` to size. The keys `at` lead to it inside the stored value that `source` names."""
     return _present(data, at, source, _MOST_CHARACTERS, 0)
 
 
@@ -71,7 +74,7 @@ def _present(
 
 
 def _parts(data: Any, depth: int) -> list[tuple[Any, Any]]:
-    """A small object or list reads better as labelled parts than as JSON."""
+    """The items of a small object or list, which reads better as labelled parts than as JSON."""
     if not isinstance(data, dict | list) or len(data) > _MOST_PARTS or depth >= _DEEPEST:
         return []
     return list(data.items() if isinstance(data, dict) else enumerate(data))

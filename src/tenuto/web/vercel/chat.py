@@ -43,13 +43,24 @@ async def vercel_chat(
     metadata: Mapping[str, Any] | None = None,
     show_cost: bool = False,
 ) -> Response:
-    """Answer the request's last message. The history comes from the journal, not the client.
+    """Answer the last message of a `useChat` request. The history comes from the journal.
 
     Args:
+        request: The client's POST, with a user's message or with answers to approvals.
+        agent: The agent that answers.
         conversation: The only conversation that this request may read, extend or answer in.
         approver: Who the visitor is, if they may approve tool calls. Otherwise they may not.
-        budget: For each message.
+        deps: What the agent's tools get as `ctx.deps`.
+        budget: The budget of each message's run.
+        metadata: Labels to store with each message's run.
         show_cost: Put the run's cost in the message's metadata.
+
+    Returns:
+        A response that streams the answer in the AI SDK's UI message protocol.
+
+    Raises:
+        HTTPException: The request is malformed or too large, the visitor may not approve, or the
+            conversation is not in a state to take the message.
     """
     check_label(conversation, "conversation=")
     chat = await read_request(request)
@@ -128,7 +139,10 @@ async def _is_senders(conversation: str, metadata: Mapping[str, Any] | None, dep
 async def _save_answers(
     message: ClientMessage, agent: Agent[Any], conversation: str, approver: str | None, deps: Any
 ) -> tuple[str, list[str]]:
-    """The run to continue, and the calls that were denied. Only a yes or no is the client's."""
+    """Save the approvals in a message. Returns the run's id, and the ids of the denied calls.
+
+    Only the yes or no is taken from the client, never a call's arguments.
+    """
     answers = {answer.id: answer for answer in message.answers if answer.approved is not None}
     if not answers:
         raise HTTPException(400, "The last message is neither the user's nor an approval.")

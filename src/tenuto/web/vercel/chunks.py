@@ -23,6 +23,7 @@ _PREVIEW_GROWTH = 1.02
 
 
 def call_id(run_id: str, path: str) -> str:
+    """The `toolCallId` of the tool call at this path."""
     return digest(f"{run_id}\n{path}")[:16]
 
 
@@ -39,7 +40,16 @@ def _turn_of(path: str) -> str:
 
 
 class Chunks:
-    """Shows the agent's own text and calls. Sub-agents appear as preliminary output."""
+    """Turns events into chunks: the agent's own text and calls, and sub-agents' as previews.
+
+    Args:
+        run_id: The run that the events belong to.
+        may_ask: Says whether the tool of this name may need approval.
+        offers_approvals: Whether the visitor may answer approvals.
+        shows_cost: Whether the message's metadata has the run's cost.
+        announced: The ids of the calls that the client already shows.
+        denied: The ids of the calls that this request has denied.
+    """
 
     def __init__(
         self,

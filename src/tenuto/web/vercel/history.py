@@ -17,7 +17,13 @@ from tenuto.web.vercel.chunks import call_id
 async def vercel_messages(
     conversation: str, *, approvals: bool = False, turns: int = 50
 ) -> list[dict[str, Any]]:
-    """The last turns, for `useChat({messages})`. `approvals` includes those that are open."""
+    """A conversation's last turns, as the JSON for `useChat({messages})`.
+
+    Args:
+        conversation: The conversation's id.
+        approvals: Include the open approvals, for a visitor who may answer them.
+        turns: The most turns to return. A turn is a user's message and its answer.
+    """
     check_label(conversation, "A conversation's id")  # To `runs.list`, None means everybody's.
     messages: list[dict[str, Any]] = []
     for summary in reversed(

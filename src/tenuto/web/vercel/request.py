@@ -1,4 +1,4 @@
-"""The little of a client's request that is believed: its last message."""
+"""Parses a `useChat` request. Only its last message is used, as a client may forge the rest."""
 
 import base64
 import binascii
@@ -63,6 +63,7 @@ class _Body(BaseModel):
 class ChatRequest:
     message: ClientMessage
     position: int
+    """How many messages the client sent, which tells a repeated message from a new one."""
     regenerates: bool
 
 
@@ -84,7 +85,7 @@ async def read_request(request: Request) -> ChatRequest:
 
 
 def _attachment(url: str) -> Attachment:
-    """Never a link: fetching one would let a visitor make this server request any address."""
+    """The file in a `data:` URL. A link is refused, or visitors could make us fetch any address."""
     if prefix := _DATA_URL.match(url):
         try:
             return Attachment(base64.b64decode(url[prefix.end() :], validate=True), prefix[1])

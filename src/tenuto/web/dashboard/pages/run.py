@@ -13,7 +13,7 @@ from tenuto.journal.runs import blobs
 from tenuto.nodes import Node, kinds
 from tenuto.web.dashboard import step_views
 from tenuto.web.dashboard.forms import Card
-from tenuto.web.dashboard.outline import Branch, Outline, Timeline
+from tenuto.web.dashboard.outline import Entry, Outline, Timeline
 from tenuto.web.dashboard.rendering import count_parameter, page, text_parameter
 
 _MOST_WAITS = 5
@@ -22,9 +22,9 @@ _MOST_CHILDREN_IN_VIEW = 60
 
 
 async def show(request: Request) -> Response:
-    db, continuer = database(), request.app.state.continuer
+    db, runner = database(), request.app.state.runner
     run_id = text_parameter(request, "id") or ""
-    is_walking = continuer.is_walking(run_id)
+    is_running = runner.is_running(run_id)
     overview = await db.read(outlines.overview, run_id, _MOST_WAITS + 1)
     record = overview.record
     outline = await run_in_threadpool(Outline, record, overview.lines)
@@ -33,17 +33,15 @@ async def show(request: Request) -> Response:
         path = record.error["path"] if record.error else ""
     selected = outline.nearest(path)
     rows = outline.rows(selected)
-    summarised = (
-        row.branch for row in rows if row.branch.kind in (kinds.TOOL_CALL, kinds.DECISION)
-    )
-    outputs = {branch.output for branch in summarised if branch.output}
+    summarised = (row.entry for row in rows if row.entry.kind in (kinds.TOOL_CALL, kinds.DECISION))
+    outputs = {entry.output for entry in summarised if entry.output}
     return await page(
         request,
         "run.html",
         run=record,
         account=overview.account,
-        is_stalled=record.has_work and not (overview.is_owned or is_walking),
-        onward=continuer.onward(record),
+        is_stalled=record.has_work and not (overview.is_owned or is_running),
+        placement=runner.placement(record),
         cards=[Card.of(wait) for wait in overview.waits[:_MOST_WAITS]],
         has_more_waits=len(overview.waits) > _MOST_WAITS,
         root=outline.root,
@@ -56,7 +54,7 @@ async def show(request: Request) -> Response:
 
 
 async def _detail(
-    request: Request, db: Database, run_id: str, selected: Branch, run_input: str
+    request: Request, db: Database, run_id: str, selected: Entry, run_input: str
 ) -> dict[str, Any]:
     attempts = await db.read(outlines.attempts, run_id, [selected.path])
     if not attempts:

@@ -25,7 +25,7 @@ async def show(request: Request) -> Response:
     dates = [today - timedelta(days=back) for back in reversed(range(length))]
     spent = {day.label: day for day in await budgets.costs("day", since=dates[0])}
     days = [spent.get(str(date)) or _sum(str(date), []) for date in dates]
-    shared = sorted(await budgets.list(), key=_urgency, reverse=True)
+    shared = sorted(await budgets.list(), key=_share_used, reverse=True)
     return await page(
         request,
         "spend.html",
@@ -43,7 +43,7 @@ async def show(request: Request) -> Response:
     )
 
 
-def _urgency(budget: SharedBudget) -> tuple[bool, Decimal]:
+def _share_used(budget: SharedBudget) -> tuple[bool, Decimal]:
     return budget.frozen, (budget.spent + budget.held) / budget.cap if budget.cap else Decimal(0)
 
 

@@ -1,0 +1,110 @@
+"""The commands for operating a deployment: `ui`, `worker`, `migrate` and `prune`."""
+
+import getpass
+import secrets
+import sys
+from contextlib import redirect_stdout
+from datetime import UTC, datetime, timedelta
+from typing import Annotated
+
+from typer import Option, Typer
+
+from tenuto.cli.options import App
+from tenuto.cli.render.text import counted, database_address, escape_text
+from tenuto.errors import ConfigError
+
+
+def register(app: Typer) -> None:
+    for command in ui, worker, migrate, prune:
+        app.command()(command)
+
+
+def ui(
+    port: Annotated[
+        int, Option(metavar="N", min=0, max=65535, help="0 takes any free port.")
+    ] = 8484,
+    app: App = None,
+    by: Annotated[
+        str | None, Option(metavar="NAME", help="Who answers. Default: your login name.")
+    ] = None,
+    token: Annotated[
+        bool, Option(help="Without a token, every user of this machine can read and answer.")
+    ] = True,
+) -> None:
+    """Serve the dashboard: runs, inbox, spend and evals."""
+    import asyncio
+
+    from tenuto import discovery, runs
+    from tenuto.checks import check_label
+    from tenuto.cli.render.console import note
+    from tenuto.web.dashboard import local
+
+    user = check_label(getpass.getuser() if by is None else by, "--by")
+    with redirect_stdout(sys.stderr):
+        definitions = discovery.catalog(discovery.app_modules(app or ())).values()
+
+    async def serve() -> None:
+        await runs.list(limit=1)  # A database that cannot be opened is reported now.
+        with local.listen(port) as listener:
+            secret = secrets.token_urlsafe() if token else None
+            access = local.LocalAccess(user, listener.getsockname()[1], secret)
+            note("Open this address. Ctrl-C stops the dashboard.")
+            print(access.address, flush=True)
+            if not definitions:
+                note("Without --app, answers are saved for a worker and no run goes on here.")
+            await local.server(access, definitions).serve([listener])
+
+    asyncio.run(serve())
+
+
+def worker(
+    app: App = None,
+    queue: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="A queue to serve. Repeat it for more.  [default: default]"),
+    ] = None,
+    concurrency: Annotated[
+        int, Option(min=1, metavar="N", help="Runs at once, from each queue.")
+    ] = 32,
+    grace: Annotated[
+        float,
+        Option(min=0, metavar="SECONDS", help="How long calls in flight get on SIGTERM."),
+    ] = 300,
+) -> None:
+    """Serve queued runs until stopped."""
+    from tenuto import discovery
+    from tenuto.cli.worker import serve
+    from tenuto.execution.queueing import DEFAULT_QUEUE
+    from tenuto.workers.worker import Worker
+
+    if not (modules := discovery.app_modules(app or ())):
+        raise ConfigError("Name the module with your agents and workflows: --app MODULE.")
+    if not (catalog := discovery.catalog(modules)):
+        raise ConfigError(f"There is no agent or workflow in {', '.join(modules)}.")
+    queues = queue or DEFAULT_QUEUE
+    serve(Worker(catalog.values(), queues=queues, concurrency=concurrency, grace=grace))
+
+
+def migrate() -> None:
+    """Create or upgrade Tenuto's tables."""
+    from tenuto.engine.client import connect
+    from tenuto.journal.database import database
+    from tenuto.journal.migrations import known_versions
+
+    connect(database())
+    print(escape_text(f"{database_address()} is at schema version {known_versions()[-1]}."))
+
+
+def prune(
+    older_than: Annotated[
+        str, Option(metavar="AGE", help="How long ago a run must have ended, as in 30d.")
+    ],
+    dry_run: Annotated[bool, Option("--dry-run", help="Only count them.")] = False,
+) -> None:
+    """Delete old finished runs. What they spent stays spent."""
+    from tenuto.cli.input import parse_time
+    from tenuto.runs import cleanup
+
+    cutoff = parse_time(older_than, "--older-than")
+    count = cleanup.prune_sync(max(datetime.now(UTC) - cutoff, timedelta()), dry_run=dry_run)
+    print(f"{'Would delete' if dry_run else 'Deleted'} {counted(count, 'run')}.")
