@@ -18,7 +18,7 @@ import numpy as np
 import tenuto
 from tenuto.journal.database import close_all
 from tenuto.knowledge import Document, Embedder, KnowledgeBase
-from tenuto.models.embeddings.embedder import Embeddings
+from tenuto.models.backend import Embeddings
 
 DIMENSIONS, QUERIES, LIMIT, PER_DOCUMENT = 384, 100, 10, 10
 FILTERS = {1: None, 2: {"in2": 0}, 20: {"in20": {"<": 1}}, 1000: {"in1000": 0}}

@@ -8,7 +8,7 @@ import pytest
 from tenuto import Workflow
 from tenuto.errors import ConfigError
 from tenuto.knowledge import Document, KnowledgeBase
-from tenuto.models.embeddings.embedder import Embeddings
+from tenuto.models.backend import Embeddings
 from tenuto.settings import overridden
 from tenuto.testing import FakeEmbedder
 from tests.support.hub import EMBEDDER, skip_without

@@ -29,10 +29,10 @@ from tenuto.messages import (
     ToolSpec,
 )
 from tenuto.models.backend import CallFailed
-from tenuto.models.local import LocalBackend
+from tenuto.models.local.backend import LocalBackend
 from tenuto.models.local.chat import chat_for
+from tenuto.models.local.engine import load
 from tenuto.models.local.files import fetch
-from tenuto.models.local.loading import load
 from tests.support.hub import CHAT_MODEL, serving_hub, skip_without
 
 MODEL = CHAT_MODEL
@@ -293,7 +293,7 @@ def test_bad_options(options, message):
 INTERRUPTED_SCRIPT = f"""
 import asyncio, sys
 from tenuto.messages import Prompt, Request
-from tenuto.models.local import LocalBackend
+from tenuto.models.local.backend import LocalBackend
 
 request = Request((Prompt(("Go.",)),), output={{"type": "array", "minItems": 4000}})
 try:

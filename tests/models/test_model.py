@@ -156,7 +156,7 @@ async def test_a_subclass_connects_once_and_is_priced():
 def test_nothing_heavy_is_imported_before_it_is_needed(server):
     loaded = run_script("""
 import sys
-from tenuto.budget.prices import Price
+from tenuto.pricing.prices import Price
 from tenuto.models import schemas
 from tenuto.models.model import Model
 

@@ -1,1 +1,1 @@
-"""The only sender of requests to models."""
+"""Chat and embedding models. No other package sends requests to them."""

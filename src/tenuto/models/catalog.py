@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import re
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from decimal import Decimal
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
+from tenuto.models.providers.base import Provider
 from tenuto.pricing.prices import Price, Tariff
 
 if TYPE_CHECKING:
@@ -19,54 +20,56 @@ _DAY = 86_400
 _RELEASE = re.compile(
     r"(-latest|-preview|-\d{8}|-\d{4}-\d\d-\d\d|-\d\d-\d{4}|-\d\d-\d\d|-00\d|-0)+$"
 )
-_CLAUDE_WITHOUT_REGIONS = re.compile(r"claude-([23v]|\w+-4(-[015])?$)")
-_CLAUDE_US_FACTOR = Decimal("1.1")
-_CLAUDE_CACHE_WRITE_FACTOR = Decimal("1.25")
 
 
 @dataclass(frozen=True)
 class Listing:
+    """What the table says of one chat model."""
+
     tariff: Tariff
     context_window: int | None
 
 
-def look_up(vendor: str, name: str) -> Listing | None:
-    """Today's listing. The table holds price changes that start on a date."""
-    return _look_up(vendor, name, int(time.time() // _DAY))
+def look_up(provider: Provider, name: str) -> Listing | None:
+    """A chat model's listing as of today, since the table holds price changes with a start date.
+
+    Returns None if the table lacks the model, or cannot bound what it bills.
+    """
+    return _look_up(provider, name, int(time.time() // _DAY)) if provider.vendor else None
 
 
-def own_tariff(vendor: str | None, price: Price) -> Tariff:
-    """The tariff for a price that the user gave."""
-    if vendor != "anthropic":
-        return Tariff(price)
-    if price.cache_write is None:
-        price = replace(price, cache_write=price.input * _CLAUDE_CACHE_WRITE_FACTOR)
-    return Tariff(price, caches_unasked=False)
+def embedding_price(provider: Provider, name: str) -> Price | None:
+    """An embedding model's price, or None if the table does not list it as one."""
+    if not (provider.vendor and (model := _find(provider, name))):
+        return None
+    rates = model.get_prices(datetime.now(UTC))
+    is_embedder = isinstance(rates.input_mtok, Decimal) and rates.output_mtok is None
+    return Price(input=str(rates.input_mtok), output=0) if is_embedder else None
 
 
-@lru_cache(maxsize=1024)
-def _look_up(vendor: str, name: str, day: int) -> Listing | None:
+def _find(provider: Provider, name: str) -> ModelInfo | None:
     from genai_prices.data_snapshot import get_snapshot
 
     try:
-        _, model = get_snapshot().find_provider_model(name, None, vendor, None)
+        return get_snapshot().find_provider_model(name, None, provider.vendor, None)[1]
     except LookupError:
+        return None
+
+
+@lru_cache(maxsize=1024)
+def _look_up(provider: Provider, name: str, day: int) -> Listing | None:
+    if (model := _find(provider, name)) is None:
         return None
     rates = model.get_prices(datetime.fromtimestamp(day * _DAY, UTC))
     if not (_is_same_model(name, model) and _bills_only_text(model, rates)):
         return None
-    tariff = _tariff(rates)
-    if vendor == "anthropic":
-        regional = not _CLAUDE_WITHOUT_REGIONS.match(model.id)
-        factor = _CLAUDE_US_FACTOR if regional else Decimal(1)
-        tariff = replace(tariff, caches_unasked=False, regional_factor=factor)
     # The table rounds some windows down, as from 1,048,576 to a million.
     window = model.context_window and model.context_window * 21 // 20
-    return Listing(tariff, window)
+    return Listing(provider.listed_tariff(model.id, _tariff(rates)), window)
 
 
 def _is_same_model(name: str, model: ModelInfo) -> bool:
-    """The table matches by prefix, which would price a new `x-pro` as the cheaper `x`."""
+    """Reject a match by prefix alone, which would price a new `x-pro` as the cheaper `x`."""
 
     def family(text: str) -> str:
         return _RELEASE.sub("", text.lower().replace(".", "-"))
@@ -76,7 +79,7 @@ def _is_same_model(name: str, model: ModelInfo) -> bool:
 
 
 def _bills_only_text(model: ModelInfo, rates: ModelPrice) -> bool:
-    """Token rates do not bound a model that searches or draws by itself."""
+    """Whether token rates bound the bill, as they do not for a model that searches or draws."""
     priced = rates.input_mtok is not None and rates.output_mtok is not None
     return priced and rates.output_image_mtok is None and "search" not in model.id
 

@@ -110,7 +110,7 @@ class HubModel:
         return folder
 
     def _download_file(self, file: str, revision: str, part: str = "") -> Path:
-        bar = _bar(f"Downloading {self.repo}{part}")
+        bar = _progress_bar(f"Downloading {self.repo}{part}")
         try:
             return Path(hf_hub_download(self.repo, file, revision=revision, tqdm_class=bar))
         except Exception as error:  # The disk, HTTP client and downloader share no base class.
@@ -142,7 +142,7 @@ class HubModel:
 
 
 def _is_absent(error: Exception) -> bool:
-    """The hub says so in a header. A mirror's bare 404 is reported as a miss in the cache."""
+    """Whether the repo lacks the file. The client reports a mirror's bare 404 as a cache miss."""
     return isinstance(error, RemoteEntryNotFoundError) or (
         isinstance(error, LocalEntryNotFoundError) and _is_404(error.__cause__)
     )
@@ -152,9 +152,9 @@ def _is_404(error: BaseException | None) -> bool:
     return isinstance(error, HfHubHTTPError) and error.response.status_code == 404
 
 
-def _bar(label: str) -> type[tqdm]:
+def _progress_bar(label: str) -> type[tqdm]:
     class OneBar(tqdm):
-        """The native downloader asks for a second bar, of the bytes that reach the disk."""
+        """Shows `label`, and hides the second bar that the native downloader asks for."""
 
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             kwargs.update(desc=label, bar_format=None, leave=False)
@@ -167,7 +167,7 @@ def _bar(label: str) -> type[tqdm]:
 
 @contextmanager
 def _no_warnings() -> Iterator[None]:
-    """The client warns of each retry, and of downloading without a token."""
+    """Silence the hub client, which warns of each retry and of downloading without a token."""
     logger = logging.getLogger("huggingface_hub")
     level = logger.level
     if level == logging.WARNING:

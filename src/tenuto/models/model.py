@@ -1,35 +1,157 @@
-"""A model: its name, its price and the way to reach it."""
+"""`Model`: a chat model's name, price and limits, and the way to reach it."""
 
 import asyncio
+import os
 from collections.abc import Mapping
 from typing import Any
+from urllib.parse import urlsplit
 
 from tenuto import forks
 from tenuto.checks import check_count, check_type
 from tenuto.errors import ConfigError
 from tenuto.messages import Reply, Request
 from tenuto.models import catalog
-from tenuto.models.backend import Answer, Backend, CallFailed, OnDelta
-from tenuto.models.memo import per_object
-from tenuto.models.options import check_options
-from tenuto.models.providers import COMPATIBLE, LOCAL, PROVIDERS, checked_url, split_name
+from tenuto.models.backend import Answer, Backend, CallFailed, OnDelta, per_object
+from tenuto.models.providers import LOCAL, PROVIDERS, split_name
+from tenuto.models.providers.base import Endpoint
+from tenuto.models.providers.compatible import COMPATIBLE
 from tenuto.models.replies import sanitize
 from tenuto.pricing.bounds import Anchor, input_bound, tool_tokens, with_margin
 from tenuto.pricing.prices import FREE, Price, Tariff
-from tenuto.redaction import keep_secret, redact
+from tenuto.redaction import keep_secret, keep_secret_headers, keep_url_secrets, redact
 
+# The settings that a user may pass through: those that cannot take a bill past its hold.
+_OPTIONS = {
+    "anthropic_effort",
+    "anthropic_inference_geo",
+    "anthropic_metadata",
+    "anthropic_thinking",
+    "anthropic_thinking_display",
+    "citations",
+    "extra_headers",
+    "frequency_penalty",
+    "google_labels",
+    "google_safety_settings",
+    "google_thinking_config",
+    "logit_bias",
+    "openai_prompt_cache_key",
+    "openai_reasoning_effort",
+    "openai_reasoning_summary",
+    "openai_safety_identifier",
+    "openai_store",
+    "openai_text_verbosity",
+    "openai_user",
+    "parallel_tool_calls",
+    "presence_penalty",
+    "seed",
+    "stop_sequences",
+    "temperature",
+    "thinking",
+    "thinking_summary",
+    "top_k",
+    "top_p",
+}
+_SET_ELSEWHERE = {
+    "max_tokens": "Agent(max_tokens=...)",
+    "timeout": "Agent(timeout=...)",
+    "max_retries": "Model(retries=...)",
+}
 _PRICE_EXAMPLE = "price=Price(input=..., output=...)"
 _tool_tokens = per_object(tool_tokens)
 
 
-class Model:
-    """A model named `provider:name`, or any OpenAI-compatible server given by `base_url`.
+class ModelBase:
+    """What `Model` and `Embedder` share: a name, an address, a key, a price and limits."""
 
-    One object can serve any number of agents, threads and event loops.
+    def __init__(
+        self,
+        kind: str,
+        name: str,
+        base_url: str | None,
+        api_key: str | None,
+        price: Price | None,
+        retries: int,
+        max_concurrent: int | None,
+        per_minute: int | None,
+    ) -> None:
+        self._kind = kind  # The public class, for error messages.
+        check_type(api_key, str | None, f"{kind}(api_key=)", "a string")
+        keep_secret(api_key)
+        self.name = name
+        self.base_url = None if base_url is None else _check_url(base_url, f"{kind}(base_url=)")
+        self.price = price
+        self.retries = check_count(retries, f"{kind}(retries=)", least=0)
+        self.max_concurrent = self._check_limit(max_concurrent, "max_concurrent")
+        self.per_minute = self._check_limit(per_minute, "per_minute")
+        self.ready = False
+        self._api_key = api_key
+        self._provider, self._provider_name = split_name(name)
+        self._preparing = forks.Lock()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.name!r})"
+
+    def _check_limit(self, limit: int | None, argument: str) -> int | None:
+        return None if limit is None else check_count(limit, f"{self._kind}({argument}=)")
+
+    def _endpoint(self) -> Endpoint | None:
+        """The address and key, from the arguments or the environment. None without an address."""
+        url, variable = self.base_url, self._provider.url_variable
+        if not url and variable and (found := os.environ.get(variable)):
+            url = _check_url(found, variable)
+        if not (url := url or self._provider.default_url):
+            return None
+        key = self._find_key()
+
+        from tenuto.models.hosted.http import OneSendClient
+
+        return Endpoint(self._provider_name, url, key, OneSendClient())
+
+    def _find_key(self) -> str | None:
+        variables = self._provider.key_variables
+        candidates = (self._api_key, *map(os.environ.get, variables))
+        key = next((key.strip() for key in candidates if key and key.strip()), None)
+        keep_secret(key)
+        if key is None and self._provider.vendor:
+            raise ConfigError(
+                f"{self.name} needs an API key. Set {variables[0]}, "
+                f'or pass {self._kind}("{self.name}", api_key=...).'
+            )
+        if key and not (key.isascii() and key.isprintable()):
+            raise ConfigError(
+                f"The API key for {self.name} has characters that no key has. Reset it."
+            )
+        return key
+
+
+class Model(ModelBase):
+    """A chat model, with its address, price, options and limits.
+
+    One object can serve any number of agents, threads and event loops. Agents call its methods
+    for you. Calling `send` yourself bypasses budgets and the journal.
+
+    Args:
+        name: `provider:model`, such as "anthropic:claude-haiku-4-5". With no known prefix, it names
+            a model on the OpenAI-compatible server at `base_url`.
+        base_url: Where to send requests. By default, the provider's environment variable for it,
+            or else the provider's usual address.
+        api_key: By default, the provider's environment variable, such as `ANTHROPIC_API_KEY`.
+        price: Replaces the price table's entry. It is required for a model that the table lacks,
+            except that `ollama:` and `local:` models are free by default.
+        context_window: The most input tokens that a request is held for. By default, the price
+            table's figure.
+        options: Settings for the provider under Pydantic AI's names, such as `temperature`. Any
+            that could take a bill past its hold is refused.
+        retries: Further attempts after a failure that may pass. Each has its own hold.
+        max_concurrent: The most calls to this name in flight, in all processes on the database.
+        per_minute: The most calls to this name that may begin in a minute, counted likewise.
+
+    Raises:
+        ConfigError: An argument is invalid.
     """
 
     backend: Backend
-    """Set by `prepare`."""
+    """What answers for this model. `prepare` sets it."""
 
     def __init__(
         self,
@@ -46,41 +168,26 @@ class Model:
     ) -> None:
         if not isinstance(name, str) or not split_name(name)[1].strip():
             raise ConfigError(f'A model needs a name like "openai:gpt-5.5", not {name!r}.')
-        check_type(api_key, str | None, "Model(api_key=)", "a string")
         check_type(price, Price | None, "Model(price=)", "Price(input=..., output=...)")
         check_type(options, Mapping | None, "Model(options=)", "a dict")
-        check_count(retries, "Model(retries=)", least=0)
-        for what, limit in (
-            ("context_window", context_window),
-            ("max_concurrent", max_concurrent),
-            ("per_minute", per_minute),
-        ):
-            if limit is not None:
-                check_count(limit, f"Model({what}=)")
-        keep_secret(api_key)
-
-        self.name = name
-        self.base_url = None if base_url is None else checked_url(base_url, "Model(base_url=)")
-        self.price = price
-        self.context_window = context_window
+        super().__init__(
+            "Model", name, base_url, api_key, price, retries, max_concurrent, per_minute
+        )
+        self.context_window = self._check_limit(context_window, "context_window")
         self.options = dict(options or {})
-        self.retries = retries
-        self.max_concurrent = max_concurrent
-        self.per_minute = per_minute
-        self.ready = False
-        self._api_key = api_key
-        self._provider, self._provider_name = split_name(name)
-        self._own_tariff = price and catalog.own_tariff(self._provider.vendor, price)
+        self._own_tariff = price and self._provider.own_tariff(price)
         self._environment = self._provider.environment()
-        self._preparing = forks.Lock()
         if self._provider is not LOCAL:  # Its backend has options of its own.
-            check_options(self.options)
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.name!r})"
+            _check_options(self.options)
 
     def prepare(self) -> None:
-        """Check the price and the key, and do the slow imports. Blocks, and may be repeated."""
+        """Check the price and the key, and import the provider's SDK or load the weights.
+
+        It blocks the first time, and does nothing after that. A run calls it in a thread.
+
+        Raises:
+            ConfigError: The model has no price, key or address, or cannot be loaded.
+        """
         with self._preparing:
             if not self.ready:
                 self._tariff()
@@ -90,26 +197,37 @@ class Model:
                 self.ready = True
 
     def connect(self) -> Backend:
-        """Build whatever answers for this model. A subclass may return its own."""
+        """Build the backend that answers for this model. A subclass may return its own."""
         if self._provider is LOCAL:
-            from tenuto.models.local import LocalBackend
+            from tenuto.models.local.backend import LocalBackend
 
             return LocalBackend(self._provider_name, self.options)
-        url = self._provider.find_url(self.base_url)
-        if url is None:
+        endpoint, open_chat = self._endpoint(), self._provider.open_chat
+        if not (endpoint and open_chat):
             raise self._unknown_provider()
-        key = self._provider.find_key(self._api_key, self.name)
 
         from tenuto.models.hosted.backend import HostedBackend
 
-        return HostedBackend(self.name, url, key, self.options)
+        client = open_chat(endpoint, self.options)
+        return HostedBackend(self.name, self._provider, client, self.options)
 
     def worst_case(self, input_tokens: int, max_tokens: int, *, cache: bool = True) -> int:
-        """The most that a call of this size can cost, in nano-dollars. Needs no key."""
+        """Return the most that one call can cost, in nano-dollars. It needs no key.
+
+        Args:
+            input_tokens: The most tokens that the call sends.
+            max_tokens: The cap on its output, reasoning included.
+            cache: Whether it asks for prompt caching, whose writes may cost more.
+        """
         return self._tariff().worst_case(input_tokens, max_tokens, cache=cache)
 
     def bound(self, request: Request, anchor: Anchor | None = None) -> int:
-        """The most input tokens that this request can be billed for."""
+        """Return the most input tokens that a request can be billed for, without sending it.
+
+        Args:
+            request: The request to measure.
+            anchor: What this model reported for the request's earlier messages, if anything.
+        """
         tokens = input_bound(
             request, anchor, image_tokens=self._provider.image_tokens, tool_size=_tool_tokens
         )
@@ -117,15 +235,30 @@ class Model:
         return min(tokens, self._window() or tokens)
 
     async def count(self, request: Request) -> int | None:
-        """A bound from the provider's own counter, or None where there is none or it fails."""
-        await self._become_ready()
+        """Ask the provider to count a request's input tokens, for a tighter figure than `bound`.
+
+        Args:
+            request: The request to measure.
+
+        Returns:
+            The count plus a margin, or None if the provider has no counter or the counter fails.
+        """
+        await self._prepare_in_thread()
         counter = getattr(self.backend, "count", None)
         counted = await counter(request) if counter else None
         return with_margin(counted) if counted else None
 
     async def send(self, request: Request, on_delta: OnDelta | None = None) -> Answer:
-        """Make exactly one attempt, streamed if `on_delta` is given. Raises `CallFailed`."""
-        await self._become_ready()
+        """Make exactly one attempt, and return the reply with its cost.
+
+        Args:
+            request: What to send.
+            on_delta: If given, the reply is streamed, and this gets each piece's kind and text.
+
+        Raises:
+            CallFailed: There was no reply. Its `outcome` says whether the call may be billed.
+        """
+        await self._prepare_in_thread()
         try:
             reply = sanitize(await self.backend.send(request, on_delta), request.messages)
         except CallFailed as failure:
@@ -133,7 +266,7 @@ class Model:
             raise
         return Answer(reply, self._cost(reply))
 
-    async def _become_ready(self) -> None:
+    async def _prepare_in_thread(self) -> None:
         if not self.ready:
             await asyncio.to_thread(self.prepare)
 
@@ -141,14 +274,13 @@ class Model:
         tariff, native = self._tariff(), reply.native or {}
         if reply.usage is None:
             return 0 if tariff.is_free else None
-        if self.price is None and self._provider.vendor and "served_by" in native:
-            listing = catalog.look_up(self._provider.vendor, native["served_by"])
+        if self.price is None and "served_by" in native:
+            listing = catalog.look_up(self._provider, native["served_by"])
             tariff = listing.tariff if listing else tariff
         return tariff.cost(reply.usage, regional=native.get("regional", False))
 
     def _listing(self) -> catalog.Listing | None:
-        vendor = self._provider.vendor
-        return catalog.look_up(vendor, self._provider_name) if vendor else None
+        return catalog.look_up(self._provider, self._provider_name)
 
     def _window(self) -> int | None:
         if self.context_window is None and (listing := self._listing()):
@@ -184,7 +316,10 @@ _sharing = forks.Lock()
 
 
 def as_model(value: str | Model) -> Model:
-    """All who name a model share one object, until its address or key variable changes."""
+    """Return the `Model` for a name, or the `Model` given.
+
+    All callers get one object for a name, until the variable for its address or key changes.
+    """
     if isinstance(value, Model):
         return value
     if not isinstance(value, str):
@@ -194,3 +329,33 @@ def as_model(value: str | Model) -> Model:
         if model is None or model._environment != model._provider.environment():
             model = _shared[value] = Model(value)
         return model
+
+
+def _check_url(url: str, what: str) -> str:
+    try:
+        parts = urlsplit(url)
+        keep_url_secrets(url)
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            return url
+    except (ValueError, AttributeError):
+        pass
+    raise ConfigError(f"{what} must be an http or https URL, such as http://localhost:8000/v1.")
+
+
+def _check_options(options: Mapping[str, Any]) -> None:
+    for name in options:
+        if name in _SET_ELSEWHERE:
+            raise ConfigError(f"{name!r} is not a model option. Use {_SET_ELSEWHERE[name]}.")
+        if name not in _OPTIONS:
+            raise ConfigError(
+                f"The model option {name!r} is unknown, or could take a call past its hold. "
+                f"The options are: {', '.join(sorted(_OPTIONS))}."
+            )
+    headers = options.get("extra_headers", {})
+    if not isinstance(headers, Mapping) or not all(
+        isinstance(text, str) for pair in headers.items() for text in pair
+    ):
+        raise ConfigError("The option 'extra_headers' must map header names to strings.")
+    if any(name.lower() == "anthropic-beta" for name in headers):
+        raise ConfigError("Remove the anthropic-beta header: betas can change a call's price.")
+    keep_secret_headers(headers)

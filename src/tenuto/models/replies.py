@@ -11,6 +11,7 @@ _PORTABLE_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
 
 
 def sanitize(reply: Reply, history: tuple[Message, ...]) -> Reply:
+    """Clean the reply's text, and give each tool call an id that is valid and new in `history`."""
     parts = [_cleaned(part) for part in reply.parts]
     if reply.tool_calls:
         _give_unique_ids(parts, history)

@@ -21,15 +21,18 @@ _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONL
 
 @dataclass(frozen=True)
 class FunctionSchema:
+    """What a model is told of a function, and the validator for the arguments that it sends."""
+
     description: str
     parameters: dict[str, Any]
+    """The JSON Schema of its arguments."""
     codec: Codec[Any] = field(repr=False)
     _names: dict[str, str] = field(repr=False)
-    """The parameter behind each field of the model."""
+    """The function's parameter for each field of the codec's Pydantic model."""
 
     @functools.cached_property
     def lenient_parameters(self) -> dict[str, Any]:
-        """`parameters`, where a union's member need not be named."""
+        """Like `parameters`, except that a value need not name its member of a union."""
         schema = self.codec.json_schema(names_required=False, generator=_WithoutTitles)
         return {key: part for key, part in schema.items() if key != "title"}
 
@@ -38,7 +41,7 @@ class FunctionSchema:
         return self._keywords(self.codec.read(arguments, by_name=False))
 
     def validate_objects(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        """`validate`, for arguments that Python code gave."""
+        """Like `validate`, for Python objects that code passed in place of JSON data."""
         return self._keywords(self.codec.validate(arguments))
 
     def _keywords(self, values: Any) -> dict[str, Any]:
@@ -46,7 +49,11 @@ class FunctionSchema:
 
 
 def describe_function(fn: Callable[..., Any], *, skip: Collection[str] = ()) -> FunctionSchema:
-    """Leaves out the parameters named in `skip`, and those that a `partial` has fixed."""
+    """Build a function's schema from its signature and docstring.
+
+    The parameters named in `skip`, and those that a `partial` has fixed, are left out. Raises
+    `ConfigError` for a parameter that a model could not supply.
+    """
     target, fixed = _underlying(fn)
     label = getattr(target, "__qualname__", repr(target))
     description, notes = _read_docstring(inspect.getdoc(target) or "")
@@ -77,7 +84,7 @@ def describe_function(fn: Callable[..., Any], *, skip: Collection[str] = ()) -> 
 
 
 class _WithoutTitles(GenerateJsonSchema):
-    """A title repeats the field's name, and would be paid for on every call."""
+    """Leaves out titles, which repeat each field's name and would be paid for on every call."""
 
     ignored_warning_kinds = {"skipped-choice", "non-serializable-default"}  # noqa: RUF012
 
@@ -130,7 +137,7 @@ def _annotation(parameter: inspect.Parameter, target: Any, label: str) -> Any:
 
 
 def _field(parameter: inspect.Parameter, annotation: Any, note: str | None) -> Any:
-    """The user's own `Field(...)` comes last, so that it wins over the docstring."""
+    """Annotate one field. The user's own `Field(...)` comes last, to win over the docstring."""
     base, *metadata = get_args(annotation) if get_origin(annotation) is Annotated else [annotation]
     default = parameter.default
     if isinstance(default, FieldInfo):

@@ -1,63 +1,53 @@
-"""An embedding model: its name, its price and the way to reach it."""
+"""`Embedder`: an embedding model's name, price and limits, and the way to reach it."""
 
-import threading
 from collections.abc import Sequence
-from dataclasses import dataclass
-from datetime import UTC, datetime
-from decimal import Decimal
 from functools import cached_property
-from typing import Literal, Protocol
 
 from tenuto.checks import check_count
 from tenuto.errors import ConfigError
-from tenuto.models.providers import ANTHROPIC, LOCAL, checked_url, split_name
+from tenuto.models import catalog
+from tenuto.models.backend import EmbeddingBackend, Embeddings, Purpose
+from tenuto.models.embeddings import local
+from tenuto.models.model import ModelBase
+from tenuto.models.providers import LOCAL, split_name
 from tenuto.pricing.prices import FREE, Price, Tariff
-from tenuto.redaction import keep_secret
 from tenuto.usage import Usage
 
-Purpose = Literal["query", "document"]
+__all__ = ["EMBEDDINGS", "Embedder", "Embeddings", "Purpose"]
 
 EMBEDDINGS = "<embeddings>"
-"""The caller that a test guard sees for any embedder. No agent can have this name."""
+"""The caller's name that test fakes see for any embedder. No agent can have this name."""
 _FRAMING_TOKENS = 32  # Special tokens, and the task that some providers put before each text.
 
 
-@dataclass(frozen=True)
-class Embeddings:
-    vectors: Sequence[Sequence[float]]
-    tokens: int | None
-    """None where the provider did not say."""
+class Embedder(ModelBase):
+    """An embedding model, with its address, price and limits.
 
-
-class Backend(Protocol):
-    batch_size: int
-    """The most texts in one call."""
-    longest_chunk: int
-    """The most tokens, by `measure`, that the model is sure to read in full."""
-
-    def measure(self, text: str) -> int:
-        """How many tokens this is, or about. It may block."""
-        ...
-
-    async def embed(self, texts: Sequence[str], purpose: Purpose) -> Embeddings:
-        """Make exactly one attempt. Raises `CallFailed`."""
-        ...
-
-
-class Embedder:
-    """An embedding model named `provider:name`, or an OpenAI-compatible server at `base_url`.
+    A knowledge base calls its methods for you. Calling `embed` yourself bypasses budgets.
 
     Args:
-        price: Dollars per million input tokens, for a model that the price table lacks.
-        dimensions: Ask a provider for shorter vectors.
-        query_prefix: Put before each query, for a model that was trained with one.
-        document_prefix: The same, for each chunk.
+        name: `provider:model`, where the provider is `openai`, `google`, `ollama` or `local`. With
+            no known prefix, it names a model on the OpenAI-compatible server at `base_url`.
+        base_url: Where to send requests. By default, the provider's environment variable for it,
+            or else the provider's usual address.
+        api_key: By default, the provider's environment variable, such as `OPENAI_API_KEY`.
+        price: `Price(input=..., output=0)`. It is required for a model that the price table lacks,
+            except that `ollama:` and `local:` models are free by default.
+        dimensions: Asks a hosted model for shorter vectors, of this length.
+        query_prefix: Text to put before each query, for a model that was trained with one.
+        document_prefix: Text to put before each chunk of a document, likewise.
         folder: Where the files of a `local:` model are, in place of a download.
-        timeout: Seconds for each request.
+        timeout: The seconds allowed for each request.
+        retries: Further attempts after a failure that may pass. Each has its own hold.
+        max_concurrent: The most calls to this name in flight, in all processes on the database.
+        per_minute: The most calls to this name that may begin in a minute, counted likewise.
+
+    Raises:
+        ConfigError: An argument is invalid.
     """
 
-    backend: Backend
-    """Set by `prepare`."""
+    backend: EmbeddingBackend
+    """What answers for this model. `prepare` sets it."""
 
     def __init__(
         self,
@@ -81,87 +71,93 @@ class Embedder:
             )
         if not isinstance(price, Price | None):
             raise ConfigError("Embedder(price=) must be Price(input=..., output=0).")
-        counts = {"dimensions": dimensions, "max_concurrent": max_concurrent}
-        for what, count in (counts | {"per_minute": per_minute}).items():
-            if count is not None:
-                check_count(count, f"Embedder({what}=)")
-        self._provider, self._provider_name = split_name(name)
-        if self._provider is ANTHROPIC:
-            raise ConfigError("Anthropic has no embedding models. Use openai:, google: or local:.")
+        super().__init__(
+            "Embedder", name, base_url, api_key, price, retries, max_concurrent, per_minute
+        )
+        self.dimensions = self._check_limit(dimensions, "dimensions")
+        if self._provider is not LOCAL and not self._provider.open_embedder:
+            raise ConfigError(
+                f"{self._provider.prefix.title()} has no embedding models. "
+                "Use openai:, google: or local:."
+            )
         if dimensions and self._provider is LOCAL:
             raise ConfigError(f"The vectors of {name} have one length. Leave out dimensions=.")
-        keep_secret(api_key)
-
-        self.name = name
-        self.base_url = None if base_url is None else checked_url(base_url, "Embedder(base_url=)")
-        self.price = price
-        self.dimensions = dimensions
         self.prefixes: dict[Purpose, str] = {"query": query_prefix, "document": document_prefix}
         self.folder = folder
         self.timeout = check_count(timeout, "Embedder(timeout=)")
-        self.retries = check_count(retries, "Embedder(retries=)", least=0)
-        self.max_concurrent = max_concurrent
-        self.per_minute = per_minute
-        self.ready = False
-        self._api_key = api_key
-        self._preparing = threading.Lock()
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.name!r})"
 
     @property
     def identity(self) -> str:
-        """Stored vectors can be compared only if this is the same."""
+        """The name, dimensions and document prefix. Vectors compare only within one identity."""
         length = f" at {self.dimensions} dimensions" if self.dimensions else ""
         prefix = self.prefixes["document"]
         return self.name + length + (f" with the prefix {prefix!r}" if prefix else "")
 
     @property
     def is_metered(self) -> bool:
-        """Work in this process that costs nothing needs no hold."""
+        """Whether calls are held against budgets. Only a `local:` model with no price is exempt."""
         return self._provider is not LOCAL or self.price is not None
 
     def prepare(self) -> None:
-        """Check the price and the key, or load the weights. Blocks, and may be repeated."""
+        """Check the price and the key, and import the provider's SDK or load the weights.
+
+        It blocks the first time, and does nothing after that.
+
+        Raises:
+            ConfigError: The model has no price, key or address, or cannot be loaded.
+        """
         with self._preparing:
             if not self.ready:
                 self.backend = self.connect()
                 self.worst_case([], "query")
                 self.ready = True
 
-    def connect(self) -> Backend:
-        """Build whatever answers for this model. A subclass may return its own."""
+    def connect(self) -> EmbeddingBackend:
+        """Build the backend that answers for this model. A subclass may return its own."""
         if self._provider is LOCAL:
-            from tenuto.models.embeddings.local import load
-
-            return load(self._provider_name, self.folder)
-        url = self._provider.find_url(self.base_url)
-        if url is None:
+            return local.load(self._provider_name, self.folder)
+        endpoint, open_embedder = self._endpoint(), self._provider.open_embedder
+        if not (endpoint and open_embedder):
             raise ConfigError(
                 f"The embedder {self.name!r} names no known provider. Start it with openai:, "
                 f'google:, ollama: or local:, or use Embedder("{self.name}", base_url=...).'
             )
-        try:
-            key = self._provider.find_key(self._api_key, self.name)
-        except ConfigError as error:
-            raise ConfigError(str(error).replace("Model(", "Embedder(")) from None
 
-        from tenuto.models.embeddings.hosted import HostedEmbeddings
+        from tenuto.models.hosted.backend import HostedEmbeddings
 
-        return HostedEmbeddings(self.name, url, key, self.dimensions, self.timeout)
+        model = open_embedder(endpoint)
+        return HostedEmbeddings(self.name, self._provider, model, self.dimensions, self.timeout)
 
     def worst_case(self, texts: Sequence[str], purpose: Purpose) -> int:
-        """In nano-dollars, at one token a byte. Needs no key."""
+        """Return the most that one call can cost, in nano-dollars. It needs no key.
+
+        Args:
+            texts: The texts to embed. Each byte is taken as a token.
+            purpose: "query" or "document", which chooses the prefix.
+        """
         framing = _FRAMING_TOKENS + len(self.prefixes[purpose].encode())
         return self._tariff.worst_case(sum(len(text.encode()) + framing for text in texts), 0)
 
     def cost(self, embeddings: Embeddings) -> int | None:
+        """Return what a call cost in nano-dollars, or None if the provider reported no usage.
+
+        Args:
+            embeddings: What `embed` returned.
+        """
         if embeddings.tokens is None:
             return 0 if self._tariff.is_free else None
         return self._tariff.cost(Usage(embeddings.tokens))
 
     async def embed(self, texts: Sequence[str], purpose: Purpose) -> Embeddings:
-        """Make exactly one attempt, after `prepare`. Raises `CallFailed`."""
+        """Make exactly one attempt to embed some texts. Call `prepare` first.
+
+        Args:
+            texts: Up to `backend.batch_size` texts.
+            purpose: "query" or "document", which chooses the prefix.
+
+        Raises:
+            CallFailed: There was no answer. Its `outcome` says whether the call may be billed.
+        """
         return await self.backend.embed([self.prefixes[purpose] + text for text in texts], purpose)
 
     @cached_property
@@ -170,23 +166,10 @@ class Embedder:
             return Tariff(self.price)
         if self._provider.is_free:
             return FREE
-        vendor = self._provider.vendor
-        if vendor and (price := _listed_price(vendor, self._provider_name)):
+        if price := catalog.embedding_price(self._provider, self._provider_name):
             return Tariff(price)
         raise ConfigError(
             f"No price is known for the embedder {self.name}, so no budget could hold it. Check "
             "the name, or give dollars per million tokens: "
             f'Embedder("{self.name}", price=Price(input=..., output=0)).'
         )
-
-
-def _listed_price(vendor: str, name: str) -> Price | None:
-    from genai_prices.data_snapshot import get_snapshot
-
-    try:
-        _, model = get_snapshot().find_provider_model(name, None, vendor, None)
-    except LookupError:
-        return None
-    rates = model.get_prices(datetime.now(UTC))
-    is_embedder = isinstance(rates.input_mtok, Decimal) and rates.output_mtok is None
-    return Price(input=str(rates.input_mtok), output=0) if is_embedder else None

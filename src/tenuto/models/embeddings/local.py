@@ -1,4 +1,4 @@
-"""Embedding in this process, through fastembed."""
+"""`local:` embedding models, which run inside this process through fastembed."""
 
 import asyncio
 import os
@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tenuto.errors import ConfigError
-from tenuto.models.embeddings.embedder import Embeddings, Purpose
+from tenuto.models.backend import Embeddings, Purpose
 
 if TYPE_CHECKING:
     from fastembed import TextEmbedding
@@ -19,6 +19,8 @@ _loading = threading.Lock()
 
 
 class LocalEmbeddings:
+    """The `EmbeddingBackend` for a model that fastembed has loaded."""
+
     batch_size = 32
 
     def __init__(self, model: "TextEmbedding") -> None:
@@ -40,14 +42,14 @@ class LocalEmbeddings:
 
 
 def load(name: str, folder: str | None) -> LocalEmbeddings:
-    """Each model's weights are in memory once."""
+    """Load a model once per process, from `folder` or else the hub. Blocks."""
     with _loading:
         return _load(name, folder)
 
 
 @cache
 def _load(name: str, folder: str | None) -> LocalEmbeddings:
-    library = _library()
+    library = _import_fastembed()
     known = {model["model"].lower(): model for model in library.list_supported_models()}
     if name.lower() not in known:
         names = ", ".join(sorted(model["model"] for model in known.values()))
@@ -85,7 +87,7 @@ def _fetch(name: str, description: dict[str, Any]) -> Path:
 
 
 @cache
-def _library() -> "type[TextEmbedding]":
+def _import_fastembed() -> "type[TextEmbedding]":
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Read at import.
     try:
         from fastembed import TextEmbedding

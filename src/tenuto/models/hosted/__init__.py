@@ -1,1 +1,1 @@
-"""Models behind an HTTP API, through the model layer of Pydantic AI. Slow to import."""
+"""Models behind an HTTP API, through Pydantic AI's model classes. Slow to import."""

@@ -1,10 +1,12 @@
-"""One request to a hosted model."""
+"""The backends for hosted models: each call is one request, and each failure is classified."""
 
 import asyncio
-from collections.abc import Mapping
-from typing import Any, cast
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any, TypeVar, cast
 
 from pydantic_ai.direct import model_request, model_request_stream
+from pydantic_ai.embeddings import EmbeddingModel, EmbeddingSettings
+from pydantic_ai.exceptions import ModelAPIError, ModelQuotaExceededError
 from pydantic_ai.messages import InstructionPart, ModelResponse
 from pydantic_ai.models import ModelRequestParameters
 from pydantic_ai.output import OutputObjectDefinition
@@ -12,50 +14,101 @@ from pydantic_ai.settings import ModelSettings
 from pydantic_ai.tools import ToolDefinition
 
 from tenuto.messages import OUTPUT_TOOL, Reply, Request, ToolSpec
-from tenuto.models.backend import OnDelta
-from tenuto.models.hosted.dialect import open_dialect
-from tenuto.models.hosted.failures import classify
-from tenuto.models.hosted.history import History
-from tenuto.models.hosted.http import attempt
-from tenuto.models.hosted.reading import forward, read_reply
-from tenuto.models.memo import per_object
+from tenuto.models.backend import CallFailed, Embeddings, OnDelta, Purpose, per_object
+from tenuto.models.hosted.conversion import HistoryConverter, forward_delta, read_reply
+from tenuto.models.hosted.http import Attempt, attempt
+from tenuto.models.providers.base import ChatClient, Provider
 from tenuto.pricing.bounds import preamble_tokens
+from tenuto.redaction import redact
 from tenuto.values import clean_text
+
+T = TypeVar("T")
 
 _COUNT_TIMEOUT = 30
 _SDK_TIMEOUT = 600
+_BYTES_PER_TOKEN = 4
+_TRANSIENT_STATUSES = {408, 409, 425, 429}
+_LONGEST_DETAIL = 1000
 
 
-class Unfinished(Exception):
-    """The reply stopped short, though nothing raised."""
+class IncompleteReply(Exception):
+    """The reply stopped short, though the SDK raised nothing."""
 
 
-class HostedBackend:
-    def __init__(self, name: str, url: str, key: str | None, options: Mapping[str, Any]) -> None:
-        self._name = name
-        self._dialect = open_dialect(name, url, key, options)
-        self._model = self._dialect.model
-        self._history = History(name, self._model.model_name, self._model.system)
-        self._settings = {"framing_announcement": "never", **options, **self._dialect.settings}
+class _Hosted:
+    """Makes single attempts at one model, and turns any error into a `CallFailed`."""
 
-    async def send(self, request: Request, on_delta: OnDelta | None) -> Reply:
-        async with attempt() as wire:
+    def __init__(self, name: str, provider: Provider) -> None:
+        self._name, self._provider = name, provider
+
+    async def _call_once(
+        self, call: Callable[[Attempt], Awaitable[T]], timeout: float, *, keep_body: bool = False
+    ) -> T:
+        async with attempt(keep_body=keep_body) as current:
             try:
-                async with asyncio.timeout(request.timeout):
-                    response = await self._exchange(request, on_delta)
-                native: dict[str, Any] = {"model": self._name}
-                if response.model_name and response.model_name != self._model.model_name:
-                    native["served_by"] = clean_text(response.model_name)
-                if self._dialect.is_regional(wire.body):
-                    native["regional"] = True
-                return read_reply(response, native)
+                async with asyncio.timeout(timeout):
+                    return await call(current)
             except Exception as error:
-                failure = classify(error, wire, self._name, request.timeout)
+                failure = self._classify(error, current, timeout)
         # Raised out here so that it is not chained to an error that may quote the key.
         raise failure
 
+    def _classify(self, error: Exception, current: Attempt, timeout: float) -> CallFailed:
+        """Decide whether a failure may be billed, and is worth a retry.
+
+        This goes by what happened on the connection, whatever exception an SDK made of it.
+        """
+        model = self._name
+        if current.connect_error is not None:
+            message = f"Could not connect to {model}: {_detail(current.connect_error)}"
+            return CallFailed(message, "unsent", retryable=True)
+        timed_out = isinstance(error, TimeoutError)
+        detail = f"no full answer within {timeout:g} seconds" if timed_out else _detail(error)
+        if not current.may_have_arrived:
+            return CallFailed(f"Could not send to {model}: {detail}", "unsent", retryable=timed_out)
+
+        worth_retrying = not isinstance(error, ModelQuotaExceededError)
+        retry_after = error.retry_after if isinstance(error, ModelAPIError) else None
+        status = 200 if current.response is None else current.response.status_code
+        if status < 300:
+            message = f"The call to {model} broke off: {detail}"
+            return CallFailed(message, "unknown", retryable=worth_retrying, retry_after=retry_after)
+        return CallFailed(
+            f"{model} answered HTTP {status}: {detail}",
+            "unknown" if status in self._provider.billed_statuses else "rejected",
+            retryable=worth_retrying and (status in _TRANSIENT_STATUSES or status >= 500),
+            retry_after=retry_after,
+        )
+
+
+class HostedBackend(_Hosted):
+    """The `Backend` for a provider's chat model."""
+
+    def __init__(
+        self, name: str, provider: Provider, client: ChatClient, options: Mapping[str, Any]
+    ) -> None:
+        super().__init__(name, provider)
+        self._client, self._model = client, client.model
+        self._history = HistoryConverter(name, self._model.model_name, self._model.system)
+        self._settings = {"framing_announcement": "never", **options, **client.settings}
+
+    async def send(self, request: Request, on_delta: OnDelta | None) -> Reply:
+        is_regional = self._client.is_regional
+
+        async def call(current: Attempt) -> Reply:
+            response = await self._exchange(request, on_delta)
+            native: dict[str, Any] = {"model": self._name}
+            if response.model_name and response.model_name != self._model.model_name:
+                native["served_by"] = clean_text(response.model_name)
+            if is_regional and is_regional(current.body):
+                native["regional"] = True
+            return read_reply(response, native)
+
+        return await self._call_once(call, request.timeout, keep_body=is_regional is not None)
+
     async def count(self, request: Request) -> int | None:
-        if self._dialect.counts is None:
+        """The provider's count of input tokens, or None if it has no counter or that fails."""
+        if self._client.counts is None:
             return None
         try:
             async with attempt(), asyncio.timeout(min(request.timeout, _COUNT_TIMEOUT)):
@@ -66,7 +119,7 @@ class HostedBackend:
                 )
         except Exception:
             return None
-        if usage.input_tokens and self._dialect.counts == "messages":
+        if usage.input_tokens and self._client.counts == "messages":
             return usage.input_tokens + preamble_tokens(request)
         return usage.input_tokens
 
@@ -82,14 +135,14 @@ class HostedBackend:
         else:
             async with model_request_stream(self._model, messages, **arguments) as stream:
                 async for event in stream:
-                    forward(event, on_delta)
+                    forward_delta(event, on_delta)
                 response = stream.get()
         reason = response.finish_reason or (response.provider_details or {}).get("finish_reason")
         if response.state != "complete" or (on_delta is not None and not reason):
-            raise Unfinished("the stream ended before the reply did")
+            raise IncompleteReply("the stream ended before the reply did")
         if response.finish_reason == "error":
             detail = (response.provider_details or {}).get("finish_reason", "an error")
-            raise Unfinished(f"the model stopped with {detail}")
+            raise IncompleteReply(f"the model stopped with {detail}")
         return response
 
     def _settings_for(self, request: Request) -> ModelSettings:
@@ -101,13 +154,13 @@ class HostedBackend:
         }
         if request.cache and self._model.profile.get("supports_cache"):
             settings["cache"] = True
-        if request.tools and not request.allow_tools and self._dialect.obeys_tool_choice:
+        if request.tools and not request.allow_tools and self._client.obeys_tool_choice:
             settings["tool_choice"] = "none"
         return cast(ModelSettings, settings)
 
     def _parameters(self, request: Request) -> ModelRequestParameters:
-        listed = request.allow_tools or self._dialect.obeys_tool_choice
-        tools = [_definition(tool) for tool in request.tools] if listed else []
+        listed = request.allow_tools or self._client.obeys_tool_choice
+        tools = [_tool_definition(tool) for tool in request.tools] if listed else []
         instructions = clean_text(request.instructions)
         parameters = ModelRequestParameters(
             function_tools=tools,
@@ -115,7 +168,7 @@ class HostedBackend:
         )
         if request.output is not None:
             # Where the output tool cannot be forced, a schema on the text is the only constraint.
-            constrain_text = not self._dialect.obeys_tool_choice and not tools
+            constrain_text = not self._client.obeys_tool_choice and not tools
             parameters.output_mode = "native" if constrain_text else "auto"
             parameters.allow_text_output = constrain_text
             parameters.output_object = OutputObjectDefinition(request.output, name=OUTPUT_TOOL)
@@ -130,10 +183,51 @@ class HostedBackend:
         return parameters
 
 
+class HostedEmbeddings(_Hosted):
+    """The `EmbeddingBackend` for a provider's embedding model."""
+
+    # The SDKs parse a reply on the event loop, so replies are kept small.
+    batch_size = 64
+    # 2,000 bytes, which fit the smallest window of OpenAI's and Google's models in any script.
+    longest_chunk = 500
+
+    def __init__(
+        self,
+        name: str,
+        provider: Provider,
+        model: EmbeddingModel,
+        dimensions: int | None,
+        timeout: float,
+    ) -> None:
+        super().__init__(name, provider)
+        self._model, self._timeout = model, timeout
+        self._settings: EmbeddingSettings = {"dimensions": dimensions} if dimensions else {}
+
+    def measure(self, text: str) -> int:
+        return -(-len(text.encode()) // _BYTES_PER_TOKEN)
+
+    async def embed(self, texts: Sequence[str], purpose: Purpose) -> Embeddings:
+        result = await self._call_once(
+            lambda _: self._model.embed(texts, input_type=purpose, settings=self._settings),
+            self._timeout,
+        )
+        return Embeddings(result.embeddings, result.usage.input_tokens or None)
+
+
 @per_object
-def _definition(tool: ToolSpec) -> ToolDefinition:
+def _tool_definition(tool: ToolSpec) -> ToolDefinition:
     return ToolDefinition(
         name=tool.name,
         description=clean_text(tool.description),
         parameters_json_schema=tool.parameters,
     )
+
+
+def _detail(error: Exception) -> str:
+    """The provider's own message for an error, or else the exception's, without secrets."""
+    body = error.body if isinstance(error, ModelAPIError) else None
+    while isinstance(body, dict) and (inner := body.get("error") or body.get("message")):
+        body = inner
+    text = body if isinstance(body, str) and body else str(error) or type(error).__name__
+    # Shortening first could leave half a key unrecognised.
+    return clean_text(redact(text)[:_LONGEST_DETAIL])

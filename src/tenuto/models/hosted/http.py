@@ -1,4 +1,4 @@
-"""The HTTP client that a provider's SDK is given: good for one send per attempt."""
+"""The HTTP client that a provider's SDK is given. It sends one request per attempt."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -10,7 +10,7 @@ import httpx2
 
 from tenuto.models.hosted import transport
 
-_OPENING_BYTES = 4096
+_RECORDED_BYTES = 4096
 
 
 class SecondSend(Exception):
@@ -19,13 +19,14 @@ class SecondSend(Exception):
 
 @dataclass
 class Attempt:
-    """What became of one request on the wire."""
+    """What became of one request on the connection."""
 
+    keep_body: bool
     started: bool = False
     connect_error: Exception | None = None
     response: httpx2.Response | None = None
     body: bytes = b""
-    """Kept only if the client asks, and of a stream only the opening."""
+    """With `keep_body`, the response's raw body, or the start of a streamed one."""
 
     @property
     def may_have_arrived(self) -> bool:
@@ -38,16 +39,15 @@ _attempt: ContextVar[Attempt] = ContextVar("tenuto_attempt")
 class OneSendClient(httpx2.AsyncClient):
     """The client that an SDK holds. It has no connections, so it belongs to no event loop."""
 
-    def __init__(self, *, keep_body: bool = False) -> None:
+    def __init__(self) -> None:
         super().__init__(verify=transport.tls(), timeout=600, trust_env=False)
-        self._keep_body = keep_body
 
     async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
         current = _attempt.get()
         if current.started:
             raise SecondSend("The provider's client tried to send a second request.")
         current.started = True
-        if self._keep_body and options.get("stream"):
+        if current.keep_body and options.get("stream"):
             request.headers["accept-encoding"] = "identity"
         try:
             response = current.response = await transport.send(request)
@@ -56,20 +56,22 @@ class OneSendClient(httpx2.AsyncClient):
             raise
         if not options.get("stream"):
             await response.aread()
-        if self._keep_body and response.is_closed:
+        if current.keep_body and response.is_closed:
             current.body = response.content
-        elif self._keep_body and isinstance(response.stream, httpx2.AsyncByteStream):
-            response.stream = _KeepOpening(response.stream, current)
+        elif current.keep_body and isinstance(response.stream, httpx2.AsyncByteStream):
+            response.stream = _RecordedStream(response.stream, current)
         return response
 
 
-class _KeepOpening(httpx2.AsyncByteStream):
+class _RecordedStream(httpx2.AsyncByteStream):
+    """Passes a streamed body on, and copies its start to the attempt."""
+
     def __init__(self, stream: httpx2.AsyncByteStream, current: Attempt) -> None:
         self._stream, self._attempt = stream, current
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         async for chunk in self._stream:
-            if len(self._attempt.body) < _OPENING_BYTES:
+            if len(self._attempt.body) < _RECORDED_BYTES:
                 self._attempt.body += chunk
             yield chunk
 
@@ -78,9 +80,9 @@ class _KeepOpening(httpx2.AsyncByteStream):
 
 
 @asynccontextmanager
-async def attempt() -> AsyncIterator[Attempt]:
-    """Allow one send, and release its connection however the block ends."""
-    current = Attempt()
+async def attempt(*, keep_body: bool = False) -> AsyncIterator[Attempt]:
+    """Allow one request inside the block, and release its connection however the block ends."""
+    current = Attempt(keep_body)
     token = _attempt.set(current)
     try:
         yield current

@@ -1,5 +1,1 @@
-"""`local:` models, which run inside this process through mistralrs."""
-
-from tenuto.models.local.backend import LocalBackend
-
-__all__ = ["LocalBackend"]
+"""`local:` chat models, which run inside this process through mistralrs."""

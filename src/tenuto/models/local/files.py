@@ -1,4 +1,4 @@
-"""The files that a chat model is made of. Repos often hold its weights again in other formats."""
+"""Downloads only the files that a chat model needs. Repos often hold other formats too."""
 
 from pathlib import Path
 

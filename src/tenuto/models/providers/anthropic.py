@@ -1,0 +1,75 @@
+"""`anthropic:` models, through the Messages API."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from decimal import Decimal
+from typing import Any
+
+from tenuto.models.providers.base import STANDARD_TIER, ChatClient, Endpoint, Provider
+from tenuto.pricing.prices import Price, Tariff
+
+_REGION = re.compile(rb'"inference_geo":\s*"(\w+)"')
+_WITHOUT_REGIONS = re.compile(r"claude-([23v]|\w+-4(-[015])?$)")
+_US_FACTOR = Decimal("1.1")
+_CACHE_WRITE_FACTOR = Decimal("1.25")
+
+
+def _open_chat(endpoint: Endpoint, options: Mapping[str, Any]) -> ChatClient:
+    from anthropic import AsyncAnthropic
+    from pydantic_ai.models.anthropic import AnthropicModel
+    from pydantic_ai.providers.anthropic import AnthropicProvider
+
+    sdk = AsyncAnthropic(
+        base_url=endpoint.url, api_key=endpoint.key, http_client=endpoint.http, max_retries=0
+    )
+    _ = sdk.beta.messages  # Imported on first use, which would stall the event loop.
+    model = AnthropicModel(endpoint.model, provider=AnthropicProvider(anthropic_client=sdk))
+    settings: dict[str, Any] = dict(STANDARD_TIER)
+    thinking = _thinking(model.profile, options)
+    if model.profile.get("anthropic_binds_thinking_blocks") and thinking.get("type") == "adaptive":
+        # After a prompt edit the API would reject older thinking, and Pydantic AI would resend.
+        binding = {"prefix_mismatch_behavior": "drop_block"}
+        settings["anthropic_thinking"] = {**thinking, "block_binding": binding}
+    return ChatClient(model, settings, counts="request", is_regional=_ran_in_the_us)
+
+
+def _thinking(profile: Mapping[str, Any], options: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The `thinking` parameter that the options amount to, on a model with adaptive thinking."""
+    if options.get("anthropic_thinking"):
+        return dict(options["anthropic_thinking"])
+    wanted = options.get("thinking", profile.get("thinking_enabled_by_default"))
+    if not (wanted or profile.get("thinking_always_enabled")):
+        return {}
+    summarized = options.get("thinking_summary", options.get("thinking"))
+    display = options.get("anthropic_thinking_display", "summarized" if summarized else None)
+    return {"type": "adaptive", "display": display} if display else {"type": "adaptive"}
+
+
+def _ran_in_the_us(body: bytes) -> bool:
+    """A workspace can default to the dearer US region, which Pydantic AI then does not report."""
+    return _REGION.findall(body)[-1:] == [b"us"]
+
+
+def _own_tariff(price: Price) -> Tariff:
+    if price.cache_write is None:
+        price = replace(price, cache_write=price.input * _CACHE_WRITE_FACTOR)
+    return Tariff(price, caches_unasked=False)
+
+
+def _listed_tariff(model: str, tariff: Tariff) -> Tariff:
+    factor = Decimal(1) if _WITHOUT_REGIONS.match(model) else _US_FACTOR
+    return replace(tariff, caches_unasked=False, regional_factor=factor)
+
+
+ANTHROPIC = Provider(
+    "anthropic",
+    vendor="anthropic",
+    default_url="https://api.anthropic.com",
+    url_variable="ANTHROPIC_BASE_URL",
+    key_variables=("ANTHROPIC_API_KEY",),
+    image_tokens=8_000,  # It scales an image of any size to under 5,000.
+    own_tariff=_own_tariff,
+    listed_tariff=_listed_tariff,
+    open_chat=_open_chat,
+)

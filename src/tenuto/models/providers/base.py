@@ -1,0 +1,78 @@
+"""What a provider's module states: its address, key, prices and bounds, and how to call it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+from tenuto.pricing.bounds import IMAGE_TOKENS
+from tenuto.pricing.prices import Price, Tariff
+
+if TYPE_CHECKING:  # These are slow to import.
+    from httpx2 import AsyncClient
+    from pydantic_ai.embeddings import EmbeddingModel
+    from pydantic_ai.models import Model
+
+STANDARD_TIER = {"service_tier": "default"}
+"""Left to itself, an account may default to a tier that costs more than the list price."""
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """All that an SDK needs to reach one model."""
+
+    model: str
+    """The provider's own name for the model, without the prefix."""
+    url: str
+    key: str | None = field(repr=False)
+    http: AsyncClient
+    """The SDK must send through this client, which refuses a second request under one hold."""
+
+
+@dataclass(frozen=True)
+class ChatClient:
+    """A Pydantic AI model, with the ways in which its provider differs from others."""
+
+    model: Model[Any]
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """Sent with every request. They override the user's options."""
+    counts: Literal["request", "messages"] | None = None
+    """How much of a request the provider's token counter covers, if it has one."""
+    obeys_tool_choice: bool = True
+    """Whether a request can forbid or force a call to a tool that it lists."""
+    is_regional: Callable[[bytes], bool] | None = None
+    """Tells from a response's raw body whether it was billed at the regional rate."""
+
+
+@dataclass(frozen=True, eq=False)
+class Provider:
+    """One prefix of model names."""
+
+    prefix: str
+    vendor: str | None = None
+    """Its id in the price table. A provider that has one also needs a key."""
+    default_url: str | None = None
+    url_variable: str | None = None
+    """The environment variable that overrides `default_url`."""
+    key_variables: tuple[str, ...] = ()
+    """The environment variables that may hold its key, in order of preference."""
+    is_free: bool = False
+    image_tokens: int = IMAGE_TOKENS
+    """The most tokens that it bills for one image."""
+    billed_statuses: tuple[int, ...] = (504, 524)
+    """HTTP errors that may be billed. When a gateway times out, the model may still finish."""
+    own_tariff: Callable[[Price], Tariff] = Tariff
+    """Makes the tariff for a price that the user gave."""
+    listed_tariff: Callable[[str, Tariff], Tariff] = lambda model, tariff: tariff
+    """Adds what the price table leaves out, given a model's id there and its tariff."""
+    open_chat: Callable[[Endpoint, Mapping[str, Any]], ChatClient] | None = None
+    """Builds a chat model's client from the user's options, with the SDK's retries off."""
+    open_embedder: Callable[[Endpoint], EmbeddingModel] | None = None
+    """Builds an embedding model's client, if the provider hosts any."""
+
+    def environment(self) -> tuple[str | None, ...]:
+        """The current values of the provider's environment variables."""
+        names = (self.url_variable, *self.key_variables)
+        return tuple(os.environ.get(name) for name in names if name)

@@ -1,0 +1,37 @@
+"""Models with no prefix, on any server that speaks OpenAI's Chat Completions."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from tenuto.models.providers import openai
+from tenuto.models.providers.base import ChatClient, Endpoint, Provider
+
+
+def connect(endpoint: Endpoint) -> Any:
+    """`openai.connect`, without the headers that the SDK takes from `OPENAI_` variables."""
+    from openai import omit
+
+    custom = os.environ.get("OPENAI_CUSTOM_HEADERS", "").splitlines()
+    names = "OpenAI-Organization", "OpenAI-Project", *(h.partition(":")[0].strip() for h in custom)
+    omitted = {name: omit for name in names if name and name.lower() != "authorization"}
+    key = endpoint.key or "none"
+    return openai.connect(endpoint, {**omitted, "Authorization": f"Bearer {key}"})
+
+
+def _open_chat(endpoint: Endpoint, options: Mapping[str, Any]) -> ChatClient:
+    profile: Any = {
+        # Many servers silently ignore that field. One that dislikes `max_tokens` says so.
+        "openai_chat_supports_max_completion_tokens": False,
+        "openai_chat_supports_allowed_tools": False,
+        "openai_supports_strict_tool_definition": False,
+    }
+    return ChatClient(openai.chat_model(endpoint.model, connect(endpoint), profile))
+
+
+COMPATIBLE = Provider(
+    "",
+    open_chat=_open_chat,
+    open_embedder=lambda endpoint: openai.embedding_model(endpoint.model, connect(endpoint)),
+)
+"""It takes no address or key from the environment."""

@@ -1,0 +1,52 @@
+"""`google:` models, through the Gemini API."""
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from tenuto.models.providers.base import STANDARD_TIER, ChatClient, Endpoint, Provider
+
+if TYPE_CHECKING:
+    from pydantic_ai.embeddings import EmbeddingModel
+    from pydantic_ai.providers.google import GoogleProvider
+
+_ONE_REQUEST = {"automatic_continuation": False, "automatic_function_calling": {"disable": True}}
+
+
+def _connect(endpoint: Endpoint) -> "GoogleProvider":
+    from pydantic_ai.providers.google import GoogleProvider
+
+    return GoogleProvider(api_key=endpoint.key, base_url=endpoint.url, http_client=endpoint.http)
+
+
+def _open_chat(endpoint: Endpoint, options: Mapping[str, Any]) -> ChatClient:
+    from pydantic_ai.models.google import GoogleModel
+
+    provider = _connect(endpoint)
+    # The SDK continues a long reply with further billed requests. Pydantic AI cannot turn that off.
+    models = provider.client.aio.models
+    for method in ("generate_content", "generate_content_stream"):
+        setattr(models, method, _in_one_request(getattr(models, method)))
+    model = GoogleModel(endpoint.model, provider=provider)
+    return ChatClient(model, STANDARD_TIER, counts="messages")
+
+
+def _in_one_request(generate: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *, config, **arguments: generate(config={**config, **_ONE_REQUEST}, **arguments)
+
+
+def _open_embedder(endpoint: Endpoint) -> "EmbeddingModel":
+    from pydantic_ai.embeddings.google import GoogleEmbeddingModel
+
+    return GoogleEmbeddingModel(endpoint.model, provider=_connect(endpoint))
+
+
+GOOGLE = Provider(
+    "google",
+    vendor="google",
+    default_url="https://generativelanguage.googleapis.com",
+    url_variable="GOOGLE_GEMINI_BASE_URL",
+    key_variables=("GOOGLE_API_KEY", "GEMINI_API_KEY"),
+    image_tokens=8_000,  # It scales an image of any size to under 5,000.
+    open_chat=_open_chat,
+    open_embedder=_open_embedder,
+)

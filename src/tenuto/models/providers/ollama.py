@@ -1,0 +1,36 @@
+"""`ollama:` models, through Ollama's version of Chat Completions."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+from urllib.parse import urlsplit
+
+from tenuto.models.providers import compatible, openai
+from tenuto.models.providers.base import ChatClient, Endpoint, Provider
+
+
+def _connect(endpoint: Endpoint) -> Any:
+    if not urlsplit(endpoint.url).path.strip("/"):
+        endpoint = replace(endpoint, url=f"{endpoint.url.rstrip('/')}/v1")
+    return compatible.connect(endpoint)
+
+
+def _open_chat(endpoint: Endpoint, options: Mapping[str, Any]) -> ChatClient:
+    from pydantic_ai.providers.ollama import OllamaProvider
+
+    connection = OllamaProvider(openai_client=_connect(endpoint).client)
+    model = openai.chat_model(
+        endpoint.model, connection, {"openai_chat_supports_max_completion_tokens": False}
+    )
+    return ChatClient(model, obeys_tool_choice=False)
+
+
+OLLAMA = Provider(
+    "ollama",
+    default_url="http://localhost:11434/v1",
+    url_variable="OLLAMA_BASE_URL",
+    key_variables=("OLLAMA_API_KEY",),
+    is_free=True,
+    open_chat=_open_chat,
+    open_embedder=lambda endpoint: openai.embedding_model(endpoint.model, _connect(endpoint)),
+)
