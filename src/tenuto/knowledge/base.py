@@ -1,4 +1,4 @@
-"""A named set of documents that can be searched by meaning."""
+"""`KnowledgeBase`: adding, searching and deleting documents."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, replace
@@ -30,12 +30,17 @@ _LONGEST_NAME = 57  # With "search_" before it, it names a tool.
 
 
 class KnowledgeBase:
-    """It lives in Tenuto's database, so every process that names it shares it.
+    """A named set of documents that can be searched by meaning.
+
+    The documents are in Tenuto's database, so every process that uses the name shares them. Each
+    coroutine has a blocking twin that ends in `_sync`.
 
     Args:
-        embedder: A name such as "openai:text-embedding-3-small", or an `Embedder`.
-        description: What it holds, for the agents that have it as a tool.
-        chunk_tokens: The most in one chunk. The model's own limit wins if it is lower.
+        name: Up to 57 letters, digits, "_" and "-", starting with a letter.
+        embedder: A name such as "openai:text-embedding-3-small", or an `Embedder`. The default runs
+            in this process, for free. A base that has documents refuses a different one.
+        description: What the base holds, for the agents that have it as a tool.
+        chunk_tokens: The most tokens in one chunk. The embedder's own limit wins if it is lower.
     """
 
     def __init__(
@@ -59,7 +64,18 @@ class KnowledgeBase:
     async def add(
         self, documents: Document | Iterable[Document], *, budget: Budgets = None
     ) -> Added:
-        """Store all of these or none. Each replaces the document that has its id."""
+        """Store documents, all or none, and embed those of their chunks that are new.
+
+        Args:
+            documents: One or many. Each replaces any stored document that has its id.
+            budget: Caps what the embedding costs. Inside a run, that run's budget applies too.
+
+        Returns:
+            How many documents were new, replaced and unchanged, and what they cost.
+
+        Raises:
+            BudgetExceeded: A cap was reached. Adding again pays only for the remaining chunks.
+        """
         Caps.of(budget)  # A mistake shows even when there is nothing to pay for.
         given = await in_thread(gathered, documents)
         embedder = self._embedder()
@@ -91,7 +107,16 @@ class KnowledgeBase:
         min_score: float | None = None,
         budget: Budgets = None,
     ) -> list[Passage]:
-        """The closest passages, best first, from the documents that match `where`."""
+        """Return the passages that are closest in meaning to a query, best first.
+
+        Args:
+            query: The text to look for, of up to 8,000 characters.
+            where: A filter on metadata. Each key maps to a value, to a list of values of which any
+                will do, or to bounds such as `{">=": 2020}`. Every key must match.
+            limit: The most passages to return, from 1 to 200.
+            min_score: Leaves out passages whose cosine similarity is below this, from -1 to 1.
+            budget: Caps what embedding the query costs. Inside a run, its budget applies too.
+        """
         Caps.of(budget)
         query, cutoff = checked_query(query), Cutoff(limit, min_score)
         conditions, retriever = conditions_of({} if where is None else where), self.retriever()
@@ -110,22 +135,36 @@ class KnowledgeBase:
     search_sync = sync_version(search)
 
     async def get(self, id: str) -> Document | None:
+        """Return a stored document, or None if there is none.
+
+        Args:
+            id: The document's id.
+        """
         row = await database().read(stored.get, self.name, check_label(id, "A document id"))
         return await in_thread(Document, **row) if row else None
 
     get_sync = sync_version(get)
 
     async def ids(self, *, where: Where | None = None) -> list[str]:
-        """Those of its documents, sorted."""
+        """Return the ids of the stored documents, sorted.
+
+        Args:
+            where: A filter on metadata, as for `search`. By default, every document is listed.
+        """
         conditions = conditions_of({} if where is None else where)
         return await database().read(stored.list_ids, self.name, conditions)
 
     ids_sync = sync_version(ids)
 
     async def delete(self, *ids: str, where: Where | None = None) -> int:
-        """Remove these documents, or those that match. Given both, they must be both.
+        """Remove documents with their chunks and vectors, and return how many were removed.
 
-        Returns how many there were.
+        Args:
+            *ids: The documents to remove.
+            where: A filter on metadata, as for `search`. With `ids`, a document must match both.
+
+        Raises:
+            InputError: The filter is empty. `clear` removes everything.
         """
         chosen = [check_label(each, "A document id") for each in ids]
         conditions = conditions_of({} if where is None else where)
@@ -153,11 +192,15 @@ class KnowledgeBase:
         limit: int = 5,
         min_score: float | None = None,
     ) -> SearchTool:
-        """A search for an agent. What it finds is added to `run.citations`.
+        """Return a search tool for `Agent(tools=)`. What it finds is added to `run.citations`.
 
         Args:
+            name: The tool's name. By default, `search_` and the base's name.
+            description: What the model is told of the tool. The default includes the base's own.
             where: A filter that the model cannot see or widen, or a function from `Context` to one.
             narrow_by: Metadata keys by which the model may filter further, with their types.
+            limit: The most passages for each search, from 1 to 200.
+            min_score: Leaves out passages whose cosine similarity is below this, from -1 to 1.
         """
         about = f"Search the {self.name} knowledge base by meaning. {self.description}".strip()
         return SearchTool(
@@ -174,5 +217,5 @@ class KnowledgeBase:
         return embedder
 
     def retriever(self) -> Retriever:
-        """What its searches and its tools share."""
+        """The searcher behind `search` and the tool, with any embedder that a test has faked."""
         return Retriever(database(), self.name, self._embedder())

@@ -21,17 +21,20 @@ _MOST_CHARACTERS_PER_TOKEN = 12  # A tokenizer may count any long run of letters
 
 @dataclass(frozen=True)
 class Chunker:
+    """Splits text at headings, then between paragraphs, sentences, lines and words."""
+
     limit: int
-    """Tokens."""
+    """The most tokens in a chunk."""
     measure: Callable[[str], int]
+    """Counts a text's tokens."""
 
     def split(self, text: str) -> list[str]:
-        """No chunk spans Markdown sections, so an edit to one leaves the others' as they were."""
-        chunks = (chunk for section in _sections(text) for chunk in self._packed(section))
+        """Return the chunks. None spans two Markdown sections, so an edit changes only its own."""
+        chunks = (chunk for section in _sections(text) for chunk in self._pack(section))
         return [stripped for chunk in chunks if (stripped := chunk.strip())]
 
-    def _packed(self, section: str) -> Iterator[str]:
-        """A short piece at the end of one chunk also begins the next."""
+    def _pack(self, section: str) -> Iterator[str]:
+        """Fill chunks with pieces. A short piece at the end of one also begins the next."""
         pieces: list[str] = []
         total = last = 0
         for piece, size in self._pieces(section, 0):
@@ -44,6 +47,7 @@ class Chunker:
         yield "".join(pieces)
 
     def _pieces(self, text: str, level: int) -> Iterator[tuple[str, int]]:
+        """Cut text at `_BREAKS[level]` and finer, until each piece fits. Yields them with sizes."""
         size = -(-len(text) // _MOST_CHARACTERS_PER_TOKEN)
         if size <= self.limit:
             size = max(size, self.measure(text))

@@ -17,13 +17,17 @@ MAX_TITLE_CHARACTERS = 1000
 
 @dataclass(frozen=True)
 class Document:
-    """`id` is its source in citations, so a path or URL makes a good one."""
+    """A text to store in a knowledge base. An invalid field raises `InputError`."""
 
     id: str
+    """Unique within the base. Citations give it as their source, so a path or URL suits."""
     text: str = field(repr=False)
+    """Plain text or Markdown, of up to 10,000,000 characters."""
     _: KW_ONLY
     title: str | None = None
+    """Shown with each passage and citation. Up to 1,000 characters."""
     metadata: Mapping[str, Any] = field(default_factory=dict)
+    """Values for `where=` to filter on, up to 64,000 bytes as JSON. No model sees them."""
 
     def __post_init__(self) -> None:
         name = f"the document {check_label(self.id, 'A document id')!r}"
@@ -39,36 +43,44 @@ class Passage:
     """A chunk that a search found."""
 
     document: str
-    """Its document's id."""
+    """The id of the document that it is part of."""
     position: int
-    """Among that document's chunks, from 0."""
+    """Its place among that document's chunks, from 0."""
     text: str
+    """The chunk itself."""
     title: str | None
+    """The document's title."""
     metadata: dict[str, Any]
+    """The document's metadata."""
     score: float
     """Cosine similarity to the query: 1 at best."""
 
     @property
     def citation(self) -> Citation:
+        """The passage in the form that `run.citations` holds."""
         return Citation(self.document, self.title, self.text)
 
 
 @dataclass(frozen=True)
 class Added:
-    """What one `add` did."""
+    """What one call to `KnowledgeBase.add` did."""
 
     new: int
+    """How many documents had an id that was not stored yet."""
     replaced: int
+    """How many took the place of a different document with the same id."""
     unchanged: int
+    """How many were already stored just as they were given."""
     embedded: int
-    """How many chunks needed the model."""
+    """How many chunks were sent to the embedder."""
     cost: Decimal = Decimal(0)
+    """The dollars spent on embedding."""
     run_id: str | None = None
     """The run whose journal has the calls, if any were metered."""
 
 
 def checked_text(text: object, what: str, longest: int) -> str:
-    """Text that both databases can store, the same whichever editor saved it."""
+    """Check a text, drop what a database cannot store, and normalise its line endings."""
     if not isinstance(text, str):
         raise InputError(f"{what} must be a string, not {type(text).__name__}.")
     if len(text) > longest:

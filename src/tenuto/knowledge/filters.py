@@ -24,6 +24,7 @@ _DATE = re.compile(r"\d{4}-\d\d-\d\d")
 
 
 def checked_metadata(metadata: object, owner: str) -> dict[str, Any]:
+    """Check metadata and return it as JSON data. `owner` names the document in errors."""
     if not isinstance(metadata, Mapping):
         raise InputError(f"The metadata of {owner} must be a dict, not {type(metadata).__name__}.")
     data = {check_label(key, "A metadata key"): _plain(value) for key, value in metadata.items()}
@@ -33,7 +34,7 @@ def checked_metadata(metadata: object, owner: str) -> dict[str, Any]:
 
 
 def labels_of(metadata: Mapping[str, Any]) -> set[Label]:
-    """A list has a label for each of its items."""
+    """The indexed values that filters match: one for each scalar, and for each item of a list."""
     return {
         Label(key, _digest(item), _number(item))
         for key, value in metadata.items()
@@ -43,6 +44,7 @@ def labels_of(metadata: Mapping[str, Any]) -> set[Label]:
 
 
 def conditions_of(where: object) -> list[Condition]:
+    """Check a `where=` filter, and return one condition for each key. Raises `InputError`."""
     if not isinstance(where, Mapping):
         raise InputError(f"A filter must be a dict, not {type(where).__name__}.")
     return [_condition(check_label(key, "A filter's key"), _plain(v)) for key, v in where.items()]
@@ -84,7 +86,7 @@ def _digest(value: Any) -> str:
 
 
 def _number(value: Any) -> float | None:
-    """Dates are ordered as moments, in UTC unless they say otherwise."""
+    """The value as bounds compare it. A date is a timestamp, in UTC unless it names a zone."""
     with contextlib.suppress(ValueError, OverflowError):
         if type(value) in (int, float):
             return float(value)

@@ -18,6 +18,7 @@ MAX_PASSAGES = 200
 
 
 def checked_query(query: object) -> str:
+    """Return a query cleaned and stripped. Raises `InputError` if it is blank or too long."""
     if text := checked_text(query, "A query", MAX_QUERY_CHARACTERS).strip():
         return text
     raise InputError("A query cannot be blank.")
@@ -25,6 +26,8 @@ def checked_query(query: object) -> str:
 
 @dataclass(frozen=True)
 class Cutoff:
+    """How many passages a search returns at most, and the lowest score that it keeps."""
+
     limit: int
     min_score: float | None
 
@@ -38,12 +41,14 @@ class Cutoff:
 
 @dataclass(frozen=True)
 class Retriever:
+    """Searches the knowledge base named `base`."""
+
     db: Database
     base: str
     embedder: Embedder
 
     async def prepare(self) -> bool:
-        """Raises whatever would otherwise be found out after paying. False if it is empty."""
+        """Check the database and the embedder before anything is paid. False for an empty base."""
         model = self.embedder.identity
         if await self.db.read(spaces.find, self.base, model) is None:
             await self.db.write(spaces.prepare, self.base, model)
@@ -55,6 +60,7 @@ class Retriever:
     async def find(
         self, scope: Scope | None, query: str, conditions: Sequence[Condition], cutoff: Cutoff
     ) -> list[Passage]:
+        """Embed the query, under `scope`'s budgets if there is one, and return the passages."""
         if not await self.prepare():
             return []
         vector = await embed_query(scope, self.embedder, self.base, query)

@@ -13,31 +13,31 @@ from tenuto.execution.concurrency.threads import current_scope
 
 Connect = Callable[[], AbstractAsyncContextManager[Client]]
 
-_GOODBYE_SECONDS = 5
+_CLOSE_SECONDS = 5
 
 
 def abortable() -> AbstractAsyncContextManager[None]:
-    """Lets a run that is aborted break off its wait for a server."""
+    """A block in which aborting the current run, if any, ends a wait for the server."""
     scope = current_scope.get()
     return scope.walk.host.abortable() if scope else contextlib.nullcontext()
 
 
-class _Link:
-    """Has a task of its own, because a client must be closed by the task that opened it."""
+class _Session:
+    """One open client. A task holds it, because the task that opens a client must close it."""
 
     def __init__(self, connect: Connect) -> None:
         self.users = 0
         self.is_broken = False
-        self.successor: _Link | None = None
+        self.successor: _Session | None = None
         self.client: asyncio.Future[Client] = asyncio.Future()
-        self.unwanted = asyncio.Event()
+        self.closing = asyncio.Event()
         self.task = asyncio.create_task(self._hold(connect), context=contextvars.Context())
 
     async def _hold(self, connect: Connect) -> None:
         try:
             async with connect() as client:
                 self.client.set_result(client)
-                await self.unwanted.wait()
+                await self.closing.wait()
         except Exception as error:
             if not self.client.done():  # Later, each call under way gets an error of its own.
                 self.client.set_exception(error)
@@ -45,60 +45,67 @@ class _Link:
             self.is_broken = True
 
     async def close(self) -> None:
-        self.unwanted.set()
+        self.closing.set()
         try:
             if self.client.done():
-                await asyncio.wait([self.task], timeout=_GOODBYE_SECONDS)
+                await asyncio.wait([self.task], timeout=_CLOSE_SECONDS)
         finally:
             self.task.cancel()
         await asyncio.wait([self.task])
 
 
 class SharedConnection:
+    """Keeps one session with a server for each event loop, for as long as anything uses it."""
+
     def __init__(self, connect: Connect) -> None:
         self._connect = connect
-        self._links: dict[asyncio.AbstractEventLoop, _Link] = {}
+        self._sessions: dict[asyncio.AbstractEventLoop, _Session] = {}
         forks.renew_in_child(self)
 
     def after_fork(self) -> None:
-        """The servers and sessions stay the parent's. A child opens its own."""
-        if self._links:
-            forks.leave_to_parent(self._links)
-            self._links = {}
+        """In a forked child, leave the open sessions to the parent."""
+        if self._sessions:
+            forks.leave_to_parent(self._sessions)
+            self._sessions = {}
 
     @contextlib.asynccontextmanager
     async def use(self) -> AsyncIterator[Client]:
-        """The first user opens it, and the last closes it."""
+        """Yield this loop's client. The first user opens the session, and the last closes it."""
         loop = asyncio.get_running_loop()
-        link = self._links.get(loop)
-        if link is None or link.is_broken:
-            broken, link = link, _Link(self._connect)
-            self._links[loop] = link
+        session = self._sessions.get(loop)
+        if session is None or session.is_broken:
+            broken, session = session, _Session(self._connect)
+            self._sessions[loop] = session
             if broken:  # Its users keep the new one open, or each of their calls would connect.
-                broken.successor = link
-                link.users += 1
-        link.users += 1
+                broken.successor = session
+                session.users += 1
+        session.users += 1
         try:
             async with abortable():
-                client = await asyncio.shield(link.client)
+                client = await asyncio.shield(session.client)
             yield client
         finally:
-            await self._leave(link)
+            await self._release(session)
 
-    async def _leave(self, link: _Link | None) -> None:
+    async def _release(self, session: _Session | None) -> None:
         loop, unused = asyncio.get_running_loop(), []
-        while link:
-            link.users -= 1
-            if link.users:
+        while session:
+            session.users -= 1
+            if session.users:
                 break
-            if self._links.get(loop) is link:
-                del self._links[loop]
-            unused.append(link)
-            link = link.successor
+            if self._sessions.get(loop) is session:
+                del self._sessions[loop]
+            unused.append(session)
+            session = session.successor
         await asyncio.gather(*(each.close() for each in unused))
 
     def discard(self, client: Client) -> None:
-        """The next user gets a new connection."""
-        link = self._links.get(asyncio.get_running_loop())
-        if link and link.client.done() and not link.is_broken and link.client.result() is client:
-            link.is_broken = True
+        """Mark the client's session as broken, so that the next user opens a new one."""
+        session = self._sessions.get(asyncio.get_running_loop())
+        if (
+            session
+            and session.client.done()
+            and not session.is_broken
+            and session.client.result() is client
+        ):
+            session.is_broken = True

@@ -1,4 +1,4 @@
-"""A server, over stdio or HTTP, as something to put in `tools=`."""
+"""`MCPServer`: connects to a server over stdio or HTTP, and lists its tools."""
 
 import contextlib
 import re
@@ -23,15 +23,23 @@ _MOST_PAGES = 100
 
 
 class MCPServer(Toolset):
-    """Each of its tools is offered as `<name>_<tool>`.
+    """An MCP server, to put in `Agent(tools=)`. The model sees each tool as `<name>_<tool>`.
+
+    Give either `command` or `url`. A name in `only`, `approval` or `idempotent` that the server
+    does not have raises `ConfigError` on connecting.
 
     Args:
-        command: The program to start and its arguments. It gets `env` and a few basic variables.
+        name: The prefix of its tools' names.
+        command: A program that speaks MCP over stdio, and its arguments.
+        env: Variables for that program. Of yours, it gets only basics such as `PATH`.
         url: The address of a server that speaks streamable HTTP.
-        only: The tools to offer. The default is all.
-        approval: The tools that need it, or a predicate over a tool's name and arguments.
-        idempotent: The tools that may run again after a crash. The server's hints do not count.
-        timeout: Per request.
+        headers: HTTP headers to send to `url`, such as `Authorization`.
+        only: The names of the tools to offer. By default, all.
+        approval: Which calls wait for a person's approval: True for all, the tools' names, or a
+            predicate over a tool's name and arguments.
+        idempotent: Which tools may run again after a crash or a lost connection: True for all, or
+            their names. The server's own hints are not trusted.
+        timeout: The time allowed for each request, in seconds or as a `timedelta`.
     """
 
     def __init__(
@@ -66,7 +74,13 @@ class MCPServer(Toolset):
 
     @contextlib.asynccontextmanager
     async def open(self) -> AsyncIterator[list[MCPTool]]:
-        """Agents do this themselves. Wrap it around many runs to keep one connection for all."""
+        """Connect, and yield the server's tools until the block ends.
+
+        An agent does this itself. Wrap the block around many runs to keep one connection for all.
+
+        Raises:
+            ConfigError: The server cannot be reached, or lacks a tool that was named.
+        """
         async with contextlib.AsyncExitStack() as stack:
             try:
                 client = await stack.enter_async_context(self._connection.use())
@@ -108,7 +122,7 @@ class MCPServer(Toolset):
         raise ConfigError(f"its list of tools is over {_MOST_PAGES} pages long.")
 
     def _check_names(self, offered: list[str]) -> None:
-        """A misspelt name in `approval` would leave the real tool unguarded."""
+        """Refuse unknown names, since a typo in `approval` would leave the real tool unguarded."""
         for names in (self._only, self._approval, self._idempotent):
             if isinstance(names, Collection) and (unknown := set(names) - set(offered)):
                 raise ConfigError(

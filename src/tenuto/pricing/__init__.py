@@ -1,1 +1,1 @@
-"""Limits, prices and bounds, as pure arithmetic."""
+"""Budgets, prices and token bounds, as arithmetic that does no I/O."""

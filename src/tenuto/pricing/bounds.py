@@ -32,50 +32,54 @@ TOOL_CHOICE = 128
 """How much those instructions can grow when the choice of tools changes."""
 
 IMAGE_TOKENS = 50_000
-"""Providers scale images down. The dearest, gpt-4o-mini, then counts about 48,000 tokens."""
+"""For one image. Providers scale images down, and gpt-4o-mini counts the most: about 48,000."""
 LARGEST_WINDOW = 2_097_152
-"""Stands in for a PDF, whose size says nothing about its tokens."""
+"""The bound for a PDF, whose size in bytes says nothing about its tokens."""
 
 
 @dataclass(frozen=True)
 class Anchor:
-    """What the same model reported for the first `messages` messages of a request."""
+    """An earlier request's reported size, which stands in for the start of a later one."""
 
     messages: int
+    """How many of the later request's messages the earlier one had."""
     input_tokens: int
+    """What the same model reported for the earlier request."""
     allow_tools: bool = True
-    """As on the reported request. Some providers leave forbidden tools out of their count."""
+    """Whether the earlier request allowed tools. Some providers do not count forbidden ones."""
 
 
 def text_tokens(text: str) -> int:
+    """Bound a text by its length in UTF-8 bytes."""
     return len(text) if text.isascii() else len(text.encode("utf-8", "surrogatepass"))
 
 
 def schema_tokens(schema: dict[str, Any]) -> int:
-    """Some providers get a schema with its references written out, which can be far longer."""
+    """Bound a JSON Schema. Some providers get it with references inlined, which is far longer."""
     definitions = schema.get("$defs", {})
     sizes: dict[str, int] = {}
 
-    def written_out(node: Any) -> int:
+    def inlined_size(node: Any) -> int:
         size = _json_tokens(node)
         for name in _references(node):
             if name not in sizes:
                 sizes[name] = 0  # A recursive reference stays a reference.
-                sizes[name] = written_out(definitions.get(name))
+                sizes[name] = inlined_size(definitions.get(name))
             size += sizes[name]
         return size
 
     body = {key: value for key, value in schema.items() if key != "$defs"}
-    return max(_json_tokens(schema), written_out(body))
+    return max(_json_tokens(schema), inlined_size(body))
 
 
 def tool_tokens(tool: ToolSpec) -> int:
+    """Bound one tool's definition."""
     described = text_tokens(tool.name) + _json_tokens(tool.description)
     return TOOL_FRAMING + described + schema_tokens(tool.parameters)
 
 
 def preamble_tokens(request: Request, tool_size: Callable[[ToolSpec], int] = tool_tokens) -> int:
-    """Everything but the messages: instructions, tools and the output schema."""
+    """Bound all of a request but its messages: instructions, tools and the output schema."""
     size = REQUEST_FRAMING + text_tokens(request.instructions) + sum(map(tool_size, request.tools))
     if request.output is not None:
         size += TOOL_FRAMING + schema_tokens(request.output)
@@ -83,6 +87,7 @@ def preamble_tokens(request: Request, tool_size: Callable[[ToolSpec], int] = too
 
 
 def message_tokens(message: Message, image_tokens: int = IMAGE_TOKENS) -> int:
+    """Bound one message, with its framing, attachments and any reasoning that is sent back."""
     if isinstance(message, Prompt):
         return MESSAGE_FRAMING + sum(_content_tokens(c, image_tokens) for c in message.content)
     if isinstance(message, ToolResult):
@@ -97,7 +102,7 @@ def input_bound(
     image_tokens: int = IMAGE_TOKENS,
     tool_size: Callable[[ToolSpec], int] = tool_tokens,
 ) -> int:
-    """With an anchor, only the messages after it are measured."""
+    """Bound a whole request. With an anchor, only the messages after it are measured."""
     if anchor is None:
         known, added = preamble_tokens(request, tool_size), request.messages
     else:
@@ -110,11 +115,12 @@ def input_bound(
 
 
 def with_margin(counted: int) -> int:
-    """A provider's count is an estimate, so it becomes a bound only with room to spare."""
+    """Turn a provider's count, which is only an estimate, into a bound."""
     return counted + counted // 20 + REQUEST_FRAMING
 
 
 def is_text(attachment: Attachment) -> bool:
+    """Whether an attachment is sent as text, so that its bytes bound its tokens."""
     kind = attachment.media_type
     return kind.startswith("text/") or kind.endswith(("/json", "/xml", "yaml", "/toml"))
 
@@ -142,7 +148,7 @@ def _visible_tokens(reply: Reply) -> int:
 
 
 def _hidden_reasoning_tokens(reply: Reply) -> int:
-    """A signature or item id brings back reasoning that the reply's text does not show."""
+    """Bound the unseen reasoning that a provider restores from a reply's signature or item id."""
     usage = reply.usage
     if usage is None:
         return sum(_json_tokens(part.native) for part in reply.parts if part.native)

@@ -15,7 +15,18 @@ Period = Literal["total", "day", "month"]
 
 @dataclass(frozen=True, init=False)
 class Budget:
-    """A cap. With a `name` it is stored, and shared by every run that names it."""
+    """A cap on dollars, model calls or both.
+
+    Args:
+        usd: The most dollars that may be spent.
+        calls: The most model calls that may be sent. Each retry counts as one.
+        name: Stores the budget in the database, where every run that names it shares it.
+        per: For a named budget, "day" or "month" starts the count again each UTC day or month.
+            "total" never does.
+
+    Raises:
+        ConfigError: Neither `usd` nor `calls` is given, or an argument is invalid.
+    """
 
     usd: Decimal | None
     calls: int | None
@@ -50,7 +61,7 @@ Budgets = Dollars | Budget | Sequence[Dollars | Budget] | None
 
 @dataclass(frozen=True)
 class Caps:
-    """One holder's own limits, and the shared budgets that it also draws on."""
+    """The limits of one run, agent or step, and the named budgets that it also draws on."""
 
     usd: Decimal | None = None
     calls: int | None = None
@@ -58,6 +69,7 @@ class Caps:
 
     @classmethod
     def of(cls, budgets: Budgets) -> "Caps":
+        """Read a `budget=` argument. Of several unnamed budgets, the lowest figures win."""
         if budgets is None:
             return cls()
         many = isinstance(budgets, Sequence) and not isinstance(budgets, str)
@@ -75,14 +87,16 @@ class Caps:
 
     @property
     def has_own(self) -> bool:
+        """Whether there is any limit apart from the named budgets."""
         return self.usd is not None or self.calls is not None
 
     def under(self, given: "Caps") -> "Caps":
-        """These caps, with the tighter figure where `given` also sets one."""
+        """Combine with `given`: the lower of each figure, and the named budgets of both."""
         own = [Budget(c.usd, calls=c.calls) for c in (self, given) if c.has_own]
         return Caps.of([*own, *self.shared, *given.shared])
 
     def filled_from(self, other: "Caps") -> "Caps":
+        """Take from `other` each figure that is unset here, but none of its named budgets."""
         return Caps(
             other.usd if self.usd is None else self.usd,
             other.calls if self.calls is None else self.calls,

@@ -24,15 +24,16 @@ def dollars(amount: Dollars, what: str) -> Decimal:
 
 
 def to_nanos(usd: Decimal) -> int:
-    """Rounds down, as a cap must."""
+    """Convert dollars to nano-dollars, rounding down so that a cap never grows."""
     return int(usd * NANOS_PER_DOLLAR)
 
 
 def to_usd(nanos: int) -> Decimal:
+    """Convert nano-dollars to dollars."""
     return Decimal(nanos) / NANOS_PER_DOLLAR
 
 
 def format_usd(usd: Decimal) -> str:
-    """At least cents, and up to six places where the amount has them."""
+    """Format dollars with two to six decimal places, as in "$1.50" or "$0.000125"."""
     whole, _, places = f"{usd:,.6f}".partition(".")
     return f"${whole}.{places.rstrip('0'):0<2}"

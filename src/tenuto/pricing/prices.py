@@ -12,7 +12,18 @@ _NANOS_PER_TOKEN = NANOS_PER_DOLLAR // 1_000_000  # At one dollar per million to
 
 @dataclass(frozen=True, init=False)
 class Price:
-    """Dollars per million tokens. `cached` and `cache_write` are charged as `input` if unset."""
+    """A model's rates, in dollars per million tokens.
+
+    Args:
+        input: The rate for input that is neither read from a prompt cache nor written to one.
+        output: The rate for output, reasoning included.
+        cached: The rate for input that is read from the cache. By default, `input`.
+        cache_write: The rate for input that is written to the cache. By default, `input`, or
+            1.25 times that on an `anthropic:` model.
+
+    Raises:
+        ConfigError: A rate is not a number of dollars, or is negative.
+    """
 
     input: Decimal
     output: Decimal
@@ -43,7 +54,7 @@ class Price:
             + usage.output_tokens * self.output
         )
 
-    def _dearest_input(self, may_write_cache: bool) -> Decimal:
+    def _highest_input_rate(self, may_write_cache: bool) -> Decimal:
         write = self.cache_write if may_write_cache else None
         return max(self.input, self.cached or self.input, write or self.input)
 
@@ -54,7 +65,7 @@ class Tariff:
 
     price: Price
     tiers: tuple[tuple[int, Price], ...] = ()
-    """Ascending. More input tokens than a threshold reprices the whole request."""
+    """Thresholds of input tokens, ascending, each with the price of a whole request above it."""
     caches_unasked: bool = True
     """Whether a request that does not ask for caching can be billed for a cache write."""
     regional_factor: Decimal = Decimal(1)
@@ -68,16 +79,17 @@ class Tariff:
         """The most that a call can cost with up to this many tokens in and out."""
         may_write_cache = cache or self.caches_unasked
         dearest = max(
-            input_tokens * price._dearest_input(may_write_cache) + max_tokens * price.output
-            for price in self._reachable(input_tokens)
+            input_tokens * price._highest_input_rate(may_write_cache) + max_tokens * price.output
+            for price in self._prices_up_to(input_tokens)
         )
         return ceil(dearest * self.regional_factor * _NANOS_PER_TOKEN)
 
     def cost(self, usage: Usage, *, regional: bool = False) -> int:
-        charge = self._reachable(usage.input_tokens)[-1]._charge(usage)
+        """What a call with this usage costs. `regional` applies `regional_factor`."""
+        charge = self._prices_up_to(usage.input_tokens)[-1]._charge(usage)
         return ceil(charge * (self.regional_factor if regional else 1) * _NANOS_PER_TOKEN)
 
-    def _reachable(self, input_tokens: int) -> list[Price]:
+    def _prices_up_to(self, input_tokens: int) -> list[Price]:
         return [self.price, *(price for start, price in self.tiers if input_tokens > start)]
 
 
