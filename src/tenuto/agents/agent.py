@@ -29,7 +29,7 @@ from tenuto.models.interception import intercepted
 from tenuto.models.model import Model, as_model
 from tenuto.nodes import digest, kinds
 from tenuto.pricing.limits import Budgets
-from tenuto.runs.definition import Definition, DepsFunction, DepsT, InputT
+from tenuto.runs.definition import UNDECLARED, Definition, DepsT, InputT, MaybeAwaitable
 from tenuto.settings import settings
 from tenuto.values import Codec, Saved, as_text, clean_text, in_order, jsonable
 from tenuto.values.classes import type_text
@@ -71,11 +71,11 @@ class Agent(Definition[OutputT, InputT, DepsT]):
         self,
         name: str,
         *,
-        instructions: str | Callable[[Context[DepsT]], Any] = "",
+        instructions: str | Callable[[Context[Any]], Any] = "",
         description: str = "",
         model: str | Model | Sequence[str | Model] | None = None,
         tools: Tools = (),
-        input: TypeForm[InputT] | None = None,
+        input: TypeForm[InputT] | None = UNDECLARED,
         output: TypeForm[OutputT] = str,  # type: ignore[assignment]
         max_steps: int = 10,
         max_tokens: int = 4096,
@@ -84,8 +84,8 @@ class Agent(Definition[OutputT, InputT, DepsT]):
         timeout: Duration = 300,
         history_turns: int | None = None,
         budget: Budgets = None,
-        deps: DepsFunction[DepsT] | None = None,
-        deps_type: TypeForm[DepsT] | None = None,
+        deps: Callable[..., MaybeAwaitable[DepsT]] | None = None,
+        deps_type: TypeForm[DepsT] | None = UNDECLARED,
         middleware: Sequence[Middleware] = (),
         hooks: Sequence[Hook] = (),
     ) -> None:
@@ -96,7 +96,7 @@ class Agent(Definition[OutputT, InputT, DepsT]):
             raise ConfigError(f"The instructions of {name!r} must be text or a function.")
         if not all(isinstance(layer, Middleware) for layer in middleware):
             raise ConfigError(f"The middleware of {name!r} must be instances of Middleware.")
-        self.instructions: str | Callable[[Context[Any]], Any] = instructions
+        self.instructions = instructions
         self.model = list(model) if isinstance(model, list | tuple) else [model] if model else []
         self.output = Output(output, name)
         self.output_codec = self.output.codec

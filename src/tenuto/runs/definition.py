@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, Generic, Unpack
 
 from pydantic import ValidationError
-from typing_extensions import TypeVar
+from typing_extensions import TypeAliasType, TypeVar
 
 from tenuto.checks import check_count, check_name
 from tenuto.errors import InputError
@@ -43,7 +43,15 @@ from tenuto.values import Codec, Saved, explain
 OutputT = TypeVar("OutputT", default=Any, covariant=True)
 InputT = TypeVar("InputT", default=Any, contravariant=True)
 DepsT = TypeVar("DepsT", default=Any, contravariant=True)
-DepsFunction = Callable[..., Awaitable[DepsT]] | Callable[..., DepsT]
+T = TypeVar("T")
+
+MaybeAwaitable = TypeAliasType(
+    "MaybeAwaitable", "T | Awaitable[MaybeAwaitable[T]]", type_params=(T,)
+)
+"""What a function returns, async or not. Only in this recursive form does mypy infer the type."""
+
+UNDECLARED: Any = None
+"""The default of an argument that takes a type. Pyright would read a plain None as that type."""
 
 
 class Definition(Runnable, Generic[OutputT, InputT, DepsT]):

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import copy
 import re
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import count
-from typing import Any, TypedDict, Unpack, overload
+from typing import Any
 
 from typing_extensions import TypeForm, TypeVar
 
@@ -20,7 +20,7 @@ from tenuto.execution.runnable import Runnable
 from tenuto.execution.scope import Scope
 from tenuto.nodes import Node, Tree, kinds
 from tenuto.pricing.limits import Budgets
-from tenuto.runs.definition import Definition, DepsFunction, DepsT, InputT
+from tenuto.runs.definition import UNDECLARED, Definition, DepsT, InputT, MaybeAwaitable
 from tenuto.values import Codec, Saved
 from tenuto.values.imports import calling_module
 from tenuto.workflows.control import (
@@ -46,12 +46,6 @@ T = TypeVar("T", default=Any, covariant=True)
 U = TypeVar("U", default=Any)
 
 
-class _StepOptions(TypedDict, total=False):
-    name: str | None
-    label: str | None
-    budget: Budgets
-
-
 class Workflow(Definition[T, InputT, DepsT]):
     """Steps that run in order. Its output is its last step's.
 
@@ -75,11 +69,11 @@ class Workflow(Definition[T, InputT, DepsT]):
         self,
         name: str,
         *,
-        input: TypeForm[InputT] | None = None,
+        input: TypeForm[InputT] | None = UNDECLARED,
         description: str = "",
         budget: Budgets = None,
-        deps: DepsFunction[DepsT] | None = None,
-        deps_type: TypeForm[DepsT] | None = None,
+        deps: Callable[..., MaybeAwaitable[DepsT]] | None = None,
+        deps_type: TypeForm[DepsT] | None = UNDECLARED,
         hooks: Sequence[Hook] = (),
     ) -> None:
         super().__init__(
@@ -92,34 +86,15 @@ class Workflow(Definition[T, InputT, DepsT]):
         self.steps: Mapping[str, Step] = {}
         """Its steps by name, in order."""
 
-    @overload
-    def step(
-        self, target: Definition[U], prompt: PromptLike = None, **options: Unpack[_StepOptions]
-    ) -> Workflow[U, InputT, DepsT]: ...
-    @overload
     def step(
         self,
-        target: Callable[..., Awaitable[U]],
-        prompt: PromptLike = None,
-        **options: Unpack[_StepOptions],
-    ) -> Workflow[U, InputT, DepsT]: ...
-    @overload
-    def step(
-        self, target: Callable[..., U], prompt: PromptLike = None, **options: Unpack[_StepOptions]
-    ) -> Workflow[U, InputT, DepsT]: ...
-    @overload
-    def step(
-        self, target: StepLike, prompt: PromptLike = None, **options: Unpack[_StepOptions]
-    ) -> Workflow[Any, InputT, DepsT]: ...
-    def step(
-        self,
-        target: StepLike,
+        target: Definition[U] | Callable[..., MaybeAwaitable[U]] | Step,
         prompt: PromptLike = None,
         *,
         name: str | None = None,
         label: str | None = None,
         budget: Budgets = None,
-    ) -> Workflow[Any, InputT, DepsT]:
+    ) -> Workflow[U, InputT, DepsT]:
         """Run an agent, a workflow, a tool or a function.
 
         Args:
