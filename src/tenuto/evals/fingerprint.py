@@ -25,7 +25,7 @@ from tenuto.models.embeddings.embedder import Embedder
 from tenuto.models.model import Model
 from tenuto.runs.definition import Definition
 from tenuto.values import Codec
-from tenuto.values.imports import is_tenuto_module
+from tenuto.values.imports import is_tenuto
 from tenuto.workflows.templates import Template
 
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
@@ -238,7 +238,7 @@ def _is_stdlib_or_tenuto(module: str) -> bool:
     """Whether a module is Python's or Tenuto's, and not a user's script with a standard name."""
     package = module.partition(".")[0]
     if package not in sys.stdlib_module_names:
-        return is_tenuto_module(module)
+        return is_tenuto(module)
     file = getattr(sys.modules.get(package), "__file__", None)
     return file is None or _is_standard(file)
 

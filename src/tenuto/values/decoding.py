@@ -13,7 +13,7 @@ from tenuto.values.classes import declared_fields, defaults_of
 from tenuto.values.finding import Finder
 from tenuto.values.omitted import omit, rebuild
 from tenuto.values.plain import jsonable
-from tenuto.values.tagged_types import BY_TAG, PUT_TOGETHER, as_subclass
+from tenuto.values.tagged_types import PUT_TOGETHER, as_subclass
 from tenuto.values.validation import for_class, for_field
 
 _ALTERNATIVES = re.compile(r" \| (?!None)")
@@ -54,10 +54,8 @@ class Decoder:
             return list(map(self._decode, data)) if type(data) is list else data
         if not (tag := next(iter(data), "")).startswith("$"):
             return {key: self._decode(item) for key, item in data.items()}
-        if form := BY_TAG.get(tag[1:]):
-            return form.put_together(self._decode(data[tag]))
         if tag in PUT_TOGETHER:
-            return PUT_TOGETHER[tag](*self._decode(data[tag]))
+            return PUT_TOGETHER[tag](self._decode(data[tag]))
         if tag == "$field":  # Its type has changed, and today's will validate it.
             return data[tag]
         if tag == "$same":

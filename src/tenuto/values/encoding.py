@@ -27,13 +27,13 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel, RootModel, Secret, SecretBytes, SecretStr
 
 from tenuto.errors import InputError
-from tenuto.values import omitted, tagged_types
+from tenuto.values import omitted
 from tenuto.values.classes import adapter_of, attributes_of, cached_of, declared_fields, is_record
 from tenuto.values.comparing import difference
 from tenuto.values.finding import reference_to
 from tenuto.values.omitted import generated_fields, secret_in, shown_fields
 from tenuto.values.plain import DEEPEST, WIDEST_INT, is_generator, jsonable
-from tenuto.values.tagged_types import BASES, BY_TYPE, as_subclass
+from tenuto.values.tagged_types import BASES, as_subclass, take_apart
 from tenuto.values.validation import for_class, for_field
 
 _SECRETS = (Secret, SecretBytes, SecretStr)
@@ -170,10 +170,7 @@ class Encoder:
         if kind in (set, frozenset):  # Sorted, since their order differs between processes.
             return {f"${kind.__name__}": sorted(map(self.encode, value), key=json.dumps)}
         try:
-            form = BY_TYPE.get(kind)
-            found = (
-                (f"${form.tag}", form.take_apart(value)) if form else tagged_types.take_apart(value)
-            )
+            found = take_apart(value)
         except ValueError as fix:
             return self.refuse(value, f"is {_a(kind)} that would change. {fix}")
         if found:

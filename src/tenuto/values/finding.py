@@ -13,12 +13,7 @@ from pydantic import PydanticUserError
 
 from tenuto.values.classes import adapter_of, declared_fields
 from tenuto.values.core_schemas import classes_in
-from tenuto.values.imports import (
-    is_imported_by,
-    is_loaded_only_by_a_call,
-    is_tenuto_module,
-    members,
-)
+from tenuto.values.imports import is_imported_by, is_loaded_only_by_a_call, is_tenuto, members
 
 Reference = dict[str, Any]
 """A type as JSON: its `module` and `name`, and for a generic its `origin` and `args`."""
@@ -190,10 +185,10 @@ def _moved_within_tenuto(module: str, name: str, fields: Collection[str]) -> Any
 
     Some share a name. So it must have most of the saved fields, and the nearest module wins.
     """
-    if not is_tenuto_module(module):
+    if not is_tenuto(module):
         return None
     nearness = {}
-    for home in filter(is_tenuto_module, sys.modules.copy()):
+    for home in filter(is_tenuto, sys.modules.copy()):
         kind = _class_in(sys.modules.get(home), name, is_own=True)
         if kind and (not fields or 2 * len(declared_fields(kind).keys() & fields) > len(fields)):
             nearness[kind] = len({*home.split(".")} & {*module.split(".")})

@@ -39,15 +39,15 @@ def is_loaded_only_by_a_call(module: str) -> bool:
     """Whether a step or tool first imported this module, and no module does so at its top."""
     if not _is_late(module) or is_imported_by(_calls.get(), module):
         return False
-    early = (name for name in sys.modules.copy() if not (_is_late(name) or is_tenuto_module(name)))
-    users = (name for name in early if any(map(is_tenuto_module, _modules_named_by(name))))
+    early = (name for name in sys.modules.copy() if not (_is_late(name) or is_tenuto(name)))
+    users = (name for name in early if any(map(is_tenuto, _modules_named_by(name))))
     return not is_imported_by(["__main__", *users], module)
 
 
 def is_imported_by(roots: Iterable[str], module: str) -> bool:
     """Whether top-level names lead to `module` from one of the modules in `roots`."""
     queue = list(roots := tuple(roots))
-    if module == "builtins" or is_tenuto_module(module) or (roots, module) in _known_imports:
+    if module == "builtins" or is_tenuto(module) or (roots, module) in _known_imports:
         return True
     seen = set(queue)
     for name in queue:
@@ -57,7 +57,7 @@ def is_imported_by(roots: Iterable[str], module: str) -> bool:
         for other in _modules_named_by(name) - seen:
             # A package gains a name for each of its modules, wherever that is imported.
             is_gained = other.startswith(f"{name}.") and _is_late(other) and not _is_late(name)
-            if not (is_gained or is_tenuto_module(other)):
+            if not (is_gained or is_tenuto(other)):
                 seen.add(other)
                 queue.append(other)
     return False
@@ -66,9 +66,7 @@ def is_imported_by(roots: Iterable[str], module: str) -> bool:
 def calling_module() -> str:
     """The module whose code has called into Tenuto."""
     names = (frame.f_globals.get("__name__", "") for frame, _ in walk_stack(sys._getframe()))
-    return next(
-        (name for name in names if not is_tenuto_module(name) and name != "typing"), "__main__"
-    )
+    return next((name for name in names if not is_tenuto(name) and name != "typing"), "__main__")
 
 
 def members(owner: Any) -> dict[str, Any]:
@@ -97,5 +95,5 @@ def _modules_named_by(module: str) -> set[str]:
     return {name for name in found if name and type(name) is str}
 
 
-def is_tenuto_module(module: str) -> bool:
+def is_tenuto(module: str) -> bool:
     return module.partition(".")[0] == "tenuto"

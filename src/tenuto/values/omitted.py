@@ -137,10 +137,15 @@ def _aliases(kind: Any) -> dict[str, str]:
     """Each field's alias, from Pydantic's schema, since a plain dataclass may have them too."""
     computed = getattr(kind, "__pydantic_computed_fields__", {})
     aliases = {name: field.alias for name, field in computed.items()}
+    return aliases | _field_settings(kind, "serialization_alias")
+
+
+def _field_settings(kind: Any, key: str) -> dict[str, Any]:
+    """By field, one entry of its core schema. Empty if Pydantic has no schema for the class."""
     with suppress(PydanticUserError, StopIteration):
         fields = fields_in(record_in(adapter_of(kind).core_schema, kind))
-        aliases |= {name: field.get("serialization_alias") for name, field in fields.items()}
-    return aliases
+        return {name: field.get(key) for name, field in fields.items()}
+    return {}
 
 
 @lru_cache(1024)
@@ -149,12 +154,8 @@ def shown_fields(kind: Any) -> frozenset[str]:
     names = frozenset(declared_fields(kind))
     if issubclass(kind, BaseModel):
         return names - {name for name, field in kind.model_fields.items() if field.exclude}
-    with suppress(PydanticUserError, StopIteration):  # Pydantic may have no schema for it.
-        fields = fields_in(record_in(adapter_of(kind).core_schema, kind))
-        return names - {
-            name for name, field in fields.items() if field.get("serialization_exclude")
-        }
-    return names
+    is_excluded = _field_settings(kind, "serialization_exclude")
+    return frozenset(name for name in names if not is_excluded.get(name))
 
 
 @lru_cache(1024)

@@ -45,9 +45,7 @@ def jsonable(value: Any) -> Any:
 
 
 def _by_pydantic(value: Any) -> Any:
-    return from_json(
-        to_json(value, bytes_mode="base64", inf_nan_mode="strings", fallback=_fallback)
-    )
+    return from_json(to_json(value, bytes_mode="base64", inf_nan_mode="strings", fallback=_convert))
 
 
 def in_order(data: Any, value: Any) -> Any:
@@ -97,7 +95,7 @@ def drained(value: Any, within: tuple[int, ...] = ()) -> Any:
     return value
 
 
-def _fallback(value: Any) -> Any:
+def _convert(value: Any) -> Any:
     """Convert what Pydantic cannot. The `str()` of a table or array leaves most of it out."""
     kind: Any = type(value)
     if isinstance(value, Mapping):
@@ -150,7 +148,7 @@ def _by_parts(value: Any, within: tuple[int, ...]) -> Any:
     if isinstance(value, list | tuple | set | frozenset):
         return [_by_parts(item, within) for item in value]
     if isinstance(value, Iterable) and not isinstance(value, str | bytes):
-        return _by_parts(_fallback(value), within)
+        return _by_parts(_convert(value), within)
     if is_missing(value):
         return None
     if not isinstance(value, int) or value.bit_length() < WIDEST_INT:

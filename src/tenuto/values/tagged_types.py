@@ -131,8 +131,7 @@ _FORMS = [
     ),
 ]
 
-BY_TYPE = {form.kind: form for form in _FORMS}
-BY_TAG = {form.tag: form for form in _FORMS}
+_BY_TYPE = {form.kind: form for form in _FORMS}
 
 BASES: dict[type, Callable[[Any], Any]] = {
     str: str.__str__,
@@ -168,9 +167,11 @@ def as_subclass(kind: Any, value: Any) -> Any:
     return instance
 
 
-def take_apart(value: Any) -> tuple[str, list[Any]] | None:
-    """The tag and simpler parts of a NumPy or pandas value, or None. `ValueError` gives the fix."""
+def take_apart(value: Any) -> tuple[str, Any] | None:
+    """The tag and simpler parts of a value, or None if it has none. `ValueError` gives the fix."""
     kind, numpy = type(value), sys.modules.get("numpy")
+    if form := _BY_TYPE.get(kind):
+        return f"${form.tag}", form.take_apart(value)
     is_array = numpy and (kind is numpy.ndarray or isinstance(value, numpy.generic))
     if is_array and value.dtype.kind in "biufUOMm":
         shape = list(value.shape) if kind.__name__ == "ndarray" else None
@@ -192,14 +193,16 @@ def is_missing(value: Any) -> bool:
     return is_pandas_scalar(value) and type(value).__name__ in ("NaTType", "NAType")
 
 
-def _from_numpy(dtype: str, shape: list[int] | None, items: Any) -> Any:
+def _from_numpy(parts: list[Any]) -> Any:
     import numpy
 
+    dtype, shape, items = parts
     array = numpy.array(items, dtype)
     return array[()] if shape is None else array.reshape(shape)
 
 
-def _from_pandas(name: str, amount: Any, zone: Any) -> Any:
+def _from_pandas(parts: list[Any]) -> Any:
+    name, amount, zone = parts
     pandas = importlib.import_module("pandas")  # It has no types for an import statement.
     if name == "Timedelta":
         return pandas.Timedelta(amount)
@@ -209,4 +212,6 @@ def _from_pandas(name: str, amount: Any, zone: Any) -> Any:
     return pandas.NaT if name == "NaTType" else pandas.NA
 
 
-PUT_TOGETHER: dict[str, Any] = {"$numpy": _from_numpy, "$pandas": _from_pandas}
+PUT_TOGETHER = {f"${form.tag}": form.put_together for form in _FORMS}
+"""By tag, the function that undoes `take_apart`."""
+PUT_TOGETHER |= {"$numpy": _from_numpy, "$pandas": _from_pandas}

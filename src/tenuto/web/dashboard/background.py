@@ -57,8 +57,7 @@ class BackgroundRunner:
         """Continue a run here if that is possible, and return its `placement`."""
         placement = self.placement(record)
         if placement == "here":
-            definition = self._definitions[record.kind, record.name]
-            host = Host(definition)
+            host = Host(self._definitions[record.kind, record.name])
             walk = self._walk(host, record)
             task = asyncio.create_task(walk, name=record.id, context=contextvars.Context())
             self._tasks[task] = host

@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from decimal import Decimal
 from json import dumps
@@ -11,21 +11,6 @@ from typing import Any
 from pydantic_core import from_json
 
 from tenuto.pricing.money import format_usd, to_usd
-
-__all__ = [
-    "counted",
-    "duration",
-    "exact_usd",
-    "gist",
-    "json",
-    "number",
-    "percent",
-    "relative",
-    "share",
-    "timestamp",
-    "usd",
-    "visible",
-]
 
 _HIDDEN = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _FOUR_PLACES = Decimal("0.0001")
@@ -110,3 +95,7 @@ def _leaves(data: Any) -> Iterator[str]:
 
 def _utc(moment: float | datetime) -> datetime:
     return moment if isinstance(moment, datetime) else datetime.fromtimestamp(moment, UTC)
+
+
+FILTERS: list[Callable[..., object]] = [usd, exact_usd, number, counted, share, percent]
+FILTERS += [duration, relative, timestamp, visible, json, gist]

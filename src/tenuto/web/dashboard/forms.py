@@ -4,6 +4,7 @@ import json
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal, NoReturn
 
 from tenuto.errors import InputError
@@ -180,13 +181,12 @@ class Card:
     """What a page needs to show a wait and to take its answer."""
 
     node: Node
-    wait: Wait
-    run: ListedRun | None
+    run: ListedRun | None = None
     """The wait's run, where the card is shown away from that run's page."""
 
-    @classmethod
-    def of(cls, node: Node, run: ListedRun | None = None) -> "Card":
-        return cls(node, wait_of(node), run)
+    @cached_property
+    def wait(self) -> Wait:
+        return wait_of(self.node)
 
     @property
     def source(self) -> dict[str, str | int]:

@@ -82,7 +82,7 @@ def _templates(prefix: str) -> Environment:
         undefined=StrictUndefined,
         auto_reload=False,
     )
-    templates.filters |= {name: getattr(formats, name) for name in formats.__all__}
+    templates.filters |= {each.__name__: each for each in formats.FILTERS}
     templates.globals.update(
         kinds=kinds, present=values.present, now=time.time, url=partial(_url, prefix)
     )

@@ -25,7 +25,7 @@ async def show(request: Request) -> Response:
         request,
         "inbox.html",
         tray=tray,
-        cards=[Card.of(wait, runs.get(wait.run_id)) for wait in waits[:_PAGE_SIZE]],
+        cards=[Card(wait, runs.get(wait.run_id)) for wait in waits[:_PAGE_SIZE]],
         automatic=await db.read(listing.count_waits, "automatic"),
         **page_links(offset, _PAGE_SIZE, has_more=len(waits) > _PAGE_SIZE),
     )

@@ -42,7 +42,7 @@ async def show(request: Request) -> Response:
         account=overview.account,
         is_stalled=record.has_work and not (overview.is_owned or is_running),
         placement=runner.placement(record),
-        cards=[Card.of(wait) for wait in overview.waits[:_MOST_WAITS]],
+        cards=[Card(wait) for wait in overview.waits[:_MOST_WAITS]],
         has_more_waits=len(overview.waits) > _MOST_WAITS,
         root=outline.root,
         rows=rows,
@@ -68,7 +68,7 @@ async def _detail(
     if node.kind == kinds.MODEL:
         detail |= await _sent(request, db, node)
     elif node.kind == kinds.WAIT:
-        detail["card"] = Card.of(node)
+        detail["card"] = Card(node)
     elif node.kind in step_views.VIEWS:
         detail["layout"], read = step_views.VIEWS[node.kind]
         paths = [child.path for child in selected.children[-_MOST_CHILDREN_IN_VIEW:]]
