@@ -1,7 +1,7 @@
 import pytest
 from pydantic import BaseModel
 
-from tenuto import Agent, Budget, BudgetExceeded, Citation, Context, Delegate, RunFailed
+from tenuto import Agent, Budget, BudgetExceeded, Citation, Context, Delegate, RunFailed, Workflow
 from tenuto.testing import call, fail, say
 from tests.support.ledger import CENT_A_TOKEN, costing
 from tests.support.provider_server import MODELS, Say
@@ -120,3 +120,16 @@ async def test_retry_repeats_only_the_child_that_failed(fake):
         await Agent("parent", tools=[good, bad]).run("Go")
     run = await failed.value.run.retry()
     assert [use.result for use in run.tool_results] == ["Fine.", "Fine now."]
+
+
+async def test_a_parent_reads_only_the_drafts_of_evaluations_at_any_depth(fake):
+    def write(topic: str) -> str:
+        return f"On {topic}."
+
+    polish = Workflow("polish").evaluate(write, "{{ input }}", until=bool)
+    essays = Workflow("essays").map(polish, over=lambda state: state.input.split())
+    editor = Agent("editor", tools=[essays])
+    model = fake(editor, call(essays, task="tides moons"), "Done.")
+    await editor.run("Write.")
+
+    assert model.tool_results[0].content == ["On tides.", "On moons."]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from decimal import ROUND_CEILING, Decimal
 
 from tenuto.estimates.worst_case import Estimable, Estimator, WorstCase
+from tenuto.nodes import kinds, paths
 from tenuto.pricing.limits import Caps
 from tenuto.pricing.money import format_usd, to_usd
 
@@ -100,19 +101,19 @@ def _nodes(node: WorstCase, path: str, above: int, opened: set[object]) -> Itera
     """An agent that is reached in many ways is broken down once, so that the list stays short."""
     cost, times = node.cost * above, node.times * above
     key = node.name, tuple(part.name for part in node.parts)
-    is_repeat = bool(node.parts) and node.kind in ("agent", "workflow") and key in opened
+    is_repeat = bool(node.parts) and node.kind in kinds.DEFINITIONS and key in opened
     opened.add(key)
     note = "; ".join(filter(None, [node.note, "parts as above" if is_repeat else ""]))
     is_open = bool(cost.unseen_calls or cost.unseen_spend)
     yield NodeEstimate(path, node.kind, times, cost.calls, to_usd(cost.nanos), is_open, note)
     for part in () if is_repeat else node.parts:
-        yield from _nodes(part, f"{path}/{part.name}", times, opened)
+        yield from _nodes(part, paths.join(path, part.name), times, opened)
 
 
 def _table(nodes: tuple[NodeEstimate, ...]) -> list[str]:
     rows = [("Node", "Runs", "Calls", "Cost", "")]
     for node in nodes:
-        name = "  " * node.path.count("/") + node.path.rpartition("/")[2]
+        name = "  " * len(paths.split(node.path)[1:]) + paths.segment_of(node.path)
         more = "+" if node.is_open else " "
         figures = f"{node.times:,}", f"{node.calls:,}{more}", _shown(node.usd) + more
         rows.append((name, *figures, node.note))

@@ -52,6 +52,10 @@ class Host:
     def hooks(self) -> Sequence[Hook]:
         return () if self.skips_hooks else self.definition.hooks
 
+    def again(self) -> "Host":
+        """The same definition, deps and model, for a further walk."""
+        return Host(self.definition, self.deps, self.model, skips_hooks=self.skips_hooks)
+
     def drain(self) -> None:
         """Start nothing new, and let what is under way finish."""
         self.is_stopping = True

@@ -13,8 +13,8 @@ from tenuto.execution.metering import MeteredResult, send_metered
 from tenuto.execution.scope import Scope
 from tenuto.journal.knowledge.spaces import Vectors
 from tenuto.journal.runs.calls import RateLimit
-from tenuto.models.backend import CallFailed
-from tenuto.models.embeddings.embedder import Embedder, Embeddings, Purpose
+from tenuto.models.backend import CallFailed, Embeddings, Purpose
+from tenuto.models.embeddings.embedder import Embedder
 from tenuto.nodes import Blob, Node, digest, paths
 from tenuto.usage import Usage
 

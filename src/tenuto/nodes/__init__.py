@@ -3,7 +3,6 @@
 from tenuto.nodes.blobs import Blob, digest
 from tenuto.nodes.details import Detail
 from tenuto.nodes.kinds import Kind
-from tenuto.nodes.node import Failure, Node
-from tenuto.nodes.tree import Tree
+from tenuto.nodes.node import Failure, Node, Tree
 
 __all__ = ["Blob", "Detail", "Failure", "Kind", "Node", "Tree", "digest"]

@@ -30,21 +30,9 @@ from tenuto.messages import REQUESTS, Citation, Reply, Request
 from tenuto.nodes import Blob, Failure, Kind, Node, kinds, paths
 from tenuto.pricing.limits import Budgets, Caps
 from tenuto.pricing.money import to_usd
-from tenuto.runs import answers, callers, driver, following, walker
+from tenuto.runs import answers, callers, driver, following, views, walker
 from tenuto.runs.following import read_current
-from tenuto.runs.views import (
-    Progress,
-    ToolUse,
-    TreeNode,
-    Wait,
-    output_of,
-    outputs_of,
-    progress_of,
-    replies_of,
-    tool_use_of,
-    tree_node_of,
-    wait_of,
-)
+from tenuto.runs.views import Progress, ToolUse, TreeNode, Wait
 from tenuto.usage import Usage
 
 T = TypeVar("T", covariant=True)
@@ -121,7 +109,7 @@ class Run(Generic[T]):
             waits = ", ".join(f"{wait.name!r} ({wait.kind})" for wait in self.waits)
             why = f"it is {self.status}" + (f", with open waits: {waits}" if waits else "")
             raise RunError(f"Run {self.id} has no output: {why}.", self)
-        output: T = output_of(self.snapshot.tree, self._top, self.definition)
+        output: T = views.output_of(self.snapshot.tree, self._top, self.definition)
         return output
 
     @property
@@ -129,7 +117,7 @@ class Run(Generic[T]):
         """The output of each finished step of a workflow, and of each parallel branch."""
         if self._top is None or self._top.kind != kinds.WORKFLOW:
             return {}
-        return outputs_of(self.snapshot.tree, self._top, self.definition)
+        return views.outputs_of(self.snapshot.tree, self._top, self.definition)
 
     @property
     def decisions(self) -> dict[str, Any]:
@@ -171,18 +159,20 @@ class Run(Generic[T]):
     @property
     def tool_calls(self) -> list[ToolUse]:
         """Every call to a tool, sub-agents' included, in the order of the tree."""
-        return [tool_use_of(node) for node in self._latest(*kinds.TOOLS)]
+        return [views.tool_use_of(node) for node in self._latest(*kinds.TOOLS)]
 
     @property
     def tool_results(self) -> list[ToolUse]:
         """The calls among `tool_calls` that have finished."""
         calls = self._latest(*kinds.TOOLS)
-        return [tool_use_of(node) for node in calls if node.status == "completed"]
+        return [views.tool_use_of(node) for node in calls if node.status == "completed"]
 
     @property
     def waits(self) -> list[Wait]:
         """The approvals, questions, events and sleeps that the run is now waiting for."""
-        return [wait_of(node) for node in self._latest(kinds.WAIT) if node.status == "waiting"]
+        return [
+            views.wait_of(node) for node in self._latest(kinds.WAIT) if node.status == "waiting"
+        ]
 
     @property
     def answers(self) -> list[Wait]:
@@ -190,7 +180,7 @@ class Run(Generic[T]):
         waits = [n for n in self._nodes if n.kind == kinds.WAIT and n.detail.kind != "sleep"]
         refused = {(n.path, n.attempt - 1) for n in waits if n.detail.refusal}
         over = (n for n in waits if n.status == "completed" and (n.path, n.attempt) not in refused)
-        return [wait_of(node) for node in sorted(over, key=lambda node: node.ended_at or 0)]
+        return [views.wait_of(node) for node in sorted(over, key=lambda node: node.ended_at or 0)]
 
     @property
     def limits_reached(self) -> dict[str, str]:
@@ -200,12 +190,12 @@ class Run(Generic[T]):
     @property
     def progress(self) -> Progress | None:
         """The step that a workflow is at. None for an agent, or before the first step."""
-        return progress_of(self.snapshot.tree, self._top) if self._top else None
+        return views.progress_of(self.snapshot.tree, self._top) if self._top else None
 
     @property
     def tree(self) -> TreeNode | None:
         """Every step and call, with its cost. None until the run has begun."""
-        return tree_node_of(self.snapshot.tree, self._top) if self._top else None
+        return views.tree_node_of(self.snapshot.tree, self._top) if self._top else None
 
     async def refresh(self) -> Run[T]:
         """Read the run again."""
@@ -381,7 +371,7 @@ class Run(Generic[T]):
             attempt: Which of its attempts, counted from 1. The default is the last.
         """
         calls = [c for c in self.snapshot.tree.attempts(path) if attempt in (None, c.attempt)]
-        if not calls or calls[-1].kind != "model" or not calls[-1].refs:
+        if not calls or calls[-1].kind != kinds.MODEL or not calls[-1].refs:
             raise InputError(f"Run {self.id} has no model call at {path!r}.")
         return REQUESTS.load(await self._db.read(history.request_of, calls[-1]))
 
@@ -417,7 +407,7 @@ class Run(Generic[T]):
 
     @cached_property
     def _replies(self) -> list[Reply]:
-        return replies_of(self.snapshot.tree, self.path)
+        return views.replies_of(self.snapshot.tree, self.path)
 
     def _at(self, snapshot: Snapshot, host: Host | None = None) -> Run[T]:
         return Run(self._db, snapshot, host or self._host)
@@ -464,9 +454,8 @@ class Run(Generic[T]):
         proceed: bool,
     ) -> Run[T]:
         saved = answers.as_answer(value, "The answer")
-        answer = waits.answer_with(Blob.of(saved, "The answer"), _checked_name(by)) | {
-            "ticket": uuid.uuid4().hex
-        }
+        answer = waits.answer_with(Blob.of(saved, "The answer"), _checked_name(by))
+        answer["ticket"] = uuid.uuid4().hex
         snapshot = await self._read_to_change()
         wait = answers.find_wait(self.snapshot, snapshot, wanted, accepted)
         if wait.status == "waiting":
@@ -491,12 +480,7 @@ class Run(Generic[T]):
 
     async def _continue(self, proceed: bool, stacklevel: int = 3) -> Run[T]:
         record = await self._db.read(records.get, self.id)
-        host = self._host and Host(
-            self._host.definition,
-            self._host.deps,
-            self._host.model,
-            skips_hooks=self._host.skips_hooks,
-        )
+        host = self._host and self._host.again()
         if proceed and record.queue is None and not record.is_finished:
             if host and not callers.lacks_objects(host, record):
                 drive = partial(driver.drive, self._db, record, host)

@@ -9,7 +9,8 @@ from typing import Any, Self
 from tenuto.agents.agent import Agent
 from tenuto.errors import ConfigError
 from tenuto.messages import Request
-from tenuto.models.embeddings.embedder import EMBEDDINGS, Embedder, Embeddings, Purpose
+from tenuto.models.backend import Embeddings, Purpose
+from tenuto.models.embeddings.embedder import EMBEDDINGS, Embedder
 from tenuto.models.interception import interceptors
 from tenuto.pricing.prices import Price
 from tenuto.testing.model import FakeModel
