@@ -39,7 +39,7 @@ def field_of(value: Any, name: str) -> Any:
 
 
 def has_field(runnable: Runnable, name: str) -> bool:
-    """True also where the output's type does not say."""
+    """Whether its output has this field. True also where the output's type does not say."""
     schema = runnable.output_codec.schema
     if "properties" in schema:
         return name in schema["properties"] or hasattr(runnable.output_codec.annotation, name)

@@ -55,6 +55,7 @@ class _ThisThread(threading.local):
     last_call: BlockedCall | None = None
 
     def move_on(self) -> None:
+        """Note that this thread has dealt with the result of its last call."""
         if self.last_call:
             self.last_call.moved_on.set()
             self.last_call.earlier = []
@@ -137,7 +138,7 @@ async def call_either(function: Callable[..., Any], /, *args: Any, **kwargs: Any
 
 
 async def await_uncancelled(future: asyncio.Future[T]) -> T:
-    """Outlast a cancellation, as when `asyncio.run` ends, since a thread goes on regardless."""
+    """Wait for a thread's result even if cancelled, since the thread goes on regardless."""
     while not future.done():
         try:
             await asyncio.wait([future])
@@ -148,6 +149,7 @@ async def await_uncancelled(future: asyncio.Future[T]) -> T:
 
 
 def block_on(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Run a coroutine from blocking code: on the current run's loop, or else a background one."""
     if this_thread.run_thread:
         this_thread.run_thread.leave_if_ended()
     loop = walk_loop.get() or _background_loop()

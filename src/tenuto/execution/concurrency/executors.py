@@ -27,6 +27,7 @@ def is_default(pool: ThreadPoolExecutor) -> bool:
 
 
 def for_user_code(default: ThreadPoolExecutor) -> ThreadPoolExecutor:
+    """The default pool, or a spare one if a thread of the default is waiting for this code."""
     pools = occupied.get()
     return _spare(len(pools), default._max_workers) if default in pools else default
 
@@ -34,13 +35,13 @@ def for_user_code(default: ThreadPoolExecutor) -> ThreadPoolExecutor:
 def for_other_work(
     default: ThreadPoolExecutor, function: Callable[..., Any], *, is_in_run: bool
 ) -> ThreadPoolExecutor:
-    """Any run may be waiting for Tenuto's own work, or for a connection that runs share."""
+    """A spare pool for what a run may be waiting for: Tenuto's own work, or a DNS look-up."""
     is_needed = is_in_run or (function is socket.getaddrinfo and default in _used_by_runs)
     return _spare(0, default._max_workers) if is_needed else default
 
 
 def occupy(default: ThreadPoolExecutor, function: Callable[..., Any]) -> tuple[Any, ...]:
-    """What `occupied` is for this piece of work."""
+    """Note that this work takes a thread of the pool, and return its value of `occupied`."""
     _used_by_runs.add(default)
     pools = (*occupied.get(), default)
     context = getattr(getattr(function, "func", None), "__self__", None)

@@ -103,13 +103,13 @@ class RunThread:
         return self.has_own_job and (self._is_released or not self._has_worked)
 
     def stay_if_busy(self) -> None:
-        """As its node ends. A daemon, or a thread that waits for work, may serve anybody."""
+        """As its node ends, keep it in the run, unless it is a daemon or is waiting for work."""
         if (thread := self._thread) and not thread.daemon:
             frame = sys._current_frames().get(thread.ident or 0)
             self._has_worked |= bool(frame and frame.f_code.co_filename != threading.__file__)
 
     def work_for(self, jobs: object, *sender: Scope | None) -> None:
-        """Its thread has taken a job from this scope or from none, or else from an unknown one."""
+        """Switch to the scope, or None, that sent the job just taken. With no sender, its own."""
         scope = sender[0] if sender else self.scope
         self.jobs, self.has_own_job = jobs, not sender
         current_scope.set(scope)

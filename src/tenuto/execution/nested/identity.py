@@ -37,11 +37,15 @@ class Stateful(NamedTuple):
 
 @dataclass(frozen=True)
 class Identity:
+    """What a nested call is known by."""
+
     name: str
     digests: dict[str, str]
     """Of its input, its definition and each field of its deps."""
     others: list[Any]
+    """The parts that cannot be saved, and are compared only in memory."""
     context: Mapping[Any, Any]
+    """The caller's context variables that hold names, which are compared in memory too."""
 
     def is_like(self, other: "Identity") -> bool:
         """For two calls that are saved alike: whether either could take the other's result."""
@@ -67,7 +71,7 @@ def identify(runnable: Runnable, input: Any, *more: Traits, any_time: bool = Fal
 
 
 def _traits_of_hidden(state: list[inputs.Hidden]) -> Traits:
-    """As in deps: a party's name is firm, other data is loose, and a request's id is not saved."""
+    """For an input's private fields, which count as those of deps do: see `values.traits`."""
     found, groups = Traits(), defaultdict[tuple[str, bool], list[Any]](list)
     for each in state:
         if each.is_transient:
@@ -84,7 +88,7 @@ def _traits_of_hidden(state: list[inputs.Hidden]) -> Traits:
 
 
 def traits_of(definition: Any) -> Traits:
-    """Of an agent, workflow or tool: its texts, its models, and what its functions close over."""
+    """A definition's or tool's traits: its texts, models, and what its functions close over."""
     parts = parts_of(definition)
     firm, loose = ([str(p.value) for p in parts if p.is_firm is tier] for tier in (True, False))
     digests = {
@@ -95,11 +99,12 @@ def traits_of(definition: Any) -> Traits:
 
 
 def parts_of(definition: Any) -> list[Part]:
+    """All the values that `traits_of` goes by."""
     return list(_parts(definition, {}, 0))
 
 
 def is_in_a_variable(runnable: Runnable, code: Callable[..., Any] | None = None) -> bool:
-    """Whether a module holds it by name, or `code` does from outside.
+    """Whether a module, or the closure or object of `code`, holds this runnable by name.
 
     Then it is the only one of its kind. One that is built on the spot, or taken from a collection,
     may have namesakes that differ from it.
@@ -151,13 +156,13 @@ def _parts(value: Any, seen: dict[int, Any], depth: int) -> Iterator[Part]:
         below = value.__code__, value.__defaults__
         for name, content in _closure_of(value):
             yield Part(name, None, content)
-            yield from (part for part in _held(content, name) if part.is_firm is not None)
+            yield from (part for part in _state_of(content, name) if part.is_firm is not None)
     elif type(value) is MethodType:
         below = value.__func__, Stateful(value.__self__)
     elif type(value) is functools.partial:
         below = value.func, *map(Stateful, (*value.args, *value.keywords.values()))
     elif type(value) is Stateful:
-        yield from _held(value.owner, "self")
+        yield from _state_of(value.owner, "self")
     else:
         yield Part("", None, value)
     for part in below:
@@ -168,8 +173,8 @@ def _has_traits(kind: type) -> bool:
     return any(b.__module__.startswith("tenuto.") and "traits" in vars(b) for b in kind.__mro__)
 
 
-def _held(content: Any, name: str) -> Iterator[Part]:
-    """Of an object that a function works on, the lists and numbers are only compared in memory."""
+def _state_of(content: Any, name: str) -> Iterator[Part]:
+    """The parts of an object that a function keeps. Its lists and numbers are never saved."""
     is_opaque = is_a(content, Runnable)
     for part in [Part(name, None, content)] if is_opaque else traits.parts_of(content, name):
         is_text = is_a(part.value, (*NAMES, traits.Secret))

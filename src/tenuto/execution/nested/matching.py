@@ -38,19 +38,19 @@ class Matcher:
         """Whether some were saved with no identity, and go by their plain input alone."""
         self._parent = parent
         self._numbers: Counter[str] = Counter()
-        self._due = defaultdict[str, dict[Node, None]](dict)
+        self._unmatched = defaultdict[str, dict[Node, None]](dict)
         """By name, the saved calls that the code has yet to make again."""
         self._by_key = defaultdict[_Key, list[Node]](list)
         self._by_caller = defaultdict[_Key, list[Node]](list)
         self._by_input = defaultdict[tuple[str, str], list[Node]](list)
         self._first_of: dict[_Key, Identity] = {}
-        self._lent: dict[_Key, str] = {}
+        self._taken_by_near_match: dict[_Key, str] = {}
         self._has_waited: set[tuple[str, ...]] = set()
         for call in saved:
             if name := paths.name_of(call.path):
                 self._numbers[name] = max(self._numbers[name], paths.number_of(call.path))
                 if call.path not in optional:
-                    self._due[name][call] = None
+                    self._unmatched[name][call] = None
                 self._by_caller[_caller_key(name, _digests(call))].append(call)
                 self._by_key[_key(name, _digests(call))].append(call)
                 for input in _digests(call).get(INPUT, "").split():
@@ -58,6 +58,7 @@ class Matcher:
                 self.has_plain_calls |= not call.detail.identity
 
     def by_step(self, step: str) -> str:
+        """The path of a call that has a `step=`."""
         path = paths.join(self._parent.path, paths.nested("", step))
         if path in self.claimed:
             raise InputError(f"Two calls here have step={step!r}. Give each its own name.")
@@ -76,7 +77,7 @@ class Matcher:
                 "definition or context in a way that is not saved. A replay could give each the "
                 "other's result. Give each a step= of its own or, for a tool, a name= of its own."
             )
-        if path := self._lent.get(key):
+        if path := self._taken_by_near_match.get(key):
             raise Changed(f"{path!r} was taken for another call with the same input. {_ADVICE}")
 
     def find(self, call: Identity) -> str | None:
@@ -93,7 +94,7 @@ class Matcher:
         was_edited: Callable[[], bool],
         check: Callable[[], None],
     ) -> str:
-        """For a call that `find` does not know.
+        """The path for a call that `find` does not know: a near match's, or a new one.
 
         It is new only if the saved calls of its name all turn up as well. Otherwise it is one of
         them in another form, and to run it could repeat a side effect.
@@ -103,19 +104,19 @@ class Matcher:
             was_edited: Whether a change in its definition comes from a deploy.
             check: Raises if the walk is to go no further.
         """
-        near, due = self._near(call, was_edited), self._due[call.name]
+        near, due = self._near_matches(call, was_edited), self._unmatched[call.name]
         left, give_up = 0, 0.0
         while due:
             check()
             if len(due) != left:
                 left, give_up = len(due), time.monotonic() + settings().match_seconds
             is_late = time.monotonic() > give_up
-            if path := self._adopt(call, near, has_waited=is_alone or is_late):
+            if path := self._claim_nearest(call, near, has_waited=is_alone or is_late):
                 return path
             if is_late:
                 raise Changed(self._mismatch(call))
             await asyncio.sleep(_POLL_SECONDS)
-        if path := self._adopt(call, near, has_waited=is_alone):
+        if path := self._claim_nearest(call, near, has_waited=is_alone):
             return path
         check()
         self._numbers[call.name] += 1
@@ -123,11 +124,11 @@ class Matcher:
         self.claimed.add(path)
         return path
 
-    def _is_due(self, call: Node) -> bool:
-        return call in self._due[call.name]
+    def _is_unmatched(self, call: Node) -> bool:
+        return call in self._unmatched[call.name]
 
     def _with_input(self, call: Identity) -> list[Node]:
-        """Those of the very same caller, if there are any, which spares comparing with them all."""
+        """The unclaimed calls with this input: just the same caller's, if there are any."""
         same = self._by_caller.get(_caller_key(call.name, call.digests))
         found = (self._by_input.get((call.name, each), ()) for each in call.digests[INPUT].split())
         return [node for node in same or chain(*found) if node.path not in self.claimed]
@@ -136,7 +137,9 @@ class Matcher:
         changing = self._parent.detail.changing
         return [name for name in differing(_digests(saved), call.digests) if name not in changing]
 
-    def _near(self, call: Identity, was_edited: Callable[[], bool]) -> dict[Node, list[str]]:
+    def _near_matches(
+        self, call: Identity, was_edited: Callable[[], bool]
+    ) -> dict[Node, list[str]]:
         """The saved calls that differ only in loose data, or by an edit to their definition."""
 
         def is_excused(saved: Node, name: str) -> bool:
@@ -146,10 +149,10 @@ class Matcher:
         every = {saved: self._differences(saved, call) for saved in self._with_input(call)}
         return {n: names for n, names in every.items() if all(is_excused(n, x) for x in names)}
 
-    def _adopt(
+    def _claim_nearest(
         self, call: Identity, near: dict[Node, list[str]], *, has_waited: bool
     ) -> str | None:
-        """The nearest of them, if there is just one such."""
+        """Claim the near match that differs least, unless several differ equally."""
         near = {saved: names for saved, names in near.items() if saved.path not in self.claimed}
         fewest = min(map(len, near.values()), default=0)
         nearest = [saved for saved, names in near.items() if len(names) == fewest]
@@ -157,24 +160,26 @@ class Matcher:
         if len(versions) != 1:
             return None
         change = call.name, *near[nearest[0]]
-        if not (has_waited or change in self._has_waited or not any(map(self._is_due, nearest))):
+        if not (
+            has_waited or change in self._has_waited or not any(map(self._is_unmatched, nearest))
+        ):
             return None
         self._has_waited.add(change)
         path, key = self._claim_first(nearest), _key(call.name, _digests(nearest[0]))
         if path and all(twin.path in self.claimed for twin in self._by_key[key]):
-            self._lent[key] = path
+            self._taken_by_near_match[key] = path
         return path
 
     def _claim_first(self, calls: Iterable[Node]) -> str | None:
         if call := next((each for each in calls if each.path not in self.claimed), None):
-            self._due[call.name].pop(call, None)
+            self._unmatched[call.name].pop(call, None)
             self.claimed.add(call.path)
         return call.path if call else None
 
     def _mismatch(self, call: Identity) -> str:
-        saved = next(filter(self._is_due, self._with_input(call)), None)
+        saved = next(filter(self._is_unmatched, self._with_input(call)), None)
         other = " and ".join(self._differences(saved, call)) if saved else INPUT
-        path = (saved or next(iter(self._due[call.name]))).path
+        path = (saved or next(iter(self._unmatched[call.name]))).path
         return f"{path!r} was called with other {other} than it is now. {_ADVICE}"
 
 

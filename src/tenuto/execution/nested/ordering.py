@@ -31,7 +31,7 @@ def receiver() -> Receiver:
 
 
 class FinishOrder:
-    """The turns of one node's nested calls.
+    """Decides when each of one node's nested calls may return to its caller.
 
     Args:
         saved: The calls of earlier walks, in the order in which they finished.
@@ -69,7 +69,7 @@ class FinishOrder:
         self._slow_threads = 0
 
     def arrive(self, path: str) -> float | None:
-        """Returns for how long nothing had happened before this call, if that is worth saving."""
+        """Note a new call. Returns the quiet seconds before it, if they are worth saving."""
         pause, self._last_event = time.monotonic() - self._last_event, time.monotonic()
         self._absent.discard(path)
         self._pauses.pop(path, None)
@@ -78,7 +78,7 @@ class FinishOrder:
         return round(pause, 1) if pause > _NOTABLE_PAUSE_SECONDS else None
 
     def leave(self, path: str) -> None:
-        """Its result has been handed over, or nobody wants it any more."""
+        """Note that a call's result has been handed over, or that nobody wants it any more."""
         self._last_event = time.monotonic()
         self._running.discard(path)
         self._ready.pop(path, None)
@@ -112,20 +112,20 @@ class FinishOrder:
                 self._working = [*mine.earlier, mine]
 
     def _advance(self) -> None:
-        line = self._recorded
-        while line and not self._lacks_calls(line[0]):
-            if line[0] in self._running and line[0] not in self._ready:
+        pending = self._recorded
+        while pending and not self._lacks_calls(pending[0]):
+            if pending[0] in self._running and pending[0] not in self._ready:
                 break
-            self._release(line.popleft())
-        is_blocked = bool(line) and self._lacks_calls(line[0])
-        for path in list(self._ready if not line else self._alone if is_blocked else ()):
+            self._release(pending.popleft())
+        is_blocked = bool(pending) and self._lacks_calls(pending[0])
+        for path in list(self._ready if not pending else self._alone if is_blocked else ()):
             is_held = self._lacks_calls(path) or (self._absent and path in self._waiting)
             if path in self._alone or not is_held:
                 self._running.discard(path)
                 self._release(path)
         if self._giving_up:
             self._giving_up.cancel()
-        if self._ready and self._absent and (is_blocked or not line):
+        if self._ready and self._absent and (is_blocked or not pending):
             pause, new = max(self._pauses.values(), default=0), self._ready.keys() - self._saved
             later = asyncio.get_running_loop().call_later
             if new and self._was_retried:
@@ -151,6 +151,7 @@ class FinishOrder:
             turn.set_result(None)
 
     async def _let_settle(self, last: Receiver, mine: Receiver) -> None:
+        """Give the last result time to reach its caller, before the next is handed over."""
         if last is None or last is mine:
             return
         if isinstance(last, BlockedCall):

@@ -25,7 +25,9 @@ class Timeout(NamedTuple):
 
 
 class Replay:
-    """The notes are kept on the node, since the row of a finished call never changes.
+    """What one pass of a node's code needs in order to meet its saved nested calls again.
+
+    It notes what it learns on that node, since the row of a finished call never changes.
 
     Args:
         code: The function of the node's step or tool.
@@ -61,7 +63,7 @@ class Replay:
         self.order = FinishOrder(kept, expected, self._optional, began)
 
     def traits_of(self, definition: Runnable) -> Traits:
-        """As at its first call, since a replay skips the tools that have changed it since."""
+        """Its traits as of its first call, since a replay skips the tools that change them."""
         if id(definition) not in self._traits:
             self._traits[id(definition)] = definition, identity.traits_of(definition)
             if not self._node.detail.source and (source := identity.source_of(self._code)):
@@ -74,7 +76,7 @@ class Replay:
         return has_new_source or identity.is_in_a_variable(definition, self._code)
 
     def note_changing(self, fields: list[str]) -> None:
-        """These fields of a call's deps were changed by its tools, which a replay skips."""
+        """Note the fields of a call's deps that its tools changed, as a replay will not."""
         if set(fields) - (known := set(self._node.detail.changing)):
             self._save(ReplayDetail(changing=sorted(known.union(fields))))
 
@@ -98,7 +100,7 @@ class Replay:
             self._keep_timeouts(before=0)
 
     def forget_last_timeouts(self) -> None:
-        """Where no call followed, it was the code's failure that cancelled them."""
+        """Forget the timeouts that no call followed: the code's failure cancelled those."""
         if self.timeouts:
             calls = self._walk.tree.children(self._node.path)
             self._keep_timeouts(before=max((call.started_at for call in calls), default=0))
