@@ -9,7 +9,7 @@ from sqlalchemy import (
     Double,
     Table,
     Text,
-    and_,
+    case,
     cast,
     func,
     or_,
@@ -81,7 +81,8 @@ def json_field_in(column: ColumnElement[Any], field: str, *words: str) -> Column
     has_word = or_(*(text.like(f'%"{word}"%') for word in words))
     for unreadable, stand_in in (r"\u", r"\/"), ("Infinity", "0"), ("NaN", "0"):
         text = func.replace(text, unreadable, stand_in)
-    return and_(has_word, _parsed(text)[field].as_string().in_(words))
+    # Given an AND, PostgreSQL would expect few rows to pass, and give up an index's order.
+    return case((has_word, _parsed(text)[field].as_string().in_(words)), else_=False)
 
 
 def upsert(dialect: str, table: Table) -> Any:
