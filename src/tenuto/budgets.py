@@ -23,57 +23,110 @@ _EVAL_BUDGET = re.compile("eval-[0-9a-f]{16}")
 
 @dataclass(frozen=True)
 class SharedBudget:
-    """Its figures are for the current day or month, if it has one."""
+    """A named budget, in dollars. Its figures are for the current day or month, if it has one."""
 
     name: str
+    """The `name=` of its `Budget`."""
     per: str
+    """The period after which it starts afresh: "day", "month", or "total" for never."""
     cap: Decimal | None
+    """The cap in force, or None if it has no limit in dollars."""
     is_overridden: bool
-    """The cap was set by `set_cap`, and wins over the figure in code."""
+    """Whether the cap was set by `set_cap`, and so wins over the figure in code."""
     frozen: bool
+    """Whether `freeze` has stopped all calls against it."""
     spent: Decimal
+    """What finished calls have cost."""
     estimated: Decimal
     """The part of `spent` that stands for calls whose real price is unknown."""
     held: Decimal
+    """What is reserved for calls in flight."""
     left: Decimal | None
+    """The cap less `spent` and `held`, and never below zero. None if there is no cap."""
     calls: int
+    """How many model calls it has counted, including those in flight."""
     max_calls: int | None
+    """Its limit on model calls, if it has one."""
 
 
 @dataclass(frozen=True)
 class Spending:
+    """One line of `costs`: the totals for an agent, a model, a workflow or a day."""
+
     label: str
+    """The name of the agent, model or workflow, or the day as YYYY-MM-DD."""
     cost: Decimal
+    """The dollars spent."""
     estimated: Decimal
+    """The part of `cost` that stands for calls whose real price is unknown."""
     calls: int
+    """The number of model calls."""
     input_tokens: int
+    """The tokens that those calls sent."""
     output_tokens: int
+    """The tokens that they received."""
 
 
 async def list(*, evals: bool = False) -> builtins.list[SharedBudget]:
-    """`evals` includes the budget that each eval makes for itself."""
+    """List the shared budgets that runs have used, in order of name.
+
+    Args:
+        evals: Whether to include the budget that each eval makes for itself.
+    """
     every = map(_shared_budget, await database().read(accounts.shared))
     return [budget for budget in every if evals or not _EVAL_BUDGET.fullmatch(budget.name)]
 
 
 async def set_cap(name: str, usd: Dollars | None) -> SharedBudget:
-    """Store a cap that wins over the figure in code. None goes back to that figure."""
+    """Store a cap that wins over the figure in code, in all processes, and return the budget.
+
+    Args:
+        name: The shared budget's name.
+        usd: The cap in dollars, or None to go back to the figure in code.
+
+    Raises:
+        InputError: If no run has used a budget of this name.
+    """
     return await _change(name, stored_cap=None if usd is None else to_nanos(dollars(usd, "A cap")))
 
 
 async def freeze(name: str) -> SharedBudget:
-    """Refuse every further call against this budget, in all processes. Those under way finish."""
+    """Refuse every further call against a shared budget, in all processes, and return it.
+
+    Calls in flight finish.
+
+    Args:
+        name: The shared budget's name.
+
+    Raises:
+        InputError: If no run has used a budget of this name.
+    """
     return await _change(name, frozen=True)
 
 
 async def unfreeze(name: str) -> SharedBudget:
+    """Allow calls against a frozen shared budget again, and return it.
+
+    Args:
+        name: The shared budget's name.
+
+    Raises:
+        InputError: If no run has used a budget of this name.
+    """
     return await _change(name, frozen=False)
 
 
 async def costs(
     by: Dimension = "model", *, since: date | None = None, until: date | None = None
 ) -> builtins.list[Spending]:
-    """Totals over UTC days, both ends included. "workflow" is what each run began with."""
+    """Total the spending of all runs, even pruned ones: costliest first, or days in order.
+
+    Args:
+        by: What to group by: "model", "agent", "day", or "workflow", which is the agent or
+            workflow that each run began with.
+        since: The first UTC day to include.
+        until: The last UTC day to include.
+    """
     if by not in get_args(Dimension):
         raise InputError(f"Costs are grouped by {', '.join(get_args(Dimension))}, not {by!r}.")
     return [

@@ -21,17 +21,30 @@ __all__ = ["Conversation", "delete", "list", "messages"]
 
 @dataclass(frozen=True)
 class Conversation:
+    """A summary of one conversation."""
+
     id: str
+    """The `conversation=` that its messages were sent with."""
     turns: int
+    """How many messages it has been sent. Each is a run."""
     cost: Decimal
+    """The dollars that those runs have spent."""
     created_at: datetime
+    """When the first message was sent, in UTC."""
     updated_at: datetime
+    """When the latest message was sent, in UTC."""
 
 
 async def list(
     *, prefix: str = "", limit: int = 100, offset: int = 0
 ) -> builtins.list[Conversation]:
-    """Most recently used first. `prefix` picks out one user's, if their ids begin with theirs."""
+    """List conversations, the most recently used first.
+
+    Args:
+        prefix: Keeps only those whose id begins with this, such as "user:17:" for one user's.
+        limit: The most to return.
+        offset: How many to skip, for later pages.
+    """
     page = check_count(limit, "limit"), check_count(offset, "offset", least=0)
     rows = await database().read(
         listing.conversations, prefix and check_label(prefix, "A prefix"), *page
@@ -43,16 +56,28 @@ async def list(
 
 
 async def messages(id: str, *, turns: int | None = None) -> builtins.list[Message]:
-    """The history that the next message would be sent with, or its last few turns."""
+    """Return the history that a conversation's next message would be sent with, oldest first.
+
+    Args:
+        id: The conversation's id. An unknown one has no messages.
+        turns: Keeps only so many of the latest turns. By default, all.
+    """
     most = None if turns is None else check_count(turns, "turns")
     name = check_label(id, "A conversation's id")
     return messages_of(await database().read(history.turns_of, name, None, most))
 
 
 async def delete(id: str) -> None:
-    """Delete its runs and what was said in them. Shared budgets keep what it spent.
+    """Delete a conversation's runs and what was said in them. Shared budgets keep what it spent.
 
     On SQLite, the text is gone from the database's files by the time this returns.
+
+    Args:
+        id: The conversation's id.
+
+    Raises:
+        InputError: If one of its runs has not ended, or still has a call in flight.
+        DatabaseError: If the text could not be erased from SQLite's files. Repeat the call.
     """
     db = database()
     used = await db.write(pruning.delete_conversation, check_label(id, "A conversation's id"))

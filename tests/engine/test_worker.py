@@ -8,7 +8,7 @@ import pytest
 
 import tenuto
 from tenuto import Agent, ConfigError, InputError, Model, NotContinued, RunFailed, Worker, Workflow
-from tenuto.engine.client import drop_finished_segments
+from tenuto.engine.client import connect, drop_finished_segments, queue_name
 from tenuto.execution.host import Host
 from tenuto.journal.database import database
 from tenuto.journal.runs import records as runs
@@ -138,6 +138,40 @@ async def test_each_queue_has_its_own_slots_and_others_are_left_alone():
         gate.set()
         await asyncio.gather(*map(output_of, bulk))
     assert (await elsewhere.refresh()).status == "queued"
+
+
+async def test_a_worker_keeps_its_own_limit_when_a_larger_one_raises_the_queues():
+    gate, inside = asyncio.Event(), []
+
+    async def hold(state):
+        inside.append(state.input)
+        await gate.wait()
+
+    flow, probe = Workflow("flow").step(hold), Workflow("probe").step(lambda state: 1)
+    async with Worker([flow, probe], queues=["bulk", "other"], concurrency=1):
+        engine = await asyncio.to_thread(connect, database())
+        larger = {"worker_concurrency": 3, "on_conflict": "always_update"}
+        await engine.register_queue_async(queue_name("bulk"), **larger)
+        started = [await flow.start(number, queue="bulk") for number in range(3)]
+
+        async def has_taken_all():
+            return len(await engine.list_workflows_async(status="PENDING", load_input=False)) == 3
+
+        await until(has_taken_all)
+        await output_of(await probe.start(queue="other"))
+        held = len(inside)
+        gate.set()
+        await asyncio.gather(*map(output_of, started))
+    assert (held, len(inside)) == (1, 3)
+
+
+async def test_odd_text_in_one_runs_deps_does_not_stop_the_sweep():
+    timed = Workflow("timed").await_human("ok", timeout=0.2, default="late")
+    await timed.run(deps={"user\0_id": "ana", "user_id\ud800": "ana"})
+    overdue = await timed.run()
+    async with Worker([timed]):
+        run = await overdue.join(timeout=PATIENCE, through_waits=True)
+    assert run.output == "late"
 
 
 async def test_a_call_that_outlasts_the_grace_is_booked_and_sent_again(fake):

@@ -1,1 +1,4 @@
-"""Queueing and workers, on DBOS. It is handed what to run."""
+"""Queues and timers, on DBOS, which no other package imports.
+
+What is queued is a segment: one walk of a run, until it ends or waits.
+"""

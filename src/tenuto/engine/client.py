@@ -1,12 +1,12 @@
 """Puts a run on a queue, in the same transaction that makes it ready."""
 
 import contextlib
+import logging
 from datetime import UTC, datetime
 
 from dbos import DBOS, DBOSClient, DBOSPortableJSONSerializer, EnqueueOptions, error
 from sqlalchemy import Connection
 
-from tenuto.engine import logs
 from tenuto.errors import DatabaseError
 from tenuto.journal.database import Database
 from tenuto.journal.db import sqlite
@@ -19,15 +19,15 @@ SCHEMA = "tenuto_engine"
 SEGMENT = "tenuto.segment"
 """The one DBOS workflow. It takes a run's id, and walks that run until it ends or waits."""
 VERSION = "1"
-"""Fixed, because by default each deploy would strand what the last one queued."""
+"""DBOS's default is a hash of the source, so each deploy would strand what the last one queued."""
 
 _DROPPED_AT_ONCE = 500
 
 
 def connect(db: Database) -> DBOSClient:
-    """Brings the engine's tables up to date, so it blocks."""
-    logs.quieten()
-    with db.explaining():
+    """Bring DBOS's tables up to date, and return a client for them. Blocks."""
+    logging.getLogger("dbos").addFilter(_is_worth_logging)
+    with db.translating_errors():
         engine = db.engine
         file = db.url.database or ""
         try:
@@ -46,7 +46,15 @@ def connect(db: Database) -> DBOSClient:
         )
 
 
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    # Hosted servers keep users out of the maintenance database, which Tenuto does not need.
+    harmless = "Could not connect to postgres database to verify existence"
+    return not record.getMessage().startswith(harmless)
+
+
 def enqueuer(client: DBOSClient) -> Enqueue:
+    """The function by which the journal queues a segment, in a transaction of its own choosing."""
+
     def enqueue(conn: Connection, run: RunRecord, queue: str, delay: float) -> None:
         options = EnqueueOptions(
             workflow_name=SEGMENT,
@@ -68,7 +76,7 @@ def queue_name(queue: str) -> str:
 def drop_finished_segments(db: Database, before: float) -> int:
     """Delete the queue entries that ended before this time, and say how many. Blocks."""
     client, dropped = connect(db), 0
-    with db.explaining():
+    with db.translating_errors():
         while ended := client.list_workflows(
             status=["SUCCESS", "ERROR"],
             completed_before=datetime.fromtimestamp(before, UTC).isoformat(),

@@ -1,15 +1,17 @@
 """Takes segments from the queues. Every method blocks, and belongs off the event loop."""
 
+import logging
 import math
 from collections.abc import Callable, Collection
 
 from dbos import DBOS, DBOSConfig, DBOSPortableJSONSerializer, _dbos
 
 from tenuto import forks
-from tenuto.engine import client, logs
+from tenuto.engine import client
 from tenuto.errors import ConfigError
 from tenuto.journal.database import Database
 from tenuto.journal.db.engines import open_engine
+from tenuto.redaction import redact
 
 Serve = Callable[[str, str], None]
 """Walks the run with this id, taken from this queue. It is called on a thread of its own."""
@@ -36,8 +38,17 @@ def _forget_parents_worker() -> None:
 forks.register(in_child=_forget_parents_worker)
 
 
+class _LogForwarder(logging.Handler):
+    """Passes DBOS's log to Tenuto's, less the SQL and tracebacks that an outage brings."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        parts = [record.getMessage(), *([str(record.exc_info[1])] if record.exc_info else [])]
+        summary = " ".join(part.partition("\n")[0] for part in parts)
+        logging.getLogger("tenuto.engine").log(record.levelno, "%s", redact(summary))
+
+
 class Consumer:
-    """`name` is the id of the worker's lease."""
+    """A worker's DBOS instance. `name` is the id of the worker's lease, and its executor id."""
 
     def __init__(self, db: Database, name: str) -> None:
         self._db = db
@@ -46,8 +57,12 @@ class Consumer:
         self._engine = open_engine(db.url)
 
     def start(self, queues: Collection[str], concurrency: int, serve: Serve) -> None:
-        registrar = client.connect(self._db)
-        logs.forward()
+        """Begin to call `serve` for up to `concurrency` segments of each queue at once."""
+        queue_client = client.connect(self._db)
+        dbos_log = logging.getLogger("dbos")
+        if not dbos_log.handlers:  # DBOS would add one that bypasses the application's logging.
+            dbos_log.addHandler(_LogForwarder())
+            dbos_log.propagate = False
         DBOS(config=self._config())
         if DBOS.executor_id != self._name:  # It ignores a second configuration.
             raise ConfigError(
@@ -57,9 +72,9 @@ class Consumer:
         _serving[self._name] = serve
         names = [client.queue_name(queue) for queue in queues]
         try:
-            with self._db.explaining():
+            with self._db.translating_errors():
                 for name in names:
-                    registrar.register_queue(
+                    queue_client.register_queue(
                         name,
                         worker_concurrency=concurrency,
                         polling_interval_sec=_POLL_SECONDS,
@@ -71,9 +86,9 @@ class Consumer:
             self.stop(0)
             raise
 
-    def stop(self, patience: float) -> None:
-        """Take no more, and wait this many seconds for the segments under way."""
-        DBOS.destroy(workflow_completion_timeout_sec=math.ceil(patience))
+    def stop(self, timeout: float) -> None:
+        """Take no more segments, and wait up to `timeout` seconds for those under way."""
+        DBOS.destroy(workflow_completion_timeout_sec=math.ceil(timeout))
         del _serving[self._name]
         self._engine.dispose()
 
@@ -81,14 +96,14 @@ class Consumer:
         DBOS.wake_queue(client.queue_name(queue))
 
     def other_busy_workers(self) -> set[str]:
-        """The names of those that have taken a segment and not ended it."""
-        with self._db.explaining():
+        """The names of the other workers that have taken a segment and not ended it."""
+        with self._db.translating_errors():
             taken = DBOS.list_workflows(status="PENDING", load_input=False, load_output=False)
         return {segment.executor_id for segment in taken if segment.executor_id} - {self._name}
 
     def recover(self, dead: Collection[str]) -> None:
         """Put these workers' segments back, at the head of their queues."""
-        with self._db.explaining():
+        with self._db.translating_errors():
             DBOS.recover_workflows(list(dead))
 
     def _config(self) -> DBOSConfig:

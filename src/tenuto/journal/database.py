@@ -19,7 +19,7 @@ from tenuto.journal import migrations
 from tenuto.journal.db.engines import (
     POOL_SIZE,
     is_conflict,
-    is_passing,
+    is_transient,
     open_engine,
     parse_url,
     printable,
@@ -32,15 +32,17 @@ P = ParamSpec("P")
 T = TypeVar("T")
 Query = Callable[Concatenate[Connection, P], T]
 
-_PATIENCE_SECONDS = 5
+_RETRY_SECONDS = 5
 logger = logging.getLogger("tenuto")
 
 
 class DatabaseUnreachable(DatabaseError):
-    """The database may come back."""
+    """A failure that may pass, such as an outage or a deadlock, so that a retry can succeed."""
 
 
 class Database:
+    """One database's connections and threads. Its methods take a function of a `Connection`."""
+
     def __init__(self, url: URL) -> None:
         self.url = url
         self.closed = False
@@ -48,10 +50,10 @@ class Database:
         """When this process last failed to reach it, on the monotonic clock."""
         self._opening = forks.Lock()
         self._starting = forks.Lock()
-        self._start_afresh()
+        self._reset()
         forks.renew_in_child(self)
 
-    def _start_afresh(self) -> None:
+    def _reset(self) -> None:
         self.can_enqueue = False
         self._engine: Engine | None = None
         self._readers = ThreadPoolExecutor(POOL_SIZE // 2, "tenuto-read")
@@ -61,7 +63,7 @@ class Database:
         """A child gets connections and threads of its own, so a `Run` it inherited still works."""
         if self._engine:
             forks.leave_to_parent((self._engine, self._writers))
-        self._start_afresh()
+        self._reset()
 
     @property
     def is_sqlite(self) -> bool:
@@ -69,10 +71,10 @@ class Database:
 
     @property
     def engine(self) -> Engine:
-        """Connects and migrates on first use, so it can block."""
+        """The SQLAlchemy engine. The first use connects and migrates, so it can block."""
         with self._opening:
             if self._engine is None:
-                engine = open_engine(self.url, self._note_wait)
+                engine = open_engine(self.url, self._note_lock_wait)
                 try:
                     migrations.upgrade(engine)
                 except BaseException:
@@ -90,25 +92,25 @@ class Database:
                 self._readers, self._read, lambda c: query(c, *args, **kwargs)
             )
 
-        return await self._repeat(start, _PATIENCE_SECONDS)
+        return await self._retry(start, _RETRY_SECONDS)
 
     async def write(self, query: Query[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Commit `query`, or raise `DatabaseUnreachable` after a few seconds of trying."""
         start = partial(self._start_write, lambda conn: query(conn, *args, **kwargs))
-        return await self._repeat(start, _PATIENCE_SECONDS)
+        return await self._retry(start, _RETRY_SECONDS)
 
     async def retry_forever(self, query: Query[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-        """Commit `query`, however long the database is away. For what is already paid for."""
+        """Commit `query`, however long the database is away, as for a result that is paid for."""
         start = partial(self._start_write, lambda conn: query(conn, *args, **kwargs))
-        return await self._repeat(start, float("inf"))
+        return await self._retry(start, float("inf"))
 
     def write_urgently(self, query: Query[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-        """One try at a write that must not wait behind writers stuck on a lock. Blocks."""
+        """Try a write once, without queueing behind writers that wait for a lock. Blocks."""
         if self.is_sqlite:  # Its one writer takes all that has queued at once.
             future: Future[T] = Future()
             self._submit(lambda conn: query(conn, *args, **kwargs), partial(self._resolve, future))
             return future.result()
-        with self.explaining(), self.engine.begin() as conn:
+        with self.translating_errors(), self.engine.begin() as conn:
             return query(conn, *args, **kwargs)
 
     def erase_deleted(self) -> None:
@@ -116,7 +118,7 @@ class Database:
         if not self.is_sqlite:
             return
         try:
-            with self.explaining(), self.engine.connect() as conn:
+            with self.translating_errors(), self.engine.connect() as conn:
                 driver: Any = conn.connection.dbapi_connection
                 if driver.erase_deleted():
                     return
@@ -129,12 +131,12 @@ class Database:
         )
 
     @contextlib.contextmanager
-    def explaining(self) -> Iterator[None]:
+    def translating_errors(self) -> Iterator[None]:
         """Turns the driver's errors into a `DatabaseError` that holds no password."""
         try:
             yield
         except Exception as error:
-            raise self._explained(error) from None
+            raise self._translated(error) from None
 
     def close(self) -> None:
         self.closed = True
@@ -144,8 +146,8 @@ class Database:
         if self._engine is not None:
             self._engine.dispose()
 
-    async def _repeat(self, start: Callable[[], asyncio.Future[T]], patience: float) -> T:
-        give_up, pause = time.monotonic() + patience, 0.02
+    async def _retry(self, start: Callable[[], asyncio.Future[T]], timeout: float) -> T:
+        give_up, pause = time.monotonic() + timeout, 0.02
         while True:
             try:
                 return await start()
@@ -159,7 +161,7 @@ class Database:
         view: dict[str, Any] = {"reading": True}
         if not self.is_sqlite:
             view["isolation_level"] = "REPEATABLE READ"
-        with self.explaining(), self.engine.connect() as conn:
+        with self.translating_errors(), self.engine.connect() as conn:
             return query(conn.execution_options(**view))
 
     def _start_write(self, query: Callable[[Connection], T]) -> asyncio.Future[T]:
@@ -183,8 +185,8 @@ class Database:
                 self._writers = Writers(lambda: self.engine.connect(), is_sqlite=self.is_sqlite)
         self._writers.submit(Write(query, done))
 
-    def _note_wait(self, seconds: float) -> None:
-        """While one process keeps SQLite's lock, no other can renew its lease."""
+    def _note_lock_wait(self, seconds: float) -> None:
+        """Count a long wait for SQLite's lock as an outage: others could not renew their leases."""
         if seconds > settings().lease_seconds / 4:
             self.troubled_at = time.monotonic()
 
@@ -194,19 +196,19 @@ class Database:
         if future.cancelled():
             return
         if error:
-            future.set_exception(self._explained(error))
+            future.set_exception(self._translated(error))
         else:
             future.set_result(result)
 
-    def _explained(self, error: Exception) -> Exception:
-        if not (is_passing(error) or isinstance(error, DBAPIError | OSError)):
+    def _translated(self, error: Exception) -> Exception:
+        if not (is_transient(error) or isinstance(error, DBAPIError | OSError)):
             return error
         cause = " ".join(redact(str(getattr(error, "orig", error))).split()).rstrip(".?")
         message = f"Cannot use the database {printable(self.url)}: {cause}."
-        if not is_passing(error):
+        if not is_transient(error):
             return DatabaseError(message)
         if not is_conflict(error):
-            if self._engine and time.monotonic() - self.troubled_at > _PATIENCE_SECONDS:
+            if self._engine and time.monotonic() - self.troubled_at > _RETRY_SECONDS:
                 logger.warning("%s Trying again.", message)
             self.troubled_at = time.monotonic()
         return DatabaseUnreachable(message)
@@ -236,6 +238,7 @@ def database() -> Database:
 
 
 def close_all() -> None:
+    """Close every database that this process has opened."""
     with _open_lock:
         while _open:
             _open.popitem()[1].close()

@@ -8,11 +8,11 @@ from tenuto.execution.runnable import reachable
 from tenuto.runs.definition import Definition
 
 Definitions = dict[tuple[str, str], Definition[Any]]
-"""By kind and name."""
+"""Agents and workflows, by kind and name."""
 
 
 def catalog_of(named: Sequence[Definition[Any]]) -> Definitions:
-    """These, and all that they may run."""
+    """These definitions and all that they may run. Refuses two of one kind and name."""
     found: Definitions = {}
     for definition in named:
         if found.setdefault((definition.kind, definition.name), definition) is not definition:

@@ -22,24 +22,27 @@ from tenuto.runs.definition import Definition
 from tenuto.workers.catalog import Definitions
 
 _SUSPECT_CRASHES = 3
-_BRIEFLY_SECONDS = 1
+_RETRY_SECONDS = 1
 logger = logging.getLogger("tenuto")
 
 
 class Segments:
+    """Runs a worker's segments on its event loop."""
+
     def __init__(self, db: Database, owner: str, catalog: Definitions, concurrency: int) -> None:
         self._db = db
         self._owner = owner
         self._catalog = catalog
-        # The queue's own limit is that of whichever worker started last.
+        # DBOS stores one limit with each queue, which a larger worker that starts later raises.
         self._slots = defaultdict[str, asyncio.Semaphore](lambda: asyncio.Semaphore(concurrency))
-        self._quarantine = asyncio.Lock()
+        self._suspect_lock = asyncio.Lock()
         self._hosts: set[Host] = set()
         self._tasks: set[asyncio.Task[None]] = set()
-        self._missed: set[tuple[str, str]] = set()
+        self._warned_of: set[tuple[str, str]] = set()
         self._is_closing = False
 
     async def serve(self, run_id: str, queue: str) -> None:
+        """Run one segment, in a task that `close` can wait for."""
         task = asyncio.create_task(self._serve(run_id, queue))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
@@ -73,7 +76,7 @@ class Segments:
                 return
             definition = self._definition_of(run)
             if definition is None or run.is_finished or self._is_closing:
-                await self._db.retry_forever(lifecycle.pass_on, run, None, _BRIEFLY_SECONDS)
+                await self._db.retry_forever(lifecycle.defer, run, None, _RETRY_SECONDS)
                 return
             host = Host(definition, catalog=self._catalog, is_worker=True)
             self._hosts.add(host)
@@ -82,21 +85,21 @@ class Segments:
             finally:
                 self._hosts.discard(host)
             if delay is not None:
-                await self._db.retry_forever(lifecycle.pass_on, run, host.ticket, delay)
+                await self._db.retry_forever(lifecycle.defer, run, host.ticket, delay)
 
     def _definition_of(self, run: RunRecord) -> Definition[Any] | None:
         key = run.kind, run.name
-        if key not in self._catalog and key not in self._missed:
-            self._missed.add(key)
+        if key not in self._catalog and key not in self._warned_of:
+            self._warned_of.add(key)
             logger.warning("This worker has no %s %r, and leaves its runs to others.", *key)
         return self._catalog.get(key)
 
     async def _try(self, run: RunRecord, host: Host) -> float | None:
-        """None once the run is seen to, else the seconds after which it needs another look."""
+        """Walk the run. Returns the seconds after which it must be queued again, or None."""
         try:
             return await self._walk(run, host)
         except DatabaseUnreachable:
-            return _BRIEFLY_SECONDS
+            return _RETRY_SECONDS
         except DefinitionChanged as error:
             logger.warning("%s It is left for a worker whose code matches.", error)
         except Exception as error:
@@ -109,8 +112,8 @@ class Segments:
             return 0
         async with contextlib.AsyncExitStack() as stack:
             # Suspects go one at a time, so that a run which kills workers takes no other with it.
-            if run.owner and await self._db.read(lifecycle.crashes_of, run) >= _SUSPECT_CRASHES:
-                await stack.enter_async_context(self._quarantine)
+            if run.owner and await self._db.read(lifecycle.count_crashes, run) >= _SUSPECT_CRASHES:
+                await stack.enter_async_context(self._suspect_lock)
             if host.is_stopping:
                 return 0
             run = await walker.claim(self._db, run, host, self._owner)

@@ -20,7 +20,6 @@ from tenuto.journal.runs import owners
 from tenuto.runs.definition import Definition
 from tenuto.workers.catalog import catalog_of
 from tenuto.workers.segments import Segments
-from tenuto.workers.sweep import Sweep
 
 DEFAULT_CONCURRENCY = 32
 DEFAULT_GRACE_SECONDS = 300
@@ -29,10 +28,22 @@ logger = logging.getLogger("tenuto")
 
 
 class Worker:
-    """Serves runs for as long as its `async with` block lasts. A process can have one.
+    """Executes queued runs for as long as its `async with` block lasts. A process can have one.
 
-    It walks up to `concurrency` runs from each queue at once. On leaving the block, calls in
-    flight get `grace` seconds to finish, and the runs go back to their queues.
+    Entering the block checks every model's key and price, and loads local models. Leaving it
+    starts nothing new, and returns unfinished runs to their queues.
+
+    Args:
+        definitions: The agents and workflows to serve. All that they use is served too.
+        queues: The name of the queue to take runs from, or several names.
+        concurrency: The most runs to execute at once from each queue. A waiting run counts for
+            nothing.
+        grace: How long calls in flight get to finish when the block ends, in seconds or as a
+            `timedelta`. After that they are broken off.
+
+    Raises:
+        ConfigError: If an argument is invalid. On entering, if a model cannot be used, or the
+            process already has a worker or runs DBOS itself.
     """
 
     def __init__(
@@ -53,10 +64,11 @@ class Worker:
         if not self.queues:
             raise ConfigError("A Worker needs at least one queue.")
         self.catalog = catalog_of(given)
+        """The definitions that the worker serves and all that they use, by kind and name."""
         self.concurrency = check_count(concurrency, "concurrency")
         self.grace = check_seconds(grace, "grace")
         self.left_behind = 0
-        """Once it has stopped, how many runs were still in a call that cannot be broken off."""
+        """After the worker stops, how many runs were still in a call that cannot be broken off."""
         self._stack = contextlib.AsyncExitStack()
 
     async def __aenter__(self) -> Self:
@@ -72,14 +84,16 @@ class Worker:
 
     @contextlib.asynccontextmanager
     async def _serving(self) -> AsyncIterator[None]:
-        from tenuto.engine.consumer import Consumer  # Importing the engine takes half a second.
+        # Importing DBOS takes half a second, which a process with no worker is spared.
+        from tenuto.engine.consumer import Consumer
+        from tenuto.workers.sweep import Sweep
 
         # A missing key shows now, and no run waits while a local model loads.
         for definition in self.catalog.values():
             await definition.prepare(None)
         db, loop = database(), asyncio.get_running_loop()
         await queueing.attach(db)
-        await db.write(owners.forget_long_gone)
+        await db.write(owners.delete_expired)
 
         lease = Lease(db)
         segments = Segments(db, lease.owner, self.catalog, self.concurrency)
@@ -99,23 +113,23 @@ class Worker:
                 in_thread(consumer.start, self.queues, self.concurrency, serve)
             )
 
-            async def hand_back() -> None:
+            async def stop_serving() -> None:
                 await asyncio.wait([starting])  # A thread goes on, even if its caller does not.
                 if starting.exception() is None:
-                    patience = self.grace + _WIND_DOWN_SECONDS
-                    stopping = asyncio.create_task(in_thread(consumer.stop, patience))
+                    timeout = self.grace + _WIND_DOWN_SECONDS
+                    stopping = asyncio.create_task(in_thread(consumer.stop, timeout))
                     self.left_behind = await segments.close(self.grace, _WIND_DOWN_SECONDS)
                     await stopping
 
-            stack.push_async_callback(hand_back)
+            stack.push_async_callback(stop_serving)
             await asyncio.shield(starting)
-            await stack.enter_async_context(Sweep(db, consumer, self.catalog, self.queues).going())
-            yield
+            async with Sweep(db, consumer, self.catalog, self.queues).running():
+                yield
 
 
 async def _retire(lease: Lease) -> None:
-    """Spare the other workers the wait for whatever could not be handed back."""
+    """End the worker's lease, so that others take at once whatever it could not hand back."""
     try:
-        await lease.db.write(owners.retire, lease.owner)
+        await lease.db.write(owners.renew, lease.owner, 0)
     except DatabaseError as error:
         logger.warning("The worker's lease is left to lapse. %s", error)

@@ -37,23 +37,17 @@ class database_age(FunctionElement[float]):
     inherit_cache = True
 
 
-@compiles(database_now, "sqlite")
-def _sqlite_now(*_: Any, **__: Any) -> str:
-    return "((julianday('now') - 2440587.5) * 86400)"
-
-
-@compiles(database_now, "postgresql")
-def _postgresql_now(*_: Any, **__: Any) -> str:
+@compiles(database_now)
+def _compile_now(_: object, compiler: SQLCompiler, **__: Any) -> str:
+    if compiler.dialect.name == "sqlite":
+        return "((julianday('now') - 2440587.5) * 86400)"
     return "date_part('epoch', clock_timestamp())"
 
 
-@compiles(database_age, "sqlite")
-def _sqlite_age(*_: Any, **__: Any) -> str:
-    return "1e9"
-
-
-@compiles(database_age, "postgresql")
-def _postgresql_age(*_: Any, **__: Any) -> str:
+@compiles(database_age)
+def _compile_age(_: object, compiler: SQLCompiler, **__: Any) -> str:
+    if compiler.dialect.name == "sqlite":
+        return "1e9"  # It has no server that could have restarted.
     return "date_part('epoch', clock_timestamp() - pg_postmaster_start_time())"
 
 
@@ -65,24 +59,29 @@ class _parsed(FunctionElement[Any]):
 
 
 @compiles(_parsed)
-def _parse(element: _parsed, compiler: SQLCompiler, **options: Any) -> str:
+def _compile_parsed(element: _parsed, compiler: SQLCompiler, **options: Any) -> str:
     text = compiler.process(element.clauses, **options)
     return f"CAST({text} AS JSON)" if compiler.dialect.name == "postgresql" else text
 
 
-def json_field_in(column: ColumnElement[Any], field: str, *words: str) -> ColumnElement[bool]:
-    """Whether a field of a JSON column is one of these ASCII words, whatever the others hold.
+def json_field(column: ColumnElement[Any], field: str) -> Any:
+    """`column[field]`, whatever the document's other fields hold. Not for a field with free text.
 
     PostgreSQL's operators fail on a NUL or a lone surrogate anywhere in a document, and SQLite's
-    on infinity or NaN, so those are replaced before it is parsed. Parsing is slow, and is spared
-    a document that has none of the words.
+    on infinity or NaN, so those words and all Unicode escapes are replaced before it is parsed.
     """
     text: ColumnElement[str] = cast(column, Text)
-    has_word = or_(*(text.like(f'%"{word}"%') for word in words))
     for unreadable, stand_in in (r"\u", r"\/"), ("Infinity", "0"), ("NaN", "0"):
         text = func.replace(text, unreadable, stand_in)
+    return _parsed(text)[field]
+
+
+def json_field_in(column: ColumnElement[Any], field: str, *words: str) -> ColumnElement[bool]:
+    """Whether a field is one of these ASCII words. Only a document that has one is parsed."""
+    # JSON columns are written by `json.dumps`, with its default separators.
+    has_word = or_(*(cast(column, Text).like(f'%: "{word}"%') for word in words))
     # Given an AND, PostgreSQL would expect few rows to pass, and give up an index's order.
-    return case((has_word, _parsed(text)[field].as_string().in_(words)), else_=False)
+    return case((has_word, json_field(column, field).as_string().in_(words)), else_=False)
 
 
 def upsert(dialect: str, table: Table) -> Any:

@@ -18,7 +18,7 @@ from tenuto.redaction import keep_secret
 from tenuto.settings import DEFAULT_FOLDER, database_file
 
 POOL_SIZE = 6
-_PASSING_SQLITE_ERRORS = {
+_TRANSIENT_SQLITE_ERRORS = {
     sqlite3.SQLITE_BUSY,
     sqlite3.SQLITE_CANTOPEN,
     sqlite3.SQLITE_FULL,
@@ -32,6 +32,7 @@ _URL_HELP = "TENUTO_DATABASE_URL must be sqlite:///FILE or postgresql://USER:PAS
 
 
 def parse_url(text: str | None) -> URL:
+    """The URL that a setting names, or that of the project's SQLite file if it is None."""
     if text is None:
         return URL.create("sqlite", database=str(database_file()))
     try:
@@ -57,20 +58,21 @@ def parse_url(text: str | None) -> URL:
 
 
 def printable(url: URL) -> str:
+    """The URL without its password, driver or parameters."""
     return url.set(drivername=url.get_backend_name(), query={}).render_as_string()
 
 
 def open_engine(url: URL, on_wait: Callable[[float], None] = lambda _: None) -> Engine:
-    """`on_wait` is told how many seconds a connection has been waiting for SQLite's lock."""
+    """Make an engine. `on_wait` is told for how many seconds SQLite's lock has been waited for."""
     return _sqlite(url, on_wait) if url.drivername == "sqlite" else _postgresql(url)
 
 
-def is_passing(error: BaseException) -> bool:
+def is_transient(error: BaseException) -> bool:
     """Whether the same transaction may succeed if it is tried again."""
     if not isinstance(error, DBAPIError):
         return isinstance(error, PoolTimeout)
     if isinstance(error.orig, sqlite3.Error):
-        return sqlite.code_of(error.orig) in _PASSING_SQLITE_ERRORS
+        return sqlite.code_of(error.orig) in _TRANSIENT_SQLITE_ERRORS
     if error.connection_invalidated or is_read_only(error):
         return True
     past_a_limit = _sqlstate(error).startswith("54")
@@ -78,12 +80,12 @@ def is_passing(error: BaseException) -> bool:
 
 
 def is_conflict(error: BaseException) -> bool:
-    """Whether a transaction lost to another one, on a database that is well."""
+    """Whether a transaction lost to another one, as in a deadlock, on a healthy database."""
     return _sqlstate(error).startswith("40")
 
 
 def is_read_only(error: BaseException) -> bool:
-    """Whether a write was refused as such, as in a failover. Its connection may stay that way."""
+    """Whether the connection was read-only, as after a failover. It may stay that way."""
     cause = getattr(error, "orig", error)
     if isinstance(cause, sqlite3.Error):
         return sqlite.code_of(cause) == sqlite3.SQLITE_READONLY

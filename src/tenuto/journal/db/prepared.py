@@ -1,4 +1,9 @@
-"""The few statements that every model call and tool call runs."""
+"""A fast path for the few statements that every model call and tool call runs.
+
+On SQLite, they are compiled once and go straight to the driver, because SQLAlchemy's work for one
+execution costs several times SQLite's own. In a tool loop against a loopback provider, that saves
+about a sixth of the process's CPU per model call. PostgreSQL takes the usual way.
+"""
 
 import json
 import sqlite3
@@ -13,11 +18,12 @@ Values = Mapping[str, Any]
 
 
 class Prepared:
-    """On SQLite it goes straight to the driver: SQLAlchemy's work for one execution costs ten
-    times SQLite's own.
+    """One statement that is run often.
 
-    `build` makes the statement for a dialect. `columns` are those that it takes from the values:
-    by default all for an INSERT, and none for an UPDATE.
+    Args:
+        build: Makes the statement, given a dialect's name.
+        columns: The columns that it sets from the values it is run with. By default all for an
+            INSERT, and none for an UPDATE.
     """
 
     def __init__(self, build: Callable[[str], Any], columns: Sequence[str] | None = None) -> None:
@@ -28,14 +34,16 @@ class Prepared:
         self._json: list[str] = []
 
     def changes(self, conn: Connection, values: Values) -> int:
-        """How many rows it changed."""
+        """Run the statement, and return how many rows it changed."""
         count: int = self._execute(conn, values).rowcount
         return count
 
     def rows(self, conn: Connection, values: Values) -> list[tuple[Any, ...]]:
+        """Run the statement, and return its rows."""
         return list(map(tuple, self._execute(conn, values)))
 
     def each(self, conn: Connection, rows: Sequence[Values]) -> None:
+        """Run the statement once for each of `rows`."""
         if conn.dialect.name == "sqlite":
             for values in rows:
                 self._execute(conn, values)

@@ -25,8 +25,8 @@ _VACUUMS_GIVEN_UP_FOR_FORKS = 3
 _SETUP = ("journal_mode = WAL", "synchronous = FULL", "foreign_keys = ON", "secure_delete = ON")
 
 
-class _Gate:
-    """Lets in any number of users of SQLite, or else forks."""
+class _ForkLock:
+    """A readers-writer lock: any number of threads may use SQLite, or else the process may fork."""
 
     def __init__(self) -> None:
         self.connections: weakref.WeakSet[Connection] = weakref.WeakSet()
@@ -84,23 +84,23 @@ class _Gate:
         self._reset()
 
 
-_gate = _Gate()
+_forking = _ForkLock()
 forks.register(
-    before=_gate.before_fork,
-    in_parent=_gate.after_fork_in_parent,
-    in_child=_gate.after_fork_in_child,
+    before=_forking.before_fork,
+    in_parent=_forking.after_fork_in_parent,
+    in_child=_forking.after_fork_in_child,
 )
 
 
 @contextlib.contextmanager
 def postponing_forks(file: str) -> Iterator[None]:
-    """For a library that opens and closes a connection of its own to this file."""
+    """Make forks wait while a library uses a connection of its own to this file."""
     user = object()
-    _gate.enter(user, file)
+    _forking.enter(user, file)
     try:
         yield
     finally:
-        _gate.leave(user)
+        _forking.leave(user)
 
 
 class Connection:
@@ -121,11 +121,11 @@ class Connection:
         self._is_in_use = False
 
     def begin(self, *, reading: bool) -> None:
-        """Takes its lock at once: a transaction that takes it later would fail without waiting."""
+        """Begin, and take the lock at once: taking it later would fail instead of waiting."""
         if reading:
-            self._when_free("BEGIN", "PRAGMA schema_version")
+            self._run_waiting("BEGIN", "PRAGMA schema_version")
         else:
-            self._when_free("BEGIN IMMEDIATE")
+            self._run_waiting("BEGIN IMMEDIATE")
 
     def cursor(self) -> sqlite3.Cursor:
         cursor = self._ready().cursor()
@@ -149,9 +149,10 @@ class Connection:
             self.release()
 
     def release(self) -> None:
+        """Let the process fork again, until the next statement."""
         if self._is_in_use:
             self._is_in_use = False
-            _gate.leave(self)
+            _forking.leave(self)
 
     def create_function(self, *args: Any, **kwargs: Any) -> None:
         self._functions.append((args, kwargs))
@@ -164,6 +165,7 @@ class Connection:
         self.release()
 
     def disconnect(self) -> None:
+        """Close the driver's connection. The next statement opens another."""
         driver, self._driver = self._driver, None
         if driver:
             for cursor in list(self._cursors):  # One with unread rows would keep the file open.
@@ -179,7 +181,7 @@ class Connection:
         try:
             self._vacuum()
             give_up = time.monotonic() + BUSY_SECONDS
-            while self._when_free("PRAGMA wal_checkpoint(TRUNCATE)")[0][0]:
+            while self._run_waiting("PRAGMA wal_checkpoint(TRUNCATE)")[0][0]:
                 self.release()
                 if time.monotonic() > give_up:
                     return False
@@ -191,9 +193,11 @@ class Connection:
     def _vacuum(self) -> None:
         for tries_left in range(_VACUUMS_GIVEN_UP_FOR_FORKS, -1, -1):
             driver = self._ready()
-            driver.set_progress_handler((lambda: _gate.forks_waiting) if tries_left else None, 1000)
+            driver.set_progress_handler(
+                (lambda: _forking.forks_waiting) if tries_left else None, 1000
+            )
             try:
-                self._when_free("VACUUM")
+                self._run_waiting("VACUUM")
                 return
             except sqlite3.OperationalError as error:
                 if error.sqlite_errorcode != sqlite3.SQLITE_INTERRUPT:
@@ -203,16 +207,16 @@ class Connection:
 
     def _ready(self) -> sqlite3.Connection:
         if not (self._is_in_use and self._driver):
-            self._when_free()
+            self._run_waiting()
         assert self._driver
         return self._driver
 
     def _use(self) -> None:
         if not self._is_in_use:
-            _gate.enter(self, self._file)
+            _forking.enter(self, self._file)
             self._is_in_use = True
 
-    def _when_free(self, *statements: str) -> list[Any]:
+    def _run_waiting(self, *statements: str) -> list[Any]:
         """Run these, waiting out other connections' locks, and return the last one's rows."""
         began = time.monotonic()
         while True:

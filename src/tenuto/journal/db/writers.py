@@ -8,19 +8,25 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection
 
-from tenuto.journal.db.engines import POOL_SIZE, is_passing, is_read_only
+from tenuto.journal.db.engines import POOL_SIZE, is_read_only, is_transient
 
 _LARGEST_GROUP = 64
 
 
 class Write(NamedTuple):
+    """A transaction that waits for a writer thread."""
+
     query: Callable[[Connection], Any]
     done: Callable[[Any, Exception | None], None]
     """Called on the writer's thread with the result, or the error."""
 
 
 class Writers:
-    """SQLite has one, which commits all that has queued up with a single sync to disk."""
+    """The writer threads of one database, and their queue.
+
+    SQLite gets one thread, which commits all the writes that have queued up with a single sync to
+    disk. PostgreSQL gets several, which commit one write each.
+    """
 
     def __init__(self, connect: Callable[[], Connection], *, is_sqlite: bool) -> None:
         self._connect = connect
@@ -60,7 +66,7 @@ class Writers:
         try:
             results = self._transact(group)
         except Exception as error:
-            must_separate = len(group) > 1 and not is_passing(error)
+            must_separate = len(group) > 1 and not is_transient(error)
             for write in group:
                 if must_separate:  # One write's error must not undo the others.
                     self._commit([write])

@@ -23,10 +23,11 @@ class Entry:
     text: str
     labels: Collection[Label]
     chunks: Sequence[tuple[str, str]]
-    """Each one's digest and text."""
+    """The digest and text of each chunk."""
 
 
 def digests(conn: Connection, base: str, ids: Collection[str]) -> dict[str, str]:
+    """The digest of each of these documents that is stored, by id."""
     found: dict[str, str] = {}
     for group in in_groups(ids):
         chosen = documents.c.base == base, documents.c.id.in_(group)
@@ -47,7 +48,7 @@ def list_ids(conn: Connection, base: str, conditions: Sequence[Condition]) -> li
 
 
 def put(conn: Connection, base: str, model: str, entries: Sequence[Entry]) -> bool:
-    """Store all of them, or return False if the vector of a chunk is not there."""
+    """Store or replace documents. Stores none and returns False if a chunk has no vector."""
     spaces.lock(conn, base)
     space = spaces.find(conn, base, model)
     needed = {digest for entry in entries for digest, _ in entry.chunks}
@@ -72,18 +73,19 @@ def put(conn: Connection, base: str, model: str, entries: Sequence[Entry]) -> bo
 def remove(
     conn: Connection, base: str, ids: Collection[str] | None, conditions: Sequence[Condition]
 ) -> int:
-    """Remove those of `ids`, or of all, that meet the conditions. Returns how many."""
+    """Remove the documents that meet the conditions, among `ids` if given. Returns how many."""
     spaces.lock(conn, base)
-    doomed = set(list_ids(conn, base, conditions) if ids is None else digests(conn, base, ids))
+    removed = set(list_ids(conn, base, conditions) if ids is None else digests(conn, base, ids))
     if ids is not None and conditions:
-        doomed.intersection_update(list_ids(conn, base, conditions))
-    released = _remove(conn, base, doomed)
+        removed.intersection_update(list_ids(conn, base, conditions))
+    released = _remove(conn, base, removed)
     if space := spaces.find(conn, base):
         spaces.discard_unused(conn, space, released)
-    return len(doomed)
+    return len(removed)
 
 
 def clear(conn: Connection, base: str) -> None:
+    """Delete a knowledge base's documents and vectors."""
     spaces.lock(conn, base)
     spaces.drop(conn, base)
     for table in documents, labels, chunks:
@@ -91,7 +93,7 @@ def clear(conn: Connection, base: str) -> None:
 
 
 def _remove(conn: Connection, base: str, ids: Collection[str]) -> set[int]:
-    """Returns the vectors that they used."""
+    """Delete these documents' rows, and return the numbers of the vectors that they used."""
     released: set[int] = set()
     for group in in_groups(ids):
         conn.execute(delete(documents).where(documents.c.base == base, documents.c.id.in_(group)))
@@ -102,7 +104,7 @@ def _remove(conn: Connection, base: str, ids: Collection[str]) -> set[int]:
 
 
 def _insert(conn: Connection, table: Table, base: str, rows: Iterable[tuple[Any, ...]]) -> None:
-    """`rows` have the table's columns after the first."""
+    """Insert rows into one knowledge base. `rows` have the table's columns after `base`."""
     names = table.c.keys()
     for group in in_groups(rows):
         conn.execute(insert(table), [dict(zip(names, (base, *row), strict=True)) for row in group])

@@ -11,12 +11,12 @@ from tenuto.journal.knowledge.tables import labels
 
 @dataclass(frozen=True)
 class Label:
-    """One value under one key."""
+    """One value under one key of a document's metadata."""
 
     key: str
     digest: str
     number: float | None
-    """Set for what has an order."""
+    """Set for a value that can be compared with a bound."""
 
 
 @dataclass(frozen=True)
@@ -26,13 +26,13 @@ class Condition:
     key: str
     digests: tuple[str, ...] | None = None
     bounds: tuple[tuple[str, float], ...] = ()
-    """Each an SQL comparison and what to compare with."""
+    """Pairs of an SQL comparison operator and the number to compare with."""
 
 
 def passes(
     base: str, document: ColumnElement[str], conditions: Sequence[Condition]
 ) -> list[ColumnElement[bool]]:
-    """For checking a few documents."""
+    """SQL for the conditions that looks at one document at a time, for a few candidates."""
     # Without the sum, SQLite would walk the whole range of numbers for each of them.
     own, number = labels.c.document == document, labels.c.number + 0
     return [exists().where(own, *_meets(base, c, number)) for c in conditions]
@@ -41,7 +41,7 @@ def passes(
 def among(
     base: str, document: ColumnElement[str], conditions: Sequence[Condition]
 ) -> list[ColumnElement[bool]]:
-    """For listing all that pass."""
+    """SQL for the conditions that lists all matching documents by an index."""
     tests = (_meets(base, c, labels.c.number) for c in conditions)
     return [document.in_(select(labels.c.document).where(*each)) for each in tests]
 

@@ -15,7 +15,7 @@ Numbers = NDArray[np.int64]
 
 
 class _Matrix:
-    """Rows are only appended, so a search in progress keeps a valid view of those before them."""
+    """One base's vectors. Rows are only appended, so a search in progress keeps a valid view."""
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
@@ -54,12 +54,15 @@ class _Matrix:
 
 
 _matrices: weakref.WeakKeyDictionary[Engine, dict[str, _Matrix]] = weakref.WeakKeyDictionary()
-_finding = threading.Lock()
+_matrices_lock = threading.Lock()
 
 
 def current(conn: Connection, base: str, model: str) -> tuple[Space, Numbers, Vectors] | None:
-    """Must be a transaction's first read: its view then is no older than the matrix."""
-    with _finding:
+    """A base's space, with its vectors and their numbers, or None if it has none yet.
+
+    This must be a transaction's first read, so that its view is no older than the matrix.
+    """
+    with _matrices_lock:
         matrix = _matrices.setdefault(conn.engine, defaultdict(_Matrix))[base]
     with matrix.lock:
         if (space := spaces.find(conn, base, model)) is None:

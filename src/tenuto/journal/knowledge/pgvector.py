@@ -11,14 +11,14 @@ from sqlalchemy.types import UserDefinedType
 
 from tenuto.errors import ConfigError
 from tenuto.journal.db.dialects import SCHEMA, lock_name
-from tenuto.journal.db.engines import is_passing
+from tenuto.journal.db.engines import is_transient
 
 EXACT_UP_TO = 2000
-"""So many vectors are compared one by one, with no need for an index."""
+"""Up to this many vectors are compared one by one, with no need for an index."""
 WIDEST_INDEX = 4000
 _OLDEST = (0, 7)  # The first with half precision.
-_BREADTH = 400
-"""The neighbours that the index offers. Scanning on past them was seen to miss close matches."""
+_EF_SEARCH = 400
+"""How many neighbours the index offers. An iterative scan beyond them can miss close matches."""
 
 
 class Vector(UserDefinedType[str]):
@@ -36,11 +36,12 @@ def literal(vector: NDArray[np.float32]) -> str:
 
 
 def install(conn: Connection) -> None:
+    """Enable the extension, or raise `ConfigError` if it is missing or too old."""
     lock_name(conn, "pgvector")
     try:
-        conn.execute(text(f"CREATE EXTENSION IF NOT EXISTS vector SCHEMA {_home(conn)}"))
+        conn.execute(text(f"CREATE EXTENSION IF NOT EXISTS vector SCHEMA {_schema(conn)}"))
     except DBAPIError as error:
-        if is_passing(error):
+        if is_transient(error):
             raise
         raise ConfigError(
             "Retrieval on PostgreSQL needs the pgvector extension, which could not be enabled "
@@ -55,13 +56,13 @@ def install(conn: Connection) -> None:
         )
 
 
-def _home(conn: Connection) -> str:
-    """A database has the extension once, so it goes where the application would look for it."""
+def _schema(conn: Connection) -> str:
+    """The application's own schema: a database has the extension once, and both may use it."""
     return str(conn.scalar(text("SELECT quote_ident(current_schema())")) or SCHEMA)
 
 
-def reach(conn: Connection) -> None:
-    """Find its types and operators for this transaction, whichever schema they are in."""
+def set_search_path(conn: Connection) -> None:
+    """Make pgvector's types and operators visible in this transaction, whatever their schema."""
     conn.execute(
         text(
             "SELECT set_config('search_path', extnamespace::regnamespace::text, true) "
@@ -71,8 +72,8 @@ def reach(conn: Connection) -> None:
 
 
 def build_index(conn: Connection, table: Table, dimensions: int) -> None:
-    """At half precision, which halves its size and fits the widest models."""
-    reach(conn)
+    """Build an HNSW index at half precision, which halves its size and fits the widest models."""
+    set_search_path(conn)
     conn.execute(text("SET LOCAL maintenance_work_mem = '512MB'"))
     # A parallel build takes that memory from /dev/shm, of which containers have little.
     conn.execute(text("SET LOCAL max_parallel_maintenance_workers = 0"))
@@ -85,15 +86,15 @@ def build_index(conn: Connection, table: Table, dimensions: int) -> None:
 
 
 def analyze(conn: Connection, *tables: Table) -> None:
-    """The planner would go by the old sizes until autovacuum came round."""
+    """Update the planner's statistics now, instead of when autovacuum gets to them."""
     conn.execute(text(f"ANALYZE {', '.join(f'{SCHEMA}.{table.name}' for table in tables)}"))
 
 
 def begin_search(conn: Connection) -> None:
-    reach(conn)
+    set_search_path(conn)
     conn.execute(
         text(
-            f"SELECT set_config('hnsw.ef_search', '{_BREADTH}', true), "
+            f"SELECT set_config('hnsw.ef_search', '{_EF_SEARCH}', true), "
             "set_config('jit', 'off', true), "
             # One plan cannot serve both a filter that few pass and one that most do.
             "set_config('plan_cache_mode', 'force_custom_plan', true)"

@@ -14,11 +14,13 @@ from tenuto.journal.knowledge.spaces import Vectors
 from tenuto.journal.knowledge.tables import chunks, documents
 
 _Scores = dict[int, float]
-"""Of vectors by their numbers, best first."""
+"""The score of each vector, by its number, best first."""
 _CANDIDATES = 2000
 
 
 class Found(NamedTuple):
+    """A chunk that a search found, with its document's title and metadata."""
+
     document: str
     position: int
     text: str
@@ -29,6 +31,8 @@ class Found(NamedTuple):
 
 @dataclass(frozen=True)
 class Search:
+    """A search of one knowledge base, for the `limit` chunks nearest to `query`."""
+
     base: str
     model: str
     query: Vectors
@@ -65,7 +69,10 @@ def nearest(conn: Connection, search: Search) -> list[Found]:
 
 
 def _in_memory(conn: Connection, search: Search) -> _Scores:
-    """Exact. Most filters pass some of the best vectors, and the rest pass few enough to list."""
+    """Rank all vectors exactly, for SQLite.
+
+    The filter is first tried on the best ones. If too few pass, all that pass are listed instead.
+    """
     if (loaded := matrix.current(conn, search.base, search.model)) is None:
         return {}
     space, numbers, vectors = loaded
@@ -95,7 +102,7 @@ def _best(scores: Vectors, count: int) -> matrix.Numbers:
 
 
 def _in_postgresql(conn: Connection, search: Search) -> _Scores:
-    """By the index, unless few chunks pass the filter or the index finds too few that do."""
+    """Rank by the index, unless few chunks pass the filter or the index finds too few that do."""
     if (space := spaces.find(conn, search.base, search.model)) is None:
         return {}
     space.check_length(len(search.query))

@@ -36,6 +36,8 @@ Vectors = NDArray[np.float32]
 
 @dataclass(frozen=True)
 class Space:
+    """Describes a knowledge base's table of vectors."""
+
     base: str
     key: str
     """New each time that the base is cleared and filled."""
@@ -76,19 +78,19 @@ def _table(key: str, dimensions: int) -> Table:
 
 
 def in_groups(items: Iterable[T], size: int = 2000) -> Iterator[list[T]]:
-    """Few enough for one statement."""
+    """Split items into lists that are short enough for one statement."""
     remaining = iter(items)
     while group := list(islice(remaining, size)):
         yield group
 
 
 def lock(conn: Connection, base: str) -> None:
-    """One writer at a time for each base."""
+    """Wait for the other transactions that write to this knowledge base."""
     lock_name(conn, f"knowledge:{base}")
 
 
 def find(conn: Connection, base: str, model: str | None = None) -> Space | None:
-    """None until something is embedded. Given a `model`, refuses the vectors of any other."""
+    """A base's space, or None until something is embedded. Refuses another model's than `model`."""
     row = conn.execute(select(spaces).where(spaces.c.base == base)).first()
     space = Space(*row) if row else None
     if space and model and space.model != model:
@@ -117,6 +119,7 @@ def numbers(conn: Connection, space: Space, digests: Collection[str]) -> dict[st
 
 
 def missing(conn: Connection, base: str, model: str, digests: Collection[str]) -> list[str]:
+    """The digests among these that have no vector yet."""
     space = find(conn, base, model)
     known = numbers(conn, space, digests) if space else {}
     return [digest for digest in digests if digest not in known]
@@ -125,11 +128,11 @@ def missing(conn: Connection, base: str, model: str, digests: Collection[str]) -
 def store(
     conn: Connection, base: str, model: str, digests: Sequence[str], vectors: Vectors
 ) -> None:
-    """Keep unit vectors. No search finds one until a chunk refers to it."""
+    """Save unit vectors. No search finds one until a chunk refers to it."""
     lock(conn, base)
     is_postgresql = conn.dialect.name == "postgresql"
     if is_postgresql:
-        pgvector.reach(conn)
+        pgvector.set_search_path(conn)
     space = find(conn, base, model)
     if space is None:
         space = Space(base, secrets.token_hex(8), model, vectors.shape[1], 0, 0, indexed=False)
@@ -149,6 +152,7 @@ def store(
 
 
 def discard_unused(conn: Connection, space: Space, candidates: Collection[int]) -> None:
+    """Delete the vectors among `candidates` that no chunk refers to."""
     table, removed = space.table, 0
     is_used = exists().where(chunks.c.base == space.base, chunks.c.vector == table.c.id)
     for group in in_groups(candidates):
@@ -158,7 +162,7 @@ def discard_unused(conn: Connection, space: Space, candidates: Collection[int]) 
 
 
 def index_if_large(conn: Connection, space: Space) -> None:
-    """Building an index over what is there is much faster than growing one from nothing."""
+    """Index the vectors once there are many, which is much faster than growing an index."""
     if (
         conn.dialect.name == "postgresql"
         and not space.indexed

@@ -2,18 +2,18 @@
 
 from sqlalchemy import JSON, BigInteger, Boolean, Column, Double, Index, Integer, Table, Text
 
-from tenuto.journal.db.tables import metadata
+from tenuto.journal.db.tables import metadata, required
 
 spaces = Table(
     "tenuto_vector_spaces",
     metadata,
     Column("base", Text, primary_key=True),
-    Column("key", Text, nullable=False),
-    Column("model", Text, nullable=False),
-    Column("dimensions", Integer, nullable=False),
-    Column("added", BigInteger, nullable=False),
-    Column("removed", BigInteger, nullable=False),
-    Column("indexed", Boolean, nullable=False),
+    required("key", Text),
+    required("model", Text),
+    required("dimensions", Integer),
+    required("added", BigInteger),
+    required("removed", BigInteger),
+    required("indexed", Boolean),
 )
 
 documents = Table(
@@ -21,10 +21,10 @@ documents = Table(
     metadata,
     Column("base", Text, primary_key=True),
     Column("id", Text, primary_key=True),
-    Column("digest", Text, nullable=False),
+    required("digest", Text),
     Column("title", Text),
-    Column("metadata", JSON, nullable=False),
-    Column("text", Text, nullable=False),
+    required("metadata", JSON),
+    required("text", Text),
 )
 
 labels = Table(
@@ -46,7 +46,7 @@ chunks = Table(
     Column("base", Text, primary_key=True),
     Column("document", Text, primary_key=True),
     Column("position", Integer, primary_key=True, autoincrement=False),
-    Column("vector", BigInteger, nullable=False),
-    Column("text", Text, nullable=False),
+    required("vector", BigInteger),
+    required("text", Text),
     Index("tenuto_chunks_by_vector", "base", "vector"),
 )

@@ -21,11 +21,13 @@ IS_RUNS_BUDGET = budgets.c.key == _RUN + runs.c.id
 
 @dataclass(frozen=True)
 class Account:
+    """A budget's cap and figures in one period. Money is in nano-dollars."""
+
     key: str
     name: str | None
     per: str
     cap: int | None
-    """The one in force."""
+    """An operator's cap if there is one, and otherwise the one in the code."""
     is_overridden: bool
     max_calls: int | None
     frozen: bool
@@ -65,7 +67,7 @@ def path_of(key: str) -> str | None:
 
 
 def _account_of(row: Row[Any]) -> Account:
-    """As it stands now, if the row is at the current period. Otherwise, as started afresh."""
+    """A row's account as of now. A row from another day or month counts as unspent."""
     current = periods.is_within(time.time(), row.period_start, row.period_end)
     return Account(
         key=row.key,
@@ -83,7 +85,7 @@ def _account_of(row: Row[Any]) -> Account:
 
 
 def account_at(conn: Connection, row: Row[Any], moment: float | None = None) -> Account:
-    """As it stands in the day or month of `moment`, which is now by default."""
+    """A row's account in the day or month of `moment`, which is now by default."""
     figures: dict[str, Any] = periods.figures_at(conn, row, moment or time.time())
     return replace(_account_of(row), **figures)
 
@@ -107,7 +109,12 @@ def change(conn: Connection, /, key: str, **values: Any) -> Account | None:
 
 
 def declare(conn: Connection, own_key: str, run_id: str, caps: Caps) -> list[str]:
-    """Create these budgets, or set their figures, and return their keys."""
+    """Create the budgets in `caps`, or update their limits, and return their keys.
+
+    Args:
+        own_key: The key for the unnamed budget, if `caps` has one.
+        run_id: The run with which that budget is deleted.
+    """
     wanted = {shared_key(budget.name or ""): budget for budget in caps.shared}
     if caps.has_own:
         wanted[own_key] = Budget(caps.usd, calls=caps.calls)

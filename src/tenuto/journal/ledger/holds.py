@@ -29,19 +29,19 @@ THRESHOLD_PERCENTS = (50, 80, 95)
 
 @dataclass(frozen=True)
 class Refused:
-    """Waiting cannot help."""
+    """A hold was refused by a budget that is spent or frozen, so waiting cannot help."""
 
     account: Account
 
 
 @dataclass(frozen=True)
 class Crowded:
-    """Only other calls are in the way."""
+    """A call must wait for others to end, because of their holds or a rate limit."""
 
 
 _amount = bindparam("amount", type_=BigInteger)
 _cost = bindparam("cost", type_=BigInteger)
-_guess = bindparam("guess", type_=BigInteger)
+_estimate = bindparam("estimate", type_=BigInteger)
 _began = bindparam("began", type_=Double[float]())
 _cap = func.coalesce(budgets.c.stored_cap, budgets.c.cap)
 _this = budgets.c.key == bindparam("account")
@@ -68,7 +68,7 @@ _SETTLE = Prepared(
         .values(
             held=budgets.c.held - _amount,
             spent=budgets.c.spent + case((_is_charged, _cost), else_=0),
-            estimated=budgets.c.estimated + case((_is_charged, _guess), else_=0),
+            estimated=budgets.c.estimated + case((_is_charged, _estimate), else_=0),
         )
         .returning(
             budgets.c.name, budgets.c.spent, _cap, budgets.c.period_start, budgets.c.period_end
@@ -89,10 +89,10 @@ def take(
     for key in sorted(keys):
         if not _TAKE.changes(conn, {"account": key, "amount": amount, "began": began}):
             settle(conn, taken, amount, cost=0, began=began)
-            uncount(conn, taken, began)
+            refund_call(conn, taken, began)
             if periods.switch_to(conn, keys, began):
                 return take(conn, keys, amount, began)
-            return _obstacle(conn, keys, amount, began)
+            return _why_not_taken(conn, keys, amount, began)
         taken.append(key)
     return None
 
@@ -106,12 +106,13 @@ def settle(
     estimated: bool = False,
     began: float | None = None,
 ) -> list[ThresholdCrossed]:
-    began, guess, crossed = began or time.time(), cost * estimated, []
+    """Release a hold of `amount` and charge `cost`. Returns the thresholds that this crossed."""
+    began, estimate, crossed = began or time.time(), cost * estimated, []
+    values = {"amount": amount, "cost": cost, "estimate": estimate, "began": began}
     for key in sorted(keys):
-        values = {"account": key, "amount": amount, "cost": cost, "guess": guess, "began": began}
-        name, spent, cap, start, end = _SETTLE.rows(conn, values)[0]
+        name, spent, cap, start, end = _SETTLE.rows(conn, {"account": key, **values})[0]
         if not periods.is_within(began, start, end):
-            _add(conn, periods.set_aside(key, began), spent=cost, estimated=guess)
+            _add(conn, periods.archived(key, began), spent=cost, estimated=estimate)
             if began > start:
                 continue  # The budget is at an earlier period, which was not charged.
         if cap and path_of(key) is None:
@@ -123,8 +124,8 @@ def settle(
     return crossed
 
 
-def uncount(conn: Connection, keys: Sequence[str], began: float) -> None:
-    """Give back the call that a hold counted, because it was never sent."""
+def refund_call(conn: Connection, keys: Sequence[str], began: float) -> None:
+    """Take a call that was never sent off these budgets' counts of calls."""
     for key in sorted(keys):
         _add_in_own_period(conn, key, began, calls=-1)
 
@@ -143,7 +144,7 @@ def _add_in_own_period(conn: Connection, key: str, began: float, **changes: int)
     if not _add(conn, this & periods.covers(began), **changes):
         # With the budget's row locked, its period cannot change between the two.
         conn.execute(select(budgets.c.key).where(this).with_for_update())
-        _add(conn, (this & periods.covers(began)) | periods.set_aside(key, began), **changes)
+        _add(conn, (this & periods.covers(began)) | periods.archived(key, began), **changes)
 
 
 def _add(conn: Connection, where: ColumnElement[bool], **changes: int) -> int:
@@ -151,7 +152,7 @@ def _add(conn: Connection, where: ColumnElement[bool], **changes: int) -> int:
     return conn.execute(update(budgets).where(where).values(sums)).rowcount
 
 
-def _obstacle(
+def _why_not_taken(
     conn: Connection, keys: Sequence[str], amount: int, began: float
 ) -> Refused | Crowded:
     rows = conn.execute(select(budgets).where(budgets.c.key.in_(keys))).all()

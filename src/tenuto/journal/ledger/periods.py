@@ -1,7 +1,7 @@
 """The days and months of a shared budget.
 
 A budget's row has the figures of the period that it was last used in. Those of every other period
-are set aside in rows of their own, and come back if a clock does. So no clock, however wrong, can
+are archived in rows of their own, and come back if a clock does. So no clock, however wrong, can
 wipe a period's spending or be given its money twice.
 """
 
@@ -14,7 +14,7 @@ from tenuto.journal.db.tables import budgets
 from tenuto.pricing.limits import period_around
 
 _FIGURES = ("spent", "estimated", "calls")
-_SET_ASIDE = "\nperiod of "  # Takes the place of a run's id, none of which holds a line break.
+_ARCHIVE = "\nperiod of "  # Takes the place of a run's id, none of which holds a line break.
 _KEPT_PERIODS = 62
 _KEPT_SECONDS = _KEPT_PERIODS * 86_400
 
@@ -29,16 +29,16 @@ def is_within(moment: float, start: float, end: float | None) -> bool:
     return start <= moment and (end is None or moment < end)
 
 
-def set_aside(key: str, moment: float) -> ColumnElement[bool]:
-    """Selects this budget's row for the period of `moment`, unless that is its current one."""
-    return (budgets.c.run_id == _SET_ASIDE + key) & covers(moment)
+def archived(key: str, moment: float) -> ColumnElement[bool]:
+    """Selects a budget's archived row for the period of `moment`. Its current period has none."""
+    return (budgets.c.run_id == _ARCHIVE + key) & covers(moment)
 
 
 def figures_at(conn: Connection, row: Row[Any], moment: float) -> dict[str, int]:
     """What a budget has spent, estimated and counted in the period of `moment`."""
     found: Row[Any] | None = row
     if not is_within(moment, row.period_start, row.period_end):
-        found = conn.execute(select(budgets).where(set_aside(row.key, moment))).first()
+        found = conn.execute(select(budgets).where(archived(row.key, moment))).first()
     return {name: getattr(found, name) if found else 0 for name in _FIGURES}
 
 
@@ -54,23 +54,23 @@ def switch_to(conn: Connection, keys: Collection[str], moment: float) -> bool:
 
 
 def forget_old(conn: Connection, now: float) -> None:
-    """Each budget keeps its latest periods whatever their age, because `now` may be wrong."""
+    """Delete old archived periods. Each budget keeps its latest ones, as `now` may be wrong."""
     latest_first = budgets.c.period_start.desc()
     place = func.row_number().over(partition_by=budgets.c.run_id, order_by=latest_first)
-    is_aside = budgets.c.run_id.startswith(_SET_ASIDE)
-    aside = select(budgets.c.key, place.label("place")).where(is_aside).subquery()
-    surplus = select(aside.c.key).where(aside.c.place > _KEPT_PERIODS)
+    is_archived = budgets.c.run_id.startswith(_ARCHIVE)
+    ranked = select(budgets.c.key, place.label("place")).where(is_archived).subquery()
+    surplus = select(ranked.c.key).where(ranked.c.place > _KEPT_PERIODS)
     is_old = budgets.c.period_end < now - _KEPT_SECONDS
     conn.execute(delete(budgets).where(budgets.c.key.in_(surplus), is_old))
 
 
 def _switch(conn: Connection, row: Row[Any], moment: float) -> None:
     figures = figures_at(conn, row, moment)
-    conn.execute(delete(budgets).where(set_aside(row.key, moment)))
+    conn.execute(delete(budgets).where(archived(row.key, moment)))
     conn.execute(
         insert(budgets).values(
             key=f"period:{row.period_start}:{row.period_end}:{row.key}",
-            run_id=_SET_ASIDE + row.key,
+            run_id=_ARCHIVE + row.key,
             frozen=False,
             held=0,
             **{name: getattr(row, name) for name in ("per", "period_start", "period_end")},

@@ -8,7 +8,7 @@ from sqlalchemy import BigInteger, Column, Connection, Table, Text, func, select
 
 from tenuto.journal.db.dialects import upsert
 from tenuto.journal.db.prepared import Prepared
-from tenuto.journal.db.tables import metadata
+from tenuto.journal.db.tables import metadata, required
 from tenuto.nodes import Node
 
 Dimension = Literal["agent", "model", "workflow", "day"]
@@ -20,7 +20,7 @@ spending = Table(
     "tenuto_spending",
     metadata,
     *(Column(name, Text, primary_key=True) for name in _KEY),
-    *(Column(name, BigInteger, nullable=False) for name in _SUMS),
+    *(required(name, BigInteger) for name in _SUMS),
     sqlite_with_rowid=False,
 )
 
@@ -52,7 +52,7 @@ def add(conn: Connection, workflow: str, call: Node, *, replaces_estimate: bool 
 def totals(
     conn: Connection, by: Dimension, since: date | None, until: date | None
 ) -> list[tuple[str, int, int, int, int, int]]:
-    """Each label with its sums. Days come in order, and anything else dearest first."""
+    """Each value of `by` with its sums. Days come in order, and anything else costliest first."""
     label = spending.c[by]
     sums = [func.sum(spending.c[name]) for name in _SUMS]
     query = select(label, *sums).group_by(label)

@@ -13,7 +13,7 @@ _FOLDER = Path(__file__).parent
 
 
 def known_versions() -> list[str]:
-    """Read from the file names, because importing Alembic would slow every command's start."""
+    """The schema's versions, from file names: importing Alembic would slow every command."""
     return sorted(file.name.partition("_")[0] for file in _FOLDER.glob("versions/[0-9]*.py"))
 
 
@@ -22,6 +22,7 @@ def schema_of(conn: Connection) -> str | None:
 
 
 def stored_version(conn: Connection) -> str | None:
+    """The database's schema version, or None if it is empty. Refuses one that is too new."""
     if not inspect(conn).has_table(VERSION_TABLE, schema_of(conn)):
         return None
     version = table(VERSION_TABLE, column("version_num"), schema=schema_of(conn))
@@ -35,6 +36,7 @@ def stored_version(conn: Connection) -> str | None:
 
 
 def upgrade(engine: Engine) -> None:
+    """Apply the migrations that are missing. Processes that start together take turns."""
     with engine.connect() as conn:
         if stored_version(conn.execution_options(reading=True)) == known_versions()[-1]:
             return

@@ -22,7 +22,7 @@ from sqlalchemy import (
 
 from tenuto.errors import RunNotFound
 from tenuto.journal.db.dialects import upsert
-from tenuto.journal.db.tables import Json, labels, metadata, runs
+from tenuto.journal.db.tables import Json, labels, metadata, required, runs
 from tenuto.journal.ledger import accounts
 from tenuto.journal.runs import records
 from tenuto.pricing.limits import Caps
@@ -31,8 +31,8 @@ evals = Table(
     "tenuto_evals",
     metadata,
     Column("id", Text, primary_key=True),
-    Column("updated_at", Double, nullable=False),
-    Column("plan", Json, nullable=False),
+    required("updated_at", Double),
+    required("plan", Json),
 )
 
 results = Table(
@@ -41,10 +41,10 @@ results = Table(
     Column("eval_id", Text, primary_key=True),
     Column("model", Integer, primary_key=True, autoincrement=False),
     Column("number", Integer, primary_key=True, autoincrement=False),
-    Column("outcome", Text, nullable=False),
-    Column("cost", BigInteger, nullable=False),
-    Column("judge_cost", BigInteger, nullable=False),
-    Column("result", Json, nullable=False),
+    required("outcome", Text),
+    required("cost", BigInteger),
+    required("judge_cost", BigInteger),
+    required("result", Json),
 )
 
 # The test of the id is cheap, and spares most rows the subquery.
@@ -55,6 +55,7 @@ IS_CASE = (func.substr(runs.c.id, 1, len("eval-")) == "eval-") & exists().where(
 
 
 def begin(conn: Connection, eval_id: str, plan: Mapping[str, Any]) -> None:
+    """Save an eval's plan, or replace it if the eval is run again."""
     values = {"plan": plan, "updated_at": time.time()}
     insert = upsert(conn.dialect.name, evals).values(id=eval_id, **values)
     conn.execute(insert.on_conflict_do_update(index_elements=["id"], set_=values))
@@ -75,7 +76,7 @@ def load(conn: Connection, eval_id: str) -> tuple[Row[Any], list[Any]]:
 
 
 def newest(conn: Connection, limit: int, offset: int) -> list[tuple[Row[Any], list[Row[Any]]]]:
-    """Each eval, with its count and costs for each model and outcome."""
+    """A page of evals, latest first, each with its counts and costs by model and outcome."""
     page = select(evals).order_by(evals.c.updated_at.desc(), evals.c.id).limit(limit).offset(offset)
     found = conn.execute(page).all()
     groups = results.c.eval_id, results.c.model, results.c.outcome
@@ -94,7 +95,7 @@ def delete_old(conn: Connection, cutoff: float) -> int:
 
 
 def move_to_budgets(conn: Connection, run_id: str, caps: Caps) -> None:
-    """A run that one eval began and another continues draws on the budgets of the second."""
+    """Have a run that another eval began draw on this eval's budgets instead."""
     run = records.lock(conn, run_id)
     own = accounts.run_key(run_id)
     keys = [own, *accounts.declare(conn, own, run_id, caps)]

@@ -11,7 +11,7 @@ from tenuto.nodes import Blob, Node, Tree, kinds, paths
 
 
 def link(before: Blob | None, messages: list[Blob]) -> Blob:
-    """A request's messages, as those of an earlier request plus some more."""
+    """The stored form of a request's messages: an earlier request's link, plus more messages."""
     return Blob.of({"before": before and before.hash, "messages": [m.hash for m in messages]})
 
 
@@ -35,7 +35,12 @@ def request_of(conn: Connection, call: Node) -> dict[str, Any]:
 def turns_of(
     conn: Connection, conversation: str, before: int | None = None, most: int | None = None
 ) -> list[tuple[Blob, Tree]]:
-    """The prompt and nodes of each turn that got as far as a model, oldest first."""
+    """The prompt and nodes of each of a conversation's turns that reached a model, oldest first.
+
+    Args:
+        before: Leaves out the turn with this number and all later ones.
+        most: Keeps only so many of the latest turns.
+    """
     # A failed turn that did nothing is left out, since its prompt may be what cannot be sent.
     call = nodes_table.alias("call")
     acted = exists().where(call.c.run_id == runs.c.id, call.c.kind == kinds.TOOL_CALL)

@@ -134,6 +134,7 @@ def run_page(conn: Connection, wanted: Filter, text: str, size: int, evals: bool
 
 
 def status_counts(conn: Connection, evals: bool) -> dict[str, int]:
+    """How many runs have each status. `evals` includes the runs of evals' cases."""
     query = select(runs.c.status, func.count()).where(IS_ROOT).group_by(runs.c.status)
     if not evals:
         query = query.where(~IS_CASE)
@@ -141,6 +142,7 @@ def status_counts(conn: Connection, evals: bool) -> dict[str, int]:
 
 
 def run_names(conn: Connection) -> list[str]:
+    """The first few names of the agents and workflows that runs began with."""
     query = select(runs.c.name).where(IS_ROOT).distinct().order_by(runs.c.name)
     return list(conn.scalars(query.limit(_MOST_NAMES)))
 

@@ -17,7 +17,7 @@ from tenuto.journal.runs.nodes import IS_OPEN_WAIT
 from tenuto.journal.runs.records import RunRecord
 from tenuto.nodes import Blob, Node
 
-_LINE = select(
+_ROW = select(
     *table.c["path", "attempt", "position", "kind"],
     func.coalesce(table.c.model, table.c.name),
     *table.c["status", "started_at", "ended_at", "output"],
@@ -28,24 +28,27 @@ _PREVIEW_CHARACTERS = 200
 
 @dataclass(frozen=True)
 class Overview:
+    """What the page of a run shows first."""
+
     record: RunRecord
     account: Account | None
     is_owned: bool
-    """A live process is walking it."""
+    """A live process is walking the run."""
     lines: Sequence[Any]
     """A row for each attempt at each node, with no text."""
     waits: list[Node]
-    """The first few that are open."""
+    """The first few open waits."""
 
 
 class Place(NamedTuple):
-    """A point in a request: `skip` messages from the end of one link of its history."""
+    """A point in a request's messages: `skip` messages before the end of one `history.link`."""
 
     link: str
     skip: int
 
 
 def overview(conn: Connection, run_id: str, most_waits: int) -> Overview:
+    """Read a run's row, budget and outline, and up to `most_waits` of its open waits."""
     record = records.get(conn, run_id)
     if record.parent_id:
         raise RunNotFound(f"{run_id!r} is a branch of the run {record.root_id!r}.")
@@ -55,7 +58,7 @@ def overview(conn: Connection, run_id: str, most_waits: int) -> Overview:
         record,
         accounts.find(conn, accounts.run_key(run_id)),
         owners.holds_lease(conn, record.owner),
-        [tuple(row) for row in conn.execute(_LINE.where(mine))],  # Less for the collector to scan.
+        [tuple(row) for row in conn.execute(_ROW.where(mine))],  # Less for the collector to scan.
         [] if record.is_finished else nodes.read(conn, waits, content=False),
     )
 

@@ -1,4 +1,4 @@
-"""Storing each blob once."""
+"""Saving and loading blobs, each of which is stored once, under its hash."""
 
 import time
 from collections.abc import Collection
@@ -33,6 +33,7 @@ def store(conn: Connection, values: Collection[Blob]) -> None:
 
 
 def fetch(conn: Connection, hashes: Collection[str]) -> dict[str, Blob]:
+    """The blobs with these hashes, by hash. Any that are not stored are left out."""
     found: dict[str, Blob] = {}
     remaining = iter(hashes)
     while some := list(islice(remaining, 5000)):

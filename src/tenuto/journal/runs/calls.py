@@ -1,4 +1,4 @@
-"""The two transactions around each request to a model, and the calls that never get a second."""
+"""The transactions before and after each request to a model, and the booking of lost calls."""
 
 import time
 from collections.abc import Collection
@@ -36,14 +36,14 @@ _CLOSE = Prepared(lambda _: update(table).where(*_this, _IS_OPEN), _OUTCOME)
 
 @dataclass(frozen=True)
 class RateLimit:
-    """A model's limits across every process."""
+    """A model's rate across every process."""
 
     max_concurrent: int | None = None
     per_minute: int | None = None
 
 
 def open_call(
-    conn: Connection, batch: Batch, call: Node, pace: RateLimit, content: Collection[Blob] = ()
+    conn: Connection, batch: Batch, call: Node, rate: RateLimit, content: Collection[Blob] = ()
 ) -> Refused | Crowded | None:
     """Hold the call's price and save its start. It may be sent only if this returns None.
 
@@ -53,7 +53,7 @@ def open_call(
     obstacle = None
     if not _STATUS.rows(conn, _identity(call)):
         keys = call.accounts or ()
-        obstacle = _throttle(conn, call, pace) or holds.take(conn, keys, call.hold, call.started_at)
+        obstacle = _throttle(conn, call, rate) or holds.take(conn, keys, call.hold, call.started_at)
         if obstacle is None:
             _OPEN.each(conn, [call.row()])
             batch = replace(batch, blobs=list({*batch.blobs, *content}))
@@ -91,7 +91,7 @@ def _close(conn: Connection, batch: Batch, call: Node) -> list[Event]:
 
 
 def book_open_holds(conn: Connection, run: RunRecord) -> None:
-    """Nobody knows what became of these calls, so each costs its whole hold."""
+    """Mark the run's calls in flight as lost. Their price is unknown, so each costs its hold."""
     lost = nodes.load(conn, _IS_OPEN, table.c.part_id == run.id, content=False)
     for call in lost:
         call.cost, call.estimated = call.hold, True
@@ -101,7 +101,7 @@ def book_open_holds(conn: Connection, run: RunRecord) -> None:
 
 
 def book_abandoned_holds(conn: Connection) -> None:
-    """Free the money that one dead process's run still holds."""
+    """Book the open holds of one run whose owner has died, so that others stop waiting for them."""
     abandoned = select(runs_table.c.id, runs_table.c.root_id).where(
         runs_table.c.id.in_(select(table.c.part_id).where(_IS_OPEN)),
         ~owners.is_alive(runs_table.c.owner),
@@ -122,7 +122,7 @@ def _settle(conn: Connection, run: RunRecord, call: Node) -> list[Event]:
         conn, keys, call.hold, call.cost, estimated=call.estimated, began=call.started_at
     )
     if not call.usage.calls:
-        holds.uncount(conn, keys, call.started_at)
+        holds.refund_call(conn, keys, call.started_at)
     spending.add(conn, run.name, call)
     booked = CostBooked(
         path=call.path,
@@ -135,25 +135,28 @@ def _settle(conn: Connection, run: RunRecord, call: Node) -> list[Event]:
 
 
 def _correct(conn: Connection, run: RunRecord, call: Node, outcome: dict[str, object]) -> bool:
-    """A process that stalled has learnt the real price of a call that was booked as lost."""
+    """Replace the estimate for a call that was booked as lost, and say if there was one.
+
+    Its process had only stalled, and has since learnt the real price.
+    """
     if call.estimated:
         return False
-    guessed = update(table).where(is_node(call), table.c.status == "lost", table.c.estimated)
-    if not conn.execute(guessed.values(outcome)).rowcount:
+    booked = update(table).where(is_node(call), table.c.status == "lost", table.c.estimated)
+    if not conn.execute(booked.values(outcome)).rowcount:
         return False
     holds.correct(conn, call.accounts or (), call.hold, call.cost, call.started_at)
     spending.add(conn, run.name, call, replaces_estimate=True)
     return True
 
 
-def _throttle(conn: Connection, call: Node, pace: RateLimit) -> Crowded | None:
-    if pace == RateLimit():
+def _throttle(conn: Connection, call: Node, rate: RateLimit) -> Crowded | None:
+    if rate == RateLimit():
         return None
     lock_name(conn, f"model:{call.model}")
     # Another machine's clock may be a little ahead. A call from further on had a wrong one.
     now = time.time()
     recent = (table.c.started_at > now - 60) & (table.c.started_at < now + 60)
-    for limit, counted in (pace.max_concurrent, _IS_OPEN), (pace.per_minute, recent):
+    for limit, counted in (rate.max_concurrent, _IS_OPEN), (rate.per_minute, recent):
         if limit is not None:
             count = select(func.count()).where(counted, table.c.model == call.model)
             if conn.execute(count).scalar_one() >= limit:

@@ -32,7 +32,8 @@ def label_digest(value: object) -> str:
 def create(conn: Connection, run: RunRecord, input: Blob, caps: Caps, any_input: bool) -> RunRecord:
     """Save a new run, or return the one that already has its id or key.
 
-    Given an owner, a run that is free to begin is claimed at once.
+    If `run` names an owner and nothing blocks it, it is claimed at once. With `any_input`, an
+    existing run's input need not match.
     """
     lock_name(conn, f"run:{run.id}")
     if existing := records.find(conn, run.id):
@@ -42,7 +43,7 @@ def create(conn: Connection, run: RunRecord, input: Blob, caps: Caps, any_input:
         check_caller(active, run)
         return active
 
-    run = _place_in_line(conn, run)
+    run = _with_position(conn, run)
     keys = accounts.declare(conn, accounts.run_key(run.id), run.id, caps)
     inherited = run.options.get("accounts", [])
     if not all(accounts.find(conn, key) for key in inherited):
@@ -73,8 +74,8 @@ def create_or_find(
     """Save a detached run that no node records, unless an earlier walk of its parent did.
 
     Args:
-        run: Its id is the prefix that it shares with those that it could be.
-        choose: Picks it among those that this walk has not asked for yet.
+        run: The new run. Its id is only a prefix, shared by the saved runs that it might be.
+        choose: Picks the same run, if any, from the saved ones that this walk has not asked for.
     """
     lock_name(conn, f"run:{run.id}")
     asked_by = run.options["asked_by"]
@@ -113,7 +114,7 @@ def release_followers(conn: Connection, ended: RunRecord) -> None:
 
 
 def head_of(conn: Connection, conversation: str, *, lock: bool = False) -> RunRecord | None:
-    """The message whose turn it is."""
+    """The conversation's earliest unfinished run, which is the only one that may be walked."""
     if lock:
         lock_name(conn, f"conversation:{conversation}")
     line = records.where(conn, table.c.conversation == conversation, _IS_UNFINISHED, limit=1)
@@ -121,6 +122,7 @@ def head_of(conn: Connection, conversation: str, *, lock: bool = False) -> RunRe
 
 
 def check_definition(run: RunRecord, kind: str, name: str) -> None:
+    """Raise `InputError` unless this is a whole run of the named agent or workflow."""
     if (run.kind, run.name) != (kind, name) or run.parent_id:
         raise InputError(
             f"Run {run.id} belongs to the {run.kind} {run.name!r}, not the {kind} {name!r}."
@@ -128,7 +130,7 @@ def check_definition(run: RunRecord, kind: str, name: str) -> None:
 
 
 def check_caller(run: RunRecord, wanted: RunRecord) -> None:
-    """Metadata and deps say whose a run is, so whoever gives other values is somebody else."""
+    """Raise `InputError` if the metadata or deps of `wanted` show that `run` is somebody else's."""
     if field := other_caller(run, wanted.metadata, wanted.options):
         raise InputError(
             f"Run {run.id} was begun with other {field}, so it may be another caller's. Use an id "
@@ -137,7 +139,7 @@ def check_caller(run: RunRecord, wanted: RunRecord) -> None:
 
 
 def other_caller(run: RunRecord, metadata: Mapping[str, Any], options: Options) -> str | None:
-    """What shows that a caller with this metadata and these options did not begin the run."""
+    """The field which shows that a caller with these values did not begin the run, or None."""
     is_handed_down = "detached_from" in options and not run.metadata  # Older runs lack it.
     for key, value in () if is_handed_down else metadata.items():
         if not is_transient(key) and (key not in run.metadata or run.metadata[key] != value):
@@ -146,6 +148,7 @@ def other_caller(run: RunRecord, metadata: Mapping[str, Any], options: Options) 
 
 
 def check_can_restart(conn: Connection, run: RunRecord) -> None:
+    """Raise `InputError` if a failed run has lost its key, or its place in a conversation."""
     if active := _holder_of_key(conn, run):
         raise InputError(f"Run {active.id} is now active under the key {run.key!r}.")
     if run.conversation and _last_turn(conn, run.conversation) != run.turn:
@@ -163,6 +166,7 @@ def _holder_of_key(conn: Connection, run: RunRecord) -> RunRecord | None:
 
 
 def group_is_busy(conn: Connection, group: str, *, lock: bool = False) -> bool:
+    """Whether the group has an unfinished run."""
     if lock:
         lock_name(conn, f"group:{group}")
     busy = select(table.c.id).where(table.c.group_name == group, _IS_UNFINISHED)
@@ -175,7 +179,8 @@ def _last_turn(conn: Connection, conversation: str) -> int:
     return conn.scalar(last) or 0
 
 
-def _place_in_line(conn: Connection, run: RunRecord) -> RunRecord:
+def _with_position(conn: Connection, run: RunRecord) -> RunRecord:
+    """The run with its turn in its conversation, and blocked if it must wait for other runs."""
     if run.conversation:
         turn = _last_turn(conn, run.conversation) + 1
         return replace(run, turn=turn, blocked=head_of(conn, run.conversation) is not None)

@@ -35,14 +35,20 @@ _RESERVE = (
 
 @dataclass(frozen=True)
 class Notice:
-    """What a hook is told. It may come more than once, always with the same `id`."""
+    """What a hook is called with: one event in the life of a run. It may come more than once."""
 
     id: str
+    """The same on each delivery of this notice, so that a hook can skip a repeat."""
     run_id: str
+    """The id of the run."""
     name: str
+    """The name of the agent or workflow that the run began with."""
     metadata: dict[str, Any]
+    """The `metadata=` that the run was begun with."""
     event: Event
+    """What happened. `event.type` tells the kinds apart."""
     tries: int
+    """Which try at delivery this is, counted from 1."""
 
 
 def is_for_hooks(event: Event) -> bool:
@@ -54,7 +60,10 @@ def is_for_hooks(event: Event) -> bool:
 
 
 def record(conn: Connection, run: RunRecord, events: Sequence[Event]) -> None:
-    """The caller holds the root's lock, so positions commit in order."""
+    """Store events in the feed and the outbox, if the run has them.
+
+    The caller holds the root's lock, so positions commit in order.
+    """
     followed = events if run.options.get("has_feed") else []
     hooked = list(filter(is_for_hooks, events)) if run.options.get("has_hooks") else []
     if not (followed or hooked):
@@ -79,14 +88,14 @@ def read(conn: Connection, run_id: str, after: int) -> tuple[RunRecord, list[Eve
 
 
 def take_notice(conn: Connection, run_id: str, carrier: str, seconds: float) -> Notice | None:
-    """The run's oldest that is due, unless another of them is on its way.
+    """Take the run's oldest due notice for delivery, unless another is being delivered.
 
-    It falls due again after `seconds`, or as soon as the carrier's lease lapses.
+    It falls due again after `seconds`, or as soon as `carrier`, the taker's lease, lapses.
     """
     lock_name(conn, f"notices:{run_id}")
     now, mine = time.time(), notices.c.run_id == run_id
-    on_its_way = (notices.c.due_at > now) & owners.is_alive(notices.c.carrier)
-    if conn.execute(select(notices.c.id).where(mine, on_its_way)).first():
+    in_delivery = (notices.c.due_at > now) & owners.is_alive(notices.c.carrier)
+    if conn.execute(select(notices.c.id).where(mine, in_delivery)).first():
         return None
     # A new one is due whatever the clock of the machine that recorded it said.
     due = select(notices).where(mine, (notices.c.tries == 0) | _is_due(now))
@@ -99,11 +108,12 @@ def take_notice(conn: Connection, run_id: str, carrier: str, seconds: float) -> 
 
 
 def acknowledge(conn: Connection, notice_id: str) -> None:
+    """Delete a notice that has been delivered, or given up on."""
     conn.execute(delete(notices).where(notices.c.id == notice_id))
 
 
 def put_off(conn: Connection, notice_id: str, seconds: float) -> None:
-    """Later notices go ahead of it meanwhile."""
+    """Postpone a notice whose delivery failed. Later notices go ahead of it meanwhile."""
     later = {"carrier": None, "due_at": time.time() + seconds}
     conn.execute(update(notices).where(notices.c.id == notice_id).values(later))
 
@@ -111,6 +121,7 @@ def put_off(conn: Connection, notice_id: str, seconds: float) -> None:
 def runs_with_due_notices(
     conn: Connection, definitions: Collection[tuple[str, str]]
 ) -> list[RunRecord]:
+    """Some runs of these definitions with notices that nobody is delivering."""
     overdue = select(notices.c.run_id).where(_is_due(time.time() - _HEAD_START_SECONDS))
     return where(conn, runs.c.id.in_(overdue), is_one_of(definitions), limit=100)
 

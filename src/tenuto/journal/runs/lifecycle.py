@@ -5,7 +5,7 @@ from typing import Literal
 
 from sqlalchemy import Connection, func, select, update
 
-from tenuto.errors import InputError
+from tenuto.errors import InputError, RunNotFound
 from tenuto.events import RunEnded, RunResumed, RunStarted
 from tenuto.journal.db.tables import nodes as nodes_table
 from tenuto.journal.ledger import accounts
@@ -33,7 +33,10 @@ Outcome = Literal["completed", "failed", "waiting", "interrupted"]
 
 
 def claim(conn: Connection, run: RunRecord, owner: str, ticket: str) -> RunRecord:
-    """Take the run if it has work and no live owner. It is the caller's if it has `ticket`."""
+    """Take the run if it has work and no live owner.
+
+    The claim succeeded if the returned record has the caller's `ticket`.
+    """
     run = records.lock(conn, run.id, run.root_id)
     if waits.expire(conn, run):
         run = records.get(conn, run.id)
@@ -42,9 +45,8 @@ def claim(conn: Connection, run: RunRecord, owner: str, ticket: str) -> RunRecor
 
     calls.book_open_holds(conn, run)
     if run.owner:
-        run = records.change(
-            conn, run, crashes=crashes_of(conn, run), done_at_crash=_done(conn, run)
-        )
+        crashes, completed = count_crashes(conn, run), _count_completed(conn, run)
+        run = records.change(conn, run, crashes=crashes, done_at_crash=completed)
     if run.parent_id is None and not run.parked:
         feed.record(conn, run, [RunResumed() if run.epoch else RunStarted()])
     run = records.change(conn, run, epoch=run.epoch + 1, owner=None, ticket=None, wake_at=None)
@@ -59,6 +61,7 @@ def is_claimable(conn: Connection, run: RunRecord) -> bool:
 
 
 def is_overdue(conn: Connection, run: RunRecord) -> bool:
+    """Whether one of the run's own waits is past its deadline."""
     deadline = waits.next_deadline(conn, run)
     return deadline is not None and deadline <= time.time()
 
@@ -88,7 +91,7 @@ def release(conn: Connection, batch: Batch, outcome: Outcome, error: Failure | N
 
 
 def decline(conn: Connection, batch: Batch, look_again_seconds: float) -> RunRecord:
-    """Hand back a run that this process's code does not match."""
+    """Give up a claimed run that this process's code does not match, for another to try later."""
     progress.save(conn, batch)
     run = records.change(conn, records.get(conn, batch.run.id), owner=None, ticket=None)
     if run.is_finished:
@@ -96,34 +99,52 @@ def decline(conn: Connection, batch: Batch, look_again_seconds: float) -> RunRec
     return records.change(conn, run, status="queued", wake_at=time.time() + look_again_seconds)
 
 
-def pass_on(conn: Connection, run: RunRecord, ticket: str | None, seconds: float) -> None:
-    """Leave a run to the workers' sweeps: after these seconds, or else at its next deadline."""
+def defer(conn: Connection, run: RunRecord, ticket: str | None, seconds: float) -> None:
+    """Leave a run to the workers' sweeps: in `seconds` if it has work, else at its next deadline.
+
+    A run that is claimed with `ticket` is given up first.
+    """
     run = records.lock(conn, run.id, run.root_id)
     died_after_cancel = run.is_finished and not owners.holds_lease(conn, run.owner)
     if died_after_cancel or (ticket and run.ticket == ticket):
-        calls.book_open_holds(conn, run)
-        run = records.change(conn, run, owner=None, ticket=None)
+        run = _disown(conn, run)
     if not run.is_finished:
         at = time.time() + seconds if run.has_work else waits.next_deadline(conn, run)
         records.change(conn, run, wake_at=at)
 
 
+def abandon(conn: Connection, claimed: RunRecord, for_workers: bool) -> None:
+    """Give up a claimed run whose walk could not save its end, as a crash would leave it.
+
+    Does nothing if the run has changed hands since. `for_workers` has a worker pick it up even
+    if it was begun with `run()`.
+    """
+    try:
+        run = records.lock(conn, claimed.id, claimed.root_id)
+    except RunNotFound:
+        return
+    if run.ticket is None or run.ticket != claimed.ticket:
+        return
+    is_due = not run.is_finished and (for_workers or run.queue is not None)
+    _disown(conn, run, wake_at=time.time() if is_due else None)
+
+
 def leave_in_line(conn: Connection, run_id: str) -> None:
-    """A message behind one that waits for a person is waiting too."""
+    """Mark a blocked message as waiting, because its sender no longer waits for its turn."""
     run = records.lock(conn, run_id)
     if run.blocked and not run.is_finished:
         records.change(conn, run, status="waiting", options={**run.options, "sender_left": True})
 
 
 def left_to_sender_until(message: RunRecord) -> float:
-    """A message's own sender has a head start, since it has the right deps and listeners."""
+    """Until when only a message's sender may walk it, having the right deps and listeners."""
     if message.wake_at is None and not message.epoch:  # It has only just been saved.
         return message.created_at + settings().lease_seconds
     return message.wake_at or 0
 
 
 def left_to_workers_until(message: RunRecord) -> float:
-    """After this, nobody is coming for a message that has work to do."""
+    """The time after which a message that nobody has claimed may be dropped."""
     is_known = message.wake_at is None or (message.options.get("sender_left") and not message.epoch)
     return left_to_sender_until(message) + (0 if is_known else settings().lease_seconds)
 
@@ -133,8 +154,7 @@ def drop_message(conn: Connection, seen: RunRecord) -> RunRecord:
     run = records.lock(conn, seen.id)
     if (run.epoch, run.wakeups) != (seen.epoch, seen.wakeups) or not is_claimable(conn, run):
         return run
-    calls.book_open_holds(conn, run)
-    run = records.change(conn, run, epoch=run.epoch + 1, owner=None, ticket=None)
+    run = _disown(conn, run, epoch=run.epoch + 1)
     message = (
         "Its sender had gone, and a later message was waiting. Nobody else had the deps, model "
         "and agent that it was sent with."
@@ -143,6 +163,7 @@ def drop_message(conn: Connection, seen: RunRecord) -> RunRecord:
 
 
 def cancel(conn: Connection, run_id: str) -> None:
+    """End the run and its queued branches, and withdraw their waits."""
     run = records.lock(conn, run_id)
     if run.status == "completed":
         raise InputError(f"Run {run_id} has already completed.")
@@ -169,6 +190,12 @@ def retry(conn: Connection, run_id: str, caps: Caps) -> None:
         wakeups.wake(conn, run)
 
 
+def _disown(conn: Connection, run: RunRecord, **values: object) -> RunRecord:
+    """Take a run from an owner that will not settle its calls in flight."""
+    calls.book_open_holds(conn, run)
+    return records.change(conn, run, owner=None, ticket=None, **values)
+
+
 def _reopen(conn: Connection, tree: Tree, path: str) -> None:
     node = tree.get(path)
     if node is None:
@@ -179,18 +206,19 @@ def _reopen(conn: Connection, tree: Tree, path: str) -> None:
         _reopen(conn, tree, cause)
 
 
-def crashes_of(conn: Connection, run: RunRecord) -> int:
-    """How many owners in a row it has lost without getting further, if this one is dead."""
-    return run.crashes + 1 if _done(conn, run) == run.done_at_crash else 1
+def count_crashes(conn: Connection, run: RunRecord) -> int:
+    """How many owners in a row have died without progress, counting the present one."""
+    return run.crashes + 1 if _count_completed(conn, run) == run.done_at_crash else 1
 
 
-def _done(conn: Connection, run: RunRecord) -> int:
+def _count_completed(conn: Connection, run: RunRecord) -> int:
     mine = nodes_table.c.run_id == run.root_id, nodes_table.c.part_id == run.id
     finished = select(func.count()).where(*mine, nodes_table.c.status == "completed")
     return conn.execute(finished).scalar_one()
 
 
 def _park(conn: Connection, run: RunRecord) -> RunRecord:
+    """Leave a run that waits for answers or branches, with a timer for its next deadline."""
     if records.has_busy_branch(conn, run):
         run = records.change(conn, run, parked=True)
     else:
@@ -220,6 +248,7 @@ def _end(
 
 
 def _announce(conn: Connection, run: RunRecord) -> None:
+    """Tell the parent, or else the run's followers and hooks, that it has ended or waits."""
     if run.parent_id:
         wakeups.wake(conn, records.get(conn, run.parent_id))
     else:

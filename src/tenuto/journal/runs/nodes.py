@@ -22,6 +22,7 @@ IS_OPEN_WAIT = nodes.c.status == literal_column("'waiting'")
 
 
 def is_node(node: Node) -> ColumnElement[bool]:
+    """Selects the row of this attempt."""
     return and_(*(nodes.c[name] == getattr(node, name) for name in _KEY))
 
 
@@ -46,15 +47,17 @@ def _save(dialect: str) -> Any:
 
 
 def save(conn: Connection, rows: Sequence[Mapping[str, Any]]) -> None:
+    """Insert or update these rows. A node that has completed is never overwritten."""
     _save.each(conn, rows)
 
 
 def load(conn: Connection, *conditions: ColumnElement[bool], content: bool = True) -> list[Node]:
-    """Without `content`, inputs and outputs are left out."""
+    """The nodes that meet the conditions. Without `content`, they lack inputs and outputs."""
     return read(conn, SELECT.where(*conditions), content=content)
 
 
 def read(conn: Connection, query: Select[Any], *, content: bool) -> list[Node]:
+    """Like `load`, for a query that is built on `SELECT`."""
     rows = conn.execute(query).all()
     hashes = {hash_ for row in rows for hash_ in (row.input, row.output) if hash_ and content}
     found = blobs.fetch(conn, hashes)

@@ -3,26 +3,30 @@
 from collections.abc import Collection
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, delete, exists, func, or_, select, update
+from sqlalchemy import ColumnElement, Connection, delete, exists, func, or_, select
 
 from tenuto.journal.db.dialects import database_age, database_now, upsert
 from tenuto.journal.db.tables import owners
 from tenuto.settings import settings
 
-_FORGET_SECONDS = 86_400
+_KEPT_SECONDS = 86_400
 
 
 def renew(conn: Connection, owner: str, seconds: float) -> None:
+    """Create this lease, or extend it to `seconds` from now. With 0, it ends now."""
     values = {"alive_until": database_now() + seconds}
     insert = upsert(conn.dialect.name, owners).values(id=owner, **values)
     conn.execute(insert.on_conflict_do_update(index_elements=["id"], set_=values))
 
 
 def is_alive(owner: Any) -> ColumnElement[bool]:
-    """After a database restart, everyone gets a full lease in which to show up."""
+    """Whether this lease is current, as SQL.
+
+    After a database restart, every owner is given one lease's time in which to renew.
+    """
     restarted = database_age() < settings().lease_seconds
     # A lease that reaches further was renewed while the clock was wrong.
-    until, reach = owners.c.alive_until, max(_FORGET_SECONDS, 2 * settings().lease_seconds)
+    until, reach = owners.c.alive_until, max(_KEPT_SECONDS, 2 * settings().lease_seconds)
     is_current = (until > database_now()) & (until < database_now() + reach)
     return exists().where(owners.c.id == owner, or_(is_current, restarted))
 
@@ -36,17 +40,13 @@ def dead_among(conn: Connection, candidates: Collection[str]) -> list[str]:
 
 
 def lapses(conn: Connection) -> tuple[int, float | None]:
-    """How many leases have lapsed, and when the latest did. Any new lapse changes it."""
+    """How many leases have lapsed, and when the latest did. Any new lapse changes the pair."""
     lease = owners.alias("lease")
     lapsed = select(func.count(), func.max(lease.c.alive_until)).where(~is_alive(lease.c.id))
     count, latest = conn.execute(lapsed).one()
     return count, latest
 
 
-def retire(conn: Connection, owner: str) -> None:
-    """End a lease now."""
-    conn.execute(update(owners).where(owners.c.id == owner).values(alive_until=database_now()))
-
-
-def forget_long_gone(conn: Connection) -> None:
-    conn.execute(delete(owners).where(owners.c.alive_until < database_now() - _FORGET_SECONDS))
+def delete_expired(conn: Connection) -> None:
+    """Delete the leases that lapsed more than a day ago."""
+    conn.execute(delete(owners).where(owners.c.alive_until < database_now() - _KEPT_SECONDS))

@@ -24,7 +24,7 @@ class Cancelled(Exception):
 
 @dataclass(frozen=True)
 class Batch:
-    """What a walk has done since its last write. `run` is as the walk claimed it."""
+    """What a walk has done since its last write. `run` is the record as the walk claimed it."""
 
     run: RunRecord
     rows: Sequence[dict[str, Any]] = ()
@@ -32,15 +32,19 @@ class Batch:
     events: Sequence[Event] = ()
 
 
-_standing = select(runs.c.epoch, runs.c.status).where(runs.c.id == bindparam("id"))
-_STANDING = Prepared(lambda _: _standing)
-_LOCK = Prepared(lambda _: _standing.with_for_update())
+_state = select(runs.c.epoch, runs.c.status).where(runs.c.id == bindparam("id"))
+_STATE = Prepared(lambda _: _state)
+_LOCK = Prepared(lambda _: _state.with_for_update())
 
 
 def check_owner(conn: Connection, run: RunRecord, *, starting: bool = False) -> None:
+    """Lock the run, and raise `Superseded` if it has changed hands since it was claimed.
+
+    With `starting`, also raise `Cancelled` if it has been cancelled.
+    """
     found = _LOCK.rows(conn, {"id": run.root_id})
     if run.parent_id:
-        found = _STANDING.rows(conn, {"id": run.id})
+        found = _STATE.rows(conn, {"id": run.id})
     epoch, status = found[0] if found else (None, None)
     if epoch != run.epoch:
         raise Superseded
@@ -49,6 +53,7 @@ def check_owner(conn: Connection, run: RunRecord, *, starting: bool = False) -> 
 
 
 def apply(conn: Connection, batch: Batch, *events: Event) -> None:
+    """Write a batch and further events. The caller has checked the owner."""
     nodes.save(conn, batch.rows)
     blobs.store(conn, batch.blobs)
     feed.record(conn, batch.run, [*batch.events, *events])
@@ -61,6 +66,6 @@ def save(conn: Connection, batch: Batch) -> None:
 
 
 def start(conn: Connection, batch: Batch) -> None:
-    """Save that something is about to happen."""
+    """Save that something is about to start, unless the run has been cancelled."""
     check_owner(conn, batch.run, starting=True)
     apply(conn, batch)

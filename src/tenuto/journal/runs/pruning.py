@@ -8,10 +8,11 @@ from tenuto.journal.db import tables
 from tenuto.journal.db.dialects import lock_name
 from tenuto.journal.db.tables import nodes, runs
 from tenuto.journal.runs import blobs, calls, owners
-from tenuto.journal.runs.records import UNFINISHED, where
+from tenuto.journal.runs.records import IS_ROOT, UNFINISHED, where
 from tenuto.nodes import kinds
 
 _BATCH = 200
+"""How many runs one transaction deletes, so that other writers are not kept waiting."""
 
 
 def _is_prunable(cutoff: float) -> list[ColumnElement[bool]]:
@@ -34,7 +35,7 @@ def _is_prunable(cutoff: float) -> list[ColumnElement[bool]]:
         part.c.status.not_in(("completed", "cancelled")),
     )
     return [
-        runs.c.parent_id.is_(None),
+        IS_ROOT,
         runs.c.status.not_in(UNFINISHED),
         runs.c.ended_at < cutoff,
         ~is_in_use,
@@ -46,13 +47,14 @@ def _is_prunable(cutoff: float) -> list[ColumnElement[bool]]:
 
 
 def count_old(conn: Connection, cutoff: float) -> int:
+    """How many runs `delete_old` would delete in all."""
     return conn.execute(
         select(func.count()).select_from(runs).where(*_is_prunable(cutoff))
     ).scalar_one()
 
 
 def delete_old(conn: Connection, cutoff: float) -> int:
-    """One batch, so that writers are not kept waiting. Returns how many runs it took."""
+    """Delete one batch of runs that ended before `cutoff`, and return how many. Repeat until 0."""
     old = select(runs.c.id, runs.c.conversation).where(*_is_prunable(cutoff))
     old = old.with_for_update(of=runs)
     batch = conn.execute(old.order_by(runs.c.created_at).limit(_BATCH)).all()
@@ -63,7 +65,7 @@ def delete_old(conn: Connection, cutoff: float) -> int:
 
 
 def delete_conversation(conn: Connection, conversation: str) -> set[str] | None:
-    """The content that its runs used, or None if one of them is still going."""
+    """Delete its runs and return their blobs' hashes, or return None if one has not ended."""
     lock_name(conn, f"conversation:{conversation}")
     mine = runs.c.conversation == conversation
     ids = conn.scalars(select(runs.c.id).where(mine).with_for_update()).all()
@@ -81,7 +83,7 @@ def delete_conversation(conn: Connection, conversation: str) -> set[str] | None:
 
 
 def unused_blobs(conn: Connection, among: Collection[str] | None = None) -> list[tuple[str, float]]:
-    """Each with the time of its last use, by which `delete_blobs` spots a newer one."""
+    """The hashes that no run refers to, each with the time of its last use."""
     table = tables.blobs
     used = set(_references(conn, true(), true()))
     stored = conn.execute(select(table.c.hash, table.c.used_at).order_by(table.c.hash))
@@ -89,6 +91,7 @@ def unused_blobs(conn: Connection, among: Collection[str] | None = None) -> list
 
 
 def delete_blobs(conn: Connection, unused: Collection[tuple[str, float]]) -> None:
+    """Delete what `unused_blobs` found, except blobs that have been used since."""
     table = tables.blobs
     untouched = table.c.hash == bindparam("unused"), table.c.used_at == bindparam("seen")
     conn.execute(delete(table).where(*untouched), [{"unused": h, "seen": t} for h, t in unused])
@@ -104,6 +107,7 @@ def _delete(conn: Connection, ids: Collection[str]) -> None:
 def _references(
     conn: Connection, of_runs: ColumnElement[bool], of_nodes: ColumnElement[bool]
 ) -> Iterator[str]:
+    """The hashes that these runs and nodes use, including the messages of their requests."""
     yield from conn.scalars(select(runs.c.input).where(of_runs))
     links: set[str] = set()
     columns = select(nodes.c.kind, nodes.c.input, nodes.c.output, nodes.c.refs)

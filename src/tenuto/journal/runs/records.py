@@ -20,37 +20,46 @@ IS_ROOT: ColumnElement[bool] = runs.c.parent_id.is_(None)
 
 
 class Options(TypedDict, total=False):
-    """How a run began."""
+    """How a run was begun. Stored as JSON."""
 
     accounts: list[str]
-    """The budgets above its first node."""
+    """The keys of the budgets that everything in the run draws on."""
     depth: int
+    """For a queued branch, how deep in delegation its step is."""
     is_muted: bool
     model: str
+    """The name of the model that was passed with `model=`."""
     needs_deps: bool
+    """The run was passed deps, which are not stored."""
     needs_model: bool
-    """It was given a `Model` object, which like deps is not stored."""
+    """The run was passed a `Model` object, which is not stored either."""
     caller: dict[str, str]
-    """Digests of the fields in its deps that say who began it."""
+    """Digests of the fields in the deps that say who began the run."""
     tools: dict[str, str]
-    """Digests of the tools that `tools=` functions gave its caller, and would not give anyone."""
+    """Digests of the tools that `tools=` functions gave this caller in particular."""
     definition: list[str]
-    """For a message, its agent's token and digest, since another sender's may share its name."""
+    """For a conversation's message, its agent's token and digest, as agents may share a name."""
     sender_left: bool
-    """Its sender was told that it waits in line, or stopped waiting."""
+    """The message's sender was told that it waits behind another, or stopped waiting."""
     detached_from: str
-    """The run inside which it was begun."""
+    """The id of the run inside which this one was begun."""
     identity: dict[str, str]
     asked_by: list[str]
     """For a run that no node records: the walk and the call that last asked for it."""
     has_hooks: bool
     has_feed: bool
+    """Whether the run's events are stored, for other processes to follow."""
     trace: str
     """The span that was current, as a W3C traceparent."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunRecord:
+    """The row of a run, or of one of its queued branches.
+
+    A queued branch, or "part", is owned and walked on its own, and writes into its root's tree.
+    """
+
     id: str
     root_id: str
     parent_id: str | None = None
@@ -59,29 +68,35 @@ class RunRecord:
     kind: Kind
     status: RunStatus = "queued"
     input: str
+    """The hash of a blob."""
     options: Options
     metadata: dict[str, Any] = field(default_factory=dict)
     error: Failure | None = None
     queue: str | None = None
-    """Set if it continues on workers."""
+    """Set if the run is walked by workers."""
     key: str | None = None
     group_name: str | None = None
     after_group: str | None = None
     conversation: str | None = None
     turn: int | None = None
     blocked: bool = False
-    """Behind a group, or an earlier message of its conversation."""
+    """The run cannot begin until a group, or an earlier message of its conversation, has ended."""
     parked: bool = False
-    """Running only in its queued branches. It stays set until the run is next claimed."""
+    """The run is waiting for its queued branches. This stays set until it is next claimed."""
     owner: str | None = None
+    """The lease of the process that is walking the run."""
     ticket: str | None = None
     """Lets a claim that is repeated after a lost connection recognise itself."""
     epoch: int = 0
+    """Raised by each claim. Writes check it, so that an earlier owner can make no more."""
     wakeups: int = 0
+    """Raised by each answer and queue entry, so that an owner notices one during its walk."""
     wake_at: float | None = None
-    """When a worker should queue it, because nothing else has."""
+    """When a worker's sweep should queue the run, if it has no queue entry."""
     crashes: int = 0
+    """How many owners in a row have died without completing a node."""
     done_at_crash: int = 0
+    """How many nodes were complete at the last of those deaths."""
     feed_length: int = 0
     created_at: float = field(default_factory=time.time)
     ended_at: float | None = None
@@ -92,17 +107,19 @@ class RunRecord:
 
     @property
     def has_work(self) -> bool:
-        """Whether a walk would get somewhere."""
+        """Whether the run is ready to be walked: not ended, waiting, parked or blocked."""
         is_ready = self.status == "queued" or (self.status == "running" and not self.parked)
         return is_ready and not self.blocked
 
 
 @dataclass(frozen=True)
 class Snapshot:
+    """A run's row and its nodes, as read in one transaction."""
+
     record: RunRecord
     tree: Tree
     parts: dict[str, RunRecord] = field(default_factory=dict)
-    """Its queued branches, by path."""
+    """The run's queued branches, by path."""
 
 
 _GET = select(runs).where(runs.c.id == bindparam("id"))
@@ -110,16 +127,17 @@ _LOCK = _GET.with_for_update()
 _UPDATE = update(runs).where(runs.c.id == bindparam("run_id"))
 
 
-def record_of(row: Row[Any]) -> RunRecord:
+def _record_of(row: Row[Any]) -> RunRecord:
     return RunRecord(**row._asdict())
 
 
 def find(conn: Connection, run_id: str) -> RunRecord | None:
     row = conn.execute(_GET, {"id": run_id}).first()
-    return record_of(row) if row else None
+    return _record_of(row) if row else None
 
 
 def get(conn: Connection, run_id: str) -> RunRecord:
+    """Like `find`, but raises `RunNotFound`."""
     if (record := find(conn, run_id)) is None:
         raise RunNotFound(f"There is no run with the id {run_id!r}.")
     return record
@@ -128,27 +146,30 @@ def get(conn: Connection, run_id: str) -> RunRecord:
 def where(
     conn: Connection, *conditions: ColumnElement[bool], limit: int | None = None
 ) -> list[RunRecord]:
+    """The runs that meet the conditions, by their turn in a conversation and then oldest first."""
     query = select(runs).where(*conditions).order_by(runs.c.turn, runs.c.created_at).limit(limit)
-    return [record_of(row) for row in conn.execute(query)]
+    return [_record_of(row) for row in conn.execute(query)]
 
 
 def lock(conn: Connection, run_id: str, root_id: str | None = None) -> RunRecord:
     """Lock the root's row, which guards the run's whole tree, and read `run_id`."""
     root = conn.execute(_LOCK, {"id": root_id or run_id}).first()
-    return record_of(root) if root and root.id == run_id else get(conn, run_id)
+    return _record_of(root) if root and root.id == run_id else get(conn, run_id)
 
 
 def change(conn: Connection, record: RunRecord, **values: Any) -> RunRecord:
+    """Set these columns, and return the record with them set."""
     conn.execute(_UPDATE, {"run_id": record.id, **values})
     return replace(record, **values)
 
 
 def parts_of(conn: Connection, record: RunRecord) -> list[RunRecord]:
+    """All queued branches in this record's run, at any depth."""
     return where(conn, runs.c.root_id == record.root_id, runs.c.parent_id.is_not(None))
 
 
 def branches_of(conn: Connection, record: RunRecord) -> list[RunRecord]:
-    """Only the parts directly below it."""
+    """The queued branches directly below this record."""
     return where(conn, runs.c.root_id == record.root_id, runs.c.parent_id == record.id)
 
 
@@ -158,7 +179,7 @@ def has_busy_branch(conn: Connection, record: RunRecord) -> bool:
 
 
 def is_one_of(definitions: Collection[tuple[str, str]]) -> ColumnElement[bool]:
-    """By kind and name."""
+    """Selects the runs of these definitions, each given by kind and name."""
     return tuple_(runs.c.kind, runs.c.name).in_(definitions)
 
 

@@ -28,15 +28,17 @@ class Answer(TypedDict, total=False):
     by: str | None
     timed_out: bool
     ticket: str
+    """Lets an answer that is repeated after a lost connection recognise itself."""
 
 
 def answer_with(value: Blob, by: str | None) -> Answer:
+    """The answer that gives this value, on behalf of `by`."""
     answer = Answer(value=value.value, by=by)
     return answer | {"exact": value.exact} if value.exact else answer
 
 
 def value_of(wait: Node) -> Saved:
-    """What an answered wait was given."""
+    """The value that an answered wait was given."""
     answer = wait.result
     return Saved(answer["value"], json.loads(answer.get("exact", "null")))
 
@@ -46,7 +48,7 @@ def open_wait(conn: Connection, batch: Batch, wait: Node, opened: WaitOpened) ->
     progress.start(conn, batch)
     nodes.save(conn, [wait.row()])
     if opened.kind == "event":
-        _deliver_mail(conn, batch.run, [wait], wake=False)
+        _deliver_events(conn, batch.run, [wait], wake=False)
     wait = current(conn, wait)
     if wait.status == "waiting":
         feed.record(conn, batch.run, [opened])
@@ -54,11 +56,12 @@ def open_wait(conn: Connection, batch: Batch, wait: Node, opened: WaitOpened) ->
 
 
 def current(conn: Connection, wait: Node) -> Node:
+    """The wait as it is stored now."""
     return nodes.load(conn, is_node(wait))[0]
 
 
 def recheck(conn: Connection, batch: Batch, wait: Node) -> Node:
-    """For a walk that sits through a short wait."""
+    """Time the wait out if it is due, and return it, for a walk that sleeps in memory."""
     progress.start(conn, batch)
     for due in _due(conn, batch.run.root_id):
         if due.path == wait.path:
@@ -80,6 +83,7 @@ def answer(conn: Connection, wait: Node, answer: Answer) -> str | None:
 
 
 def why_closed(run: RunRecord, wait: Node) -> str:
+    """The message for an answer to a wait that takes none any more."""
     if wait.output is None:
         if run.status == "failed":
             return f"Run {run.id} has failed. Retry it before you answer."
@@ -99,7 +103,10 @@ def send(
     by: str | None,
     check: Callable[[Node], None],
 ) -> None:
-    """Keep an event until a wait takes it. `check` refuses it on behalf of one that is open."""
+    """Store an event until a wait takes it. A repeat of `event_id` is ignored.
+
+    `check` is called with the open wait that would take the event, and raises to refuse it.
+    """
     run = records.lock(conn, run_id)
     kept = list(conn.scalars(select(mail.c.id).where(mail.c.run_id == run_id)))
     if event_id in kept:
@@ -113,11 +120,11 @@ def send(
     row = {"run_id": run_id, "id": event_id, "name": name, "payload": payload.text, "sender": by}
     row |= {"exact": payload.exact}
     conn.execute(insert(mail), {**row, "position": len(kept), "delivered": False})
-    _deliver_mail(conn, run, waiting, wake=True)
+    _deliver_events(conn, run, waiting, wake=True)
 
 
 def expire(conn: Connection, run: RunRecord) -> bool:
-    """Time out every wait of the tree whose deadline has passed."""
+    """Time out every wait in the run whose deadline has passed, and say if there were any."""
     due = [] if run.is_finished else _due(conn, run.root_id)
     for wait in due:
         _close(conn, wait, {"timed_out": True})
@@ -125,17 +132,19 @@ def expire(conn: Connection, run: RunRecord) -> bool:
 
 
 def touch(conn: Connection, run_id: str) -> None:
+    """Lock the run, and time out its overdue waits."""
     expire(conn, records.lock(conn, run_id))
 
 
 def next_deadline(conn: Connection, run: RunRecord) -> float | None:
+    """The earliest deadline of the open waits that this run or branch itself opened."""
     mine = table.c.run_id == run.root_id, table.c.part_id == run.id, IS_OPEN_WAIT
     deadline: float | None = conn.scalar(select(func.min(table.c.deadline)).where(*mine))
     return deadline
 
 
 def only_sleeps(conn: Connection, run_id: str) -> bool:
-    """Whether time alone will move the run on."""
+    """Whether all the run's open waits are sleeps, so that it needs no answer."""
     return {wait.detail.kind for wait in _open(conn, run_id)} <= {"sleep"}
 
 
@@ -168,13 +177,13 @@ def _close(conn: Connection, wait: Node, answer: Answer, *, wake: bool = True) -
         wakeups.wake(conn, records.get(conn, wait.part_id))
 
 
-def _deliver_mail(conn: Connection, run: RunRecord, waiting: list[Node], *, wake: bool) -> None:
+def _deliver_events(conn: Connection, run: RunRecord, waiting: list[Node], *, wake: bool) -> None:
     run_id = run.root_id
     unread = select(mail).where(mail.c.run_id == run_id, ~mail.c.delivered)
-    for letter in conn.execute(unread.order_by(mail.c.position)).all():
-        if wait := next((wait for wait in waiting if _awaits(wait, letter.name)), None):
+    for event in conn.execute(unread.order_by(mail.c.position)).all():
+        if wait := next((wait for wait in waiting if _awaits(wait, event.name)), None):
             waiting.remove(wait)
-            value = Blob("", letter.payload, letter.exact)
-            _close(conn, wait, answer_with(value, letter.sender), wake=wake)
-            this = mail.c.run_id == run_id, mail.c.id == letter.id
+            value = Blob("", event.payload, event.exact)
+            _close(conn, wait, answer_with(value, event.sender), wake=wake)
+            this = mail.c.run_id == run_id, mail.c.id == event.id
             conn.execute(update(mail).where(*this).values(delivered=True))

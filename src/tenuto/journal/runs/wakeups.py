@@ -1,12 +1,20 @@
-"""Getting a run walked again: by whoever is at hand, or through a worker's queue."""
+"""Having a run walked again, now or at a deadline.
+
+A run on a queue gets a DBOS queue entry, with a delay for a timer. The column `wake_at` is for
+what DBOS cannot do: a process that uses only `run()` never loads it, and it hands an entry to any
+worker of the queue, whatever definitions that worker has. A worker that can walk such a run finds
+it with `due`, and queues it then.
+"""
 
 import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from functools import partial
 
-from sqlalchemy import Connection, Engine, exists, or_
+from sqlalchemy import Connection, Engine, and_, exists, or_
 
 from tenuto.events import RunResumed
+from tenuto.journal.db.dialects import json_field
 from tenuto.journal.db.tables import runs as table
 from tenuto.journal.runs import feed, owners, records
 from tenuto.journal.runs.records import RunRecord
@@ -19,21 +27,22 @@ _HEAD_START_SECONDS = 3
 
 
 @dataclass(frozen=True)
-class Abilities:
+class Capabilities:
     """What a worker can walk. Definitions are given by kind and name."""
 
     definitions: Collection[tuple[str, str]]
     with_deps: Collection[tuple[str, str]]
-    """Those that can rebuild the deps that a run was passed."""
+    """The definitions that can rebuild the deps that a run was passed."""
     queues: Sequence[str]
 
 
 def use_queue(engine: Engine, enqueue: Enqueue) -> None:
+    """Have `schedule` put this engine's runs on queues with `enqueue`."""
     engine.update_execution_options(tenuto_enqueue=enqueue)
 
 
 def schedule(conn: Connection, run: RunRecord, at: float) -> RunRecord:
-    """Have a worker look at the run at this time. Where it is not queued here, one sweeps it up."""
+    """Have a worker look at the run at this time: by a queue entry, or else by `wake_at`."""
     enqueue: Enqueue | None = conn.engine.get_execution_options().get("tenuto_enqueue")
     if (queue := run.queue) is None or enqueue is None:
         return records.change(conn, run, wake_at=at)
@@ -44,7 +53,11 @@ def schedule(conn: Connection, run: RunRecord, at: float) -> RunRecord:
 
 
 def wake(conn: Connection, run: RunRecord) -> RunRecord:
-    """Something that the run waits for has happened. An owner sees the count, and walks again."""
+    """Note that something which the run waits for has happened.
+
+    A run with an owner only has `wakeups` raised, which makes the owner walk it again. A waiting
+    run is scheduled.
+    """
     if run.is_finished:
         return run
     run = records.change(conn, run, wakeups=run.wakeups + 1)
@@ -60,12 +73,15 @@ def wake(conn: Connection, run: RunRecord) -> RunRecord:
     return schedule(conn, run, time.time() + (0 if run.queue else _HEAD_START_SECONDS))
 
 
-def due(conn: Connection, worker: Abilities) -> list[RunRecord]:
-    """Some of the runs that no queue entry stands for, and that this worker could walk."""
-    needs_deps = table.c.options["needs_deps"].as_boolean().is_(True)
-    begun_with_run = table.c.queue.is_(None) & (~needs_deps | records.is_one_of(worker.with_deps))
-    begun_with_run &= table.c.options["needs_model"].as_boolean().is_not(True)
-    begun_with_run &= table.c.options["tools"].as_string().is_(None)
+def due(conn: Connection, worker: Capabilities) -> list[RunRecord]:
+    """Some of the runs whose `wake_at` has come, and that this worker could walk."""
+    option = partial(json_field, table.c.options)
+    begun_with_run = and_(
+        table.c.queue.is_(None),
+        option("needs_deps").as_boolean().is_not(True) | records.is_one_of(worker.with_deps),
+        option("needs_model").as_boolean().is_not(True),
+        option("tools").as_string().is_(None),
+    )
     return records.where(
         conn,
         table.c.wake_at <= time.time(),
@@ -76,7 +92,7 @@ def due(conn: Connection, worker: Abilities) -> list[RunRecord]:
 
 
 def stranded_messages(conn: Connection) -> list[RunRecord]:
-    """Messages sent with `run()` that no live process has, with one for a worker behind them."""
+    """Messages sent with `run()` that no live process owns, and that hold up a queued one."""
     later = table.alias("later")
     holds_up = exists().where(
         later.c.conversation == table.c.conversation,
@@ -84,7 +100,7 @@ def stranded_messages(conn: Connection) -> list[RunRecord]:
         later.c.status == "queued",
         later.c.queue.is_not(None),
     )
-    is_ready = table.c.parent_id.is_(None), table.c.status.in_(("queued", "running"))
+    is_ready = records.IS_ROOT, table.c.status.in_(("queued", "running"))
     is_free = table.c.queue.is_(None), ~table.c.blocked, ~owners.is_alive(table.c.owner)
     return records.where(conn, *is_ready, *is_free, holds_up, limit=200)
 
