@@ -13,7 +13,7 @@ from tenuto.execution.host import Host
 from tenuto.journal.database import database
 from tenuto.journal.runs import records as runs
 from tenuto.journal.runs import wakeups
-from tenuto.runs import driver
+from tenuto.runs import walker
 from tenuto.testing import FakeModel, call
 from tests.support.workers import PATIENCE, until
 
@@ -101,7 +101,7 @@ async def test_a_worker_serves_runs_begun_with_run_where_it_has_their_deps():
 
 
 async def test_a_run_is_left_for_a_worker_whose_code_fits(caplog, monkeypatch):
-    monkeypatch.setattr(driver, "LOOK_AGAIN_SECONDS", 1)
+    monkeypatch.setattr(walker, "LOOK_AGAIN_SECONDS", 1)
     old = Workflow("flow").step(lambda s: 1, name="a").await_human("ok")
     new = Workflow("flow").step(lambda s: 1, name="renamed").await_human("ok")
     added = Workflow("added").step(lambda s: "new code")
