@@ -30,7 +30,7 @@ async def assert_a_reply_outlives(begin, end, *, queued=False):
             return await (await clerk.start("Go")).join()
 
     running = asyncio.create_task(through_a_worker() if queued else clerk.run("Go"))
-    await until(lambda: running.done() or database().troubled_at > 0)
+    await until(lambda: running.done() or database().last_outage_at > 0)
     end()
     run, (team,) = await running, await budgets.list()
     assert (run.output, len(model.requests)) == ("Done.", 1)
@@ -124,7 +124,7 @@ async def run_out_of_space():
         resource.setrlimit(resource.RLIMIT_FSIZE, (4096, usual[1]))
 
     await assert_a_reply_outlives(fill, lambda: resource.setrlimit(resource.RLIMIT_FSIZE, usual))
-    return database().troubled_at > 0
+    return database().last_outage_at > 0
 
 
 @pytest.mark.sqlite_only

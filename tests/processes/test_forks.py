@@ -149,7 +149,7 @@ def fork_while_another_program_has_the_lock():
     ):
         holder.stdout.readline()
         blocked = threads.submit(echo.run_sync, 1)
-        asyncio.run(until(lambda: database().troubled_at > 0))
+        asyncio.run(until(lambda: database().last_outage_at > 0))
         child = fork(echo.run_sync, 2)
         was_waiting = not blocked.done()
         holder.communicate(b"\n")

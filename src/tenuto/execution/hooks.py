@@ -70,7 +70,7 @@ class HookDispatcher:
             await self._db.write(feed.acknowledge, notice.id)
         else:
             await self._db.write(
-                feed.put_off, notice.id, _FIRST_PAUSE_SECONDS * 2 ** (notice.tries - 1)
+                feed.postpone, notice.id, _FIRST_PAUSE_SECONDS * 2 ** (notice.tries - 1)
             )
         return True
 

@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator
 from tenuto import forks
 from tenuto.errors import DatabaseError
 from tenuto.journal.database import Database
-from tenuto.journal.runs import abandoned, owners
+from tenuto.journal.runs import lifecycle, owners
 from tenuto.journal.runs.records import RunRecord
 from tenuto.settings import settings
 
@@ -82,7 +82,7 @@ def abandon(db: Database, run: RunRecord, *, for_workers: bool) -> None:
     def keep_trying() -> None:
         while not db.closed:
             with contextlib.suppress(DatabaseError):
-                db.write_urgently(abandoned.release, run, for_workers)
+                db.write_urgently(lifecycle.abandon, run, for_workers)
                 return
             time.sleep(settings().lease_seconds / _BEATS_PER_LEASE)
 
@@ -91,4 +91,4 @@ def abandon(db: Database, run: RunRecord, *, for_workers: bool) -> None:
 
 def may_judge_others(db: Database) -> bool:
     """Whether a lapsed lease means a dead process. Just after an outage, every lease looks so."""
-    return time.monotonic() - db.troubled_at > settings().lease_seconds
+    return time.monotonic() - db.last_outage_at > settings().lease_seconds

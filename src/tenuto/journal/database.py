@@ -46,7 +46,7 @@ class Database:
     def __init__(self, url: URL) -> None:
         self.url = url
         self.closed = False
-        self.troubled_at = float("-inf")
+        self.last_outage_at = float("-inf")
         """When this process last failed to reach it, on the monotonic clock."""
         self._opening = forks.Lock()
         self._starting = forks.Lock()
@@ -188,7 +188,7 @@ class Database:
     def _note_lock_wait(self, seconds: float) -> None:
         """Count a long wait for SQLite's lock as an outage: others could not renew their leases."""
         if seconds > settings().lease_seconds / 4:
-            self.troubled_at = time.monotonic()
+            self.last_outage_at = time.monotonic()
 
     def _resolve(
         self, future: asyncio.Future[T] | Future[T], result: T, error: Exception | None
@@ -208,9 +208,9 @@ class Database:
         if not is_transient(error):
             return DatabaseError(message)
         if not is_conflict(error):
-            if self._engine and time.monotonic() - self.troubled_at > _RETRY_SECONDS:
+            if self._engine and time.monotonic() - self.last_outage_at > _RETRY_SECONDS:
                 logger.warning("%s Trying again.", message)
-            self.troubled_at = time.monotonic()
+            self.last_outage_at = time.monotonic()
         return DatabaseUnreachable(message)
 
 

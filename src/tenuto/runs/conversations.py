@@ -63,7 +63,7 @@ async def is_behind_a_wait(db: Database, message: RunRecord, host: Host) -> bool
 async def _walk_or_drop(db: Database, head: RunRecord, host: Host) -> RunRecord:
     """Walk or drop the message ahead, if its sender has not come for it in time."""
     if head.status == "waiting":
-        await db.write(waits.touch, head.id)
+        await db.write(waits.expire_overdue, head.id)
         head = await db.read(records.get, head.id)
     if not head.has_work or time.time() < lifecycle.left_to_sender_until(head):
         return head

@@ -45,7 +45,7 @@ async def drive(db: Database, run: RunRecord, host: Host, input: Blob | None = N
                     return snapshot
             elif host.is_stopping:
                 if run.blocked and run.conversation and run.id == host.run_id:
-                    await db.write(lifecycle.leave_in_line, run.id)
+                    await db.write(lifecycle.mark_sender_left, run.id)
                 break
             elif await _has_stopped(db, run, host):
                 break
@@ -60,6 +60,6 @@ async def _has_stopped(db: Database, run: RunRecord, host: Host) -> bool:
     """For a run that this process is not walking: whether there is nothing more to follow."""
     if run.blocked and run.conversation and not run.is_finished:
         if is_waiting := await conversations.is_behind_a_wait(db, run, host):
-            await db.write(lifecycle.leave_in_line, run.id)
+            await db.write(lifecycle.mark_sender_left, run.id)
         return is_waiting
     return run.is_finished or await following.needs_answer(db, run)

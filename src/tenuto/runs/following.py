@@ -22,7 +22,7 @@ async def read_current(db: Database, run_id: str) -> Snapshot:
     snapshot = await db.read(records.snapshot, check_label(run_id, "A run's id"))
     deadlines = (n.deadline for n in snapshot.tree.below() if n.status == "waiting" and n.deadline)
     if min(deadlines, default=float("inf")) <= time.time() and not snapshot.record.is_finished:
-        await db.write(waits.touch, snapshot.record.root_id)
+        await db.write(waits.expire_overdue, snapshot.record.root_id)
         return await db.read(records.snapshot, run_id)
     return snapshot
 

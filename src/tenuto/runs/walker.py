@@ -85,7 +85,7 @@ def check_definition(host: Host, snapshot: Snapshot) -> None:
 async def claim(db: Database, run: RunRecord, host: Host, owner: str | None = None) -> RunRecord:
     """The run as it now stands, with the host's ticket if it could be taken."""
     if run.status == "waiting" or (run.parked and await db.read(lifecycle.is_overdue, run)):
-        await db.write(waits.touch, run.root_id)
+        await db.write(waits.expire_overdue, run.root_id)
         run = await db.read(records.get, run.id)
     if (run.owner and not may_judge_others(db)) or not await db.read(lifecycle.is_claimable, run):
         return run

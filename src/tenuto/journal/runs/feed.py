@@ -112,7 +112,7 @@ def acknowledge(conn: Connection, notice_id: str) -> None:
     conn.execute(delete(notices).where(notices.c.id == notice_id))
 
 
-def put_off(conn: Connection, notice_id: str, seconds: float) -> None:
+def postpone(conn: Connection, notice_id: str, seconds: float) -> None:
     """Postpone a notice whose delivery failed. Later notices go ahead of it meanwhile."""
     later = {"carrier": None, "due_at": time.time() + seconds}
     conn.execute(update(notices).where(notices.c.id == notice_id).values(later))

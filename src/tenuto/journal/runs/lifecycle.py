@@ -129,7 +129,7 @@ def abandon(conn: Connection, claimed: RunRecord, for_workers: bool) -> None:
     _disown(conn, run, wake_at=time.time() if is_due else None)
 
 
-def leave_in_line(conn: Connection, run_id: str) -> None:
+def mark_sender_left(conn: Connection, run_id: str) -> None:
     """Mark a blocked message as waiting, because its sender no longer waits for its turn."""
     run = records.lock(conn, run_id)
     if run.blocked and not run.is_finished:

@@ -131,7 +131,7 @@ def expire(conn: Connection, run: RunRecord) -> bool:
     return bool(due)
 
 
-def touch(conn: Connection, run_id: str) -> None:
+def expire_overdue(conn: Connection, run_id: str) -> None:
     """Lock the run, and time out its overdue waits."""
     expire(conn, records.lock(conn, run_id))
 
