@@ -102,10 +102,5 @@ class SharedConnection:
     def discard(self, client: Client) -> None:
         """Mark the client's session as broken, so that the next user opens a new one."""
         session = self._sessions.get(asyncio.get_running_loop())
-        if (
-            session
-            and session.client.done()
-            and not session.is_broken
-            and session.client.result() is client
-        ):
-            session.is_broken = True
+        if session and session.client.done() and not session.is_broken:
+            session.is_broken = session.client.result() is client

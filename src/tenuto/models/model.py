@@ -63,9 +63,13 @@ _tool_tokens = per_object(tool_tokens)
 class ModelBase:
     """What `Model` and `Embedder` share: a name, an address, a key, a price and limits."""
 
+    _kind: str
+    """The public class's name, for error messages."""
+    _name_advice: str
+    """Begins the error for a missing name."""
+
     def __init__(
         self,
-        kind: str,
         name: str,
         base_url: str | None,
         api_key: str | None,
@@ -74,7 +78,9 @@ class ModelBase:
         max_concurrent: int | None,
         per_minute: int | None,
     ) -> None:
-        self._kind = kind  # The public class, for error messages.
+        if not isinstance(name, str) or not split_name(name)[1].strip():
+            raise ConfigError(f"{self._name_advice}, not {name!r}.")
+        kind = self._kind
         check_type(api_key, str | None, f"{kind}(api_key=)", "a string")
         keep_secret(api_key)
         self.name = name
@@ -150,6 +156,8 @@ class Model(ModelBase):
         ConfigError: An argument is invalid.
     """
 
+    _kind = "Model"
+    _name_advice = 'A model needs a name like "openai:gpt-5.5"'
     backend: Backend
     """What answers for this model. `prepare` sets it."""
 
@@ -166,13 +174,9 @@ class Model(ModelBase):
         max_concurrent: int | None = None,
         per_minute: int | None = None,
     ) -> None:
-        if not isinstance(name, str) or not split_name(name)[1].strip():
-            raise ConfigError(f'A model needs a name like "openai:gpt-5.5", not {name!r}.')
         check_type(price, Price | None, "Model(price=)", "Price(input=..., output=...)")
         check_type(options, Mapping | None, "Model(options=)", "a dict")
-        super().__init__(
-            "Model", name, base_url, api_key, price, retries, max_concurrent, per_minute
-        )
+        super().__init__(name, base_url, api_key, price, retries, max_concurrent, per_minute)
         self.context_window = self._check_limit(context_window, "context_window")
         self.options = dict(options or {})
         self._own_tariff = price and self._provider.own_tariff(price)

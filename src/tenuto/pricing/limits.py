@@ -1,6 +1,6 @@
 """Caps on dollars and model calls."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
@@ -72,9 +72,9 @@ class Caps:
         """Read a `budget=` argument. Of several unnamed budgets, the lowest figures win."""
         if budgets is None:
             return cls()
-        many = isinstance(budgets, Sequence) and not isinstance(budgets, str)
-        given: Iterable[Dollars | Budget] = budgets if many else [budgets]  # type: ignore[assignment, list-item]
-        every = [item if isinstance(item, Budget) else Budget(item) for item in given]
+        if isinstance(budgets, str) or not isinstance(budgets, Sequence):
+            budgets = [budgets]
+        every = [item if isinstance(item, Budget) else Budget(item) for item in budgets]
         own = [budget for budget in every if budget.name is None]
         shared = {budget for budget in every if budget.name is not None}
         if len({budget.name for budget in shared}) < len(shared):

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from functools import cached_property
 
-from tenuto.checks import check_count
+from tenuto.checks import check_count, check_type
 from tenuto.errors import ConfigError
 from tenuto.models import catalog
 from tenuto.models.backend import EmbeddingBackend, Embeddings, Purpose
 from tenuto.models.embeddings import local
 from tenuto.models.model import ModelBase
-from tenuto.models.providers import LOCAL, split_name
+from tenuto.models.providers import LOCAL
 from tenuto.pricing.prices import FREE, Price, Tariff
 from tenuto.usage import Usage
 
@@ -46,6 +46,8 @@ class Embedder(ModelBase):
         ConfigError: An argument is invalid.
     """
 
+    _kind = "Embedder"
+    _name_advice = 'An embedder needs a name like "openai:text-embedding-3-small"'
     backend: EmbeddingBackend
     """What answers for this model. `prepare` sets it."""
 
@@ -65,15 +67,8 @@ class Embedder(ModelBase):
         max_concurrent: int | None = None,
         per_minute: int | None = None,
     ) -> None:
-        if not isinstance(name, str) or not split_name(name)[1].strip():
-            raise ConfigError(
-                f'An embedder needs a name like "openai:text-embedding-3-small", not {name!r}.'
-            )
-        if not isinstance(price, Price | None):
-            raise ConfigError("Embedder(price=) must be Price(input=..., output=0).")
-        super().__init__(
-            "Embedder", name, base_url, api_key, price, retries, max_concurrent, per_minute
-        )
+        check_type(price, Price | None, "Embedder(price=)", "Price(input=..., output=0)")
+        super().__init__(name, base_url, api_key, price, retries, max_concurrent, per_minute)
         self.dimensions = self._check_limit(dimensions, "dimensions")
         if self._provider is not LOCAL and not self._provider.open_embedder:
             raise ConfigError(

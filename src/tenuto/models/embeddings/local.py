@@ -33,12 +33,13 @@ class LocalEmbeddings:
         return self._model.token_count(text) - self._special_tokens
 
     async def embed(self, texts: Sequence[str], purpose: Purpose) -> Embeddings:
-        return await asyncio.to_thread(self._embed, list(texts), purpose)
-
-    def _embed(self, texts: list[str], purpose: Purpose) -> Embeddings:
         embed = self._model.query_embed if purpose == "query" else self._model.passage_embed
-        vectors: list[Any] = list(embed(texts))
-        return Embeddings(vectors, self._model.token_count(texts))
+
+        def compute() -> Embeddings:
+            vectors: list[Any] = list(embed(list(texts)))
+            return Embeddings(vectors, self._model.token_count(list(texts)))
+
+        return await asyncio.to_thread(compute)
 
 
 def load(name: str, folder: str | None) -> LocalEmbeddings:

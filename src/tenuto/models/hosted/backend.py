@@ -58,23 +58,23 @@ class _Hosted:
 
         This goes by what happened on the connection, whatever exception an SDK made of it.
         """
-        model = self._name
         if current.connect_error is not None:
-            message = f"Could not connect to {model}: {_detail(current.connect_error)}"
+            message = f"Could not connect to {self._name}: {_detail(current.connect_error)}"
             return CallFailed(message, "unsent", retryable=True)
         timed_out = isinstance(error, TimeoutError)
         detail = f"no full answer within {timeout:g} seconds" if timed_out else _detail(error)
         if not current.may_have_arrived:
-            return CallFailed(f"Could not send to {model}: {detail}", "unsent", retryable=timed_out)
+            message = f"Could not send to {self._name}: {detail}"
+            return CallFailed(message, "unsent", retryable=timed_out)
 
         worth_retrying = not isinstance(error, ModelQuotaExceededError)
         retry_after = error.retry_after if isinstance(error, ModelAPIError) else None
         status = 200 if current.response is None else current.response.status_code
         if status < 300:
-            message = f"The call to {model} broke off: {detail}"
+            message = f"The call to {self._name} broke off: {detail}"
             return CallFailed(message, "unknown", retryable=worth_retrying, retry_after=retry_after)
         return CallFailed(
-            f"{model} answered HTTP {status}: {detail}",
+            f"{self._name} answered HTTP {status}: {detail}",
             "unknown" if status in self._provider.billed_statuses else "rejected",
             retryable=worth_retrying and (status in _TRANSIENT_STATUSES or status >= 500),
             retry_after=retry_after,
@@ -137,12 +137,12 @@ class HostedBackend(_Hosted):
                 async for event in stream:
                     forward_delta(event, on_delta)
                 response = stream.get()
-        reason = response.finish_reason or (response.provider_details or {}).get("finish_reason")
+        detail = (response.provider_details or {}).get("finish_reason")
+        reason = response.finish_reason or detail
         if response.state != "complete" or (on_delta is not None and not reason):
             raise IncompleteReply("the stream ended before the reply did")
         if response.finish_reason == "error":
-            detail = (response.provider_details or {}).get("finish_reason", "an error")
-            raise IncompleteReply(f"the model stopped with {detail}")
+            raise IncompleteReply(f"the model stopped with {detail or 'an error'}")
         return response
 
     def _settings_for(self, request: Request) -> ModelSettings:

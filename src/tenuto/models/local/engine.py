@@ -194,7 +194,8 @@ def _start(name: str, folder: Path) -> Engine:
     size = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
     dtype = mistralrs.ModelDType.F32 if size < _WIDEN_BELOW_BYTES else mistralrs.ModelDType.Auto
     try:
-        control_tokens = _control_tokens(folder)
+        tokens = json.loads((folder / "tokenizer.json").read_bytes()).get("added_tokens", ())
+        control_tokens = [token["content"] for token in tokens if token["special"]]
         which = mistralrs.Which.Plain(model_id=str(folder), dtype=dtype)
         runner = mistralrs.Runner(which, token_source="none")  # type: ignore[arg-type]
         return Engine(name, runner, control_tokens)
@@ -205,8 +206,3 @@ def _start(name: str, folder: Path) -> Engine:
             f"Could not load {name} ({' '.join(str(error).split())}). Choose an instruction-tuned "
             "text model with a chat template, of an architecture that mistral.rs supports."
         ) from error
-
-
-def _control_tokens(folder: Path) -> list[str]:
-    tokenizer = json.loads((folder / "tokenizer.json").read_bytes())
-    return [token["content"] for token in tokenizer.get("added_tokens", ()) if token["special"]]
