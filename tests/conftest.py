@@ -15,6 +15,9 @@ _PURE = {"test_bounds.py", "test_prices.py"}
 
 
 def pytest_configure(config):
+    if hasattr(config, "workerinput"):  # With every core busy, threads only wait for each other.
+        for name in "RAYON_NUM_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS":
+            os.environ.setdefault(name, "1")
     for marker in (
         "both_databases: run on SQLite and on PostgreSQL",
         "exhaustive: a long sweep, which `make test` leaves to `make test-exhaustive`",
@@ -25,10 +28,13 @@ def pytest_configure(config):
         config.addinivalue_line("markers", marker)
 
 
-def pytest_collection_finish():
-    # Left alone, the garbage collector keeps going through the objects of every imported module.
-    gc.freeze()
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Spares the garbage collector from going through every imported module again and again."""
     gc.set_threshold(20_000)
+    result = yield
+    gc.freeze()
+    return result
 
 
 def pytest_generate_tests(metafunc):

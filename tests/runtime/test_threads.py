@@ -16,6 +16,7 @@ from pathlib import Path
 import pytest
 
 from tenuto import Agent, Budget, BudgetExceeded, TenutoError, Workflow, budgets, runs, tool
+from tenuto.models.model import as_model
 from tenuto.runs import walker as driver
 from tests.support.processes import spawned, until
 from tests.support.provider_server import MODELS, Say
@@ -386,6 +387,9 @@ def in_processes(way, method):
 
 
 def parent(way, method):
+    if method == "fork":
+        as_model(MODELS["chat"]).prepare()  # Imports the client once, for all children.
+
     def work():
         found = in_processes(way, method)
         gate()
@@ -415,6 +419,7 @@ def report_for(row):
 
 
 def with_rows_in_another_order():
+    as_model(MODELS["chat"]).prepare()  # Imports the client once, for all children.
     rows = [{"tenant": "acme"}, {"tenant": "globex"}, {"tenant": "globex"}]
 
     def work():

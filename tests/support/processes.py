@@ -15,7 +15,8 @@ from tests.support.forking import ROOT, python
 PATIENCE_SECONDS = 200
 
 _MAIN = """
-import asyncio, importlib, inspect, json, signal, sys
+import asyncio, gc, importlib, inspect, json, signal, sys
+gc.set_threshold(20_000)  # Makes imports quicker.
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits SIG_IGN.
 result = getattr(importlib.import_module(sys.argv[1]), sys.argv[2])(*json.loads(sys.argv[3]))
 print(json.dumps(asyncio.run(result) if inspect.iscoroutine(result) else result, default=str))
