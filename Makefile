@@ -4,7 +4,8 @@ BENCH := .venv-bench
 BIN := $(VENV)/bin
 AI_CLIENT := tests/web/ai_client
 UV := $(shell command -v uv)
-PYTEST := $(BIN)/pytest -n 2 --dist worksteal
+# Three processes suit two cores, since many tests wait for a lease, a queue or a child.
+PYTEST := $(BIN)/pytest -n 3 --dist worksteal
 
 # Without cached bytecode, each new interpreter that a test starts would compile Tenuto again.
 unexport PYTHONDONTWRITEBYTECODE

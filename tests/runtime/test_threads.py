@@ -17,7 +17,7 @@ import pytest
 
 from tenuto import Agent, Budget, BudgetExceeded, TenutoError, Workflow, budgets, runs, tool
 from tenuto.models.model import as_model
-from tenuto.runs import walker as driver
+from tenuto.runs import walker
 from tests.support.processes import spawned, until
 from tests.support.provider_server import MODELS, Say
 
@@ -459,26 +459,33 @@ async def test_a_pools_process_keeps_no_run_for_the_next_caller(server):
 
 
 def timed_out(folder, shape):
-    driver._WIND_DOWN_SECONDS = 0.05
+    pytest.MonkeyPatch().setattr(walker, "_WIND_DOWN_SECONDS", 0.05)
     done, leaving = Path(folder, "done"), threading.Event()
 
     @tool
     def slow() -> str:
         started.set()
         leaving.wait()
-        time.sleep(0.3)
         done.write_text(done.read_text() + "x" if done.exists() else "x")
         return "Paid."
 
     async def awaiting():
         return await slow()
 
+    async def notice_shutdown():
+        """Lets the tool end once `asyncio.run` has cancelled all tasks, and they have seen it."""
+        with contextlib.suppress(asyncio.CancelledError):
+            await asyncio.Future()
+        for _ in range(100):
+            await asyncio.sleep(0)
+        leaving.set()
+
     async def main():
         task = asyncio.create_task(job.run({}, id="r"))
         await asyncio.to_thread(started.wait)
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(task, 0.01)
-        leaving.set()
+        return asyncio.create_task(notice_shutdown())
 
     started = threading.Event()
     job = flow({"step": slow, "blocking": lambda: slow(), "async": awaiting}[shape])
