@@ -10,7 +10,7 @@ import pytest
 from tests.support.models import serving
 from tests.support.scratch import scratch_folder
 
-_ON_BOTH = {"budget", "engine", "journal", "runtime", "workflows"}
+_ON_BOTH = {"budget", "engine", "execution", "journal", "workflows"}
 _PURE = {"test_bounds.py", "test_prices.py"}
 
 
