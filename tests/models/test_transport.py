@@ -1,6 +1,7 @@
-"""What the SDKs' own HTTP stack would have done for them."""
+"""Proxies, compression and handshakes."""
 
 import asyncio
+import base64
 import gzip
 import json
 
@@ -54,12 +55,23 @@ async def test_a_proxy_from_the_environment_is_used_and_a_compressed_reply_is_re
 
     assert answer.reply.text == "Hi."
     assert proxy[0].startswith("POST http://127.0.0.1:1/v1/chat/completions ")
+    assert base64.b64encode(b"user:proxy-password").decode() in proxy[0]
 
 
 async def test_a_proxys_refusal_costs_nothing_and_shows_no_password(proxy):
     failure = await failure_of(model_at("https://127.0.0.1:2/v1").send(ask()))
 
     assert (failure.outcome, proxy[0].split()[0]) == ("unsent", "CONNECT")
+    assert "proxy-password" not in str(failure)
+
+
+async def test_an_unusable_proxy_costs_nothing_and_shows_no_password(monkeypatch):
+    monkeypatch.setenv("http_proxy", "ftp://user:proxy-password@127.0.0.1:1")
+    monkeypatch.setenv("no_proxy", "")
+
+    failure = await failure_of(model_at("http://127.0.0.1:3/v1").send(ask()))
+
+    assert failure.outcome == "unsent"
     assert "proxy-password" not in str(failure)
 
 

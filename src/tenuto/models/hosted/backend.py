@@ -63,7 +63,7 @@ class _Hosted:
             return CallFailed(message, "unsent", retryable=True)
         timed_out = isinstance(error, TimeoutError)
         detail = f"no full answer within {timeout:g} seconds" if timed_out else _detail(error)
-        if not current.may_have_arrived:
+        if not current.started:
             message = f"Could not send to {self._name}: {detail}"
             return CallFailed(message, "unsent", retryable=timed_out)
 

@@ -1,16 +1,38 @@
-"""The HTTP client that a provider's SDK is given. It sends one request per attempt."""
+"""The HTTP client that a provider's SDK is given. It sends one request per attempt.
 
-from collections.abc import AsyncIterator
+Requests go through httpx-aiohttp, the transport that OpenAI's and Anthropic's SDKs offer as an
+option. Their default pool takes more CPU per call the more calls are in flight.
+"""
+
+import asyncio
+import os
+import urllib.request
+from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
+import aiohttp
 import httpx2
+from httpx_aiohttp.httpx2.transport import AiohttpTransport
 
-from tenuto.models.hosted import transport
+from tenuto import forks
 
 _RECORDED_BYTES = 4096
+# Only connecting has a limit of its own. The caller's deadline covers the rest.
+_TIMEOUTS = {"connect": 10}
+# A request on a connection that the server is just closing would be booked as possibly billed.
+_LIMITS = httpx2.Limits(max_connections=None, keepalive_expiry=5)
+# The transport's own `ConnectError` also covers a connection that dropped after the request left.
+_NEVER_SENT = (
+    aiohttp.ClientConnectorError,
+    aiohttp.ClientHttpProxyError,
+    aiohttp.ConnectionTimeoutError,
+    aiohttp.InvalidURL,
+)
+_tls = cache(httpx2.create_ssl_context)
 
 
 class SecondSend(Exception):
@@ -24,13 +46,10 @@ class Attempt:
     keep_body: bool
     started: bool = False
     connect_error: Exception | None = None
+    """Set only if it is certain that nothing was sent."""
     response: httpx2.Response | None = None
     body: bytes = b""
     """With `keep_body`, the response's raw body, or the start of a streamed one."""
-
-    @property
-    def may_have_arrived(self) -> bool:
-        return self.started and self.connect_error is None
 
 
 _attempt: ContextVar[Attempt] = ContextVar("tenuto_attempt")
@@ -40,19 +59,22 @@ class OneSendClient(httpx2.AsyncClient):
     """The client that an SDK holds. It has no connections, so it belongs to no event loop."""
 
     def __init__(self) -> None:
-        super().__init__(verify=transport.tls(), timeout=600, trust_env=False)
+        super().__init__(verify=_tls(), timeout=600, trust_env=False)
 
     async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
         current = _attempt.get()
+        transport = await _transport_for(request.url)
         if current.started:
             raise SecondSend("The provider's client tried to send a second request.")
         current.started = True
         if current.keep_body and options.get("stream"):
             request.headers["accept-encoding"] = "identity"
+        request.extensions["timeout"] = _TIMEOUTS
         try:
-            response = current.response = await transport.send(request)
-        except httpx2.ConnectError as error:
-            current.connect_error = error
+            response = current.response = await transport.handle_async_request(request)
+        except Exception as error:
+            if isinstance(error, _NEVER_SENT) or isinstance(error.__cause__, _NEVER_SENT):
+                current.connect_error = error
             raise
         if not options.get("stream"):
             await response.aread()
@@ -90,3 +112,50 @@ async def attempt(*, keep_body: bool = False) -> AsyncIterator[Attempt]:
         _attempt.reset(token)
         if current.response is not None and not current.response.is_closed:
             await current.response.aclose()
+
+
+@cache
+def _proxy_for(scheme: str, host: bytes) -> str | None:
+    """The proxy that the environment names for this host, if any."""
+    proxies = {} if urllib.request.proxy_bypass(host.decode()) else urllib.request.getproxies()
+    return proxies.get(scheme) or proxies.get("all")
+
+
+_Route = tuple[asyncio.AbstractEventLoop, str | None]
+_transports: dict[_Route, tuple[AiohttpTransport, AsyncGenerator[None]]] = {}
+
+
+def _leave_transports_to_parent() -> None:
+    if _transports:
+        forks.leave_to_parent(dict(_transports))
+        _transports.clear()
+
+
+forks.register(in_child=_leave_transports_to_parent)
+
+
+async def _transport_for(url: httpx2.URL) -> AiohttpTransport:
+    """Connections belong to an event loop, so each loop has its own transport for each proxy."""
+    proxy = _proxy_for(url.scheme, url.netloc)
+    route = asyncio.get_running_loop(), proxy
+    if route not in _transports:
+        for other in list(_transports):
+            if other[0].is_closed():
+                _transports.pop(other, None)
+        through = httpx2.Proxy(proxy) if proxy else None
+        transport = AiohttpTransport(verify=_tls(), limits=_LIMITS, proxy=through)
+        closer = _close_at_shutdown(route, transport)
+        _transports[route] = transport, closer
+        await anext(closer)
+    return _transports[route][0]
+
+
+async def _close_at_shutdown(route: _Route, transport: AiohttpTransport) -> AsyncGenerator[None]:
+    """A loop has no exit hook, but `asyncio.run` closes every suspended generator as it ends."""
+    pid = os.getpid()
+    try:
+        yield
+    finally:
+        if pid == os.getpid():
+            _transports.pop(route, None)
+            await transport.aclose()
