@@ -13,8 +13,6 @@ from tenuto.models.providers import LOCAL
 from tenuto.pricing.prices import FREE, Price, Tariff
 from tenuto.usage import Usage
 
-__all__ = ["EMBEDDINGS", "Embedder", "Embeddings", "Purpose"]
-
 EMBEDDINGS = "<embeddings>"
 """The caller's name that test fakes see for any embedder. No agent can have this name."""
 _FRAMING_TOKENS = 32  # Special tokens, and the task that some providers put before each text.
