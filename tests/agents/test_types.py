@@ -165,7 +165,7 @@ def test_types_flow_into_a_definition_and_out_of_its_run(tmp_path, checker):
     config.write_text(json.dumps({"reportUnnecessaryTypeIgnoreComment": "error"}))
     options = {
         "mypy": ["--follow-imports=silent", "--warn-unused-ignores"],
-        "pyright": ["--project", config, "--pythonpath", sys.executable],
+        "pyright": ["--outputjson", "--project", config, "--pythonpath", sys.executable],
     }
     command = [sys.executable, "-m", checker, *options[checker], program]
     checked = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)

@@ -31,7 +31,7 @@ from tenuto.nodes import digest, kinds
 from tenuto.pricing.limits import Budgets
 from tenuto.runs.definition import UNDECLARED, Definition, DepsT, InputT, MaybeAwaitable
 from tenuto.settings import settings
-from tenuto.values import Codec, Saved, as_text, clean_text, in_order, jsonable
+from tenuto.values import Codec, Saved, as_text, clean_text, jsonable, with_sorted_sets
 from tenuto.values.classes import type_text
 
 OutputT = TypeVar("OutputT", default=str, covariant=True)
@@ -115,7 +115,7 @@ class Agent(Definition[OutputT, InputT, DepsT]):
         return self.toolbox.calls
 
     def compared_input(self, input: Any) -> tuple[Any, list[Any]]:
-        return in_order(jsonable(input), input), []  # A model sees no more than this.
+        return with_sorted_sets(jsonable(input), input), []  # A model sees no more than this.
 
     def traits(self) -> tuple[Any, ...]:
         tools = (call.tool for call in self.toolbox.calls.values())

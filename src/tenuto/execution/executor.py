@@ -23,7 +23,7 @@ from tenuto.journal.ledger import accounts
 from tenuto.nodes import Blob, Node, kinds, paths
 from tenuto.nodes.details import Fields
 from tenuto.pricing.limits import Caps
-from tenuto.values import Codec, Saved, drained
+from tenuto.values import Codec, Saved, materialized
 
 _DEEPEST_NESTING = 100
 
@@ -111,7 +111,9 @@ async def execute_nested(
     if own_deps := (deps is not None and deps is not scope.deps):
         inherited |= {"deps": deps, "has_local_deps": True}
     caps = inherited.get("caps", runnable.caps)
-    call = NestedCall(runnable, drained(input), step, deps if own_deps else None, caps, detached)
+    call = NestedCall(
+        runnable, materialized(input), step, deps if own_deps else None, caps, detached
+    )
     at_path = partial(execute, scope, runnable=runnable, input=call.input, state=None, **inherited)
     return await scope.nested.on_walk_loop(scope.nested.make(call, at_path))
 

@@ -17,7 +17,7 @@ from tenuto.execution.concurrency.blocking import await_uncancelled, is_async, s
 from tenuto.execution.runnable import DepsFactory, Runnable
 from tenuto.execution.scope import Context, Scope
 from tenuto.values import Codec, Saved, explain, imports
-from tenuto.values.plain import is_generator, listed
+from tenuto.values.plain import bounded_list, is_generator
 
 
 def name_of(function: Callable[..., Any]) -> str:
@@ -170,7 +170,7 @@ async def result_of(
     """
 
     def finish(value: Any) -> Returned:
-        value = listed(value) if is_generator(value) else value
+        value = bounded_list(value) if is_generator(value) else value
         try:
             return Returned(value, save(value))
         except Exception as error:

@@ -13,7 +13,7 @@ from tenuto.models.model import Model
 from tenuto.nodes import Node, Tree
 from tenuto.values import Codec, Saved, jsonable
 from tenuto.values.encoding import LooseEncoder
-from tenuto.values.plain import in_order
+from tenuto.values.plain import with_sorted_sets
 
 if TYPE_CHECKING:
     from tenuto.execution.scope import Scope
@@ -60,7 +60,7 @@ class Runnable(Estimable):
 
     def accept(self, input: Any) -> Saved:
         """Check an input, and return the form in which to store it."""
-        return Saved(in_order(jsonable(input), input))
+        return Saved(with_sorted_sets(jsonable(input), input))
 
     def restore(self, tree: Tree, node: Node) -> Any:
         """The typed output of a completed node, on the first run as on a replay."""

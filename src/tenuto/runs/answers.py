@@ -14,7 +14,7 @@ from tenuto.journal.runs import waits
 from tenuto.journal.runs.records import RunRecord, Snapshot
 from tenuto.nodes import Node, kinds
 from tenuto.runs.views import Wait
-from tenuto.values import Codec, Saved, Unreadable, Unsavable, drained, explain
+from tenuto.values import Codec, Saved, Unreadable, Unsavable, explain, materialized
 
 _HOW_TO_ANSWER = {
     "approval": "a tool call that needs approve or deny",
@@ -73,7 +73,7 @@ def find_wait(
 def as_answer(value: Any, what: str) -> Saved:
     """The value in its stored form. It is read back with the type that its wait declares."""
     try:
-        return Codec.around(value := drained(value)).store(value, what)
+        return Codec.around(value := materialized(value)).store(value, what)
     except Unsavable as refusal:
         raise AnswerRefused(str(refusal)) from None
 

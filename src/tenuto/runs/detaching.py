@@ -20,7 +20,7 @@ from tenuto.journal.runs.records import RunRecord
 from tenuto.nodes import Blob, digest, kinds
 from tenuto.pricing.limits import Caps
 from tenuto.runs.launch import Launch
-from tenuto.values import Saved, as_text, drained, traits
+from tenuto.values import Saved, as_text, materialized, traits
 from tenuto.values.inputs import split
 
 _DISTINCTIVE = ("id", "metadata", "conversation", "key", "group")
@@ -107,7 +107,7 @@ async def begin(db: Database, launch: Launch, input: Any) -> str | None:
     """The id of the run, now saved, if `detach=True` was passed inside another. Else None."""
     if not launch.options.get("detach"):
         return None
-    host, has_input, input = launch.host, input is not None, drained(input)
+    host, has_input, input = launch.host, input is not None, materialized(input)
     scope = current_scope.get()
     if (parent := Parent.of(scope) if scope else parent_process_run()) is None:
         return None

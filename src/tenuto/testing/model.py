@@ -29,7 +29,7 @@ from tenuto.models.model import Model
 from tenuto.pricing.prices import Price
 from tenuto.runs.definition import Definition
 from tenuto.usage import Usage
-from tenuto.values import as_text, drained, jsonable
+from tenuto.values import as_text, jsonable, materialized
 from tenuto.values.classes import is_record
 from tenuto.values.unions import member_name
 
@@ -61,7 +61,7 @@ def call(tool: Any, /, **arguments: Any) -> ToolCall:
         tool: The tool, function or sub-agent to call, or its name.
         **arguments: The call's arguments, as Python values.
     """
-    objects = drained(arguments)
+    objects = materialized(arguments)
     schema = tool.spec.parameters if isinstance(tool, BaseTool) else {}
     return _Call(name_of(tool), json.dumps(_as_model_json(objects, schema)), objects=objects)
 

@@ -6,11 +6,11 @@ from tenuto.values.encoding import Unsavable
 from tenuto.values.plain import (
     as_text,
     clean_text,
-    drained,
     explain,
     for_prompt,
-    in_order,
     jsonable,
+    materialized,
+    with_sorted_sets,
 )
 
 __all__ = [
@@ -20,9 +20,9 @@ __all__ = [
     "Unsavable",
     "as_text",
     "clean_text",
-    "drained",
     "explain",
     "for_prompt",
-    "in_order",
     "jsonable",
+    "materialized",
+    "with_sorted_sets",
 ]

@@ -20,7 +20,7 @@ from tenuto.values.encoding import Encoder, LooseEncoder, Unsavable
 from tenuto.values.finding import Finder
 from tenuto.values.inputs import is_same_input
 from tenuto.values.omitted import computed_fields, has_serializers, may_leave_out, without_omitted
-from tenuto.values.plain import drained, in_order, jsonable
+from tenuto.values.plain import jsonable, materialized, with_sorted_sets
 from tenuto.values.unions import with_named_members
 from tenuto.values.validation import Validators
 
@@ -124,7 +124,7 @@ class Codec(Generic[T]):
         return self._validate(value, self._validators.full)
 
     def _validate(self, value: Any, validator: Any) -> T:
-        value = drained(value)
+        value = materialized(value)
         if self.annotation is Any:
             return value  # type: ignore[no-any-return]
         try:
@@ -139,20 +139,20 @@ class Codec(Generic[T]):
 
     def show(self, value: Any, what: str) -> Saved:
         """A valid value as plain JSON alone. Raises `Unsavable` if it holds a secret."""
-        value = drained(value)
+        value = materialized(value)
         try:
             LooseEncoder(allow_secrets=False).encode(value)
         except Unsavable as refusal:
             refusal.what = what
             raise
-        return Saved(in_order(self.dump(value), value))
+        return Saved(with_sorted_sets(self.dump(value), value))
 
     def store(self, value: Any, what: str, reader_modules: Sequence[str] = ()) -> Saved:
         """A valid value in a form that `restore` reads. Raises `Unsavable`, naming `what`.
 
         A value for a worker may hold only classes that its `reader_modules` import.
         """
-        value = drained(value)
+        value = materialized(value)
         try:
             finder = Finder(self.classes, reader_modules)
             return self._checked(value, Encoder(finder.obstacle), finder)
@@ -212,7 +212,7 @@ class Codec(Generic[T]):
                 is_all = self.annotation is Any or not any(map(computed_fields, encoder.labels))
                 written = data if is_all else self._dump(value, round_trip=False)
                 encoder.note_omissions(value, written)
-            data = in_order(data, value)
+            data = with_sorted_sets(data, value)
             if not encoder.labels and tagged == data:
                 return Saved(data, None if self.annotation in (Any, str) else exact)
             exact |= {"value": tagged, "classes": encoder.classes}

@@ -34,9 +34,9 @@ def jsonable(value: Any) -> Any:
     if isinstance(value, str):
         return clean_text(str.__str__(value))
     if isinstance(value, Iterator):
-        value = listed(value)
+        value = bounded_list(value)
     if isinstance(value, set | frozenset):
-        return in_order(list(map(jsonable, value)), value)
+        return with_sorted_sets(list(map(jsonable, value)), value)
     try:
         data = _by_pydantic(value)
     except (ValueError, TypeError):
@@ -48,25 +48,28 @@ def _by_pydantic(value: Any) -> Any:
     return from_json(to_json(value, bytes_mode="base64", inf_nan_mode="strings", fallback=_convert))
 
 
-def in_order(data: Any, value: Any) -> Any:
+def with_sorted_sets(data: Any, value: Any) -> Any:
     """`value`'s JSON data with its sets sorted, since their order differs between processes."""
     if not isinstance(data, (list, dict)):
         return data
     if isinstance(data, list) and isinstance(value, _SEQUENCES) and len(data) == len(value):
-        items = list(map(in_order, data, value))
+        items = list(map(with_sorted_sets, data, value))
         return sorted(items, key=json.dumps) if isinstance(value, set | frozenset) else items
     if not isinstance(data, dict):
         return data
     if isinstance(value, Mapping) and list(data) == list(map(str, value)):
-        return dict(zip(data, map(in_order, data.values(), value.values()), strict=True))
+        return dict(zip(data, map(with_sorted_sets, data.values(), value.values()), strict=True))
     declared = type(value).__pydantic_fields__ if isinstance(value, BaseModel) else {}
     names: dict[str, str] = {
         field.serialization_alias or name: name for name, field in declared.items()
     }
-    return {k: in_order(item, getattr(value, names.get(k) or k, None)) for k, item in data.items()}
+    return {
+        k: with_sorted_sets(item, getattr(value, names.get(k) or k, None))
+        for k, item in data.items()
+    }
 
 
-def listed(items: Iterable[Any]) -> list[Any]:
+def bounded_list(items: Iterable[Any]) -> list[Any]:
     """`list`, with a limit that an endless generator runs into."""
     found = list(islice(items, MOST_ITEMS + 1))
     if len(found) > MOST_ITEMS:
@@ -79,19 +82,19 @@ def is_generator(value: Any) -> bool:
     return isinstance(value, Iterator) and not isinstance(value, io.IOBase)
 
 
-def drained(value: Any, within: tuple[int, ...] = ()) -> Any:
+def materialized(value: Any, within: tuple[int, ...] = ()) -> Any:
     """`value` with a list in place of each generator and dict view in its lists and dicts."""
     kind = type(value)
     if kind in (str, int, float) or id(value) in within or len(within) > DEEPEST:
         return value
     if kind in (list, tuple, dict):
         within, items = (*within, id(value)), value.values() if kind is dict else value
-        new = [drained(item, within) for item in items]
+        new = [materialized(item, within) for item in items]
         if all(a is b for a, b in zip(new, items, strict=True)):
             return value
         return dict(zip(value, new, strict=True)) if kind is dict else kind(new)
     if is_generator(value) or isinstance(value, KeysView | ValuesView | ItemsView):
-        return drained(listed(value), (*within, id(value)))
+        return materialized(bounded_list(value), (*within, id(value)))
     return value
 
 
@@ -108,7 +111,7 @@ def _convert(value: Any) -> Any:
         if hasattr(kind, method):
             return getattr(value, method)()
     is_text = kind.__str__ is not object.__str__ and not hasattr(kind, "filter")
-    return listed(value) if isinstance(value, Iterable) and not is_text else _safe_str(value)
+    return bounded_list(value) if isinstance(value, Iterable) and not is_text else _safe_str(value)
 
 
 def _from_pandas(table: Any) -> Any:

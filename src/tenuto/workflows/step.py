@@ -13,7 +13,7 @@ from tenuto.execution.functions import call_user_code, name_of
 from tenuto.execution.runnable import Runnable
 from tenuto.execution.scope import Scope
 from tenuto.pricing.limits import Budgets, Caps
-from tenuto.values import drained
+from tenuto.values import materialized
 from tenuto.workflows.state import State, StateSizes, StateTypes
 from tenuto.workflows.steps.function import Function
 from tenuto.workflows.templates import Template
@@ -44,7 +44,7 @@ class StepInput:
     async def value(self, scope: Scope, state: State) -> Any:
         if self.template:
             return self.template.render(state)
-        return drained(await call_user_code(scope, self._prompt, state))  # type: ignore[arg-type]
+        return materialized(await call_user_code(scope, self._prompt, state))  # type: ignore[arg-type]
 
     def tokens(self, estimator: Estimator) -> int:
         """The most that `value` takes."""

@@ -31,7 +31,7 @@ from tenuto.messages import ToolSpec
 from tenuto.models.schemas import describe_function
 from tenuto.nodes import Blob, Node, kinds
 from tenuto.runs.run import error_of, nested_run
-from tenuto.values import Codec, Saved, Unreadable, drained, jsonable
+from tenuto.values import Codec, Saved, Unreadable, jsonable, materialized
 from tenuto.values.classes import is_record
 
 P = ParamSpec("P")
@@ -174,7 +174,7 @@ class Tool(BaseTool, Generic[P, R]):
             if is_for_model:
                 raise ToolError(f"The tool ran, but its result cannot be read: {returned.outcome}")
             with suppress(InputError):  # Kept for a retry, in case the annotation is what is wrong.
-                scope.node.output = Blob.of(Codec[Any]().record(drained(returned.value)))
+                scope.node.output = Blob.of(Codec[Any]().record(materialized(returned.value)))
         return returned.saved()
 
     def _recovered(self, node: Node) -> Saved | None:
@@ -205,7 +205,7 @@ class Tool(BaseTool, Generic[P, R]):
 
 
 def _for_model(result: Any) -> Saved:
-    return Saved(jsonable(result if type(result) is str else drained(result)))
+    return Saved(jsonable(result if type(result) is str else materialized(result)))
 
 
 @overload

@@ -26,7 +26,7 @@ from tenuto.execution.walk import Walk
 from tenuto.nodes import Blob, Detail, Node, paths
 from tenuto.pricing.limits import Caps
 from tenuto.settings import settings
-from tenuto.values import Saved, drained, traits
+from tenuto.values import Saved, materialized, traits
 from tenuto.values.plain import is_generator
 from tenuto.values.traits import Traits
 
@@ -47,7 +47,7 @@ class ToolArguments:
 
     @classmethod
     def of(cls, values: dict[str, Any]) -> "ToolArguments":
-        return cls(drained(values), frozenset(k for k, v in values.items() if is_generator(v)))
+        return cls(materialized(values), frozenset(k for k, v in values.items() if is_generator(v)))
 
     def as_given(self) -> dict[str, Any]:
         return {k: iter(v) if k in self.generators else v for k, v in self.values.items()}

@@ -22,7 +22,7 @@ from pydantic_core import from_json, to_json
 from tenuto.execution.runnable import Runnable
 from tenuto.nodes import Blob, digest
 from tenuto.values import inputs, traits
-from tenuto.values.plain import in_order
+from tenuto.values.plain import with_sorted_sets
 from tenuto.values.traits import NAMES, Part, Traits, is_a
 
 INPUT, DEFINITION = "input", "definition"
@@ -205,5 +205,5 @@ def plain_hash(input: Any) -> str:
 
     with suppress(ValueError):
         text = to_json(input, bytes_mode="base64", inf_nan_mode="strings", fallback=unknown)
-        return Blob.of(in_order(from_json(text), input)).hash
+        return Blob.of(with_sorted_sets(from_json(text), input)).hash
     return ""

@@ -14,7 +14,7 @@ from tenuto.execution.executor import Decision, execute
 from tenuto.execution.functions import call_user_code
 from tenuto.execution.scope import Scope
 from tenuto.nodes import Kind, Node, Tree, paths
-from tenuto.values import Codec, Saved, drained, for_prompt
+from tenuto.values import Codec, Saved, for_prompt, materialized
 from tenuto.workflows.control import estimate_step, run_step
 from tenuto.workflows.fields import check_functions, typed_like
 from tenuto.workflows.flowchart import FAN, Drawn, Flowchart
@@ -103,7 +103,7 @@ class Map(FanOut):
                 f"The map {self.name!r} needs a list, not {type(listed).__name__}. "
                 "Pick one with over=, as in over=lambda state: state.previous.tasks."
             )
-        items: list[Any] = drained(list(islice(listed, self.max_items + 1)))
+        items: list[Any] = materialized(list(islice(listed, self.max_items + 1)))
         return items
 
     def worst_case(self, tokens: int, estimator: Estimator) -> WorstCase:
