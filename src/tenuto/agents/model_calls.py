@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from copy import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import count
 from typing import Any, Literal
 
@@ -13,7 +13,6 @@ from tenuto.execution.metering import MeteredResult, send_metered
 from tenuto.execution.runnable import Runnable
 from tenuto.execution.scope import Scope
 from tenuto.journal.queries import history
-from tenuto.journal.runs.calls import RateLimit
 from tenuto.messages import (
     MESSAGES,
     OUTPUT_TOOL,
@@ -144,13 +143,6 @@ class _ChatRequest:
     request: Request
     anchor: Anchor | None
     on_delta: OnDelta | None
-    name: str = field(init=False)
-    retries: int = field(init=False)
-    rate_limit: RateLimit = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.name, self.retries = self.model.name, self.model.retries
-        self.rate_limit = RateLimit(self.model.max_concurrent, self.model.per_minute)
 
     async def worst_case(self, *, exact: bool) -> int:
         request = self.request

@@ -19,6 +19,7 @@ from tenuto.journal.runs import calls
 from tenuto.journal.runs.calls import RateLimit
 from tenuto.messages import Request
 from tenuto.models.backend import CallFailed
+from tenuto.models.model import ModelBase
 from tenuto.nodes import Blob, Node, kinds
 from tenuto.pricing.money import format_usd, to_usd
 from tenuto.settings import settings
@@ -44,9 +45,8 @@ class MeteredResult:
 class ModelRequest(Protocol):
     """A request that is ready for one model: a chat, or texts to embed."""
 
-    name: str
-    retries: int
-    rate_limit: RateLimit
+    @property
+    def model(self) -> ModelBase: ...
 
     async def worst_case(self, *, exact: bool) -> int:
         """In nano-dollars. `exact` asks for a tighter figure, even if that takes a request."""
@@ -91,14 +91,11 @@ async def send_metered(
                 return await _send(scope, call, candidate)
         except CallFailed as failure:
             tries[candidate] += 1
-            problems[candidate.name] = f"{candidate.name} (try {tries[candidate]}): {failure}"
-            delay = max(_backoff(tries[candidate]), failure.retry_after or 0)
+            model, tried = candidate.model, tries[candidate]
+            problems[model.name] = f"{model.name} (try {tried}): {failure}"
+            delay = max(_backoff(tried), failure.retry_after or 0)
             ready_at[candidate] = time.monotonic() + delay
-            if (
-                not failure.retryable
-                or tries[candidate] > candidate.retries
-                or delay > _LONGEST_RETRY_AFTER
-            ):
+            if not failure.retryable or tried > model.retries or delay > _LONGEST_RETRY_AFTER:
                 del ready_at[candidate]
     raise ModelError(f"No model answered. {' '.join(problems.values())}")
 
@@ -137,13 +134,15 @@ async def _hold(
     scope: Scope, call: Node, candidate: ModelRequest, content: Collection[Blob]
 ) -> None:
     walk = scope.walk
-    call.model, call.accounts, call.usage = candidate.name, list(scope.accounts), Usage(calls=1)
+    model = candidate.model
+    rate_limit = RateLimit(model.max_concurrent, model.per_minute)
+    call.model, call.accounts, call.usage = model.name, list(scope.accounts), Usage(calls=1)
     call.hold = await candidate.worst_case(exact=False)
     is_exact, pause = False, 0.005
     while True:
         walk.host.check()
         call.open_hold, call.started_at = call.hold, time.time()
-        obstacle = await walk.write(calls.open_call, call, candidate.rate_limit, content)
+        obstacle = await walk.write(calls.open_call, call, rate_limit, content)
         if obstacle is None:
             scope.tree.add(call)
             return

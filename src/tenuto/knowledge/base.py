@@ -15,11 +15,10 @@ from tenuto.knowledge.documents import Added, Document, Passage
 from tenuto.knowledge.filters import Where, conditions_of
 from tenuto.knowledge.ingestion import Ingestion, fingerprint, gathered
 from tenuto.knowledge.jobs import Job
-from tenuto.knowledge.retrieval import Cutoff, Retriever, checked_query
+from tenuto.knowledge.retrieval import Cutoff, checked_query, embedder_for, retriever_for
 from tenuto.knowledge.tool import Scoping, SearchTool
-from tenuto.models.embeddings.embedder import EMBEDDINGS, Embedder
+from tenuto.models.embeddings.embedder import Embedder
 from tenuto.models.embeddings.local import MINILM
-from tenuto.models.interception import intercepted
 from tenuto.nodes import digest
 from tenuto.pricing.limits import Budgets, Caps
 from tenuto.values import Codec
@@ -78,7 +77,7 @@ class KnowledgeBase:
         """
         Caps.of(budget)  # A mistake shows even when there is nothing to pay for.
         given = await in_thread(gathered, documents)
-        embedder = self._embedder()
+        embedder = embedder_for(self)
         ingestion = Ingestion(database(), self.name, embedder, self.chunk_tokens, given)
         is_nested = current_scope.get() is not None
         if not is_nested:
@@ -119,7 +118,7 @@ class KnowledgeBase:
         """
         Caps.of(budget)
         query, cutoff = checked_query(query), Cutoff(limit, min_score)
-        conditions, retriever = conditions_of({} if where is None else where), self.retriever()
+        conditions, retriever = conditions_of({} if where is None else where), retriever_for(self)
 
         async def work(scope: Scope | None) -> list[Passage]:
             return await retriever.find(scope, query, conditions, cutoff)
@@ -211,11 +210,3 @@ class KnowledgeBase:
             narrow_by or {},
             Cutoff(limit, min_score),
         )
-
-    def _embedder(self) -> Embedder:
-        embedder: Embedder = intercepted(EMBEDDINGS, lambda: [self.embedder])[0]
-        return embedder
-
-    def retriever(self) -> Retriever:
-        """The searcher behind `search` and the tool, with any embedder that a test has faked."""
-        return Retriever(database(), self.name, self._embedder())

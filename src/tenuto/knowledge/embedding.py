@@ -2,7 +2,7 @@
 
 import base64
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,6 @@ from tenuto.execution.concurrency.blocking import in_thread
 from tenuto.execution.metering import MeteredResult, send_metered
 from tenuto.execution.scope import Scope
 from tenuto.journal.knowledge.spaces import Vectors
-from tenuto.journal.runs.calls import RateLimit
 from tenuto.models.backend import CallFailed, Embeddings, Purpose
 from tenuto.models.embeddings.embedder import Embedder
 from tenuto.nodes import Blob, Node, digest, paths
@@ -23,32 +22,25 @@ from tenuto.usage import Usage
 class Batch:
     """The texts of one call to an embedder, as a `ModelRequest`."""
 
-    embedder: Embedder
+    model: Embedder
     base: str
     texts: Sequence[str]
     purpose: Purpose
     keep: Callable[[Vectors], Awaitable[Any]]
     """Gets the vectors before the call is settled, and returns the output to journal."""
-    name: str = field(init=False)
-    retries: int = field(init=False)
-    rate_limit: RateLimit = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.name, self.retries = self.embedder.name, self.embedder.retries
-        self.rate_limit = RateLimit(self.embedder.max_concurrent, self.embedder.per_minute)
 
     async def worst_case(self, *, exact: bool) -> int:
-        return self.embedder.worst_case(self.texts, self.purpose)
+        return self.model.worst_case(self.texts, self.purpose)
 
     async def send(self) -> MeteredResult:
-        answer = await self.embedder.embed(self.texts, self.purpose)
+        answer = await self.model.embed(self.texts, self.purpose)
         kept = await self.keep(await in_thread(self._unit_vectors, answer))
         usage = None if answer.tokens is None else Usage(answer.tokens, calls=1)
-        return MeteredResult(Blob.of(kept), usage, self.embedder.cost(answer))
+        return MeteredResult(Blob.of(kept), usage, self.model.cost(answer))
 
     async def run(self, scope: Scope | None, segment: str) -> Any:
         """What `keep` returned, now or in the finished call that is saved under `segment`."""
-        if scope is None or not self.embedder.is_metered:
+        if scope is None or not self.model.is_metered:
             try:
                 return (await self.send()).output.value
             except CallFailed as failure:
@@ -57,7 +49,7 @@ class Batch:
         def describe(call: Node) -> None:
             call.detail.embeds, call.detail.texts = self.purpose, len(self.texts)
 
-        path = paths.join(scope.path, segment)
+        path = scope.path_to(segment)
         call = scope.tree.get(path)
         if call is None or call.status != "completed":
             call = await send_metered(scope, path, [self], describe, caller=self.base)
@@ -71,7 +63,7 @@ class Batch:
                 return (vectors / lengths).astype(np.float32)  # type: ignore[no-any-return]
         except (ValueError, TypeError):
             pass
-        message = f"{self.name} did not answer with one usable vector for each text."
+        message = f"{self.model.name} did not answer with one usable vector for each text."
         raise CallFailed(message, "unknown", retryable=False)
 
 

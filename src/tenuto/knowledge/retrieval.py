@@ -2,16 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 from tenuto.errors import InputError
 from tenuto.execution.concurrency.blocking import in_thread
 from tenuto.execution.scope import Scope
-from tenuto.journal.database import Database
+from tenuto.journal.database import Database, database
 from tenuto.journal.knowledge import search, spaces
 from tenuto.journal.knowledge.filters import Condition
 from tenuto.knowledge.documents import Passage, checked_text
 from tenuto.knowledge.embedding import embed_query
-from tenuto.models.embeddings.embedder import Embedder
+from tenuto.models.embeddings.embedder import EMBEDDINGS, Embedder
+from tenuto.models.interception import intercepted
 
 MAX_QUERY_CHARACTERS = 8000
 MAX_PASSAGES = 200
@@ -67,3 +69,21 @@ class Retriever:
         wanted = search.Search(self.base, self.embedder.identity, vector, conditions, cutoff.limit)
         found = [Passage(*row) for row in await self.db.read(search.nearest, wanted)]
         return [p for p in found if cutoff.min_score is None or p.score >= cutoff.min_score]
+
+
+class Searchable(Protocol):
+    """What a search needs of a `KnowledgeBase`."""
+
+    name: str
+    embedder: Embedder
+    chunk_tokens: int
+
+
+def embedder_for(base: Searchable) -> Embedder:
+    """Its own, or the fake that a test has put in that one's place."""
+    embedder: Embedder = intercepted(EMBEDDINGS, lambda: [base.embedder])[0]
+    return embedder
+
+
+def retriever_for(base: Searchable) -> Retriever:
+    return Retriever(database(), base.name, embedder_for(base))

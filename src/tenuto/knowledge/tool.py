@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Any, Protocol
+from typing import Any
 
 from tenuto.agents.tools.approvals import ApprovalPolicy
 from tenuto.agents.tools.base import BaseTool
@@ -13,9 +13,14 @@ from tenuto.estimates.worst_case import Cost, Estimator, WorstCase
 from tenuto.execution.functions import call_user_code
 from tenuto.execution.scope import Context, Scope
 from tenuto.knowledge.filters import Where, conditions_of
-from tenuto.knowledge.retrieval import MAX_QUERY_CHARACTERS, Cutoff, Retriever, checked_query
+from tenuto.knowledge.retrieval import (
+    MAX_QUERY_CHARACTERS,
+    Cutoff,
+    Searchable,
+    checked_query,
+    retriever_for,
+)
 from tenuto.messages import ToolSpec
-from tenuto.models.embeddings.embedder import Embedder
 from tenuto.models.interception import interceptors
 from tenuto.models.schemas import describe_function
 
@@ -25,17 +30,6 @@ Scoping = Where | Callable[[Context[Any]], Where | Awaitable[Where]]
 _LARGEST_QUERY = "\U0010ffff" * MAX_QUERY_CHARACTERS
 
 _SOURCE_TOKENS = 100
-
-
-class Searchable(Protocol):
-    """What the tool needs of a `KnowledgeBase`."""
-
-    chunk_tokens: int
-
-    @property
-    def embedder(self) -> Embedder: ...
-
-    def retriever(self) -> Retriever: ...
 
 
 class SearchTool(BaseTool):
@@ -63,7 +57,7 @@ class SearchTool(BaseTool):
 
     async def prepare(self, model: Any) -> None:
         if not interceptors:  # A test that never searches needs no embedder.
-            await self.base.retriever().prepare()
+            await retriever_for(self.base).prepare()
 
     def _validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
         return self._schema.validate(arguments)
@@ -79,7 +73,7 @@ class SearchTool(BaseTool):
         if callable(fixed):
             fixed = conditions_of(await call_user_code(scope, fixed, context))
         # Both must hold, so nothing that the model sends can widen the search.
-        found = await self.base.retriever().find(scope, query, fixed + narrowed, self.cutoff)
+        found = await retriever_for(self.base).find(scope, query, fixed + narrowed, self.cutoff)
         context.cite(*(passage.citation for passage in found))
         shown = [
             {"source": p.document, **({"title": p.title} if p.title else {}), "text": p.text}

@@ -1,8 +1,7 @@
 """What a run is made of: nodes, their kinds and details, and the paths that they are found by."""
 
-from tenuto.nodes.blobs import Blob, digest
 from tenuto.nodes.details import Detail
 from tenuto.nodes.kinds import Kind
-from tenuto.nodes.node import Failure, Node, Tree
+from tenuto.nodes.node import Blob, Failure, Node, Tree, digest
 
 __all__ = ["Blob", "Detail", "Failure", "Kind", "Node", "Tree", "digest"]

@@ -1,13 +1,16 @@
-"""A run's nodes, and the tree that they make."""
+"""A run's nodes, the values that they hold, and the tree that they make."""
 
+import json
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from hashlib import blake2b
 from operator import attrgetter
-from typing import Any, Literal, NotRequired, TypedDict
+from typing import Any, Literal, NotRequired, Self, TypedDict
 
+from tenuto.errors import InputError
+from tenuto.messages import MAX_MESSAGE_BYTES
 from tenuto.nodes import kinds, paths
-from tenuto.nodes.blobs import Blob
 from tenuto.nodes.details import Detail
 from tenuto.nodes.kinds import Kind
 from tenuto.usage import Usage
@@ -35,6 +38,47 @@ class Failure(TypedDict):
     account: NotRequired[str]
     """The budget that refused."""
     traceback: NotRequired[str]
+
+
+_encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
+
+
+def digest(text: str) -> str:
+    return blake2b(text.encode(), digest_size=16).hexdigest()
+
+
+@dataclass(frozen=True, slots=True)
+class Blob:
+    """A JSON value, such as a node's input or output, known by the hash of its content."""
+
+    hash: str
+    text: str = field(repr=False)
+    exact: str | None = field(default=None, repr=False)
+    """The JSON of `Saved.exact`."""
+
+    @classmethod
+    def of(cls, data: Any, what: str = "A value") -> Self:
+        """`data` is plain JSON data or `Saved`. `what` names it if it is too large."""
+        saved = data if isinstance(data, Saved) else Saved(data)
+        text = _encode(saved.data)
+        if (size := len(text.encode())) > MAX_MESSAGE_BYTES:
+            raise InputError(
+                f"{what} takes {size:,} bytes, and the limit is {MAX_MESSAGE_BYTES:,}. "
+                "Keep it elsewhere and pass a reference."
+            )
+        if saved.exact is None:
+            return cls(digest(text), text)
+        exact = json.dumps(saved.exact, separators=(",", ":"))  # ASCII keeps a lone surrogate.
+        return cls(digest(f"{text}\n{exact}"), text, exact)
+
+    @property
+    def value(self) -> Any:
+        """A fresh copy each time, so that no reader can change what another sees."""
+        return json.loads(self.text)
+
+    @property
+    def saved(self) -> Saved:
+        return Saved(self.value, json.loads(self.exact) if self.exact else None)
 
 
 @dataclass(slots=True, eq=False)

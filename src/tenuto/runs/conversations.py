@@ -35,8 +35,6 @@ async def unattended_messages(db: Database, run: RunRecord) -> list[RunRecord]:
 
     Call this before `run` ends: that unblocks them, and they then look like any other message.
     """
-    if run.conversation is None:
-        return []
     wanted = listing.Filter(name=run.name, conversation=run.conversation, status="waiting")
     found = await db.read(listing.newest, wanted, None)
     messages = [message for message, *_ in found if message.blocked and message.queue is None]

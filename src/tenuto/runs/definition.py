@@ -157,7 +157,7 @@ class Definition(Runnable, Generic[OutputT, InputT, DepsT]):
                 "you mean that, or call run()."
             )
         await queueing.attach(db)
-        if (run_id := await detaching.begin(db, launch, input)) is None:
+        if not (options.get("detach") and (run_id := await detaching.begin(db, launch, input))):
             row = await launch.first_row(db, input)
             run_id = (await db.write(creation.create, *row, input is None)).id
         return Run(db, await read_current(db, run_id), host)
@@ -224,7 +224,7 @@ async def run_on(host: Host, input: Any, options: RunOptions) -> Run[Any]:
         name = host.definition.name
         processes.refuse_in_child(name, "pass detach=True to make it a run of its own")
     db = database()
-    if (run_id := await detaching.begin(db, launch, input)) is None:
+    if not (options.get("detach") and (run_id := await detaching.begin(db, launch, input))):
         return raise_if_failed(await _run_here(db, launch, input))
     await db.read(records.get, run_id)  # One that has been deleted must not begin again.
     run = await _run_here(db, Launch(host, {"id": run_id}), None)

@@ -104,9 +104,7 @@ class _DetachedStart(Decision):
 
 
 async def begin(db: Database, launch: Launch, input: Any) -> str | None:
-    """The id of the run, now saved, if `detach=True` was passed inside another. Else None."""
-    if not launch.options.get("detach"):
-        return None
+    """Save a run that has `detach=True`, and return its id. None if this is in no other run."""
     host, has_input, input = launch.host, input is not None, materialized(input)
     scope = current_scope.get()
     if (parent := Parent.of(scope) if scope else parent_process_run()) is None:

@@ -23,17 +23,18 @@ async def advance(
     context: contextvars.Context | None,
 ) -> Snapshot:
     """Do `work`, which drives the run, and then walk the messages that were waiting for it."""
-    behind = await conversations.unattended_messages(db, run)
+    behind = await conversations.unattended_messages(db, run) if run.conversation else []
     snapshot = await walker.run_shielded(host, work(), context)
-    await conversations.walk_unattended(db, behind, host)
+    if behind:
+        await conversations.walk_unattended(db, behind, host)
     return snapshot
 
 
 async def drive(db: Database, run: RunRecord, host: Host, input: Blob | None = None) -> Snapshot:
     """Return once the run has ended or waits for an answer, or the host is stopping."""
-    relayed = 0
+    relayed, intervals = 0, following.poll_intervals()
     async with lease_of(db).held():
-        for pause in following.poll_intervals():
+        while True:
             if run.queue and host.listeners:
                 relayed = await streaming.relay(db, run, host, relayed)
             if run.queue is None and run.ticket != host.ticket:
@@ -49,7 +50,7 @@ async def drive(db: Database, run: RunRecord, host: Host, input: Blob | None = N
                 break
             elif await _has_stopped(db, run, host):
                 break
-            await asyncio.sleep(pause)
+            await asyncio.sleep(next(intervals))
             run = await db.read(records.get, run.id)
     if run.queue is None:  # The process that walked it may have died before it told the hooks.
         await HookDispatcher(db, run.root_id, host.hooks).finish()

@@ -20,7 +20,7 @@ from tenuto.execution import queueing
 from tenuto.execution.concurrency.blocking import sync_version
 from tenuto.execution.hooks import HookDispatcher
 from tenuto.execution.host import Host
-from tenuto.execution.runnable import Runnable, prepare_all
+from tenuto.execution.runnable import prepare_all
 from tenuto.execution.scope import Scope
 from tenuto.journal.database import Database
 from tenuto.journal.queries import history
@@ -57,13 +57,10 @@ class Run(Generic[T]):
         self._host = host
         self.snapshot = snapshot
         """The journal's rows. Their form may change between releases."""
+        self.definition = host.definition if host else None
+        """The agent or workflow, unless the run was loaded without it."""
         self.path = path
         """For a call inside another run, its place in that run's tree. Otherwise empty."""
-
-    @property
-    def definition(self) -> Runnable | None:
-        """The agent or workflow, unless the run was loaded without it."""
-        return self._host.definition if self._host else None
 
     def __repr__(self) -> str:
         return f"<Run {self.id} of {self.name!r}: {self.status}>"
