@@ -101,7 +101,7 @@ def costliest(parts: Iterable[WorstCase]) -> Cost:
 
 
 class Estimable(ABC):
-    """The part of a `Estimable` that an estimate needs."""
+    """The part of a `Runnable` that an estimate needs."""
 
     kind: ClassVar[Kind]
     name: str

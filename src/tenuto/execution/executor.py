@@ -174,10 +174,7 @@ async def _complete(scope: Scope, runnable: Runnable, value: Any) -> Any:
     output = runnable.restore(scope.tree, node)  # A first run sees what a replay will.
     node.status = "completed"
     threads.release(scope)
-    for wait in scope.walk.waits:
-        if wait.status == "waiting" and paths.is_under(wait.path, node.path):
-            wait.status = "withdrawn"
-            scope.walk.stage(wait)
+    scope.walk.withdraw_waits(node.path)
     await _end(scope, None)
     return output
 

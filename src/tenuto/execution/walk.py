@@ -17,7 +17,7 @@ from tenuto.journal.database import Database
 from tenuto.journal.runs import calls, feed, progress
 from tenuto.journal.runs.progress import Batch, Cancelled, Superseded
 from tenuto.journal.runs.records import Snapshot
-from tenuto.nodes import Blob, Node
+from tenuto.nodes import Blob, Node, paths
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -68,6 +68,13 @@ class Walk:
             if blob and blob.hash not in self._stored:
                 self._stored.add(blob.hash)
                 self._blobs.append(blob)
+
+    def withdraw_waits(self, path: str) -> None:
+        """Close the open waits at or below this path, whose answers nothing needs any more."""
+        for wait in self.waits:
+            if wait.status == "waiting" and paths.is_under(wait.path, path):
+                wait.status = "withdrawn"
+                self.stage(wait)
 
     def record(self, event: Event) -> None:
         """Stage an event for followers and hooks. It is written within a moment."""

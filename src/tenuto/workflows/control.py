@@ -38,9 +38,18 @@ class Control(Asker):
       previous output carry on, it returns None without having run a step or taken an answer.
     - `restore` rebuilds the output from the journal. By default that is the result as JSON data,
       so a step that returns its steps' outputs reads them with `output_of` to keep their types.
-    - `check_replay` refuses a run that a deploy has changed under it.
+    - `check_replay` refuses a run that a deploy has changed under it, as `check_order` in
+      `execution/compatibility.py` does.
     - `worst_case` prices it, with `estimate_step`. By default only the budget bounds it.
     - `draw` and `output_type` serve `mermaid`, and the checking of later templates.
+
+    `run.retry()` replays all that has finished, decisions and caught failures included, except the
+    failure that a step raised and the paths in its `scope.causes`. So a step that fails because of
+    a decision, or of several children, adds their paths to that list first.
+
+    A step that catches a child's `NodeFailed` and goes on has two things to mind. The child may
+    have had its side effects: a tool whose result could not be saved has `detail.unsaved`. And the
+    child's waits stay open until this step completes, or calls `scope.walk.withdraw_waits`.
     """
 
     steps: Mapping[str, Step] = {}
@@ -92,6 +101,9 @@ async def run_step(
     **local: Any,
 ) -> Any:
     """Execute a step as a child of `scope`, and return its output.
+
+    Raises `NodeFailed` if it fails, as when its own budget runs out. A wait, or a stop by a budget
+    further up, raises a `Halt`, which must be left to pass.
 
     Args:
         segment: Its place below the scope's node. The default is its name. A step that runs more
