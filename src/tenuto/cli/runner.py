@@ -11,7 +11,14 @@ from rich.text import Text
 
 from tenuto import discovery, runs
 from tenuto.agents.agent import Agent, models_of
-from tenuto.cli.render.console import STATUS_STYLES, console, note, print_json, show
+from tenuto.cli.render.console import (
+    STATUS_STYLES,
+    console,
+    note,
+    note_on_interrupt,
+    print_json,
+    show,
+)
 from tenuto.cli.render.progress import Display
 from tenuto.cli.render.summaries import format_output, run_record, summarize, wait_and_commands
 from tenuto.errors import BudgetExceeded, ConfigError, RunError, RunFailed, RunNotFound
@@ -94,8 +101,8 @@ def run_address(run_id: str, app: Sequence[str] | None) -> str:
     return shlex.join([run_id, *(word for module in app or () for word in ("--app", module))])
 
 
-def note_interruption(address: str) -> None:
-    note(f"Stopped. Finished calls are saved. Go on with: tenuto retry {address}", "yellow")
+def retry_hint(address: str) -> str:
+    return f"Stopped. Finished calls are saved. Go on with: tenuto retry {address}"
 
 
 def update_run(
@@ -116,15 +123,11 @@ def update_run(
     if run.status not in ("completed", "cancelled"):
         prepare_models(definition, record.options.get("model"))
     display = Display(run.name)
-    try:
-        with display.showing():
-            # Only a run that proceeds by itself also serves the messages in line behind it.
-            with suppress(RunFailed):
-                update(run, record.conversation is not None)
-            run = watch(definition, None, {"id": run_id}, display.add)
-    except KeyboardInterrupt:
-        note_interruption(address)
-        raise
+    with note_on_interrupt(retry_hint(address)), display.showing():
+        # Only a run that proceeds by itself also serves the messages in line behind it.
+        with suppress(RunFailed):
+            update(run, record.conversation is not None)
+        run = watch(definition, None, {"id": run_id}, display.add)
     report_outcome(run, address, as_json=as_json)
 
 

@@ -4,7 +4,7 @@ import sys
 from contextlib import redirect_stdout
 from decimal import Decimal, InvalidOperation
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
@@ -20,47 +20,43 @@ def register(app: typer.Typer) -> None:
     app.command("eval")(score_cases)
 
 
-def _option(flag: str, metavar: str, help: str) -> Any:
-    return Option(flag, metavar=metavar, help=help)
-
-
 def score_cases(
     target: Target,
     cases: Annotated[Path, Argument(metavar="CASES", help="A CSV or JSON Lines file.")],
     input: Annotated[
         list[str] | None,
-        _option("--input", "COLUMN", "The input's column. Several make a dict. Default: input."),
+        Option(metavar="COLUMN", help="The input's column. Several make a dict. Default: input."),
     ] = None,
     expected: Annotated[
         str | None,
-        _option("--expected", "COLUMN", "The expected value's column. Default: expected."),
+        Option(metavar="COLUMN", help="The expected value's column. Default: expected."),
     ] = None,
     field: Annotated[
-        str | None, _option("--field", "NAME", "Score this field of the output, not all of it.")
+        str | None, Option(metavar="NAME", help="Score this field of the output, not all of it.")
     ] = None,
     route: Annotated[
         bool, Option("--route", help="Score the choice of specialist or branch, and stop there.")
     ] = False,
     step: Annotated[
-        str | None, _option("--step", "NAME", "With --route: the workflow's step that chooses.")
+        str | None, Option(metavar="NAME", help="With --route: the workflow's step that chooses.")
     ] = None,
     to_end: Annotated[
         bool, Option("--to-end", help="With --route: run on after the choice.")
     ] = False,
     judge: Annotated[
         str | None,
-        _option("--judge", "MODULE:NAME", "Score by a function's or an agent's verdict."),
+        Option(metavar="MODULE:NAME", help="Score by a function's or an agent's verdict."),
     ] = None,
     model: Annotated[
         list[str] | None,
-        _option("--model", "NAME", "Use this model for every agent. Repeat it to compare models."),
+        Option(metavar="NAME", help="Use this model for every agent. Repeat it to compare models."),
     ] = None,
     margin: Annotated[
-        str, _option("--margin", "SHARE", "How much accuracy the cheapest model may give up.")
+        str, Option(metavar="SHARE", help="How much accuracy the cheapest model may give up.")
     ] = "2%",
     min_accuracy: Annotated[
         str | None,
-        _option("--min-accuracy", "SHARE", "Exit with 1 if a model is below, as in 90%."),
+        Option(metavar="SHARE", help="Exit with 1 if a model is below, as in 90%."),
     ] = None,
     budget: Annotated[str, usd_option("--budget", "The most that the whole eval may cost.")] = "5",
     concurrency: Annotated[
@@ -78,7 +74,7 @@ def score_cases(
     ] = 10,
     ui: Annotated[
         str | None,
-        _option("--ui", "URL", "The dashboard's address, to link failures to their runs."),
+        Option(metavar="URL", help="The dashboard's address, to link failures to their runs."),
     ] = None,
     export: Annotated[
         Path | None, Option("--csv", metavar="FILE", dir_okay=False, help="Write every result.")

@@ -1,11 +1,13 @@
 """`tenuto budgets` and `tenuto costs`."""
 
+from dataclasses import astuple
 from datetime import UTC
 from decimal import Decimal
 from typing import Annotated, Literal
 
 import typer
 
+import tenuto
 from tenuto.cli.options import AsJson, without_dollar_sign
 
 Name = Annotated[str, typer.Argument(metavar="NAME", help="A shared budget's name.")]
@@ -31,30 +33,22 @@ def raise_cap(
     name: Name, usd: Annotated[str, typer.Argument(metavar="USD", parser=without_dollar_sign)]
 ) -> None:
     """Store a new cap, higher or lower. It wins over the figure in code."""
-    from tenuto import budgets
-
-    _show_budgets(budgets.set_cap_sync(name, usd).name)
+    _show_budgets(tenuto.budgets.set_cap_sync(name, usd).name)
 
 
 def reset(name: Name) -> None:
     """Go back to the cap in code. What was spent stays spent."""
-    from tenuto import budgets
-
-    _show_budgets(budgets.set_cap_sync(name, None).name)
+    _show_budgets(tenuto.budgets.set_cap_sync(name, None).name)
 
 
 def freeze(name: Name) -> None:
     """Refuse every further call against a budget, in all processes."""
-    from tenuto import budgets
-
-    _show_budgets(budgets.freeze_sync(name).name)
+    _show_budgets(tenuto.budgets.freeze_sync(name).name)
 
 
 def unfreeze(name: Name) -> None:
     """Allow calls again. Runs that the freeze stopped need `tenuto retry`."""
-    from tenuto import budgets
-
-    _show_budgets(budgets.unfreeze_sync(name).name)
+    _show_budgets(tenuto.budgets.unfreeze_sync(name).name)
 
 
 def costs(
@@ -67,39 +61,27 @@ def costs(
     as_json: AsJson = False,
 ) -> None:
     """Show where the money went."""
-    from tenuto import budgets
     from tenuto.cli.input import parse_time
     from tenuto.cli.render.console import note, print_json, show, table
 
     first_day = parse_time(since, "--since").astimezone(UTC).date() if since else None
-    totals = budgets.costs_sync(by, since=first_day)
+    totals = tenuto.budgets.costs_sync(by, since=first_day)
     if as_json:
         print_json(totals)
     elif not totals:
         note("No model calls yet.")
     else:
         figures = ["Cost", "Estimated", "Calls", "Tokens in", "Tokens out"]
-        rows = [
-            (
-                each.label,
-                each.cost,
-                each.estimated,
-                each.calls,
-                each.input_tokens,
-                each.output_tokens,
-            )
-            for each in totals
-        ]
+        rows = [astuple(each) for each in totals]
         total = ("Total", *map(sum, list(zip(*rows, strict=True))[1:]))
         cells = [[str(label), *map(_figure, values)] for label, *values in (*rows, total)]
         show(table([by.capitalize(), *figures], cells, right=figures))
 
 
 def _show_budgets(name: str | None = None, *, as_json: bool = False) -> None:
-    from tenuto import budgets
     from tenuto.cli.render.console import note, print_json, show, table
 
-    listed = budgets.list_sync(evals=name is not None)
+    listed = tenuto.budgets.list_sync(evals=name is not None)
     found = [budget for budget in listed if name in (None, budget.name)]
     if as_json:
         print_json(found)

@@ -79,7 +79,7 @@ def run(
     """Run an agent or workflow, and print its answer."""
     from tenuto.cli import runner
     from tenuto.cli.input import parse_budget, parse_input, parse_pairs, read_input
-    from tenuto.cli.render.console import note
+    from tenuto.cli.render.console import note, note_on_interrupt
     from tenuto.cli.render.progress import Display
     from tenuto.events import EVENTS, Event, RunResumed, RunStarted
     from tenuto.runs.launch import RunOptions
@@ -109,12 +109,8 @@ def run(
             display.say(f"Run {run_id} {event.type}")
         display.add(event)
 
-    try:
-        with display.showing(live=not events):
-            ended = runner.watch(definition, given, options, report)
-    except KeyboardInterrupt:
-        runner.note_interruption(address)
-        raise
+    with note_on_interrupt(runner.retry_hint(address)), display.showing(live=not events):
+        ended = runner.watch(definition, given, options, report)
     if events:
         runner.raise_for_status(ended, address)
     else:

@@ -2,7 +2,8 @@
 
 import re
 import sys
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from rich.console import Console, RenderableType
@@ -53,6 +54,16 @@ def styled(text: str, style: str = "") -> Text:
 def note(text: str, style: str = "dim") -> None:
     """Print a line for the person on standard error, where it stays out of the result."""
     console(stderr=True).print(styled(text, style), soft_wrap=True)
+
+
+@contextmanager
+def note_on_interrupt(text: str) -> Iterator[None]:
+    """If Ctrl-C ends the block, print `text`, which says how to go on."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        note(text, "yellow")
+        raise
 
 
 def show(*renderables: RenderableType) -> None:

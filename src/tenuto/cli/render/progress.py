@@ -70,12 +70,9 @@ class Display:
     def _apply(self, event: events.Event) -> Iterator[Text]:
         self._has_begun = True
         match event:
-            case events.StepStarted() if event.kind != kinds.WAIT:
-                if not _is_sub_agent(event.path):
-                    self._begin(event.path, event.name)
-            case events.StepFinished() if event.kind != kinds.WAIT and not _is_sub_agent(
-                event.path
-            ):
+            case events.StepStarted() if _is_shown(event):
+                self._begin(event.path, event.name)
+            case events.StepFinished() if _is_shown(event):
                 yield self._end(event.path, event.name, event.error)
             case events.ToolCalled():
                 caller = self._owner(event.path)
@@ -149,9 +146,9 @@ class Display:
             yield self._below
 
 
-def _is_sub_agent(path: str) -> bool:
-    """Whether a node is a sub-agent, which is shown once, as the tool call that it answers."""
-    return paths.label_of(paths.parent_of(path)) == paths.TOOL
+def _is_shown(step: events.StepStarted | events.StepFinished) -> bool:
+    """Whether a step has a line. A wait has its own, and a sub-agent has that of its tool call."""
+    return step.kind != kinds.WAIT and paths.label_of(paths.parent_of(step.path)) != paths.TOOL
 
 
 def _tail(activity: _Activity, console: Console, width: int, most: int) -> list[Text]:

@@ -8,13 +8,14 @@ from rich.console import RenderableType
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 from rich.text import Text
 
-from tenuto.cli.render.console import console, note, styled, table
+from tenuto.cli.render.console import console, note_on_interrupt, styled, table
 from tenuto.cli.render.text import counted, one_line
 from tenuto.evals.metrics import Confusion
 from tenuto.evals.report import EvalReport, ModelReport, Result
 from tenuto.pricing.money import format_usd
 
 _WIDEST_MATRIX = 20
+_STOPPED = "Stopped. Finished cases are saved. Run the same command to go on."
 
 
 @contextmanager
@@ -23,12 +24,8 @@ def progress_bar() -> Iterator[Callable[[int, int], None]]:
     columns = "Scoring", BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
     bar = Progress(*columns, console=screen, transient=True, disable=not screen.is_terminal)
     task = bar.add_task("", total=None)
-    try:
-        with bar:
-            yield lambda done, total: bar.update(task, completed=done, total=total)
-    except KeyboardInterrupt:
-        note("Stopped. Finished cases are saved. Run the same command to go on.", "yellow")
-        raise
+    with note_on_interrupt(_STOPPED), bar:
+        yield lambda done, total: bar.update(task, completed=done, total=total)
 
 
 def sections(report: EvalReport, most_failures: int, ui: str | None) -> Iterator[RenderableType]:
