@@ -164,10 +164,8 @@ def _control(schema: Mapping[str, Any]) -> Control:
         return (
             "date" if schema.get("format") == "date" else "line" if "format" in schema else "text"
         )
-    if {str(each.get("type")) for each in schema.get("anyOf", ())} - {"null"} == {
-        "number",
-        "string",
-    }:
+    types = {str(each.get("type")) for each in schema.get("anyOf", ())}
+    if types - {"null"} == {"number", "string"}:
         return "line"  # A Decimal, which stays exact as text.
     return "json" if kind or schema.keys() & {"anyOf", "oneOf", "allOf", "$ref"} else "any"
 

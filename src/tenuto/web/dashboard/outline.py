@@ -160,9 +160,7 @@ class Timeline:
 
     def __init__(self, outline: Outline) -> None:
         root = outline.root
-        work = sorted(
-            span for entry in outline.entries.values() if (span := _work_of(entry)) is not None
-        )
+        work = sorted(filter(None, map(_work_of, outline.entries.values())))
         busy = [(root.started_at, root.started_at)]
         for start, end in [*work, (root.ended_at, root.ended_at)]:
             if start > busy[-1][1]:

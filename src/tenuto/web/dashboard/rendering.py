@@ -1,9 +1,10 @@
 """From a request's address to its parameters, and from a template to a response."""
 
 import time
+from collections.abc import Sequence
 from functools import lru_cache, partial
 from http import HTTPStatus
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import quote, urlencode
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -18,6 +19,7 @@ from tenuto.redaction import redact, redact_keys
 from tenuto.web.dashboard import formats, values
 
 _LONGEST_PARAMETER = 8_000
+T = TypeVar("T")
 
 
 def url(request: Request, page: str = "", /, **query: Any) -> str:
@@ -38,10 +40,10 @@ def count_parameter(request: Request, name: str, default: int = 0) -> int:
     return int(text)
 
 
-def page_links(offset: int, size: int, *, has_more: bool) -> dict[str, int | None]:
-    """The offsets of the previous and the next page, for a template. None where there is none."""
+def paginate(rest: Sequence[T], offset: int, size: int) -> tuple[Sequence[T], dict[str, Any]]:
+    """One page of the items from `offset` on, and the offsets of the pages beside it, if any."""
     previous = max(offset - size, 0) if offset else None
-    return {"previous": previous, "next": offset + size if has_more else None}
+    return rest[:size], {"previous": previous, "next": offset + size if len(rest) > size else None}
 
 
 async def page(request: Request, template: str, **context: Any) -> Response:

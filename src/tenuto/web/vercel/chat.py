@@ -79,7 +79,7 @@ async def vercel_chat(
         may_ask=partial(_may_need_approval, agent),
         offers_approvals=approver is not None,
         shows_cost=show_cost,
-        announced=[part.tool_call_id for part in message.parts if part.tool_call_id],
+        announced={part.tool_call_id for part in message.parts if part.tool_call_id},
         denied=denied,
     )
     frames = _frames(agent, input, options | RunOptions(id=run_id), chunks)

@@ -1,6 +1,7 @@
 """A run's events as the chunks of one assistant message."""
 
 from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from tenuto.events import (
@@ -39,36 +40,25 @@ def _turn_of(path: str) -> str:
     return next(iter(paths.split(path)), "")
 
 
+@dataclass
 class Chunks:
-    """Turns events into chunks: the agent's own text and calls, and sub-agents' as previews.
+    """Turns events into chunks: the agent's own text and calls, and sub-agents' as previews."""
 
-    Args:
-        run_id: The run that the events belong to.
-        may_ask: Says whether the tool of this name may need approval.
-        offers_approvals: Whether the visitor may answer approvals.
-        shows_cost: Whether the message's metadata has the run's cost.
-        announced: The ids of the calls that the client already shows.
-        denied: The ids of the calls that this request has denied.
-    """
+    run_id: str
+    may_ask: Callable[[str], bool]
+    """Says whether the tool of this name may need approval."""
+    offers_approvals: bool
+    """Whether the visitor may answer approvals."""
+    shows_cost: bool
+    """Whether the message's metadata has the run's cost."""
+    announced: set[str]
+    """The ids of the calls that the client already shows."""
+    denied: Collection[str]
+    """The ids of the calls that this request has denied."""
 
-    def __init__(
-        self,
-        run_id: str,
-        *,
-        may_ask: Callable[[str], bool],
-        offers_approvals: bool,
-        shows_cost: bool,
-        announced: Collection[str],
-        denied: Collection[str],
-    ) -> None:
-        self._run_id = run_id
-        self._may_ask = may_ask
-        self._offers_approvals = offers_approvals
-        self._shows_cost = shows_cost
-        self._announced = set(announced)
+    def __post_init__(self) -> None:
         self._settled: set[str] = set()
         self._previewed: dict[str, int] = {}
-        self._denied = denied
         self._held_back: dict[str, ToolCalled] = {}
         self._step: str | None = None
         self._block: tuple[str, str] | None = None
@@ -84,7 +74,7 @@ class Chunks:
             self._has_text = False
             yield from self._end_block(providerMetadata={"tenuto": {"retracted": True}})
         elif isinstance(event, ToolCalled) and is_own:
-            if self._may_ask(event.name):  # The approver must see the arguments after middleware.
+            if self.may_ask(event.name):  # The approver must see the arguments after middleware.
                 self._held_back[event.path] = event
             else:
                 yield from self._announce(event.path, event.name, event.arguments)
@@ -122,10 +112,10 @@ class Chunks:
     def _announce(
         self, path: str, name: str, arguments: Any, step: str | None = None
     ) -> Iterator[Chunk]:
-        call = call_id(self._run_id, path)
+        call = call_id(self.run_id, path)
         yield from self._enter_step(step or _turn_of(path))
         yield from self._end_block()
-        self._announced.add(call)
+        self.announced.add(call)
         self._has_text = False
         yield {
             "type": "tool-input-available",
@@ -137,8 +127,8 @@ class Chunks:
     def _result(
         self, path: str, content: Any, is_error: bool, preliminary: bool = False
     ) -> Iterator[Chunk]:
-        call = call_id(self._run_id, path)
-        if call not in self._announced or call in self._settled:
+        call = call_id(self.run_id, path)
+        if call not in self.announced or call in self._settled:
             return
         if preliminary:
             shown = self._previewed.get(call, 0)
@@ -147,7 +137,7 @@ class Chunks:
             self._previewed[call] = len(content)
         else:
             self._settled.add(call)
-        if call in self._denied:
+        if call in self.denied:
             yield {"type": "tool-output-denied", "toolCallId": call}
         elif is_error:
             yield {"type": "tool-output-error", "toolCallId": call, "errorText": as_text(content)}
@@ -167,7 +157,7 @@ class Chunks:
             # The reason is for the operator, who finds it under the run's id.
             yield {"type": "error", "errorText": f"The assistant could not answer (run {run.id})."}
         metadata = {"runId": run.id, "status": run.status}
-        if self._shows_cost:
+        if self.shows_cost:
             metadata["cost"] = str(run.cost)
         reason = {"completed": "stop", "waiting": "tool-calls", "failed": "error"}.get(run.status)
         yield {"type": "finish", "finishReason": reason or "other", "messageMetadata": metadata}
@@ -187,11 +177,11 @@ class Chunks:
                 yield {"type": "source-document", "mediaType": "text/plain", **source}
 
     def _waits(self, run: Run[Any]) -> Iterator[Chunk]:
-        asked = [w for w in run.waits if w.kind == "approval" and self._offers_approvals]
+        asked = [w for w in run.waits if w.kind == "approval" and self.offers_approvals]
         for wait in asked:
             path = paths.parent_of(wait.path)
-            call = call_id(self._run_id, path)
-            if call not in self._announced:
+            call = call_id(self.run_id, path)
+            if call not in self.announced:
                 # A step of their own: the client sends answers only when the last step has no
                 # unfinished call, and the calls above a sub-agent's approval are unfinished.
                 yield from self._announce(path, wait.name, wait.arguments, step="approvals")

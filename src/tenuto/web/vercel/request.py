@@ -1,8 +1,8 @@
 """Parses a `useChat` request. Only its last message is used, as a client may forge the rest."""
 
 import base64
-import binascii
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
@@ -87,8 +87,6 @@ async def read_request(request: Request) -> ChatRequest:
 def _attachment(url: str) -> Attachment:
     """The file in a `data:` URL. A link is refused, or visitors could make us fetch any address."""
     if prefix := _DATA_URL.match(url):
-        try:
+        with suppress(ValueError):
             return Attachment(base64.b64decode(url[prefix.end() :], validate=True), prefix[1])
-        except (binascii.Error, ValueError):
-            pass
     raise HTTPException(400, "A file must be sent as a base64 data: URL.")

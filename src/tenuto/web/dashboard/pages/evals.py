@@ -5,20 +5,16 @@ from starlette.responses import Response
 
 from tenuto.errors import InputError
 from tenuto.evals import history
-from tenuto.web.dashboard.rendering import count_parameter, page, page_links, text_parameter
+from tenuto.web.dashboard.rendering import count_parameter, page, paginate, text_parameter
 
 _PAGE_SIZE = 25
 
 
 async def show_all(request: Request) -> Response:
     offset = count_parameter(request, "offset")
-    evals = await history.list_evals(limit=_PAGE_SIZE + 1, offset=offset)
-    return await page(
-        request,
-        "evals.html",
-        evals=evals[:_PAGE_SIZE],
-        **page_links(offset, _PAGE_SIZE, has_more=len(evals) > _PAGE_SIZE),
-    )
+    found = await history.list_evals(limit=_PAGE_SIZE + 1, offset=offset)
+    evals, links = paginate(found, offset, _PAGE_SIZE)
+    return await page(request, "evals.html", evals=evals, **links)
 
 
 async def show(request: Request) -> Response:
@@ -26,15 +22,8 @@ async def show(request: Request) -> Response:
     index, offset = count_parameter(request, "model"), count_parameter(request, "offset")
     if index >= len(report.models):
         raise InputError(f"This eval has no model number {index}.")
-    failures = report.models[index].failures
-    return await page(
-        request,
-        "eval.html",
-        report=report,
-        index=index,
-        failures=failures[offset : offset + _PAGE_SIZE],
-        **page_links(offset, _PAGE_SIZE, has_more=len(failures) > offset + _PAGE_SIZE),
-    )
+    failures, links = paginate(report.models[index].failures[offset:], offset, _PAGE_SIZE)
+    return await page(request, "eval.html", report=report, index=index, failures=failures, **links)
 
 
 async def export(request: Request) -> Response:

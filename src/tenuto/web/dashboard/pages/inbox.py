@@ -10,7 +10,7 @@ from tenuto.journal.database import database
 from tenuto.journal.queries import listing
 from tenuto.journal.queries.listing import WaitCategory
 from tenuto.web.dashboard.forms import Card
-from tenuto.web.dashboard.rendering import count_parameter, page, page_links, text_parameter
+from tenuto.web.dashboard.rendering import count_parameter, page, paginate, text_parameter
 
 _PAGE_SIZE = 20
 
@@ -20,12 +20,13 @@ async def show(request: Request) -> Response:
     if tray not in get_args(WaitCategory):
         raise InputError(f"The inbox has these trays: {', '.join(get_args(WaitCategory))}.")
     db, offset = database(), count_parameter(request, "offset")
-    waits, runs = await db.read(listing.wait_page, tray, offset, _PAGE_SIZE + 1)
+    found, runs = await db.read(listing.wait_page, tray, offset, _PAGE_SIZE + 1)
+    waits, links = paginate(found, offset, _PAGE_SIZE)
     return await page(
         request,
         "inbox.html",
         tray=tray,
-        cards=[Card(wait, runs.get(wait.run_id)) for wait in waits[:_PAGE_SIZE]],
+        cards=[Card(wait, runs.get(wait.run_id)) for wait in waits],
         automatic=await db.read(listing.count_waits, "automatic"),
-        **page_links(offset, _PAGE_SIZE, has_more=len(waits) > _PAGE_SIZE),
+        **links,
     )

@@ -10,7 +10,7 @@ from starlette.responses import Response
 from tenuto import budgets
 from tenuto.budgets import SharedBudget, Spending
 from tenuto.errors import InputError
-from tenuto.web.dashboard.rendering import count_parameter, page, page_links
+from tenuto.web.dashboard.rendering import count_parameter, page, paginate
 
 _PERIODS = (7, 30, 90)
 _MOST_BARS = 8
@@ -26,6 +26,7 @@ async def show(request: Request) -> Response:
     spent = {day.label: day for day in await budgets.costs("day", since=dates[0])}
     days = [spent.get(str(date)) or _sum(str(date), []) for date in dates]
     shared = sorted(await budgets.list(), key=_share_used, reverse=True)
+    listed, links = paginate(shared[offset:], offset, _BUDGETS_PER_PAGE)
     return await page(
         request,
         "spend.html",
@@ -38,8 +39,8 @@ async def show(request: Request) -> Response:
             "By model": _largest(await budgets.costs("model", since=dates[0])),
             "By entry point": _largest(await budgets.costs("workflow", since=dates[0])),
         },
-        budgets=shared[offset : offset + _BUDGETS_PER_PAGE],
-        **page_links(offset, _BUDGETS_PER_PAGE, has_more=len(shared) > offset + _BUDGETS_PER_PAGE),
+        budgets=listed,
+        **links,
     )
 
 
