@@ -107,7 +107,7 @@ def _find_header(text: str, wanted: Sequence[str]) -> tuple[int, list[str], str]
     """The header's line, names and delimiter: the first line with the most wanted columns."""
     lines = ((n, line) for n, line in enumerate(io.StringIO(text), 1) if line.strip())
     candidates = [
-        (number, [*map(_key, next(csv.reader([line[:100_000]], _dialect(delimiter))))], delimiter)
+        (number, _names_in(line, delimiter), delimiter)
         for number, line in islice(lines, _HEADER_WITHIN)
         for delimiter in _DELIMITERS
     ]
@@ -117,6 +117,11 @@ def _find_header(text: str, wanted: Sequence[str]) -> tuple[int, list[str], str]
         return len(set(wanted) & set(names)), -number, len(names)
 
     return max(candidates, key=rank)
+
+
+def _names_in(line: str, delimiter: str) -> list[str]:
+    cells = next(csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True))
+    return [_key(cell) for cell in cells]
 
 
 def _check_columns(names: Sequence[str], wanted: Sequence[str], line: int) -> None:
@@ -131,7 +136,7 @@ def _check_columns(names: Sequence[str], wanted: Sequence[str], line: int) -> No
 def _rows(text: str, delimiter: str, first: int) -> Iterator[tuple[int, list[str]]]:
     """The CSV rows from line `first` on, each with the line where it starts."""
     lines = (line.rstrip(" \n") + "\n" for line in islice(io.StringIO(text), first - 1, None))
-    reader = csv.reader(lines, _dialect(delimiter), strict=True)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     line = first
     try:
         for row in reader:
@@ -143,14 +148,6 @@ def _rows(text: str, delimiter: str, first: int) -> Iterator[tuple[int, list[str
         raise InputError(
             f"the row at line {line} is not valid CSV ({error}). Check its quotes."
         ) from None
-
-
-def _dialect(separator: str) -> type[csv.Dialect]:
-    class Typed(csv.excel):
-        delimiter = separator
-        skipinitialspace = True
-
-    return Typed
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import asyncio
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -119,8 +119,8 @@ async def evaluate(
         notes=notes,
     )
     await history.save_plan(eval_id, plan)
-    runner = _EvalRunner(definition, deps, scoring, state, on_progress)
-    await runner.run(examples, candidates, at_once)
+    runner = _EvalRunner(definition, deps, scoring, state)
+    await runner.run(examples, candidates, at_once, on_progress or (lambda done, total: None))
     await history.save_plan(eval_id, replace(plan, notes=notes + runner.refusals[:1]))
     return await history.load_eval(eval_id)
 
@@ -128,26 +128,22 @@ async def evaluate(
 evaluate_sync = sync_version(evaluate)
 
 
+@dataclass
 class _EvalRunner:
     """Runs and scores the cases, for one call of `evaluate`."""
 
-    def __init__(
-        self,
-        definition: Definition[Any],
-        deps: Any,
-        scoring: Scoring,
-        state: EvalState,
-        on_progress: OnProgress | None,
-    ) -> None:
-        self.refusals: list[str] = []
-        self._definition = definition
-        self._deps = deps
-        self._scoring = scoring
-        self._state = state
-        self._on_progress = on_progress or (lambda done, total: None)
+    definition: Definition[Any]
+    deps: Any
+    scoring: Scoring
+    state: EvalState
+    refusals: list[str] = field(default_factory=list)
 
     async def run(
-        self, examples: list[Example], candidates: list[_Candidate], at_once: int
+        self,
+        examples: list[Example],
+        candidates: list[_Candidate],
+        at_once: int,
+        on_progress: OnProgress,
     ) -> None:
         # Case by case, so that an eval which stops early has the same cases on every model.
         work = ((*case, candidate) for case in _numbered(examples) for candidate in candidates)
@@ -157,11 +153,11 @@ class _EvalRunner:
             nonlocal done
             for number, key, example, candidate in work:
                 if result := await self._result(number, key, example, candidate):
-                    await history.save_result(self._state.eval_id, candidate.position, result)
+                    await history.save_result(self.state.eval_id, candidate.position, result)
                 done += 1
-                self._on_progress(done, total)
+                on_progress(done, total)
 
-        self._on_progress(done, total)
+        on_progress(done, total)
         try:
             async with asyncio.TaskGroup() as group:
                 for _ in range(min(at_once, total)):
@@ -173,12 +169,12 @@ class _EvalRunner:
         self, number: int, key: Any, example: Example, candidate: _Candidate
     ) -> Result | None:
         """One case's result on one model. None if the budget ran out before its run began."""
-        runs = CaseRuns(self._state)
+        runs = CaseRuns(self.state)
         found = await self._outcome(key, example, candidate, runs)
         if not runs.made:
             return None
         run, *rulings = runs.made
-        if (orchestrator := self._scoring.orchestrator) and (
+        if (orchestrator := self.scoring.orchestrator) and (
             chosen := orchestrator.chosen(run.snapshot.tree)
         ):
             found["delegated"] = chosen != DIRECT
@@ -188,7 +184,7 @@ class _EvalRunner:
             candidate.label,
             number,
             example.input,
-            self._scoring.expected(example),
+            self.scoring.expected(example),
             run.id,
             cost=run.cost,
             lost_cost=lost_cost(run),
@@ -200,14 +196,14 @@ class _EvalRunner:
         self, key: Any, example: Example, candidate: _Candidate, runs: CaseRuns
     ) -> dict[str, Any]:
         """Run and score a case. Returns the fields of its `Result` that say how it went."""
-        scoring = self._scoring
+        scoring = self.scoring
         try:
             run = await runs.run(
-                self._definition,
+                self.definition,
                 example.saved,
                 (candidate.version, key),
                 model=candidate.model,
-                deps=self._deps,
+                deps=self.deps,
                 stop_at=scoring.stop_at,
             )
             if not scoring.can_score(run):

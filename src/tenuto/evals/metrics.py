@@ -10,6 +10,7 @@ Pairs = Sequence[tuple[str, str]]
 
 MAX_MATRIX_LABELS = 100
 OTHER = "(other)"
+_MOST_UNEXPECTED = 10
 _Z = NormalDist().inv_cdf(0.975)
 
 
@@ -65,13 +66,13 @@ def label_scores(pairs: Pairs) -> list[LabelScore]:
     ]
 
 
-def confusion(pairs: Pairs, most_unexpected: int = 10) -> Confusion | None:
+def confusion(pairs: Pairs) -> Confusion | None:
     """The matrix, or None for too many labels. The rarest unexpected answers share a column."""
     expected = {label for label, _ in pairs}
     if not 0 < len(expected) <= MAX_MATRIX_LABELS:
         return None
     unexpected = Counter(label for _, label in pairs if label not in expected)
-    rare = {label for label, _ in unexpected.most_common()[most_unexpected:]}
+    rare = {label for label, _ in unexpected.most_common()[_MOST_UNEXPECTED:]}
     cells = Counter((wanted, OTHER if got in rare else got) for wanted, got in pairs)
     rows = sorted(expected)
     columns = rows + sorted({got for _, got in cells} - expected)

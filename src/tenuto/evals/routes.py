@@ -31,6 +31,9 @@ class DecisionPoint(ABC):
         later: The paths of the workflow's steps that come after it.
     """
 
+    is_router: bool
+    """Whether it chooses among sub-agents or a `route`'s branches, and not tools or a `when`'s."""
+
     def __init__(self, path: str, name: str, later: Sequence[str]) -> None:
         self.path = path
         self.name = name
@@ -58,7 +61,7 @@ class Orchestrator(DecisionPoint):
         super().__init__(path, name, later)
         calls = agent.parts()
         specialists = [name for name, call in calls.items() if isinstance(call.tool, Delegate)]
-        self.has_specialists = bool(specialists)
+        self.is_router = bool(specialists)
         self._options = specialists or list(calls)
 
     def _acts_on_choice(self, node: Node) -> bool:
@@ -91,13 +94,13 @@ class BranchingStep(DecisionPoint):
 
     def __init__(self, path: str, name: str, later: Sequence[str], step: Route | When) -> None:
         super().__init__(path, name, later)
-        self.is_route = isinstance(step, Route)
+        self.is_router = isinstance(step, Route)
         if isinstance(step, Route):
             branches = {**step.branches, DEFAULT: step.default}
         else:
             branches = {"true": step.then, "false": step.otherwise}
         self._steps = {key: branch.name for key, branch in branches.items() if branch}
-        if not self.is_route:
+        if not self.is_router:
             self._steps.setdefault("false", "none")
 
     def _acts_on_choice(self, node: Node) -> bool:
@@ -115,7 +118,7 @@ class BranchingStep(DecisionPoint):
         keys = {key: key for key in self._steps}
         if DEFAULT in keys:
             keys.setdefault("default", DEFAULT)
-        if not self.is_route:
+        if not self.is_router:
             keys |= {e: as_text(truth) for e in expected if (truth := as_truth(e)) is not None}
         only_steps = {*map(fold, self._steps.values())} - {*map(fold, keys)}
         if only_steps.isdisjoint(map(fold, expected)):
@@ -129,7 +132,7 @@ def find_decision(definition: Runnable, step: str | None) -> DecisionPoint:
     found = list(_decision_points(definition, "", definition.name, ()))
     named = [each for each in found if step in (None, each.name, each.path)]
     if named:
-        return min(named, key=lambda each: not _is_router(each))
+        return min(named, key=lambda each: not each.is_router)
     if found:
         names = ", ".join(each.name for each in found)
         raise ConfigError(f"{definition.name!r} makes no choice at {step!r}. It does at: {names}.")
@@ -142,13 +145,7 @@ def find_decision(definition: Runnable, step: str | None) -> DecisionPoint:
 def find_orchestrator(definition: Runnable) -> DecisionPoint | None:
     """The first agent with sub-agents that every run comes to."""
     found = _decision_points(definition, "", definition.name, ())
-    return next((d for d in found if isinstance(d, Orchestrator) and d.has_specialists), None)
-
-
-def _is_router(point: DecisionPoint) -> bool:
-    if isinstance(point, Orchestrator):
-        return point.has_specialists
-    return isinstance(point, BranchingStep) and point.is_route
+    return next((d for d in found if isinstance(d, Orchestrator) and d.is_router), None)
 
 
 def _decision_points(
