@@ -76,7 +76,7 @@ class Text:
     citations: tuple[Citation, ...] = ()
     """The sources that the provider gave for this text."""
     native: dict[str, Any] | None = None
-    """What only the provider understands and wants back, such as ids and """
+    """What only the provider understands and wants back, such as ids and signatures."""
     kind: Literal["text"] = "text"
 
 
