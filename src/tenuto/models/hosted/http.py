@@ -24,7 +24,7 @@ _RECORDED_BYTES = 4096
 # Only connecting has a limit of its own. The caller's deadline covers the rest.
 _TIMEOUTS = {"connect": 10}
 # A request on a connection that the server is just closing would be booked as possibly billed.
-_LIMITS = httpx2.Limits(max_connections=None, keepalive_expiry=5)
+_IDLE_SECONDS = 5
 # The transport's own `ConnectError` also covers a connection that dropped after the request left.
 _NEVER_SENT = (
     aiohttp.ClientConnectorError,
@@ -143,11 +143,28 @@ async def _transport_for(url: httpx2.URL) -> AiohttpTransport:
             if other[0].is_closed():
                 _transports.pop(other, None)
         through = httpx2.Proxy(proxy) if proxy else None
-        transport = AiohttpTransport(verify=_tls(), limits=_LIMITS, proxy=through)
+        transport = AiohttpTransport(verify=_tls(), proxy=through, client=_new_session)
         closer = _close_at_shutdown(route, transport)
         _transports[route] = transport, closer
         await anext(closer)
     return _transports[route][0]
+
+
+def _new_session() -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, ssl=_tls(), keepalive_timeout=_IDLE_SECONDS),
+        cookie_jar=aiohttp.DummyCookieJar(),
+        middlewares=[_drop_reason],
+    )
+
+
+async def _drop_reason(
+    request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+) -> aiohttp.ClientResponse:
+    """The transport fails on a status line that is not UTF-8, which would lose the response."""
+    response = await send(request)
+    response.reason = None
+    return response
 
 
 async def _close_at_shutdown(route: _Route, transport: AiohttpTransport) -> AsyncGenerator[None]:
