@@ -212,8 +212,7 @@ class Model(ModelBase):
 
         from tenuto.models.hosted.backend import HostedBackend
 
-        client = open_chat(endpoint, self.options)
-        return HostedBackend(self.name, self._provider, client, self.options)
+        return HostedBackend(self.name, open_chat(endpoint, self.options), self.options)
 
     def worst_case(self, input_tokens: int, max_tokens: int, *, cache: bool = True) -> int:
         """Return the most that one call can cost, in nano-dollars. It needs no key.

@@ -118,8 +118,7 @@ class Embedder(ModelBase):
 
         from tenuto.models.hosted.backend import HostedEmbeddings
 
-        model = open_embedder(endpoint)
-        return HostedEmbeddings(self.name, self._provider, model, self.dimensions, self.timeout)
+        return HostedEmbeddings(self.name, open_embedder(endpoint), self.dimensions, self.timeout)
 
     def worst_case(self, texts: Sequence[str], purpose: Purpose) -> int:
         """Return the most that one call can cost, in nano-dollars. It needs no key.

@@ -17,7 +17,7 @@ from tenuto.messages import OUTPUT_TOOL, Reply, Request, ToolSpec
 from tenuto.models.backend import CallFailed, Embeddings, OnDelta, Purpose, per_object
 from tenuto.models.hosted.conversion import HistoryConverter, forward_delta, read_reply
 from tenuto.models.hosted.http import Attempt, attempt
-from tenuto.models.providers.base import ChatClient, Provider
+from tenuto.models.providers.base import ChatClient
 from tenuto.pricing.bounds import preamble_tokens
 from tenuto.redaction import redact
 from tenuto.values import clean_text
@@ -28,6 +28,7 @@ _COUNT_TIMEOUT = 30
 _SDK_TIMEOUT = 600
 _BYTES_PER_TOKEN = 4
 _TRANSIENT_STATUSES = {408, 409, 425, 429}
+_GATEWAY_TIMEOUTS = {504, 524}  # The model may still finish, and bill the call.
 _LONGEST_DETAIL = 1000
 
 
@@ -35,60 +36,11 @@ class IncompleteReply(Exception):
     """The reply stopped short, though the SDK raised nothing."""
 
 
-class _Hosted:
-    """Makes single attempts at one model, and turns any error into a `CallFailed`."""
-
-    def __init__(self, name: str, provider: Provider) -> None:
-        self._name, self._provider = name, provider
-
-    async def _call_once(
-        self, call: Callable[[Attempt], Awaitable[T]], timeout: float, *, keep_body: bool = False
-    ) -> T:
-        async with attempt(keep_body=keep_body) as current:
-            try:
-                async with asyncio.timeout(timeout):
-                    return await call(current)
-            except Exception as error:
-                failure = self._classify(error, current, timeout)
-        # Raised out here so that it is not chained to an error that may quote the key.
-        raise failure
-
-    def _classify(self, error: Exception, current: Attempt, timeout: float) -> CallFailed:
-        """Decide whether a failure may be billed, and is worth a retry.
-
-        This goes by what happened on the connection, whatever exception an SDK made of it.
-        """
-        if current.connect_error is not None:
-            message = f"Could not connect to {self._name}: {_detail(current.connect_error)}"
-            return CallFailed(message, "unsent", retryable=True)
-        timed_out = isinstance(error, TimeoutError)
-        detail = f"no full answer within {timeout:g} seconds" if timed_out else _detail(error)
-        if not current.started:
-            message = f"Could not send to {self._name}: {detail}"
-            return CallFailed(message, "unsent", retryable=timed_out)
-
-        worth_retrying = not isinstance(error, ModelQuotaExceededError)
-        retry_after = error.retry_after if isinstance(error, ModelAPIError) else None
-        status = 200 if current.response is None else current.response.status_code
-        if status < 300:
-            message = f"The call to {self._name} broke off: {detail}"
-            return CallFailed(message, "unknown", retryable=worth_retrying, retry_after=retry_after)
-        return CallFailed(
-            f"{self._name} answered HTTP {status}: {detail}",
-            "unknown" if status in self._provider.billed_statuses else "rejected",
-            retryable=worth_retrying and (status in _TRANSIENT_STATUSES or status >= 500),
-            retry_after=retry_after,
-        )
-
-
-class HostedBackend(_Hosted):
+class HostedBackend:
     """The `Backend` for a provider's chat model."""
 
-    def __init__(
-        self, name: str, provider: Provider, client: ChatClient, options: Mapping[str, Any]
-    ) -> None:
-        super().__init__(name, provider)
-        self._client, self._model = client, client.model
+    def __init__(self, name: str, client: ChatClient, options: Mapping[str, Any]) -> None:
+        self._name, self._client, self._model = name, client, client.model
         self._history = HistoryConverter(name, self._model.model_name, self._model.system)
         self._settings = {"framing_announcement": "never", **options, **client.settings}
 
@@ -104,7 +56,9 @@ class HostedBackend(_Hosted):
                 native["regional"] = True
             return read_reply(response, native)
 
-        return await self._call_once(call, request.timeout, keep_body=is_regional is not None)
+        return await _call_once(
+            self._name, call, request.timeout, keep_body=is_regional is not None
+        )
 
     async def count(self, request: Request) -> int | None:
         """The provider's count of input tokens, or None if it has no counter or that fails."""
@@ -183,7 +137,7 @@ class HostedBackend(_Hosted):
         return parameters
 
 
-class HostedEmbeddings(_Hosted):
+class HostedEmbeddings:
     """The `EmbeddingBackend` for a provider's embedding model."""
 
     # The SDKs parse a reply on the event loop, so replies are kept small.
@@ -192,26 +146,63 @@ class HostedEmbeddings(_Hosted):
     longest_chunk = 500
 
     def __init__(
-        self,
-        name: str,
-        provider: Provider,
-        model: EmbeddingModel,
-        dimensions: int | None,
-        timeout: float,
+        self, name: str, model: EmbeddingModel, dimensions: int | None, timeout: float
     ) -> None:
-        super().__init__(name, provider)
-        self._model, self._timeout = model, timeout
+        self._name, self._model, self._timeout = name, model, timeout
         self._settings: EmbeddingSettings = {"dimensions": dimensions} if dimensions else {}
 
     def measure(self, text: str) -> int:
         return -(-len(text.encode()) // _BYTES_PER_TOKEN)
 
     async def embed(self, texts: Sequence[str], purpose: Purpose) -> Embeddings:
-        result = await self._call_once(
+        result = await _call_once(
+            self._name,
             lambda _: self._model.embed(texts, input_type=purpose, settings=self._settings),
             self._timeout,
         )
         return Embeddings(result.embeddings, result.usage.input_tokens or None)
+
+
+async def _call_once(
+    name: str, call: Callable[[Attempt], Awaitable[T]], timeout: float, *, keep_body: bool = False
+) -> T:
+    """Make one attempt at the model `name`, and turn any error into a `CallFailed`."""
+    async with attempt(keep_body=keep_body) as current:
+        try:
+            async with asyncio.timeout(timeout):
+                return await call(current)
+        except Exception as error:
+            failure = _classify(name, error, current, timeout)
+    # Raised out here so that it is not chained to an error that may quote the key.
+    raise failure
+
+
+def _classify(name: str, error: Exception, current: Attempt, timeout: float) -> CallFailed:
+    """Decide whether a failure may be billed, and is worth a retry.
+
+    This goes by what happened on the connection, whatever exception an SDK made of it.
+    """
+    if current.connect_error is not None:
+        message = f"Could not connect to {name}: {_detail(current.connect_error)}"
+        return CallFailed(message, "unsent", retryable=True)
+    timed_out = isinstance(error, TimeoutError)
+    detail = f"no full answer within {timeout:g} seconds" if timed_out else _detail(error)
+    if not current.started:
+        message = f"Could not send to {name}: {detail}"
+        return CallFailed(message, "unsent", retryable=timed_out)
+
+    worth_retrying = not isinstance(error, ModelQuotaExceededError)
+    retry_after = error.retry_after if isinstance(error, ModelAPIError) else None
+    status = 200 if current.response is None else current.response.status_code
+    if status < 300:
+        message = f"The call to {name} broke off: {detail}"
+        return CallFailed(message, "unknown", retryable=worth_retrying, retry_after=retry_after)
+    return CallFailed(
+        f"{name} answered HTTP {status}: {detail}",
+        "unknown" if status in _GATEWAY_TIMEOUTS else "rejected",
+        retryable=worth_retrying and (status in _TRANSIENT_STATUSES or status >= 500),
+        retry_after=retry_after,
+    )
 
 
 @per_object

@@ -61,8 +61,6 @@ class Provider:
     is_free: bool = False
     image_tokens: int = IMAGE_TOKENS
     """The most tokens that it bills for one image."""
-    billed_statuses: tuple[int, ...] = (504, 524)
-    """HTTP errors that may be billed. When a gateway times out, the model may still finish."""
     own_tariff: Callable[[Price], Tariff] = Tariff
     """Makes the tariff for a price that the user gave."""
     listed_tariff: Callable[[str, Tariff], Tariff] = lambda model, tariff: tariff
