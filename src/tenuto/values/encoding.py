@@ -51,9 +51,9 @@ _IS_MASKED = (
 class Unsavable(InputError):
     """A value would not come back as it is. The message names the field and the fix."""
 
-    def __init__(self, problem: str, what: str = "The value", field: str = "") -> None:
+    def __init__(self, problem: str, field: str = "") -> None:
         super().__init__(problem)
-        self.problem, self.what, self.field = problem, what, field
+        self.problem, self.what, self.field = problem, "The value", field
 
     def __str__(self) -> str:
         subject = self.field.removeprefix(".") or "it"

@@ -188,7 +188,7 @@ def secret_in(name: str, value: Any, skip: Callable[[Any], bool]) -> str | None:
 def _named_parts(value: Any) -> list[tuple[str, Any]]:
     if isinstance(value, Mapping):
         return [(str(key), item) for key, item in value.items()]
-    if isinstance(value, list | tuple | set | frozenset | deque) and not is_record(value):
+    if isinstance(value, _SEQUENCES) and not is_record(value):
         return [("", item) for item in value]
     is_record_like = is_record(value) or isinstance(value, SimpleNamespace)
     return list(state_of(value).items()) if is_record_like else []

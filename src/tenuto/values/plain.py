@@ -148,7 +148,7 @@ def _by_parts(value: Any, within: tuple[int, ...]) -> Any:
         value = {field.name: getattr(value, field.name) for field in fields(value)}
     if isinstance(value, Mapping):
         return {clean_text(str(key)): _by_parts(item, within) for key, item in value.items()}
-    if isinstance(value, list | tuple | set | frozenset):
+    if isinstance(value, _SEQUENCES):
         return [_by_parts(item, within) for item in value]
     if isinstance(value, Iterable) and not isinstance(value, str | bytes):
         return _by_parts(_convert(value), within)

@@ -95,6 +95,12 @@ def upsert(dialect: str, table: Table) -> Any:
     return sqlite.insert(table)
 
 
+def insert_or_update(conn: Connection, table: Table, key: dict[str, Any], **values: Any) -> None:
+    """Set these columns in the row with this primary key, which is made if there is none."""
+    insert = upsert(conn.dialect.name, table).values(**key, **values)
+    conn.execute(insert.on_conflict_do_update(index_elements=list(key), set_=values))
+
+
 def lock_name(conn: Connection, name: str) -> None:
     """Queue behind other transactions that lock this name. SQLite has one writer anyway."""
     if conn.dialect.name == "postgresql":

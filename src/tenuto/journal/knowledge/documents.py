@@ -32,7 +32,7 @@ def digests(conn: Connection, base: str, ids: Collection[str]) -> dict[str, str]
     for group in in_groups(ids):
         chosen = documents.c.base == base, documents.c.id.in_(group)
         rows = conn.execute(select(documents.c.id, documents.c.digest).where(*chosen))
-        found.update((id_, digest) for id_, digest in rows)
+        found.update(rows.all())
     return found
 
 

@@ -114,7 +114,7 @@ def numbers(conn: Connection, space: Space, digests: Collection[str]) -> dict[st
     table = space.table
     for group in in_groups(digests):
         rows = conn.execute(select(table.c.digest, table.c.id).where(table.c.digest.in_(group)))
-        found.update((digest, number) for digest, number in rows)
+        found.update(rows.all())
     return found
 
 

@@ -67,14 +67,14 @@ def forget_old(conn: Connection, now: float) -> None:
 def _switch(conn: Connection, row: Row[Any], moment: float) -> None:
     figures = figures_at(conn, row, moment)
     conn.execute(delete(budgets).where(archived(row.key, moment)))
+    kept = "per", "period_start", "period_end", *_FIGURES
     conn.execute(
         insert(budgets).values(
             key=f"period:{row.period_start}:{row.period_end}:{row.key}",
             run_id=_ARCHIVE + row.key,
             frozen=False,
             held=0,
-            **{name: getattr(row, name) for name in ("per", "period_start", "period_end")},
-            **{name: getattr(row, name) for name in _FIGURES},
+            **{name: getattr(row, name) for name in kept},
         )
     )
     start, end = period_around(moment, row.per)

@@ -21,7 +21,7 @@ from sqlalchemy import (
 )
 
 from tenuto.errors import RunNotFound
-from tenuto.journal.db.dialects import upsert
+from tenuto.journal.db.dialects import insert_or_update
 from tenuto.journal.db.tables import Json, labels, metadata, required, runs
 from tenuto.journal.ledger import accounts
 from tenuto.journal.runs import records
@@ -56,15 +56,12 @@ IS_CASE = (func.substr(runs.c.id, 1, len("eval-")) == "eval-") & exists().where(
 
 def begin(conn: Connection, eval_id: str, plan: Mapping[str, Any]) -> None:
     """Save an eval's plan, or replace it if the eval is run again."""
-    values = {"plan": plan, "updated_at": time.time()}
-    insert = upsert(conn.dialect.name, evals).values(id=eval_id, **values)
-    conn.execute(insert.on_conflict_do_update(index_elements=["id"], set_=values))
+    insert_or_update(conn, evals, {"id": eval_id}, plan=plan, updated_at=time.time())
 
 
 def save_result(conn: Connection, /, eval_id: str, model: int, number: int, **values: Any) -> None:
     key = {"eval_id": eval_id, "model": model, "number": number}
-    insert = upsert(conn.dialect.name, results).values(**key, **values)
-    conn.execute(insert.on_conflict_do_update(index_elements=list(key), set_=values))
+    insert_or_update(conn, results, key, **values)
 
 
 def load(conn: Connection, eval_id: str) -> tuple[Row[Any], list[Any]]:

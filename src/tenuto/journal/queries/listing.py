@@ -138,7 +138,7 @@ def status_counts(conn: Connection, evals: bool) -> dict[str, int]:
     query = select(runs.c.status, func.count()).where(IS_ROOT).group_by(runs.c.status)
     if not evals:
         query = query.where(~IS_CASE)
-    return {row[0]: row[1] for row in conn.execute(query)}
+    return dict(conn.execute(query).all())
 
 
 def run_names(conn: Connection) -> list[str]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, delete, exists, func, or_, select
 
-from tenuto.journal.db.dialects import database_age, database_now, upsert
+from tenuto.journal.db.dialects import database_age, database_now, insert_or_update
 from tenuto.journal.db.tables import owners
 from tenuto.settings import settings
 
@@ -14,9 +14,7 @@ _KEPT_SECONDS = 86_400
 
 def renew(conn: Connection, owner: str, seconds: float) -> None:
     """Create this lease, or extend it to `seconds` from now. With 0, it ends now."""
-    values = {"alive_until": database_now() + seconds}
-    insert = upsert(conn.dialect.name, owners).values(id=owner, **values)
-    conn.execute(insert.on_conflict_do_update(index_elements=["id"], set_=values))
+    insert_or_update(conn, owners, {"id": owner}, alive_until=database_now() + seconds)
 
 
 def is_alive(owner: Any) -> ColumnElement[bool]:

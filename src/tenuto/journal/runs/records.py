@@ -183,8 +183,8 @@ def is_one_of(definitions: Collection[tuple[str, str]]) -> ColumnElement[bool]:
     return tuple_(runs.c.kind, runs.c.name).in_(definitions)
 
 
-def snapshot(conn: Connection, run_id: str, *, content: bool = True) -> Snapshot:
-    """The run with its nodes. Without `content`, their inputs and outputs are left out.
+def snapshot(conn: Connection, run_id: str) -> Snapshot:
+    """The run with its nodes.
 
     A queued branch gets its step's decisions but not its sibling branches, which may be many.
     """
@@ -195,6 +195,6 @@ def snapshot(conn: Connection, run_id: str, *, content: bool = True) -> Snapshot
         wanted = ~nodes.is_within(step), nodes_table.c.path == step, nodes.is_within(record.path)
         beside = nodes.is_no_deeper_than(len(paths.split(record.path)))
         conditions.append(or_(*wanted, beside & (nodes_table.c.kind == kinds.DECISION)))
-    tree = Tree(nodes.load(conn, *conditions, content=content))
+    tree = Tree(nodes.load(conn, *conditions))
     parts = (branches_of if record.parent_id else parts_of)(conn, record)
     return Snapshot(record, tree, {part.path: part for part in parts})
