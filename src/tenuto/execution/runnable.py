@@ -41,11 +41,6 @@ class Runnable(Estimable):
     """Told of the runs that begin with it."""
 
     @property
-    def module(self) -> str:
-        """The module that declares it, which any worker that can run it has therefore loaded."""
-        return ""
-
-    @property
     def rebuilds_deps(self) -> bool:
         """Whether its factory takes the context, and so can replace deps that were passed."""
         return bool(self.deps_factory and self.deps_factory.context)

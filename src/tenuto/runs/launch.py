@@ -151,7 +151,7 @@ def _check_readable_by_worker(definition: Runnable, input: Saved) -> None:
     """Raise `InputError` if it holds a class that a worker need not have loaded."""
     if (input.exact or {}).get("classes"):
         codec = definition.input_codec or UNTYPED
-        modules = sorted({part.module for part in reachable(definition) if part.module})
+        modules = sorted(filter(None, {part.__module__ for part in reachable(definition)}))
         codec.store(codec.restore(input), f"The input of {definition.name!r}", modules)
 
 

@@ -10,6 +10,7 @@ from tenuto.errors import InputError
 from tenuto.estimates.references import cost_of_code
 from tenuto.estimates.worst_case import Cost, Estimator, WorstCase, total
 from tenuto.execution import branches, compatibility
+from tenuto.execution.compatibility import UNTYPED
 from tenuto.execution.executor import Decision, execute
 from tenuto.execution.functions import call_user_code
 from tenuto.execution.runnable import Runnable
@@ -17,7 +18,7 @@ from tenuto.execution.scope import Context, Scope
 from tenuto.execution.waiting import Asker
 from tenuto.nodes import Node, Tree, kinds, paths
 from tenuto.nodes.details import CommonDetail
-from tenuto.values import for_prompt
+from tenuto.values import Codec, for_prompt
 from tenuto.workflows.flowchart import BOX, Drawn, Flowchart
 from tenuto.workflows.state import Outputs, State, StateTypes
 from tenuto.workflows.step import Step, StepInput, traits_of_steps
@@ -52,6 +53,8 @@ class Control(Asker):
     child's waits stay open until this step completes, or calls `scope.walk.withdraw_waits`.
     """
 
+    shape = BOX
+    """Of its node in a flowchart."""
     steps: Mapping[str, Step] = {}
     """All that it may run, by name. `named_steps` builds this."""
     sources: tuple[StepInput | None, ...] = ()
@@ -79,8 +82,8 @@ class Control(Asker):
         return compatibility.restore_part(self, tree, child)
 
     def draw(self, chart: Flowchart, title: str) -> Drawn:
-        """By default a box, with an arrow to each of its steps."""
-        return chart.fork(title, BOX, [("", step) for step in self.steps.values()])
+        """By default one node, with an arrow to each of its steps."""
+        return chart.fork(title, self.shape, [("", step) for step in self.steps.values()])
 
     def traits(self) -> tuple[Any, ...]:
         settings = (v for v in vars(self).values() if callable(v) or isinstance(v, str | int))
@@ -118,8 +121,8 @@ async def run_step(
     detail = CommonDetail(label=step.label) if step.label else None
     enter = partial(execute, scope, path, name=step.name, detail=detail, state=state)
     # A step that has begun reads its saved input. A function also needs the input's types.
-    is_begun = saved and not saved.reopened
-    has_input = saved and is_begun and (saved.is_settled or not isinstance(runnable, Function))
+    is_function = isinstance(runnable, Function)
+    has_input = saved and not saved.reopened and (saved.is_settled or not is_function)
     try:
         input = None if has_input else await _input_for(step, scope, state, default)
     except Exception as error:
@@ -155,12 +158,17 @@ class _Unstartable(Runnable):
         raise self._error
 
 
-async def decide(scope: Scope, segment: str, choose: Callable[[Scope], Awaitable[Any]]) -> Any:
-    """What `choose` returns, as JSON data. It is called once, and a replay reads the journal.
+async def decide(
+    scope: Scope,
+    segment: str,
+    choose: Callable[[Scope], Awaitable[Any]],
+    codec: Codec[Any] = UNTYPED,
+) -> Any:
+    """What `choose` returns, saved with `codec`. It is called once, and a replay reads the journal.
 
     A choice under the segment `paths.CHOICE` shows in `run.decisions`.
     """
-    decision = Decision(paths.label_of(segment) or segment, choose)
+    decision = Decision(paths.label_of(segment) or segment, choose, codec)
     return await execute(scope, scope.path_to(segment), decision)
 
 

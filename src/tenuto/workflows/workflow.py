@@ -82,7 +82,7 @@ class Workflow(Definition[T, InputT, DepsT]):
         self._known = StateTypes(input, previous=input)
         self.needed_keys = frozenset[str]()
         """The keys that its templates expect of an input that has no type."""
-        self._module = calling_module()
+        self.__module__ = calling_module()  # As a function has: where it is declared.
         self.steps: Mapping[str, Step] = {}
         """Its steps by name, in order."""
 
@@ -411,10 +411,6 @@ class Workflow(Definition[T, InputT, DepsT]):
     def check_replay(self, tree: Tree, node: Node) -> None:
         compatibility.check_order(self, tree, node, self.steps)
         compatibility.check_nothing_added(tree, node, self.steps)
-
-    @property
-    def module(self) -> str:
-        return self._module
 
     def traits(self) -> tuple[Any, ...]:
         return self.deps_factory and self.deps_factory.function, *traits_of_steps(self.steps)

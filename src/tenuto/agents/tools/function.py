@@ -132,10 +132,6 @@ class Tool(BaseTool, Generic[P, R]):
         cost = cost_of_code(f"The tool {self.name!r}", estimator, *code)
         return WorstCase(cost, max(estimator.result_tokens, CORRECTION_TOKENS))
 
-    @property
-    def module(self) -> str:
-        return getattr(self.function, "__module__", "")
-
     def traits(self) -> tuple[Any, ...]:
         return self.name, self.function, self.approval_policy.rule
 

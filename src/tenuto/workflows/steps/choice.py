@@ -1,14 +1,14 @@
 """What `route` and `when` share."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
 from typing import Any
 
-from tenuto.estimates.worst_case import Cost, WorstCase, costliest
+from tenuto.estimates.worst_case import Estimator, WorstCase, costliest
 from tenuto.execution import compatibility
 from tenuto.execution.halts import Changed
 from tenuto.nodes import Node, Tree, paths
-from tenuto.workflows.control import Control, check_step
+from tenuto.workflows.control import Control, check_step, estimate_step
+from tenuto.workflows.flowchart import CHOICE, Drawn, Flowchart
 from tenuto.workflows.state import StateTypes
 from tenuto.workflows.step import Step, named_steps
 
@@ -16,7 +16,14 @@ from tenuto.workflows.step import Step, named_steps
 class Choice(Control):
     """Takes at most one of several branches, and saves which."""
 
-    alternatives: list[Step]
+    def __init__(self, name: str, labelled: list[tuple[str, Step | None]], where: str) -> None:
+        """`labelled` is the branches as a diagram shows them. `where` names the step in errors."""
+        self.name = name
+        self._labelled = labelled
+        self.alternatives = [step for _, step in labelled if step]
+        # Only one branch runs, so several may hold the same agent under its name.
+        distinct = {(step.name, id(step.target)): step for step in self.alternatives}
+        self.steps = named_steps(distinct.values(), where)
 
     def check(self, types: StateTypes) -> set[str]:
         return set().union(*(check_step(step, types) for step in self.alternatives))
@@ -37,13 +44,11 @@ class Choice(Control):
         taken = tree.declared_children(node)
         return self.output_of(tree, taken[0]) if taken else None
 
-    def _either(self, parts: Sequence[WorstCase], deciding: Cost, passed_through: int) -> WorstCase:
-        output = max(passed_through, *(part.output for part in parts))
+    def draw(self, chart: Flowchart, title: str) -> Drawn:
+        return chart.fork(title, CHOICE, self._labelled)
+
+    def _costliest_branch(self, estimator: Estimator, chooser: object, input: int) -> WorstCase:
+        parts = tuple(estimate_step(step, estimator, input) for step in self.alternatives)
+        cost = costliest(parts) + self.cost_of_deciding(estimator, chooser)
         note = "its dearest branch counts" if len(parts) > 1 else ""
-        return WorstCase(costliest(parts) + deciding, output, tuple(parts), note)
-
-
-def one_per_name(steps: list[Step], where: str) -> dict[str, Step]:
-    """Only one branch runs, so several may hold the same agent under its name."""
-    distinct = {(step.name, id(step.target)): step for step in steps}
-    return named_steps(distinct.values(), where)
+        return WorstCase(cost, max(part.output for part in parts), parts, note)

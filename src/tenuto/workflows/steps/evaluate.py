@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import count
 from typing import Any, Generic, TypeVar
 
@@ -12,7 +11,6 @@ from tenuto.checks import check_count
 from tenuto.errors import ConfigError, InputError
 from tenuto.estimates.worst_case import Estimator, WorstCase
 from tenuto.execution import compatibility
-from tenuto.execution.executor import Decision, execute
 from tenuto.execution.functions import call_user_code
 from tenuto.execution.scope import Scope
 from tenuto.nodes import Kind, Node, Tree, kinds, paths
@@ -86,39 +84,35 @@ class Evaluation(Generic[T]):
         return as_text(self.draft)
 
 
+@dataclass(eq=False)
 class Evaluate(Control):
+    """`Workflow.evaluate` describes the fields."""
+
     kind = Kind("evaluate")
     local = ("task", "draft", "attempts")
 
-    def __init__(
-        self,
-        name: str,
-        generator: Step,
-        evaluator: Step | None,
-        *,
-        first: str | None,
-        until: Callable[[Any], Any] | None,
-        score: Callable[[Any], float] | None,
-        skip: Callable[[State], Any] | None,
-        max_iterations: int,
-        revise: StepInput | None,
-    ) -> None:
-        check_functions(name, until=until, score=score, skip=skip)
-        self.name = name
-        self.task = generator.source
-        self.generator = with_input(generator, None)
-        self.reviser = with_input(generator, revise)
-        self.evaluator = evaluator
-        self.first = first
-        self.until = until
-        self.score = score
-        self.skip = skip
-        self.max_iterations = check_count(max_iterations, "max_iterations")
+    name: str
+    generator: Step
+    evaluator: Step | None
+    first: str | None
+    until: Callable[[Any], Any] | None
+    score: Callable[[Any], float] | None
+    skip: Callable[[State], Any] | None
+    max_iterations: int
+    revise: StepInput | None
+
+    def __post_init__(self) -> None:
+        check_functions(self.name, until=self.until, score=self.score, skip=self.skip)
+        check_count(self.max_iterations, "max_iterations")
+        self.task = self.generator.source
+        self.reviser = with_input(self.generator, self.revise)
+        self.generator = with_input(self.generator, None)
         self.sources: tuple[StepInput | None, ...] = (self.task,)
-        self.steps = named_steps(filter(None, [self.generator, evaluator]), repr(name))
-        if until is None and not has_field((evaluator or generator).runnable, "approved"):
+        self.steps = named_steps(filter(None, [self.generator, self.evaluator]), repr(self.name))
+        reviewer = self.evaluator or self.generator
+        if self.until is None and not has_field(reviewer.runnable, "approved"):
             raise ConfigError(
-                f"The step {name!r} cannot tell when a draft is good enough. Give it until=, "
+                f"The step {self.name!r} cannot tell when a draft is good enough. Give it until=, "
                 "or an evaluator whose output has an `approved` field, such as Review."
             )
 
@@ -137,11 +131,7 @@ class Evaluate(Control):
         for number in count(1):
             local = {"task": task, "attempts": tuple(attempts)}
             if number == 1 and self.first:
-                draft = await execute(
-                    scope,
-                    scope.path_to(_FIRST),
-                    self._first_draft(partial(state.__getitem__, self.first)),
-                )
+                draft = await self._first_draft(scope)
             else:
                 prompt = _revision_prompt(task, attempts)
                 last = attempts[-1].draft if attempts else None
@@ -200,12 +190,12 @@ class Evaluate(Control):
     def _drafts(self) -> Codec[Any]:
         return self.generator.runnable.output_codec
 
-    def _first_draft(self, earlier_output: Callable[[], Any]) -> Decision:
+    async def _first_draft(self, scope: Scope) -> Any:
         """Saves an earlier step's output as the type that the generator's drafts have."""
 
         async def convert(_: Scope) -> Saved:
             try:
-                draft = self._drafts.validate(for_prompt(earlier_output()))
+                draft = self._drafts.validate(for_prompt(scope.state[self.first]))
             except ValidationError as error:
                 raise InputError(
                     f"The output of {self.first!r} is not of the type that {self.generator.name!r} "
@@ -213,7 +203,7 @@ class Evaluate(Control):
                 ) from None
             return self._drafts.store(draft, "The first draft")
 
-        return Decision("first", convert, self._drafts)
+        return await decide(scope, _FIRST, convert, self._drafts)
 
     async def _judge(
         self, scope: Scope, number: int, draft: Any, local: Mapping[str, Any]

@@ -42,6 +42,7 @@ class Function(Runnable):
     def __init__(self, function: Callable[..., Any], name: str) -> None:
         self.function = function
         self.name = name
+        self.__module__ = getattr(function, "__module__", "")
         if (codec := return_codec(function)) is None:
             raise ConfigError(
                 f"The result of {name!r} cannot be saved. Annotate it with a type that Pydantic "
@@ -61,10 +62,6 @@ class Function(Runnable):
             raise ConfigError(f"The step {name!r} may take the state, a Context and one input.")
         self._value = others[0] if others else None
         self._value_codec = codec_for(function, others[0].annotation) if others else None
-
-    @property
-    def module(self) -> str:
-        return getattr(self.function, "__module__", "")
 
     def traits(self) -> tuple[Any, ...]:
         return (self.function,)

@@ -10,12 +10,11 @@ from pydantic import BaseModel
 from tenuto.checks import check_count
 from tenuto.errors import InputError
 from tenuto.estimates.worst_case import Estimator, WorstCase
-from tenuto.execution.executor import Decision, execute
 from tenuto.execution.functions import call_user_code
 from tenuto.execution.scope import Scope
 from tenuto.nodes import Kind, Node, Tree, paths
 from tenuto.values import Codec, Saved, for_prompt, materialized
-from tenuto.workflows.control import estimate_step, run_step
+from tenuto.workflows.control import decide, estimate_step, run_step
 from tenuto.workflows.fields import check_functions, typed_like
 from tenuto.workflows.flowchart import FAN, Drawn, Flowchart
 from tenuto.workflows.state import WORDING_TOKENS, State
@@ -47,13 +46,12 @@ class Map(FanOut):
         self.steps = {body.name: body}
 
     async def branches(self, scope: Scope) -> dict[str, Callable[..., Any]]:
-        found: dict[str, Callable[..., Any]] = {}
-        for index, item in enumerate(await self._items(scope)):
-            segment = paths.numbered("item", index)
-            found[segment] = partial(
-                run_step, scope, self.body, segment, item, item=item, index=index
-            )
-        return found
+        run = partial(run_step, scope, self.body)
+        return {
+            segment: partial(run, segment, item, item=item, index=index)
+            for index, item in enumerate(await self._items(scope))
+            for segment in [paths.numbered("item", index)]
+        }
 
     async def execute(self, scope: Scope, input: Any) -> list[Any]:
         return await self._run_branches(scope)
@@ -82,20 +80,15 @@ class Map(FanOut):
                 )
             return codec.store(fresh, f"The list of {self.name!r}")
 
-        items: list[Any] = await execute(
-            scope, scope.path_to(_ITEMS), Decision("items", save, codec)
-        )
+        items: list[Any] = await decide(scope, _ITEMS, save, codec)
         if known and known.output and not known.output.exact:
             samples = chain(fresh, repeat(fresh[-1])) if fresh else repeat(None)
             return list(map(typed_like, items, samples))
         return items
 
     async def _list(self, scope: Scope) -> list[Any]:
-        listed = (
-            await call_user_code(scope, self.over, scope.state)
-            if self.over
-            else scope.state.previous
-        )
+        state = scope.state
+        listed = await call_user_code(scope, self.over, state) if self.over else state.previous
         if not isinstance(listed, Iterable):
             listed = for_prompt(listed)
         if isinstance(listed, _NOT_LISTS) or not isinstance(listed, Iterable):
@@ -114,10 +107,9 @@ class Map(FanOut):
         if self.over:
             item = max(item, estimator.result_tokens)
         body = estimate_step(self.body, estimator, item, item=item, index=10)
+        output = self.max_items * (body.output + WORDING_TOKENS)
         body = body.repeated(self.max_items)
-        return WorstCase(
-            body.cost, self.max_items * (body.output + WORDING_TOKENS), (body,), item=body.output
-        )
+        return WorstCase(body.cost, output, (body,), item=body.output)
 
     def draw(self, chart: Flowchart, title: str) -> Drawn:
         return chart.fork(title, FAN, [(f"each of up to {self.max_items}", self.body)])

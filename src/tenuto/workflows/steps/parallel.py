@@ -8,9 +8,9 @@ from tenuto.errors import ConfigError
 from tenuto.estimates.worst_case import Estimator, WorstCase, total
 from tenuto.execution import compatibility
 from tenuto.execution.scope import Scope
-from tenuto.nodes import Node, Tree, kinds, paths
+from tenuto.nodes import Node, Tree, kinds
 from tenuto.workflows.control import estimate_step, run_step
-from tenuto.workflows.flowchart import FAN, Drawn, Flowchart
+from tenuto.workflows.flowchart import FAN
 from tenuto.workflows.state import WORDING_TOKENS
 from tenuto.workflows.step import Step, named_steps
 from tenuto.workflows.steps.fan_out import FanOut
@@ -18,6 +18,7 @@ from tenuto.workflows.steps.fan_out import FanOut
 
 class Parallel(FanOut):
     kind = kinds.PARALLEL
+    shape = FAN
 
     def __init__(self, name: str, steps: Sequence[Step], **options: Any) -> None:
         super().__init__(name, **options)
@@ -35,14 +36,9 @@ class Parallel(FanOut):
         compatibility.check_nothing_added(tree, node, self.steps)
 
     def restore(self, tree: Tree, node: Node) -> dict[str, Any]:
-        return {
-            name: self.output_of(tree, tree.attempts(paths.join(node.path, name))[-1])
-            for name in node.result
-        }
+        found = {child.name: child for child in tree.declared_children(node)}
+        return {name: self.output_of(tree, found[name]) for name in node.result}
 
     def worst_case(self, tokens: int, estimator: Estimator) -> WorstCase:
         parts = tuple(estimate_step(step, estimator) for step in self.steps.values())
         return WorstCase(total(parts), sum(part.output + WORDING_TOKENS for part in parts), parts)
-
-    def draw(self, chart: Flowchart, title: str) -> Drawn:
-        return chart.fork(title, FAN, [("", step) for step in self.steps.values()])

@@ -9,11 +9,10 @@ from tenuto.execution.functions import call_user_code
 from tenuto.execution.scope import Scope
 from tenuto.nodes import Kind, kinds, paths
 from tenuto.values import as_text
-from tenuto.workflows.control import decide, estimate_step, run_step
-from tenuto.workflows.flowchart import CHOICE, Drawn, Flowchart
+from tenuto.workflows.control import decide, run_step
 from tenuto.workflows.state import State
 from tenuto.workflows.step import Step
-from tenuto.workflows.steps.choice import Choice, one_per_name
+from tenuto.workflows.steps.choice import Choice
 
 
 class Route(Choice):
@@ -31,12 +30,10 @@ class Route(Choice):
                 f"The route {name!r} needs a function of the state and a dict of branches, "
                 'as in route(lambda s: s[classify].category, {"billing": billing}).'
             )
-        self.name = name
-        self.key = key
-        self.branches = {as_text(value): step for value, step in branches.items()}
-        self.default = default
-        self.alternatives = [*branches.values(), *filter(None, [default])]
-        self.steps = one_per_name(self.alternatives, f"the route {name!r}")
+        by_text = {as_text(value): step for value, step in branches.items()}
+        otherwise = [("otherwise", default)] if default else []
+        super().__init__(name, [*by_text.items(), *otherwise], f"the route {name!r}")
+        self.key, self.branches, self.default = key, by_text, default
 
     async def execute(self, scope: Scope, input: Any) -> Any:
         async def choose(inner: Scope) -> str:
@@ -62,11 +59,4 @@ class Route(Choice):
         return branch
 
     def worst_case(self, tokens: int, estimator: Estimator) -> WorstCase:
-        parts = [
-            estimate_step(step, estimator, estimator.state.input) for step in self.alternatives
-        ]
-        return self._either(parts, self.cost_of_deciding(estimator, self.key), 0)
-
-    def draw(self, chart: Flowchart, title: str) -> Drawn:
-        default = [("otherwise", self.default)] if self.default else []
-        return chart.fork(title, CHOICE, [*self.branches.items(), *default])
+        return self._costliest_branch(estimator, self.key, estimator.state.input)

@@ -13,12 +13,13 @@ from tenuto.execution.waiting import wait_for
 from tenuto.nodes import Kind
 from tenuto.nodes.details import WaitDetail
 from tenuto.workflows.control import Control
-from tenuto.workflows.flowchart import WAIT, Drawn, Flowchart
+from tenuto.workflows.flowchart import WAIT
 from tenuto.workflows.state import State
 
 
 class Sleep(Control):
     kind = Kind("sleep")
+    shape = WAIT
 
     def __init__(self, name: str, duration: Duration | Callable[[State], Any]) -> None:
         self.name = name
@@ -46,6 +47,3 @@ class Sleep(Control):
 
     def output_type(self, previous: Any) -> Any:
         return previous
-
-    def draw(self, chart: Flowchart, title: str) -> Drawn:
-        return chart.fork(title, WAIT)
