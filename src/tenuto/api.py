@@ -19,12 +19,11 @@ from tenuto.errors import (
     ToolError,
 )
 from tenuto.estimates.estimate import Estimate
-from tenuto.execution.scope import Context
+from tenuto.execution import Context
 from tenuto.journal.runs.feed import Notice
 from tenuto.messages import Attachment, Citation
 from tenuto.models.model import Model
-from tenuto.pricing.limits import Budget
-from tenuto.pricing.prices import Price
+from tenuto.pricing import Budget, Price
 from tenuto.runs.cleanup import prune, prune_sync
 from tenuto.runs.run import NotContinued, Run
 from tenuto.runs.views import Wait

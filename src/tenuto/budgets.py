@@ -9,12 +9,13 @@ from typing import get_args
 
 from tenuto.checks import check_label
 from tenuto.errors import InputError
-from tenuto.execution.concurrency.blocking import sync_version
+from tenuto.execution import sync_version
 from tenuto.journal.database import database
 from tenuto.journal.ledger import accounts, spending
 from tenuto.journal.ledger.accounts import Account
 from tenuto.journal.ledger.spending import Dimension
-from tenuto.pricing.money import Dollars, dollars, to_nanos, to_usd
+from tenuto.pricing import dollars, to_nanos, to_usd
+from tenuto.pricing.limits import Dollars
 
 __all__ = ["SharedBudget", "Spending", "costs", "freeze", "list", "set_cap", "unfreeze"]
 

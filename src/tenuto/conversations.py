@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from decimal import Decimal
 
-from tenuto.agents.conversation import messages_of
+from tenuto.agents.prompts import messages_of
 from tenuto.checks import check_count, check_label
 from tenuto.errors import InputError
-from tenuto.execution.concurrency.blocking import sync_version
+from tenuto.execution import sync_version
 from tenuto.journal.database import database
 from tenuto.journal.queries import history, listing
 from tenuto.journal.runs import pruning
 from tenuto.messages import Message
-from tenuto.pricing.money import to_usd
+from tenuto.pricing import to_usd
 from tenuto.runs.cleanup import drop_unused_content
 
 __all__ = ["Conversation", "delete", "list", "messages"]

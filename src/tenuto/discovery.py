@@ -14,7 +14,7 @@ from typing import Any
 from tenuto.errors import ConfigError, TenutoError
 from tenuto.runs.definition import Definition
 from tenuto.settings import nearest_pyproject, settings
-from tenuto.workers.catalog import catalog_of
+from tenuto.workers.segments import catalog_of
 
 
 def app_modules(given: Sequence[str] = ()) -> list[str]:

@@ -13,7 +13,7 @@ import pytest
 
 from tenuto import Agent, Attachment, Budget, BudgetExceeded, Model
 from tenuto.models.model import as_model
-from tenuto.pricing.money import to_usd
+from tenuto.pricing.limits import to_usd
 from tests.support.clocks import ManualTimeout
 from tests.support.ledger import assert_nothing_held, shared
 from tests.support.models import every_format

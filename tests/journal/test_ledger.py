@@ -15,8 +15,7 @@ from tenuto.journal.db.tables import runs as runs_table
 from tenuto.journal.ledger import accounts, holds
 from tenuto.journal.ledger.spending import spending
 from tenuto.models.backend import CallFailed
-from tenuto.pricing.limits import Caps
-from tenuto.pricing.money import to_usd
+from tenuto.pricing.limits import Caps, to_usd
 from tenuto.testing import FakeModel, call
 from tests.support.ledger import CENT_A_TOKEN, assert_nothing_held, costing, shared
 from tests.support.processes import until

@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 from tenuto.messages import Attachment, Prompt, Reasoning, Reply, Text, ToolCall, ToolResult
 from tenuto.models.model import Model
 from tenuto.pricing.bounds import Anchor
-from tenuto.pricing.money import to_usd
+from tenuto.pricing.limits import to_usd
 from tests.support.models import HELLO, LOOKUP, SCORE, ask, every_format, streamed_or_not
 from tests.support.provider_server import MODELS, Say
 

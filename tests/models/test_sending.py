@@ -6,7 +6,7 @@ import pytest
 
 from tenuto.messages import OUTPUT_TOOL
 from tenuto.models.model import Model
-from tenuto.pricing.money import to_usd
+from tenuto.pricing.limits import to_usd
 from tenuto.pricing.prices import Price
 from tenuto.usage import Usage
 from tests.support.models import LOOKUP, SCORE, ask, every_format, streamed_or_not, total

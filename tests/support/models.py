@@ -6,7 +6,7 @@ import pytest
 
 from tenuto.messages import Prompt, Request, ToolSpec
 from tenuto.models.backend import CallFailed
-from tenuto.pricing.money import to_usd
+from tenuto.pricing.limits import to_usd
 from tests.support.provider_server import MODELS, ProviderServer
 
 LOOKUP = ToolSpec(

@@ -6,29 +6,27 @@ from typing import Any
 
 from typing_extensions import TypeForm, TypeVar
 
-from tenuto.agents.conversation import join_conversation
 from tenuto.agents.loop import Loop
 from tenuto.agents.middleware import Middleware, call_through, layers_for, withholds_text
 from tenuto.agents.output import Output
-from tenuto.agents.prompts import prompt_from
+from tenuto.agents.prompts import join_conversation, prompt_from
 from tenuto.agents.tools.calls import CallToTool
 from tenuto.agents.tools.delegation import MAX_DEPTH, PAST_THE_DEPTH_LIMIT, Delegate
 from tenuto.agents.tools.toolbox import Toolbox, Tools
 from tenuto.agents.worst_case import loop_worst_case
 from tenuto.checks import Duration, check_count, check_seconds
 from tenuto.errors import ConfigError, InputError, LimitReached, TenutoError
-from tenuto.estimates.worst_case import Estimator, WorstCase
+from tenuto.estimates import Estimator, WorstCase
 from tenuto.events import TextDelta
-from tenuto.execution.concurrency.blocking import in_thread
-from tenuto.execution.functions import call_user_code, save_output
+from tenuto.execution import Context, Scope, call_user_code, in_thread
+from tenuto.execution.functions import save_output
 from tenuto.execution.hooks import Hook
 from tenuto.execution.nested.identity import Stateful
-from tenuto.execution.scope import Context, Scope
 from tenuto.messages import Prompt, Request
 from tenuto.models.interception import intercepted
 from tenuto.models.model import Model, as_model
 from tenuto.nodes import digest, kinds
-from tenuto.pricing.limits import Budgets
+from tenuto.pricing import Budgets
 from tenuto.runs.definition import UNDECLARED, Definition, DepsT, InputT, MaybeAwaitable
 from tenuto.settings import settings
 from tenuto.values import Codec, Saved, as_text, clean_text, jsonable, with_sorted_sets

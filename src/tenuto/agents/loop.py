@@ -11,8 +11,8 @@ from tenuto.agents.prompts import result_messages
 from tenuto.agents.tools.calls import CallToTool, RefusedCall, run_calls
 from tenuto.agents.tools.toolbox import Toolbox
 from tenuto.errors import LimitReached, ModelError
-from tenuto.execution.runnable import DepsFactory, Runnable
-from tenuto.execution.scope import Context, Scope
+from tenuto.execution import Context, Runnable, Scope
+from tenuto.execution.runnable import DepsFactory
 from tenuto.messages import Reply, Request, ToolCall
 from tenuto.models.model import Model
 from tenuto.nodes import paths

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
-from tenuto.execution.functions import call_user_code
-from tenuto.execution.scope import Context, Scope
+from tenuto.execution import Context, Scope, call_user_code
 from tenuto.messages import Prompt, Reply, Request
 
 Point = Literal["run", "model", "tool"]

@@ -8,10 +8,9 @@ from typing import Any, Literal
 
 from tenuto.agents.middleware import Middleware, call_through
 from tenuto.events import ReasoningDelta, TextDelta
+from tenuto.execution import Runnable, Scope
 from tenuto.execution.executor import execute
 from tenuto.execution.metering import MeteredResult, send_metered
-from tenuto.execution.runnable import Runnable
-from tenuto.execution.scope import Scope
 from tenuto.journal.queries import history
 from tenuto.messages import (
     MESSAGES,
@@ -23,9 +22,8 @@ from tenuto.messages import (
     Reply,
     Request,
 )
-from tenuto.models.backend import OnDelta
+from tenuto.models.backend import OnDelta, sanitize
 from tenuto.models.model import Model
-from tenuto.models.replies import sanitize
 from tenuto.nodes import Blob, Node, kinds, paths
 from tenuto.nodes.details import ModelCallDetail
 from tenuto.pricing.bounds import Anchor, is_text

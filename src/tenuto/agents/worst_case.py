@@ -9,8 +9,7 @@ from operator import or_
 from tenuto.agents.loop import AgentSpec
 from tenuto.agents.middleware import layers_for
 from tenuto.agents.tools.base import CORRECTION_TOKENS
-from tenuto.estimates.references import cost_of_code
-from tenuto.estimates.worst_case import Cost, Estimator, WorstCase, costliest
+from tenuto.estimates import Cost, Estimator, WorstCase, cost_of_code, costliest
 from tenuto.messages import Request
 from tenuto.models.model import Model
 from tenuto.pricing.bounds import (

@@ -19,7 +19,7 @@ from tenuto.cli.runner import approve_call, prepare_models, report_outcome, run_
 from tenuto.errors import InputError, RunError, RunNotFound
 from tenuto.journal.runs.records import UNFINISHED
 from tenuto.nodes import kinds
-from tenuto.pricing.limits import Budget
+from tenuto.pricing import Budget
 from tenuto.redaction import redact
 from tenuto.runs.definition import Definition
 from tenuto.runs.launch import RunOptions

@@ -21,8 +21,7 @@ from tenuto.cli.runner import prepare_models, watch
 from tenuto.demo import TINY_MODEL, support_pipeline
 from tenuto.errors import BudgetExceeded, InputError, RunError, RunNotFound, TenutoError
 from tenuto.evals.cases import read_cases
-from tenuto.pricing.limits import Budget
-from tenuto.pricing.money import format_usd
+from tenuto.pricing import Budget, format_usd
 from tenuto.runs.definition import Definition
 from tenuto.runs.launch import RunOptions
 from tenuto.runs.run import Run, raise_if_failed

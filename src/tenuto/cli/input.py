@@ -11,7 +11,7 @@ from typing import Any
 from tenuto.errors import InputError
 from tenuto.messages import MAX_MESSAGE_BYTES, Attachment
 from tenuto.nodes import kinds
-from tenuto.pricing.limits import Budget
+from tenuto.pricing import Budget
 from tenuto.runs.definition import Definition
 from tenuto.runs.views import Wait
 from tenuto.values import Codec

@@ -23,14 +23,13 @@ from tenuto.cli.render.progress import Display
 from tenuto.cli.render.summaries import format_output, run_record, summarize, wait_and_commands
 from tenuto.errors import BudgetExceeded, ConfigError, RunError, RunFailed, RunNotFound
 from tenuto.events import Event, RunEnded
+from tenuto.execution import Host, reachable
 from tenuto.execution.concurrency.blocking import block_on
-from tenuto.execution.host import Host
-from tenuto.execution.runnable import reachable
 from tenuto.journal.runs.records import RunRecord
+from tenuto.runs.answers import unmasked
 from tenuto.runs.callers import lacks_objects
 from tenuto.runs.definition import Definition, host_for, run_on
 from tenuto.runs.launch import RunOptions
-from tenuto.runs.masking import unmasked
 from tenuto.runs.run import Run, error_of
 from tenuto.runs.streaming import stream_of
 

@@ -6,8 +6,7 @@ from decimal import ROUND_CEILING, Decimal
 
 from tenuto.estimates.worst_case import Estimable, Estimator, WorstCase
 from tenuto.nodes import kinds, paths
-from tenuto.pricing.limits import Caps
-from tenuto.pricing.money import format_usd, to_usd
+from tenuto.pricing import Caps, format_usd, to_usd
 
 _MOST_EXACT = Decimal(10**12)
 

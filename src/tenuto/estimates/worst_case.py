@@ -11,8 +11,7 @@ from typing import Any, ClassVar
 
 from tenuto.models.model import Model
 from tenuto.nodes import Kind
-from tenuto.pricing.limits import Caps
-from tenuto.pricing.money import to_nanos
+from tenuto.pricing import Caps, to_nanos
 
 
 @dataclass(frozen=True)

@@ -8,14 +8,13 @@ from typing import Any
 from tenuto.errors import RunFailed
 from tenuto.evals.fingerprint import fingerprint
 from tenuto.evals.routes import DecisionPoint
-from tenuto.execution.host import Host
+from tenuto.execution import Host
 from tenuto.journal.database import database
 from tenuto.journal.queries import evals
 from tenuto.journal.runs import lifecycle, records
 from tenuto.models.model import Model
 from tenuto.nodes import Node, kinds
-from tenuto.pricing.limits import Caps
-from tenuto.pricing.money import to_usd
+from tenuto.pricing import Caps, to_usd
 from tenuto.runs.definition import Definition, run_on
 from tenuto.runs.launch import RunOptions
 from tenuto.runs.run import Run

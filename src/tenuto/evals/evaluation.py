@@ -24,11 +24,12 @@ from tenuto.evals.fingerprint import fingerprint
 from tenuto.evals.report import EvalReport, Result
 from tenuto.evals.routes import DIRECT
 from tenuto.evals.scorers import Match, Scorer, Scoring, Unscored, check_labels
-from tenuto.execution.concurrency.blocking import sync_version
+from tenuto.execution import reachable, sync_version
 from tenuto.execution.halts import safe_text
-from tenuto.execution.runnable import prepare_all, reachable
+from tenuto.execution.runnable import prepare_all
 from tenuto.models.model import Model, as_model
-from tenuto.pricing.limits import DEFAULT_CAPS, Budget, Budgets, Caps
+from tenuto.pricing import Budget, Budgets, Caps
+from tenuto.pricing.limits import DEFAULT_CAPS
 from tenuto.runs.definition import Definition
 
 OnProgress = Callable[[int, int], object]

@@ -7,10 +7,10 @@ from typing import Any
 
 from tenuto.checks import check_count, check_label
 from tenuto.evals.report import EvalReport, Heading, ModelReport, Result
-from tenuto.execution.concurrency.blocking import sync_version
+from tenuto.execution import sync_version
 from tenuto.journal.database import database
 from tenuto.journal.queries import evals
-from tenuto.pricing.money import to_nanos, to_usd
+from tenuto.pricing import to_nanos, to_usd
 from tenuto.values import Codec, jsonable
 
 _RESULTS = Codec[list[Result]](list[Result])

@@ -8,7 +8,7 @@ from tenuto.agents.agent import Agent
 from tenuto.agents.tools.delegation import Delegate
 from tenuto.errors import ConfigError
 from tenuto.evals.labels import Labels, as_truth, fold
-from tenuto.execution.runnable import Runnable
+from tenuto.execution import Runnable
 from tenuto.messages import REPLIES
 from tenuto.nodes import Node, Tree, kinds, paths
 from tenuto.values import as_text

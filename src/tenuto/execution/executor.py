@@ -22,7 +22,7 @@ from tenuto.execution.scope import Scope
 from tenuto.journal.ledger import accounts
 from tenuto.nodes import Blob, Node, kinds, paths
 from tenuto.nodes.details import Fields
-from tenuto.pricing.limits import Caps
+from tenuto.pricing import Caps
 from tenuto.values import Codec, Saved, materialized
 
 _DEEPEST_NESTING = 100

@@ -21,7 +21,7 @@ from tenuto.messages import Request
 from tenuto.models.backend import CallFailed
 from tenuto.models.model import ModelBase
 from tenuto.nodes import Blob, Node, kinds
-from tenuto.pricing.money import format_usd, to_usd
+from tenuto.pricing import format_usd, to_usd
 from tenuto.settings import settings
 from tenuto.usage import Usage
 

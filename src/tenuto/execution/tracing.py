@@ -10,7 +10,7 @@ from typing import Any
 from tenuto.journal.runs.records import RunRecord
 from tenuto.messages import REPLIES, Message, Prompt, Request, ToolCall, ToolResult
 from tenuto.nodes import Node, Tree, kinds, paths
-from tenuto.pricing.money import to_usd
+from tenuto.pricing import to_usd
 from tenuto.settings import settings
 
 _OPERATIONS = {

@@ -9,7 +9,7 @@ from typing import Any
 from tenuto.agents.agent import Agent, real_models
 from tenuto.agents.tools.delegation import MAX_DEPTH, Delegate
 from tenuto.errors import ConfigError
-from tenuto.execution.runnable import Runnable, reachable
+from tenuto.execution import Runnable, reachable
 from tenuto.pricing.bounds import tool_tokens
 from tenuto.redaction import redact
 from tenuto.runs.definition import Definition

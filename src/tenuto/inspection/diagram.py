@@ -5,7 +5,7 @@ from typing import Any
 
 from tenuto.agents.agent import Agent
 from tenuto.agents.tools.delegation import Delegate
-from tenuto.execution.runnable import Runnable
+from tenuto.execution import Runnable
 from tenuto.runs.definition import Definition
 from tenuto.workflows.control import Control
 from tenuto.workflows.flowchart import NESTED, ROUND, Drawn, Exit, Flowchart, quoted

@@ -1,27 +1,46 @@
 """`KnowledgeBase`: adding, searching and deleting documents."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import asdict, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from tenuto.checks import check_count, check_label, check_name
 from tenuto.errors import ConfigError, InputError
-from tenuto.execution.concurrency.blocking import in_thread, sync_version
-from tenuto.execution.concurrency.threads import current_scope
-from tenuto.execution.scope import Scope
+from tenuto.execution import Scope, current_scope, in_thread, sync_version
 from tenuto.journal.database import database
 from tenuto.journal.knowledge import documents as stored
 from tenuto.knowledge.documents import Added, Document, Passage
 from tenuto.knowledge.filters import Where, conditions_of
 from tenuto.knowledge.ingestion import Ingestion, fingerprint, gathered
-from tenuto.knowledge.jobs import Job
 from tenuto.knowledge.retrieval import Cutoff, checked_query, embedder_for, retriever_for
 from tenuto.knowledge.tool import Scoping, SearchTool
 from tenuto.models.embeddings.embedder import Embedder
 from tenuto.models.embeddings.local import MINILM
-from tenuto.nodes import digest
-from tenuto.pricing.limits import Budgets, Caps
+from tenuto.nodes import digest, kinds
+from tenuto.pricing import Budget, Budgets, Caps
+from tenuto.runs.definition import Definition
 from tenuto.values import Codec
+
+T = TypeVar("T")
+
+# The number of calls follows from the documents and cannot run away, so only dollars are capped.
+_ANY_NUMBER_OF_CALLS = Budget(calls=2**31 - 1)
+
+
+class Job(Definition[T]):
+    """Its input only describes the work, which keeps documents out of the journal."""
+
+    kind = kinds.KNOWLEDGE
+
+    def __init__(self, name: str, output: Codec[T], work: Callable[[Scope], Awaitable[T]]) -> None:
+        budget = None if current_scope.get() else _ANY_NUMBER_OF_CALLS
+        super().__init__(name, budget=budget)
+        self.output_codec = output
+        self._work = work
+
+    async def execute(self, scope: Scope, input: Any) -> T:
+        return await self._work(scope)
+
 
 _ADDED = Codec[Added](Added)
 _PASSAGES = Codec[list[Passage]](list[Passage])

@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from tenuto.errors import ModelError
-from tenuto.execution.concurrency.blocking import in_thread
+from tenuto.execution import Scope, in_thread
 from tenuto.execution.metering import MeteredResult, send_metered
-from tenuto.execution.scope import Scope
 from tenuto.journal.knowledge.spaces import Vectors
 from tenuto.models.backend import CallFailed, Embeddings, Purpose
 from tenuto.models.embeddings.embedder import Embedder

@@ -6,9 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from tenuto.errors import InputError
-from tenuto.execution import branches
-from tenuto.execution.concurrency.blocking import in_thread
-from tenuto.execution.scope import Scope
+from tenuto.execution import Scope, branches, in_thread
 from tenuto.journal.database import Database
 from tenuto.journal.knowledge import documents, spaces
 from tenuto.journal.knowledge.documents import Entry

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from tenuto.errors import InputError
-from tenuto.execution.concurrency.blocking import in_thread
-from tenuto.execution.scope import Scope
+from tenuto.execution import Scope, in_thread
 from tenuto.journal.database import Database, database
 from tenuto.journal.knowledge import search, spaces
 from tenuto.journal.knowledge.filters import Condition

@@ -8,10 +8,8 @@ from tenuto.agents.tools.approvals import ApprovalPolicy
 from tenuto.agents.tools.base import BaseTool
 from tenuto.checks import check_name
 from tenuto.errors import ConfigError, InputError, ToolError
-from tenuto.estimates.references import cost_of_code
-from tenuto.estimates.worst_case import Cost, Estimator, WorstCase
-from tenuto.execution.functions import call_user_code
-from tenuto.execution.scope import Context, Scope
+from tenuto.estimates import Cost, Estimator, WorstCase, cost_of_code
+from tenuto.execution import Context, Scope, call_user_code
 from tenuto.knowledge.filters import Where, conditions_of
 from tenuto.knowledge.retrieval import (
     MAX_QUERY_CHARACTERS,

@@ -9,7 +9,7 @@ from contextlib import AbstractAsyncContextManager
 from mcp import Client
 
 from tenuto import forks
-from tenuto.execution.concurrency.threads import current_scope
+from tenuto.execution import current_scope
 
 Connect = Callable[[], AbstractAsyncContextManager[Client]]
 

@@ -15,8 +15,7 @@ from referencing import Registry
 from tenuto.agents.tools.approvals import ApprovalPolicy
 from tenuto.agents.tools.base import BaseTool, begin_side_effect
 from tenuto.errors import TenutoError, ToolError
-from tenuto.execution.functions import call_user_code
-from tenuto.execution.scope import Scope
+from tenuto.execution import Scope, call_user_code
 from tenuto.mcp.connection import SharedConnection
 from tenuto.messages import Attachment, ToolSpec
 

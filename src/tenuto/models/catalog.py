@@ -11,7 +11,7 @@ from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from tenuto.models.providers.base import Provider
-from tenuto.pricing.prices import Price, Tariff
+from tenuto.pricing import Price, Tariff
 
 if TYPE_CHECKING:
     from genai_prices.types import ModelInfo, ModelPrice

@@ -11,13 +11,13 @@ from tenuto.checks import check_count, check_type
 from tenuto.errors import ConfigError
 from tenuto.messages import Reply, Request
 from tenuto.models import catalog
-from tenuto.models.backend import Answer, Backend, CallFailed, OnDelta, per_object
+from tenuto.models.backend import Answer, Backend, CallFailed, OnDelta, per_object, sanitize
 from tenuto.models.providers import LOCAL, PROVIDERS, split_name
 from tenuto.models.providers.base import Endpoint
 from tenuto.models.providers.compatible import COMPATIBLE
-from tenuto.models.replies import sanitize
+from tenuto.pricing import Price, Tariff
 from tenuto.pricing.bounds import Anchor, input_bound, tool_tokens, with_margin
-from tenuto.pricing.prices import FREE, Price, Tariff
+from tenuto.pricing.prices import FREE
 from tenuto.redaction import keep_secret, keep_secret_headers, keep_url_secrets, redact
 
 # The settings that a user may pass through: those that cannot take a bill past its hold.

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 from math import ceil
 
-from tenuto.pricing.money import NANOS_PER_DOLLAR, Dollars, dollars
+from tenuto.pricing.limits import NANOS_PER_DOLLAR, Dollars, dollars
 from tenuto.usage import Usage
 
 _NANOS_PER_TOKEN = NANOS_PER_DOLLAR // 1_000_000  # At one dollar per million tokens.

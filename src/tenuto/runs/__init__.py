@@ -14,13 +14,13 @@ from typing import Any, get_args
 from tenuto.checks import check_count, check_label
 from tenuto.errors import InputError
 from tenuto.events import RunStatus
-from tenuto.execution.concurrency.blocking import sync_version
+from tenuto.execution import sync_version
 from tenuto.execution.waiting import to_datetime
 from tenuto.journal.database import database
 from tenuto.journal.queries import listing
 from tenuto.journal.runs import creation
 from tenuto.journal.runs.records import RunRecord
-from tenuto.pricing.money import to_usd
+from tenuto.pricing import to_usd
 from tenuto.runs.following import poll_intervals, read_current
 from tenuto.runs.run import Run
 from tenuto.runs.views import Wait, wait_of

@@ -2,9 +2,8 @@
 
 from contextvars import Context, copy_context
 
-from tenuto.execution.host import Host
+from tenuto.execution import Host, Runnable, reachable
 from tenuto.execution.nested import identity
-from tenuto.execution.runnable import Runnable, reachable
 from tenuto.journal.runs.records import RunRecord
 from tenuto.values.traits import differing, digests_of
 

@@ -4,7 +4,7 @@ import time
 from collections.abc import Collection
 
 from tenuto.checks import Duration, check_seconds
-from tenuto.execution.concurrency.blocking import in_thread, sync_version
+from tenuto.execution import in_thread, sync_version
 from tenuto.journal.database import Database, database
 from tenuto.journal.ledger import periods
 from tenuto.journal.queries import evals

@@ -11,10 +11,9 @@ import weakref
 from contextlib import suppress
 
 from tenuto.errors import DefinitionChanged
-from tenuto.execution.host import Host
+from tenuto.execution import Host, Runnable
 from tenuto.execution.lease import may_judge_others
 from tenuto.execution.nested import identity
-from tenuto.execution.runnable import Runnable
 from tenuto.journal.database import Database
 from tenuto.journal.queries import listing
 from tenuto.journal.runs import creation, lifecycle, records, waits

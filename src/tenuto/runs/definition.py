@@ -12,27 +12,23 @@ from typing_extensions import TypeAliasType, TypeVar
 
 from tenuto.checks import check_count, check_name
 from tenuto.errors import InputError
+from tenuto.estimates import Estimator
 from tenuto.estimates.estimate import Estimate, estimate_of
-from tenuto.estimates.worst_case import Estimator
 from tenuto.events import Event
-from tenuto.execution import queueing
+from tenuto.execution import Host, Runnable, Scope, current_scope, queueing, sync_version
 from tenuto.execution.compatibility import UNTYPED
 from tenuto.execution.concurrency import processes
-from tenuto.execution.concurrency.blocking import sync_version
-from tenuto.execution.concurrency.threads import current_scope
 from tenuto.execution.executor import execute_nested
 from tenuto.execution.functions import deps_factory
 from tenuto.execution.halts import NodeFailed, original_error
 from tenuto.execution.hooks import Hook, HookDispatcher, check_hooks
-from tenuto.execution.host import Host
 from tenuto.execution.lease import lease_of
-from tenuto.execution.runnable import Runnable, prepare_all
-from tenuto.execution.scope import Scope
+from tenuto.execution.runnable import prepare_all
 from tenuto.journal.database import Database, database
 from tenuto.journal.runs import creation, lifecycle, records
 from tenuto.journal.runs.records import Snapshot
 from tenuto.models.model import Model
-from tenuto.pricing.limits import Budgets, Caps
+from tenuto.pricing import Budgets, Caps
 from tenuto.runs import callers, detaching, driver
 from tenuto.runs.following import read_current
 from tenuto.runs.launch import Launch, RunOptions, caps_for

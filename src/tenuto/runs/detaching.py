@@ -7,18 +7,17 @@ from itertools import count
 from typing import Any
 
 from tenuto.errors import InputError
+from tenuto.execution import Scope, current_scope
 from tenuto.execution.concurrency.processes import Parent, parent_process_run
-from tenuto.execution.concurrency.threads import current_scope
 from tenuto.execution.executor import Decision, execute_nested
 from tenuto.execution.halts import NodeFailed, original_error
 from tenuto.execution.nested import identity
 from tenuto.execution.runnable import prepare_all
-from tenuto.execution.scope import Scope
 from tenuto.journal.database import Database
 from tenuto.journal.runs import creation
 from tenuto.journal.runs.records import RunRecord
 from tenuto.nodes import Blob, digest, kinds
-from tenuto.pricing.limits import Caps
+from tenuto.pricing import Caps
 from tenuto.runs.launch import Launch
 from tenuto.values import Saved, as_text, materialized, traits
 from tenuto.values.inputs import split

@@ -5,8 +5,8 @@ import contextvars
 from collections.abc import Callable, Coroutine
 from typing import Any
 
+from tenuto.execution import Host
 from tenuto.execution.hooks import HookDispatcher
-from tenuto.execution.host import Host
 from tenuto.execution.lease import lease_of
 from tenuto.journal.database import Database
 from tenuto.journal.runs import lifecycle, records

@@ -9,18 +9,17 @@ from typing_extensions import TypeVar
 
 from tenuto.checks import check_label
 from tenuto.errors import InputError
-from tenuto.execution import tracing
+from tenuto.execution import Host, Runnable, reachable, tracing
 from tenuto.execution.compatibility import UNTYPED
 from tenuto.execution.concurrency.processes import Parent
-from tenuto.execution.host import Host
 from tenuto.execution.nested import identity
-from tenuto.execution.runnable import Runnable, reachable
 from tenuto.journal.database import Database
 from tenuto.journal.runs import creation, records
 from tenuto.journal.runs.records import Options, RunRecord
 from tenuto.models.model import Model
 from tenuto.nodes import Blob, kinds
-from tenuto.pricing.limits import DEFAULT_CAPS, Budgets, Caps
+from tenuto.pricing import Budgets, Caps
+from tenuto.pricing.limits import DEFAULT_CAPS
 from tenuto.runs import callers, conversations
 from tenuto.values import Codec, Saved, as_text, traits
 

@@ -16,20 +16,16 @@ from typing import Any, Generic, TypeVar
 from tenuto.checks import check_label
 from tenuto.errors import AnswerRefused, BudgetExceeded, InputError, RunError, RunFailed
 from tenuto.events import Event, RunStatus, WaitKind
-from tenuto.execution import queueing
-from tenuto.execution.concurrency.blocking import sync_version
+from tenuto.execution import Host, Scope, queueing, sync_version
 from tenuto.execution.hooks import HookDispatcher
-from tenuto.execution.host import Host
 from tenuto.execution.runnable import prepare_all
-from tenuto.execution.scope import Scope
 from tenuto.journal.database import Database
 from tenuto.journal.queries import history
 from tenuto.journal.runs import lifecycle, records, waits
 from tenuto.journal.runs.records import RunRecord, Snapshot
 from tenuto.messages import REQUESTS, Citation, Reply, Request
 from tenuto.nodes import Blob, Failure, Kind, Node, kinds, paths
-from tenuto.pricing.limits import Budgets, Caps
-from tenuto.pricing.money import to_usd
+from tenuto.pricing import Budgets, Caps, to_usd
 from tenuto.runs import answers, callers, driver, following, views, walker
 from tenuto.runs.following import read_current
 from tenuto.runs.views import Progress, ToolUse, TreeNode, Wait

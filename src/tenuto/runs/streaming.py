@@ -8,7 +8,7 @@ from typing import Any
 
 from tenuto.errors import RunFailed
 from tenuto.events import Event, Retracted, RunEnded, TextDelta, ToolCalled, ToolReturned
-from tenuto.execution.host import Host
+from tenuto.execution import Host
 from tenuto.journal.database import Database
 from tenuto.journal.runs import feed
 from tenuto.journal.runs.records import RunRecord

@@ -11,13 +11,12 @@ from typing import Any
 
 from tenuto.errors import DefinitionChanged
 from tenuto.events import WaitKind
-from tenuto.execution import compatibility
+from tenuto.execution import Runnable, compatibility
 from tenuto.execution.halts import Changed
-from tenuto.execution.runnable import Runnable
 from tenuto.execution.waiting import to_datetime, wait_id
 from tenuto.messages import REPLIES, Reply, Text
 from tenuto.nodes import Node, Tree, kinds, paths
-from tenuto.pricing.money import to_usd
+from tenuto.pricing import to_usd
 from tenuto.usage import Usage
 from tenuto.values import as_text
 

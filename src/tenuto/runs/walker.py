@@ -8,11 +8,10 @@ from typing import Any, TypeVar
 
 from tenuto.errors import DatabaseError, DefinitionChanged
 from tenuto.events import RunResumed, RunStarted
-from tenuto.execution import compatibility
+from tenuto.execution import Host, Scope, compatibility, current_scope
 from tenuto.execution.branches import Forking
 from tenuto.execution.concurrency import processes, queues, threads
 from tenuto.execution.concurrency.blocking import blocked_call, walk_loop, winding_down
-from tenuto.execution.concurrency.threads import current_scope
 from tenuto.execution.executor import execute
 from tenuto.execution.functions import build_deps
 from tenuto.execution.halts import (
@@ -25,10 +24,8 @@ from tenuto.execution.halts import (
     original_error,
 )
 from tenuto.execution.hooks import HookDispatcher
-from tenuto.execution.host import Host
 from tenuto.execution.lease import abandon, lease_of, may_judge_others
 from tenuto.execution.runnable import prepare_all
-from tenuto.execution.scope import Scope
 from tenuto.execution.walk import Walk
 from tenuto.journal.database import Database
 from tenuto.journal.runs import blobs, lifecycle, records, waits

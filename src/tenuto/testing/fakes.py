@@ -12,7 +12,7 @@ from tenuto.messages import Request
 from tenuto.models.backend import Embeddings, Purpose
 from tenuto.models.embeddings.embedder import EMBEDDINGS, Embedder
 from tenuto.models.interception import interceptors
-from tenuto.pricing.prices import Price
+from tenuto.pricing import Price
 from tenuto.testing.model import FakeModel
 
 _DIMENSIONS = 256

@@ -26,7 +26,7 @@ from tenuto.messages import (
 )
 from tenuto.models.backend import CallFailed, OnDelta
 from tenuto.models.model import Model
-from tenuto.pricing.prices import Price
+from tenuto.pricing import Price
 from tenuto.runs.definition import Definition
 from tenuto.usage import Usage
 from tenuto.values import as_text, jsonable, materialized

@@ -9,17 +9,36 @@ import contextlib
 import logging
 import traceback
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
-from tenuto.errors import DefinitionChanged, TenutoError
-from tenuto.execution.host import Host
+from tenuto.errors import ConfigError, DefinitionChanged, TenutoError
+from tenuto.execution import Host, reachable
 from tenuto.journal.database import Database, DatabaseUnreachable
 from tenuto.journal.runs import lifecycle, records
 from tenuto.journal.runs.records import RunRecord
 from tenuto.redaction import redact
 from tenuto.runs import callers, walker
 from tenuto.runs.definition import Definition
-from tenuto.workers.catalog import Definitions
+
+Definitions = dict[tuple[str, str], Definition[Any]]
+"""Agents and workflows, by kind and name."""
+
+
+def catalog_of(named: Sequence[Definition[Any]]) -> Definitions:
+    """These definitions and all that they may run. Refuses two of one kind and name."""
+    found: Definitions = {}
+    for definition in named:
+        if found.setdefault((definition.kind, definition.name), definition) is not definition:
+            raise ConfigError(
+                f"Two different {definition.kind}s are named {definition.name!r}, so a saved run "
+                "could belong to either. Rename one, or start its variable with '_'."
+            )
+    for part in reachable(*named):
+        if isinstance(part, Definition):
+            found.setdefault((part.kind, part.name), part)
+    return found
+
 
 _SUSPECT_CRASHES = 3
 _RETRY_SECONDS = 1

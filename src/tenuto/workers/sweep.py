@@ -12,14 +12,14 @@ import traceback
 from collections.abc import AsyncIterator, Sequence
 
 from tenuto.engine.consumer import Consumer
-from tenuto.execution.concurrency.blocking import in_thread
+from tenuto.execution import in_thread
 from tenuto.execution.hooks import HookDispatcher
 from tenuto.execution.lease import may_judge_others
 from tenuto.journal.database import Database, DatabaseUnreachable
 from tenuto.journal.runs import feed, lifecycle, owners, wakeups
 from tenuto.redaction import redact
 from tenuto.settings import settings
-from tenuto.workers.catalog import Definitions
+from tenuto.workers.segments import Definitions
 
 _ROUND_SECONDS = 1
 _FULL_CHECK_SECONDS = 60

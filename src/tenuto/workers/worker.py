@@ -11,15 +11,13 @@ from typing import Any, Self
 from tenuto import forks
 from tenuto.checks import Duration, check_count, check_label, check_seconds
 from tenuto.errors import ConfigError, DatabaseError
-from tenuto.execution import queueing
-from tenuto.execution.concurrency.blocking import in_thread, walk_loop
-from tenuto.execution.concurrency.threads import current_scope
+from tenuto.execution import current_scope, in_thread, queueing
+from tenuto.execution.concurrency.blocking import walk_loop
 from tenuto.execution.lease import Lease
 from tenuto.journal.database import database
 from tenuto.journal.runs import owners
 from tenuto.runs.definition import Definition
-from tenuto.workers.catalog import catalog_of
-from tenuto.workers.segments import Segments
+from tenuto.workers.segments import Segments, catalog_of
 
 DEFAULT_CONCURRENCY = 32
 DEFAULT_GRACE_SECONDS = 300

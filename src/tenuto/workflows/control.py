@@ -7,14 +7,10 @@ from itertools import takewhile
 from typing import Any
 
 from tenuto.errors import InputError
-from tenuto.estimates.references import cost_of_code
-from tenuto.estimates.worst_case import Cost, Estimator, WorstCase, total
-from tenuto.execution import branches, compatibility
+from tenuto.estimates import Cost, Estimator, WorstCase, cost_of_code, total
+from tenuto.execution import Context, Runnable, Scope, branches, call_user_code, compatibility
 from tenuto.execution.compatibility import UNTYPED
 from tenuto.execution.executor import Decision, execute
-from tenuto.execution.functions import call_user_code
-from tenuto.execution.runnable import Runnable
-from tenuto.execution.scope import Context, Scope
 from tenuto.execution.waiting import Asker
 from tenuto.nodes import Node, Tree, kinds, paths
 from tenuto.nodes.details import CommonDetail

@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from tenuto.errors import ConfigError
-from tenuto.execution.runnable import Runnable
+from tenuto.execution import Runnable
 from tenuto.messages import Attachment
 from tenuto.values import Codec, Saved, as_text, jsonable
 

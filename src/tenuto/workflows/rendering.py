@@ -17,7 +17,9 @@ from pydantic import BaseModel, RootModel
 from tenuto.values import as_text, for_prompt
 from tenuto.values.classes import is_record
 from tenuto.values.omitted import key_of
-from tenuto.workflows.conversions import (
+from tenuto.workflows.filters import (
+    FILTERS,
+    TESTS,
     as_collection,
     defines,
     for_text,
@@ -26,7 +28,6 @@ from tenuto.workflows.conversions import (
     plain,
     without_enum,
 )
-from tenuto.workflows.filters import FILTERS, TESTS
 
 _TEST_NAMES = {"lteq": "le", "gteq": "ge", "notin": "in"}
 

@@ -8,8 +8,8 @@ from typing import Any, Generic, overload
 
 from typing_extensions import TypeVar
 
+from tenuto.execution import Context
 from tenuto.execution.functions import name_of
-from tenuto.execution.scope import Context
 from tenuto.runs.definition import Definition
 
 InputT = TypeVar("InputT", default=Any, covariant=True)

@@ -8,11 +8,10 @@ from typing import Any
 
 from tenuto.checks import check_name
 from tenuto.errors import ConfigError
-from tenuto.estimates.worst_case import Estimator
-from tenuto.execution.functions import call_user_code, name_of
-from tenuto.execution.runnable import Runnable
-from tenuto.execution.scope import Scope
-from tenuto.pricing.limits import Budgets, Caps
+from tenuto.estimates import Estimator
+from tenuto.execution import Runnable, Scope, call_user_code
+from tenuto.execution.functions import name_of
+from tenuto.pricing import Budgets, Caps
 from tenuto.values import materialized
 from tenuto.workflows.state import State, StateSizes, StateTypes
 from tenuto.workflows.steps.function import Function

@@ -13,13 +13,11 @@ from typing_extensions import TypeForm, TypeVar
 
 from tenuto.checks import Duration
 from tenuto.errors import ConfigError, InputError
-from tenuto.estimates.worst_case import Estimator, WorstCase, total
-from tenuto.execution import compatibility
+from tenuto.estimates import Estimator, WorstCase, total
+from tenuto.execution import Runnable, Scope, compatibility
 from tenuto.execution.hooks import Hook
-from tenuto.execution.runnable import Runnable
-from tenuto.execution.scope import Scope
 from tenuto.nodes import Node, Tree, kinds
-from tenuto.pricing.limits import Budgets
+from tenuto.pricing import Budgets
 from tenuto.runs.definition import UNDECLARED, Definition, DepsT, InputT, MaybeAwaitable
 from tenuto.values import Codec, Saved
 from tenuto.values.imports import calling_module

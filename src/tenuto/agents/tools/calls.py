@@ -9,11 +9,9 @@ from tenuto.agents.middleware import Middleware, ToolInput, call_through
 from tenuto.agents.tools.base import BaseTool
 from tenuto.errors import InputError, TenutoError, ToolError
 from tenuto.events import ToolCalled, ToolReturned
-from tenuto.execution import branches
+from tenuto.execution import Runnable, Scope, branches
 from tenuto.execution.executor import execute
 from tenuto.execution.halts import safe_text, text_for_model
-from tenuto.execution.runnable import Runnable
-from tenuto.execution.scope import Scope
 from tenuto.execution.waiting import Asker
 from tenuto.messages import MAX_MESSAGE_BYTES, TOOL_RESULTS, ToolCall, ToolResult
 from tenuto.nodes import Blob, Node, kinds, paths

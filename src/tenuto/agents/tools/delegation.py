@@ -10,12 +10,10 @@ from tenuto.agents.tools.approvals import Approval, ApprovalPolicy
 from tenuto.agents.tools.base import CORRECTION_TOKENS, BaseTool
 from tenuto.checks import check_name
 from tenuto.errors import BudgetExceeded, InputError, LimitReached, ToolError
-from tenuto.estimates.references import cost_of_code
-from tenuto.estimates.worst_case import Cost, Estimator, WorstCase
+from tenuto.estimates import Cost, Estimator, WorstCase, cost_of_code
+from tenuto.execution import Runnable, Scope
 from tenuto.execution.executor import execute
 from tenuto.execution.halts import NodeFailed
-from tenuto.execution.runnable import Runnable
-from tenuto.execution.scope import Scope
 from tenuto.messages import ToolSpec
 from tenuto.runs.definition import Definition
 from tenuto.values import Codec, Saved, for_prompt

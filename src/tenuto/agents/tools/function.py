@@ -10,11 +10,10 @@ from tenuto.agents.tools.approvals import Approval, ApprovalPolicy
 from tenuto.agents.tools.base import CORRECTION_TOKENS, BaseTool, begin_side_effect
 from tenuto.checks import check_name
 from tenuto.errors import InputError, TenutoError, ToolError
-from tenuto.estimates.references import cost_of_code
-from tenuto.estimates.worst_case import Estimator, WorstCase
+from tenuto.estimates import Estimator, WorstCase, cost_of_code
+from tenuto.execution import Context, Host, Scope, current_scope
 from tenuto.execution.concurrency import processes
 from tenuto.execution.concurrency.blocking import block_on, call_either, is_async, running_loop
-from tenuto.execution.concurrency.threads import current_scope
 from tenuto.execution.executor import execute_nested
 from tenuto.execution.functions import (
     context_parameter,
@@ -24,9 +23,8 @@ from tenuto.execution.functions import (
     save_output,
 )
 from tenuto.execution.halts import NodeFailed, original_error
-from tenuto.execution.host import Host, must_finish
+from tenuto.execution.host import must_finish
 from tenuto.execution.nested.calls import ToolArguments
-from tenuto.execution.scope import Context, Scope
 from tenuto.messages import ToolSpec
 from tenuto.models.schemas import describe_function
 from tenuto.nodes import Blob, Node, kinds

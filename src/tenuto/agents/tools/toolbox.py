@@ -14,7 +14,7 @@ from tenuto.agents.tools.calls import CallToTool
 from tenuto.agents.tools.delegation import Delegate
 from tenuto.agents.tools.function import Tool
 from tenuto.errors import ConfigError
-from tenuto.execution.runnable import Runnable
+from tenuto.execution import Runnable
 from tenuto.messages import OUTPUT_TOOL
 from tenuto.runs.definition import Definition
 

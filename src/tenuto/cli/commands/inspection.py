@@ -38,7 +38,7 @@ def estimate(
     """Show the most that a run can cost. Sends nothing."""
     from tenuto.cli.render.console import print_json
     from tenuto.cli.runner import find_definition
-    from tenuto.pricing.money import dollars, format_usd
+    from tenuto.pricing import dollars, format_usd
 
     limit = None if max_usd is None else dollars(max_usd, "--max-usd")
     worst = find_definition(target).estimate(

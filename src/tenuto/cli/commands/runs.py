@@ -48,7 +48,7 @@ def list_runs(
     from tenuto.cli.input import parse_pairs, parse_time, text_and_json
     from tenuto.cli.render.console import STATUS_STYLES, note, print_json, show, styled, table
     from tenuto.cli.render.summaries import local_time
-    from tenuto.pricing.money import format_usd
+    from tenuto.pricing import format_usd
 
     labels = parse_pairs(meta, "--meta")
     found = [

@@ -18,7 +18,7 @@ from tenuto import events
 from tenuto.cli.render.console import console, styled
 from tenuto.cli.render.text import counted, duration, one_line
 from tenuto.nodes import kinds, paths
-from tenuto.pricing.money import format_usd
+from tenuto.pricing import format_usd
 
 _MOST_SHOWN = 8
 _TAIL_LINES = 3

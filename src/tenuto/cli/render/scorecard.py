@@ -12,7 +12,7 @@ from tenuto.cli.render.console import console, note_on_interrupt, styled, table
 from tenuto.cli.render.text import counted, one_line
 from tenuto.evals.metrics import Confusion
 from tenuto.evals.report import EvalReport, ModelReport, Result
-from tenuto.pricing.money import format_usd
+from tenuto.pricing import format_usd
 
 _WIDEST_MATRIX = 20
 _STOPPED = "Stopped. Finished cases are saved. Run the same command to go on."

@@ -9,7 +9,7 @@ from rich.text import Text
 
 from tenuto.cli.render.console import styled
 from tenuto.cli.render.text import counted, escape_json, one_line, text_or_json
-from tenuto.pricing.money import format_usd
+from tenuto.pricing import format_usd
 from tenuto.runs.run import Run
 from tenuto.runs.views import TreeNode, Wait
 from tenuto.values import for_prompt, jsonable

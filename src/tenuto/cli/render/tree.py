@@ -14,7 +14,7 @@ from tenuto.cli.render.console import STATUS_STYLES, styled, table
 from tenuto.cli.render.text import counted, duration, one_line
 from tenuto.errors import InputError
 from tenuto.nodes import kinds
-from tenuto.pricing.money import format_usd, to_usd
+from tenuto.pricing import format_usd, to_usd
 from tenuto.runs.run import Run
 from tenuto.runs.views import TreeNode, Wait, wait_of
 

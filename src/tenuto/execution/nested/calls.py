@@ -24,7 +24,7 @@ from tenuto.execution.nested.replay import Replay
 from tenuto.execution.runnable import Runnable, prepare_all
 from tenuto.execution.walk import Walk
 from tenuto.nodes import Blob, Detail, Node, paths
-from tenuto.pricing.limits import Caps
+from tenuto.pricing import Caps
 from tenuto.settings import settings
 from tenuto.values import Saved, materialized, traits
 from tenuto.values.plain import is_generator

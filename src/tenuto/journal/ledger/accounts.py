@@ -10,8 +10,8 @@ from tenuto.errors import ConfigError
 from tenuto.journal.db.dialects import upsert
 from tenuto.journal.db.tables import budgets, runs
 from tenuto.journal.ledger import periods
-from tenuto.pricing.limits import Budget, Caps, period_around
-from tenuto.pricing.money import to_nanos
+from tenuto.pricing import Budget, Caps, to_nanos
+from tenuto.pricing.limits import period_around
 
 _RUN, _NODE, _SHARED = "run:", "node:", "shared:"
 

@@ -22,7 +22,7 @@ from tenuto.journal.db.prepared import Prepared
 from tenuto.journal.db.tables import budgets
 from tenuto.journal.ledger import periods
 from tenuto.journal.ledger.accounts import Account, account_at, path_of
-from tenuto.pricing.money import to_usd
+from tenuto.pricing import to_usd
 
 THRESHOLD_PERCENTS = (50, 80, 95)
 

@@ -25,7 +25,7 @@ from tenuto.journal.db.dialects import insert_or_update
 from tenuto.journal.db.tables import Json, labels, metadata, required, runs
 from tenuto.journal.ledger import accounts
 from tenuto.journal.runs import records
-from tenuto.pricing.limits import Caps
+from tenuto.pricing import Caps
 
 evals = Table(
     "tenuto_evals",

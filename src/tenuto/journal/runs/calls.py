@@ -19,7 +19,7 @@ from tenuto.journal.runs.progress import Batch, Superseded
 from tenuto.journal.runs.records import RunRecord
 from tenuto.nodes import Blob, Node
 from tenuto.nodes.node import USAGE_COLUMNS
-from tenuto.pricing.money import to_usd
+from tenuto.pricing import to_usd
 
 _IS_OPEN = table.c.open_hold.is_not(None)
 _this = (

@@ -19,7 +19,7 @@ from tenuto.journal.runs import blobs, feed, progress, records, wakeups
 from tenuto.journal.runs.progress import Batch
 from tenuto.journal.runs.records import UNFINISHED, Options, RunRecord
 from tenuto.nodes import Blob, digest
-from tenuto.pricing.limits import Caps
+from tenuto.pricing import Caps
 from tenuto.values.traits import differing, is_transient
 
 _IS_UNFINISHED = table.c.status.in_(UNFINISHED)

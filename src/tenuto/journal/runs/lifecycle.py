@@ -23,7 +23,7 @@ from tenuto.journal.runs import (
 from tenuto.journal.runs.progress import Batch
 from tenuto.journal.runs.records import RunRecord
 from tenuto.nodes import Failure, Tree
-from tenuto.pricing.limits import Caps
+from tenuto.pricing import Caps
 from tenuto.settings import settings
 
 MAX_CRASHES = 5

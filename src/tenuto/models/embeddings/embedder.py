@@ -10,7 +10,8 @@ from tenuto.models.backend import EmbeddingBackend, Embeddings, Purpose
 from tenuto.models.embeddings import local
 from tenuto.models.model import ModelBase
 from tenuto.models.providers import LOCAL
-from tenuto.pricing.prices import FREE, Price, Tariff
+from tenuto.pricing import Price, Tariff
+from tenuto.pricing.prices import FREE
 from tenuto.usage import Usage
 
 EMBEDDINGS = "<embeddings>"

@@ -7,7 +7,7 @@ from decimal import Decimal
 from typing import Any
 
 from tenuto.models.providers.base import STANDARD_TIER, ChatClient, Endpoint, Provider
-from tenuto.pricing.prices import Price, Tariff
+from tenuto.pricing import Price, Tariff
 
 _REGION = re.compile(rb'"inference_geo":\s*"(\w+)"')
 _WITHOUT_REGIONS = re.compile(r"claude-([23v]|\w+-4(-[015])?$)")

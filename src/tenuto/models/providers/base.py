@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
+from tenuto.pricing import Price, Tariff
 from tenuto.pricing.bounds import IMAGE_TOKENS
-from tenuto.pricing.prices import Price, Tariff
 
 if TYPE_CHECKING:  # These are slow to import.
     from httpx2 import AsyncClient

@@ -6,8 +6,8 @@ from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 
 from tenuto.errors import AnswerRefused, InputError
-from tenuto.pricing.limits import Budget
-from tenuto.runs.masking import unmasked
+from tenuto.pricing import Budget
+from tenuto.runs.answers import unmasked
 from tenuto.runs.run import Run
 from tenuto.runs.views import Wait
 from tenuto.web.dashboard import forms

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from tenuto import runs
 from tenuto.errors import ConfigError, RunFailed
-from tenuto.execution.host import Host
+from tenuto.execution import Host
 from tenuto.journal.database import database
 from tenuto.journal.runs import records
 from tenuto.journal.runs.records import RunRecord

@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from tenuto.pricing.money import format_usd, to_usd
+from tenuto.pricing import format_usd, to_usd
 
 _HIDDEN = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _FOUR_PLACES = Decimal("0.0001")

@@ -15,11 +15,11 @@ from starlette.responses import Response
 from tenuto.agents.agent import Agent
 from tenuto.checks import check_label
 from tenuto.errors import AnswerRefused, InputError, RunFailed
-from tenuto.execution.host import Host
+from tenuto.execution import Host
 from tenuto.journal.database import database
 from tenuto.journal.runs import creation, records
 from tenuto.nodes import digest, paths
-from tenuto.pricing.limits import Budgets
+from tenuto.pricing import Budgets
 from tenuto.redaction import redact
 from tenuto.runs.callers import lacks_objects
 from tenuto.runs.following import read_current

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from typing import Any
 
-from tenuto.estimates.worst_case import Estimator, WorstCase, costliest
+from tenuto.estimates import Estimator, WorstCase, costliest
 from tenuto.execution import compatibility
 from tenuto.execution.halts import Changed
 from tenuto.nodes import Node, Tree, paths

@@ -9,9 +9,8 @@ from pydantic import BaseModel, Field
 
 from tenuto.checks import check_count
 from tenuto.errors import ConfigError, InputError
-from tenuto.estimates.worst_case import Estimator, WorstCase
-from tenuto.execution import compatibility
-from tenuto.execution.scope import Scope
+from tenuto.estimates import Estimator, WorstCase
+from tenuto.execution import Scope, compatibility
 from tenuto.nodes import Kind, Node, Tree, paths
 from tenuto.values import as_text, for_prompt
 from tenuto.workflows.control import (

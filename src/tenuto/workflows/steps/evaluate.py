@@ -9,10 +9,8 @@ from pydantic import BaseModel, Field, ValidationError
 
 from tenuto.checks import check_count
 from tenuto.errors import ConfigError, InputError
-from tenuto.estimates.worst_case import Estimator, WorstCase
-from tenuto.execution import compatibility
-from tenuto.execution.functions import call_user_code
-from tenuto.execution.scope import Scope
+from tenuto.estimates import Estimator, WorstCase
+from tenuto.execution import Scope, call_user_code, compatibility
 from tenuto.nodes import Kind, Node, Tree, kinds, paths
 from tenuto.values import Codec, Saved, as_text, explain, for_prompt
 from tenuto.workflows.control import (

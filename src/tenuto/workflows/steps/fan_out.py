@@ -7,11 +7,9 @@ from functools import partial
 from typing import Any
 
 from tenuto.checks import check_count, check_label
-from tenuto.execution import branches, compatibility
+from tenuto.execution import Runnable, Scope, branches, compatibility
 from tenuto.execution.branches import Forking
 from tenuto.execution.halts import NodeFailed
-from tenuto.execution.runnable import Runnable
-from tenuto.execution.scope import Scope
 from tenuto.nodes import Node, Tree
 from tenuto.workflows.control import Control, state_before
 

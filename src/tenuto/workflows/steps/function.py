@@ -10,8 +10,8 @@ from typing import Any, get_origin
 from pydantic import ValidationError
 
 from tenuto.errors import ConfigError, InputError
-from tenuto.estimates.worst_case import Cost, Estimator, WorstCase
-from tenuto.execution import compatibility
+from tenuto.estimates import Cost, Estimator, WorstCase
+from tenuto.execution import Context, Runnable, Scope, compatibility
 from tenuto.execution.functions import (
     codec_for,
     context_parameter,
@@ -21,8 +21,6 @@ from tenuto.execution.functions import (
     save_output,
 )
 from tenuto.execution.halts import Changed
-from tenuto.execution.runnable import Runnable
-from tenuto.execution.scope import Context, Scope
 from tenuto.nodes import Node, kinds
 from tenuto.values import Codec, Saved, Unreadable, explain, for_prompt
 from tenuto.values.classes import is_record

@@ -9,9 +9,8 @@ from pydantic import BaseModel
 
 from tenuto.checks import check_count
 from tenuto.errors import InputError
-from tenuto.estimates.worst_case import Estimator, WorstCase
-from tenuto.execution.functions import call_user_code
-from tenuto.execution.scope import Scope
+from tenuto.estimates import Estimator, WorstCase
+from tenuto.execution import Scope, call_user_code
 from tenuto.nodes import Kind, Node, Tree, paths
 from tenuto.values import Codec, Saved, for_prompt, materialized
 from tenuto.workflows.control import decide, estimate_step, run_step

@@ -5,9 +5,8 @@ from functools import partial
 from typing import Any
 
 from tenuto.errors import ConfigError
-from tenuto.estimates.worst_case import Estimator, WorstCase, total
-from tenuto.execution import compatibility
-from tenuto.execution.scope import Scope
+from tenuto.estimates import Estimator, WorstCase, total
+from tenuto.execution import Scope, compatibility
 from tenuto.nodes import Node, Tree, kinds
 from tenuto.workflows.control import estimate_step, run_step
 from tenuto.workflows.flowchart import FAN

@@ -6,9 +6,9 @@ from pydantic import PydanticUserError, ValidationError
 
 from tenuto.checks import Duration, check_label, check_seconds
 from tenuto.errors import ConfigError, WaitTimedOut
-from tenuto.estimates.worst_case import Cost, Estimator, WorstCase
+from tenuto.estimates import Cost, Estimator, WorstCase
 from tenuto.events import WaitKind
-from tenuto.execution.scope import Scope
+from tenuto.execution import Scope
 from tenuto.execution.waiting import wait_for
 from tenuto.journal.runs import waits
 from tenuto.nodes import Kind, Node

@@ -4,9 +4,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from tenuto.errors import ConfigError, InputError
-from tenuto.estimates.worst_case import Estimator, WorstCase
-from tenuto.execution.functions import call_user_code
-from tenuto.execution.scope import Scope
+from tenuto.estimates import Estimator, WorstCase
+from tenuto.execution import Scope, call_user_code
 from tenuto.nodes import Kind, kinds, paths
 from tenuto.values import as_text
 from tenuto.workflows.control import decide, run_step

@@ -6,9 +6,8 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from tenuto.checks import Duration, check_seconds
-from tenuto.estimates.worst_case import Cost, Estimator, WorstCase
-from tenuto.execution.functions import call_user_code
-from tenuto.execution.scope import Scope
+from tenuto.estimates import Cost, Estimator, WorstCase
+from tenuto.execution import Scope, call_user_code
 from tenuto.execution.waiting import wait_for
 from tenuto.nodes import Kind
 from tenuto.nodes.details import WaitDetail

@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from tenuto.errors import ConfigError
-from tenuto.estimates.worst_case import Estimator, WorstCase
-from tenuto.execution.scope import Scope
+from tenuto.estimates import Estimator, WorstCase
+from tenuto.execution import Scope
 from tenuto.nodes import Kind, paths
 from tenuto.workflows.control import decide_whether, run_step
 from tenuto.workflows.state import State
