@@ -4,6 +4,7 @@ import asyncio
 import base64
 import gzip
 import json
+import os
 
 import pytest
 
@@ -63,6 +64,15 @@ async def test_a_proxys_refusal_costs_nothing_and_shows_no_password(proxy):
 
     assert (failure.outcome, proxy[0].split()[0]) == ("unsent", "CONNECT")
     assert "proxy-password" not in str(failure)
+
+
+async def test_a_proxy_with_no_scheme_is_used_and_shows_no_password(proxy, monkeypatch):
+    monkeypatch.setenv("https_proxy", os.environ["https_proxy"].removeprefix("http://"))
+
+    failure = await failure_of(model_at("https://127.0.0.1:4/v1").send(ask()))
+
+    assert "proxy-password" not in str(failure)
+    assert proxy[0].startswith("CONNECT 127.0.0.1:4 ")
 
 
 async def test_an_unusable_proxy_costs_nothing_and_shows_no_password(monkeypatch):

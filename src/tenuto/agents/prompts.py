@@ -7,6 +7,7 @@ from typing import Any
 from tenuto.execution import Scope
 from tenuto.journal.queries import history
 from tenuto.messages import (
+    ATTACHMENTS,
     MESSAGES,
     REPLIES,
     TOOL_RESULTS,
@@ -19,9 +20,8 @@ from tenuto.messages import (
     ToolResult,
 )
 from tenuto.nodes import Blob, Node, Tree, kinds, paths
-from tenuto.values import Codec, as_text
+from tenuto.values import as_text
 
-_ATTACHMENTS = Codec[Attachment](Attachment)
 _ATTACHMENT_FIELDS = Attachment.__dataclass_fields__.keys()
 
 
@@ -62,7 +62,7 @@ def _is_attachment(data: Any) -> bool:
 def _set_aside(data: Any, files: list[Attachment]) -> Any:
     if _is_attachment(data):
         try:
-            files.append(_ATTACHMENTS.load(data))
+            files.append(ATTACHMENTS.load(data))
         except ValueError:
             return data
         return f"[attachment {len(files)}]"

@@ -9,14 +9,12 @@ from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from tenuto.errors import InputError
-from tenuto.messages import MAX_MESSAGE_BYTES, Attachment
+from tenuto.messages import ATTACHMENTS, MAX_MESSAGE_BYTES, Attachment
 from tenuto.nodes import kinds
 from tenuto.pricing import Budget
 from tenuto.runs.definition import Definition
 from tenuto.runs.views import Wait
-from tenuto.values import Codec
 
-_ATTACHMENTS = Codec[Attachment](Attachment)
 _AGO = re.compile(r"(\d{1,4})\s*([smhdw])")
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 
@@ -126,7 +124,7 @@ def _read_as(definition: Definition[Any], text: str) -> Any:
 
 
 def _attachment(path: str) -> Any:
-    return _ATTACHMENTS.dump(Attachment.from_path(path))
+    return ATTACHMENTS.dump(Attachment.from_path(path))
 
 
 def parse_answer(wait: Wait | None, text: str) -> Any:

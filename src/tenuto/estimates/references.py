@@ -3,14 +3,13 @@
 import functools
 import inspect
 import sys
-from collections.abc import Iterator
-from contextlib import suppress
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from tenuto.estimates.worst_case import Cost, Estimable, Estimator
 from tenuto.models.embeddings.embedder import Embedder
 from tenuto.nodes import kinds
+from tenuto.values.imports import closure_of, nested_code
 
 _Reference = tuple[Any, frozenset[str]]
 """A value, and the names that the code which reached it may read from it."""
@@ -66,12 +65,13 @@ def _references_of(value: Any, names: frozenset[str]) -> list[_Reference]:
     if kind is FunctionType:
         found = [getattr(value, "__wrapped__", None)]
         if not _is_library(value):
-            names = frozenset(_names_in(value.__code__))
-            found += [*map(value.__globals__.get, names), *_captured_by(value)]
+            names = _names_in(value)
+            found += [*map(value.__globals__.get, names), *closure_of(value).values()]
+            found += [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
     elif kind is MethodType:
         found = [value.__func__, value.__self__]
         if type(value.__func__) is FunctionType and not _is_library(value.__func__):
-            names = names.union(_names_in(value.__func__.__code__))  # It may read them from `self`.
+            names |= _names_in(value.__func__)  # It may read them from `self`.
     elif kind is functools.partial:
         found = [value.func, *value.args, *value.keywords.values()]
     elif kind in (list, tuple, set, frozenset, dict):
@@ -93,19 +93,8 @@ def _member(owner: object, name: str) -> object:
     return MethodType(member, owner) if is_method else member
 
 
-def _captured_by(function: FunctionType) -> list[Any]:
-    captured = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
-    for cell in function.__closure__ or ():
-        with suppress(ValueError):  # The variable is not assigned yet.
-            captured.append(cell.cell_contents)
-    return captured
-
-
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names_in(constant)
+def _names_in(function: FunctionType) -> frozenset[str]:
+    return frozenset(name for code in nested_code(function.__code__) for name in code.co_names)
 
 
 def _is_library(function: FunctionType) -> bool:

@@ -10,6 +10,7 @@ from tenuto.evals.fingerprint import fingerprint
 from tenuto.evals.routes import DecisionPoint
 from tenuto.execution import Host
 from tenuto.journal.database import database
+from tenuto.journal.ledger import accounts
 from tenuto.journal.queries import evals
 from tenuto.journal.runs import lifecycle, records
 from tenuto.models.model import Model
@@ -71,18 +72,16 @@ class CaseRuns:
             if self.state.is_exhausted:
                 self.made += filter(None, [run])
                 raise OutOfBudget
-            run = await self._walk(definition, host, input, run_id, run)
+            run = await self._walk(host, input, run_id, run)
         self.made.append(run)
         if _is_over_shared_budget(run):
             self.state.is_exhausted = True
             raise OutOfBudget(run.error)
         return run
 
-    async def _walk(
-        self, definition: Definition[Any], host: Host, input: Any, id: str, saved: Run[Any] | None
-    ) -> Run[Any]:
+    async def _walk(self, host: Host, input: Any, id: str, saved: Run[Any] | None) -> Run[Any]:
         db, state = database(), self.state
-        shared = (*state.caps.shared, *definition.caps.shared)
+        shared = (*state.caps.shared, *host.definition.caps.shared)
         if saved:
             await db.write(evals.move_to_budgets, id, Caps.of(shared))
         if saved and saved.status == "failed":
@@ -137,7 +136,7 @@ def _refused_wait(run: Run[Any]) -> Node | None:
 def _is_over_shared_budget(run: Run[Any]) -> bool:
     """Whether a shared budget stopped a run. To hit the run's own cap counts as an error."""
     error = run.snapshot.record.error
-    return error is not None and error.get("account", "").startswith("shared:")
+    return error is not None and accounts.is_shared(error.get("account", ""))
 
 
 def lost_cost(run: Run[Any]) -> Decimal:

@@ -7,7 +7,6 @@ import sysconfig
 import typing
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Set
-from contextlib import suppress
 from enum import Enum
 from functools import cache, cached_property, partial
 from hashlib import blake2b
@@ -25,7 +24,7 @@ from tenuto.models.embeddings.embedder import Embedder
 from tenuto.models.model import Model
 from tenuto.runs.definition import Definition
 from tenuto.values import Codec
-from tenuto.values.imports import is_tenuto
+from tenuto.values.imports import closure_of, is_tenuto, nested_code
 from tenuto.workflows.templates import Template
 
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
@@ -147,31 +146,21 @@ def _class_parts(kind: type) -> Iterator[Any]:
 
 def _function_parts(function: FunctionType) -> Iterator[Any]:
     code, space = function.__code__, function.__globals__
-    used = {}
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):  # It has no value yet.
-            used[name] = cell.cell_contents
+    used = closure_of(function)
     yield function.__name__
     if not _is_user_module(module := space.get("__name__", "")):
         # A library's wrapper or closure is made from what the user gave it.
         yield _installed_source(module), used
         return
     yield code, function.__defaults__, function.__kwdefaults__, function.__annotations__
-    steps = [step for each in _nested(code) for step in dis.get_instructions(each)]
-    names = dict.fromkeys(name for each in _nested(code) for name in each.co_names)
+    steps = [step for each in nested_code(code) for step in dis.get_instructions(each)]
+    names = dict.fromkeys(name for each in nested_code(code) for name in each.co_names)
     loaded = (step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
     used |= {name: space.get(name) for name in loaded}
     accumulators = _accumulators(steps, used)
     for name, value in used.items():
         yield None if name in accumulators else _named_attributes(value, names)
     yield [_importable_source(name, space.get("__package__")) for name in _imports(steps)]
-
-
-def _nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _nested(constant)
 
 
 def _imports(steps: list[dis.Instruction]) -> Iterator[str]:

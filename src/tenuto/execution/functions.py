@@ -5,7 +5,6 @@ import functools
 import inspect
 import re
 from collections.abc import AsyncIterable, Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, get_origin, get_type_hints
@@ -17,6 +16,7 @@ from tenuto.execution.concurrency.blocking import await_uncancelled, is_async, s
 from tenuto.execution.runnable import DepsFactory, Runnable
 from tenuto.execution.scope import Context, Scope
 from tenuto.values import Codec, Saved, explain, imports
+from tenuto.values.imports import closure_of
 from tenuto.values.plain import bounded_list, is_generator
 
 
@@ -51,12 +51,12 @@ def codec_for(function: Callable[..., Any], annotation: Any) -> Codec[Any] | Non
 
 def _classes_near(function: Callable[..., Any]) -> Iterator[type]:
     """The local classes that a function closes over, and those that its agents and tools give."""
-    for cell in getattr(inspect.unwrap(function), "__closure__", None) or ():
-        with suppress(ValueError):  # The variable is not assigned yet.
-            if issubclass(type(near := cell.cell_contents), type):
-                yield near
-            elif issubclass(type(near), Runnable):
-                yield from near.output_codec.declared_classes
+    target = inspect.unwrap(function)
+    for near in closure_of(getattr(target, "__func__", target)).values():
+        if issubclass(type(near), type):
+            yield near
+        elif issubclass(type(near), Runnable):
+            yield from near.output_codec.declared_classes
 
 
 def return_codec(function: Callable[..., Any]) -> Codec[Any] | None:

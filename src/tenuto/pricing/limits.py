@@ -1,4 +1,7 @@
-"""Amounts of money, and the caps that budgets put on money and on calls."""
+"""Amounts of money, and the caps that budgets put on money and on calls.
+
+Money is whole nano-dollars in the database, and `Decimal` dollars outside it.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -97,3 +97,23 @@ def _modules_named_by(module: str) -> set[str]:
 
 def is_tenuto(module: str) -> bool:
     return module.partition(".")[0] == "tenuto"
+
+
+def closure_of(function: Any) -> dict[str, Any]:
+    """The variables that a plain function closes over, by name. Nothing for any other callable."""
+    found = {}
+    if type(function) is types.FunctionType:
+        for name, cell in zip(
+            function.__code__.co_freevars, function.__closure__ or (), strict=True
+        ):
+            with suppress(ValueError):  # The variable is not assigned yet.
+                found[name] = cell.cell_contents
+    return found
+
+
+def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
+    """This code, and that of every function and comprehension inside it."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from nested_code(constant)

@@ -22,6 +22,7 @@ from pydantic_core import from_json, to_json
 from tenuto.execution.runnable import Runnable
 from tenuto.nodes import Blob, digest
 from tenuto.values import inputs, traits
+from tenuto.values.imports import closure_of
 from tenuto.values.plain import with_sorted_sets
 from tenuto.values.traits import NAMES, Part, Traits, is_a
 
@@ -110,7 +111,7 @@ def is_in_a_variable(runnable: Runnable, code: Callable[..., Any] | None = None)
     may have namesakes that differ from it.
     """
     function = getattr(code, "__func__", code)
-    outside = [value for _, value in _closure_of(function)]
+    outside = closure_of(function).values()
     owners = [
         *list(sys.modules.values()),
         *list(getattr(function, "__globals__", {}).values()),
@@ -154,7 +155,7 @@ def _parts(value: Any, seen: dict[int, Any], depth: int) -> Iterator[Part]:
         below = value
     elif type(value) is FunctionType:
         below = value.__code__, value.__defaults__
-        for name, content in _closure_of(value):
+        for name, content in closure_of(value).items():
             yield Part(name, None, content)
             yield from (part for part in _state_of(content, name) if part.is_firm is not None)
     elif type(value) is MethodType:
@@ -179,14 +180,6 @@ def _state_of(content: Any, name: str) -> Iterator[Part]:
     for part in [Part(name, None, content)] if is_opaque else traits.parts_of(content, name):
         is_text = is_a(part.value, (*NAMES, traits.Secret))
         yield part if part.is_firm or is_text else part._replace(is_firm=None)
-
-
-def _closure_of(function: Any) -> Iterator[tuple[str, Any]]:
-    if type(function) is FunctionType:
-        names, cells = function.__code__.co_freevars, function.__closure__ or ()
-        for name, cell in zip(names, cells, strict=True):
-            with suppress(ValueError):  # The variable is not assigned yet.
-                yield name, cell.cell_contents
 
 
 def _is_same(mine: Any, theirs: Any) -> bool:

@@ -118,7 +118,9 @@ async def attempt(*, keep_body: bool = False) -> AsyncIterator[Attempt]:
 def _proxy_for(scheme: str, host: bytes) -> str | None:
     """The proxy that the environment names for this host, if any."""
     proxies = {} if urllib.request.proxy_bypass(host.decode()) else urllib.request.getproxies()
-    return proxies.get(scheme) or proxies.get("all")
+    proxy = proxies.get(scheme) or proxies.get("all")
+    # As curl reads it. An error about an address with no scheme would quote its password.
+    return f"http://{proxy}" if proxy and "://" not in proxy else proxy
 
 
 _Route = tuple[asyncio.AbstractEventLoop, str | None]
