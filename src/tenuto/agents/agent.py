@@ -18,8 +18,7 @@ from tenuto.checks import Duration, check_count, check_seconds
 from tenuto.errors import ConfigError, InputError, LimitReached, TenutoError
 from tenuto.estimates import Estimator, WorstCase
 from tenuto.events import TextDelta
-from tenuto.execution import Context, Scope, call_user_code, in_thread
-from tenuto.execution.functions import save_output
+from tenuto.execution import Context, Scope, call_user_code, in_thread, save_output
 from tenuto.execution.hooks import Hook
 from tenuto.execution.nested.identity import Stateful
 from tenuto.messages import Prompt, Request
@@ -29,8 +28,7 @@ from tenuto.nodes import digest, kinds
 from tenuto.pricing import Budgets
 from tenuto.runs.definition import UNDECLARED, Definition, DepsT, InputT, MaybeAwaitable
 from tenuto.settings import settings
-from tenuto.values import Codec, Saved, as_text, clean_text, jsonable, with_sorted_sets
-from tenuto.values.classes import type_text
+from tenuto.values import Codec, Saved, as_text, clean_text, jsonable, type_text, with_sorted_sets
 
 OutputT = TypeVar("OutputT", default=str, covariant=True)
 

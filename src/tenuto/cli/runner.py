@@ -25,7 +25,7 @@ from tenuto.errors import BudgetExceeded, ConfigError, RunError, RunFailed, RunN
 from tenuto.events import Event, RunEnded
 from tenuto.execution import Host, reachable
 from tenuto.execution.concurrency.blocking import block_on
-from tenuto.journal.runs.records import RunRecord
+from tenuto.journal.runs import RunRecord
 from tenuto.runs.answers import unmasked
 from tenuto.runs.callers import lacks_objects
 from tenuto.runs.definition import Definition, host_for, run_on
@@ -79,13 +79,10 @@ def watch(
     """
     host = host_for(definition, options)
 
-    async def leave_it() -> None:
-        pass
-
     async def consume() -> Run[Any]:
         run: Run[Any]
         with suppress(RunFailed):
-            async with stream_of(host, partial(run_on, host, input, options), leave_it) as events:
+            async with stream_of(host, partial(run_on, host, input, options)) as events:
                 async for event in events:
                     report(event)
                     if isinstance(event, RunEnded):

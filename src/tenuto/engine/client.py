@@ -10,7 +10,7 @@ from sqlalchemy import Connection
 from tenuto.errors import DatabaseError
 from tenuto.journal.database import Database
 from tenuto.journal.db import sqlite
-from tenuto.journal.runs.records import RunRecord
+from tenuto.journal.runs import RunRecord
 from tenuto.journal.runs.wakeups import Enqueue
 from tenuto.redaction import redact
 

@@ -2,7 +2,7 @@
 
 from tenuto.execution.concurrency.blocking import in_thread, sync_version
 from tenuto.execution.concurrency.threads import current_scope
-from tenuto.execution.functions import call_user_code
+from tenuto.execution.functions import call_user_code, context_parameter, save_output
 from tenuto.execution.host import Host
 from tenuto.execution.runnable import Runnable, reachable
 from tenuto.execution.scope import Context, Scope
@@ -13,8 +13,10 @@ __all__ = [
     "Runnable",
     "Scope",
     "call_user_code",
+    "context_parameter",
     "current_scope",
     "in_thread",
     "reachable",
+    "save_output",
     "sync_version",
 ]

@@ -11,8 +11,7 @@ from tenuto.execution.executor import execute, open_node
 from tenuto.execution.halts import Delegated, NodeFailed, OverBudget, Waiting, most_urgent
 from tenuto.execution.runnable import Runnable
 from tenuto.execution.scope import Scope
-from tenuto.journal.runs import creation
-from tenuto.journal.runs.records import RunRecord
+from tenuto.journal.runs import RunRecord, creation
 from tenuto.nodes import Node, digest
 
 Branch = Callable[[], Awaitable[Any]]

@@ -11,8 +11,7 @@ from collections.abc import AsyncIterator
 from tenuto import forks
 from tenuto.errors import DatabaseError
 from tenuto.journal.database import Database
-from tenuto.journal.runs import lifecycle, owners
-from tenuto.journal.runs.records import RunRecord
+from tenuto.journal.runs import RunRecord, lifecycle, owners
 from tenuto.settings import settings
 
 _BEATS_PER_LEASE = 5

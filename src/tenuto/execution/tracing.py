@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
-from tenuto.journal.runs.records import RunRecord
+from tenuto.journal.runs import RunRecord
 from tenuto.messages import REPLIES, Message, Prompt, Request, ToolCall, ToolResult
 from tenuto.nodes import Node, Tree, kinds, paths
 from tenuto.pricing import to_usd

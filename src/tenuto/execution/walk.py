@@ -14,9 +14,8 @@ from tenuto.execution.halts import Halt, Stopped
 from tenuto.execution.hooks import HookDispatcher
 from tenuto.execution.host import Host
 from tenuto.journal.database import Database
-from tenuto.journal.runs import calls, feed, progress
+from tenuto.journal.runs import Snapshot, calls, feed, progress
 from tenuto.journal.runs.progress import Batch, Cancelled, Superseded
-from tenuto.journal.runs.records import Snapshot
 from tenuto.nodes import Blob, Node, paths
 
 P = ParamSpec("P")

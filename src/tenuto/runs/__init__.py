@@ -18,8 +18,7 @@ from tenuto.execution import sync_version
 from tenuto.execution.waiting import to_datetime
 from tenuto.journal.database import database
 from tenuto.journal.queries import listing
-from tenuto.journal.runs import creation
-from tenuto.journal.runs.records import RunRecord
+from tenuto.journal.runs import RunRecord, creation
 from tenuto.pricing import to_usd
 from tenuto.runs.following import poll_intervals, read_current
 from tenuto.runs.run import Run

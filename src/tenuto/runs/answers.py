@@ -10,8 +10,7 @@ from tenuto.errors import AnswerRefused, InputError
 from tenuto.events import WaitKind
 from tenuto.execution import Runnable, compatibility, reachable
 from tenuto.execution.waiting import Asker, answer_error, wait_id
-from tenuto.journal.runs import waits
-from tenuto.journal.runs.records import RunRecord, Snapshot
+from tenuto.journal.runs import RunRecord, Snapshot, waits
 from tenuto.nodes import Node, kinds
 from tenuto.redaction import MASK, redact_keys
 from tenuto.runs.views import Wait

@@ -4,7 +4,7 @@ from contextvars import Context, copy_context
 
 from tenuto.execution import Host, Runnable, reachable
 from tenuto.execution.nested import identity
-from tenuto.journal.runs.records import RunRecord
+from tenuto.journal.runs import RunRecord
 from tenuto.values.traits import differing, digests_of
 
 

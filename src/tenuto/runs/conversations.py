@@ -16,8 +16,7 @@ from tenuto.execution.lease import may_judge_others
 from tenuto.execution.nested import identity
 from tenuto.journal.database import Database
 from tenuto.journal.queries import listing
-from tenuto.journal.runs import creation, lifecycle, records, waits
-from tenuto.journal.runs.records import RunRecord
+from tenuto.journal.runs import RunRecord, creation, lifecycle, records, waits
 from tenuto.runs import callers, walker
 from tenuto.values.traits import differing
 

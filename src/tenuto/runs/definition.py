@@ -1,6 +1,5 @@
 """What agents and workflows share: the ways to begin a run, and to get one back."""
 
-import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
@@ -21,12 +20,11 @@ from tenuto.execution.concurrency import processes
 from tenuto.execution.executor import execute_nested
 from tenuto.execution.functions import deps_factory
 from tenuto.execution.halts import NodeFailed, original_error
-from tenuto.execution.hooks import Hook, HookDispatcher, check_hooks
+from tenuto.execution.hooks import Hook, check_hooks
 from tenuto.execution.lease import lease_of
 from tenuto.execution.runnable import prepare_all
 from tenuto.journal.database import Database, database
-from tenuto.journal.runs import creation, lifecycle, records
-from tenuto.journal.runs.records import Snapshot
+from tenuto.journal.runs import Snapshot, creation, records
 from tenuto.models.model import Model
 from tenuto.pricing import Budgets, Caps
 from tenuto.runs import callers, detaching, driver
@@ -115,14 +113,7 @@ class Definition(Runnable, Generic[OutputT, InputT, DepsT]):
             options: As for `run`.
         """
         host = host_for(self, options)
-
-        async def cancel() -> None:
-            if host.run_id:
-                with contextlib.suppress(InputError):  # It got to its end first.
-                    await database().write(lifecycle.cancel, host.run_id)
-                await HookDispatcher(database(), host.run_id, self.hooks).finish()
-
-        return stream_of(host, partial(run_on, host, input, options), cancel)
+        return stream_of(host, partial(run_on, host, input, options), cancels=True)
 
     async def start(
         self,

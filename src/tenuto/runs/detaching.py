@@ -14,8 +14,7 @@ from tenuto.execution.halts import NodeFailed, original_error
 from tenuto.execution.nested import identity
 from tenuto.execution.runnable import prepare_all
 from tenuto.journal.database import Database
-from tenuto.journal.runs import creation
-from tenuto.journal.runs.records import RunRecord
+from tenuto.journal.runs import RunRecord, creation
 from tenuto.nodes import Blob, digest, kinds
 from tenuto.pricing import Caps
 from tenuto.runs.launch import Launch

@@ -9,8 +9,7 @@ from tenuto.execution import Host
 from tenuto.execution.hooks import HookDispatcher
 from tenuto.execution.lease import lease_of
 from tenuto.journal.database import Database
-from tenuto.journal.runs import lifecycle, records
-from tenuto.journal.runs.records import RunRecord, Snapshot
+from tenuto.journal.runs import RunRecord, Snapshot, lifecycle, records
 from tenuto.nodes import Blob
 from tenuto.runs import conversations, following, streaming, walker
 

@@ -10,8 +10,7 @@ from typing import Any
 from tenuto.checks import check_label
 from tenuto.events import Event, RunEnded
 from tenuto.journal.database import Database
-from tenuto.journal.runs import feed, records, waits
-from tenuto.journal.runs.records import RunRecord, Snapshot
+from tenuto.journal.runs import RunRecord, Snapshot, feed, records, waits
 from tenuto.runs.streaming import Previews
 
 _FOLLOW_SECONDS = 0.1

@@ -14,8 +14,8 @@ from tenuto.execution.compatibility import UNTYPED
 from tenuto.execution.concurrency.processes import Parent
 from tenuto.execution.nested import identity
 from tenuto.journal.database import Database
-from tenuto.journal.runs import creation, records
-from tenuto.journal.runs.records import Options, RunRecord
+from tenuto.journal.runs import RunRecord, creation, records
+from tenuto.journal.runs.records import Options
 from tenuto.models.model import Model
 from tenuto.nodes import Blob, kinds
 from tenuto.pricing import Budgets, Caps

@@ -21,8 +21,7 @@ from tenuto.execution.hooks import HookDispatcher
 from tenuto.execution.runnable import prepare_all
 from tenuto.journal.database import Database
 from tenuto.journal.queries import history
-from tenuto.journal.runs import lifecycle, records, waits
-from tenuto.journal.runs.records import RunRecord, Snapshot
+from tenuto.journal.runs import RunRecord, Snapshot, lifecycle, records, waits
 from tenuto.messages import REQUESTS, Citation, Reply, Request
 from tenuto.nodes import Blob, Failure, Kind, Node, kinds, paths
 from tenuto.pricing import Budgets, Caps, to_usd

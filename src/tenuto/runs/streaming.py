@@ -6,12 +6,12 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from itertools import pairwise
 from typing import Any
 
-from tenuto.errors import RunFailed
+from tenuto.errors import InputError, RunFailed
 from tenuto.events import Event, Retracted, RunEnded, TextDelta, ToolCalled, ToolReturned
 from tenuto.execution import Host
-from tenuto.journal.database import Database
-from tenuto.journal.runs import feed
-from tenuto.journal.runs.records import RunRecord
+from tenuto.execution.hooks import HookDispatcher
+from tenuto.journal.database import Database, database
+from tenuto.journal.runs import RunRecord, feed, lifecycle
 from tenuto.nodes import paths
 
 _cancelling: set[asyncio.Task[None]] = set()
@@ -19,13 +19,13 @@ _cancelling: set[asyncio.Task[None]] = set()
 
 @contextlib.asynccontextmanager
 async def stream_of(
-    host: Host, execute: Callable[[], Awaitable[Any]], cancel: Callable[[], Awaitable[None]]
+    host: Host, execute: Callable[[], Awaitable[Any]], *, cancels: bool = False
 ) -> AsyncIterator[AsyncIterator[Event]]:
     """The events of a walk, ending with `RunEnded`.
 
     Args:
         execute: Walks a run on this host, and returns its `Run`.
-        cancel: Called if the reader leaves first, once the walk has been broken off.
+        cancels: If the reader leaves first, cancel the run. Otherwise the walk is only broken off.
     """
     queue: asyncio.Queue[Event | None] = asyncio.Queue()
     host.listeners = (queue.put_nowait,)
@@ -47,7 +47,10 @@ async def stream_of(
     async def abandon() -> None:
         task.cancel()
         await asyncio.wait([task])
-        await cancel()
+        if cancels and host.run_id:
+            with contextlib.suppress(InputError):  # It got to its end first.
+                await database().write(lifecycle.cancel, host.run_id)
+            await HookDispatcher(database(), host.run_id, host.hooks).finish()
 
     try:
         yield events()

@@ -28,9 +28,8 @@ from tenuto.execution.lease import abandon, lease_of, may_judge_others
 from tenuto.execution.runnable import prepare_all
 from tenuto.execution.walk import Walk
 from tenuto.journal.database import Database
-from tenuto.journal.runs import blobs, lifecycle, records, waits
+from tenuto.journal.runs import RunRecord, Snapshot, blobs, lifecycle, records, waits
 from tenuto.journal.runs.lifecycle import Outcome
-from tenuto.journal.runs.records import RunRecord, Snapshot
 from tenuto.nodes import Blob, Failure, Node, Tree
 
 T = TypeVar("T")

@@ -29,8 +29,7 @@ from tenuto.models.model import Model
 from tenuto.pricing import Price
 from tenuto.runs.definition import Definition
 from tenuto.usage import Usage
-from tenuto.values import as_text, jsonable, materialized
-from tenuto.values.classes import is_record
+from tenuto.values import as_text, is_record, jsonable, materialized
 from tenuto.values.unions import member_name
 
 _ARRAYS = (list, tuple, set, frozenset)

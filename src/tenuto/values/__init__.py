@@ -1,5 +1,6 @@
 """Python values as JSON: a plain form to show, and an exact one to read back."""
 
+from tenuto.values.classes import is_record, type_text
 from tenuto.values.codec import Codec, Saved
 from tenuto.values.decoding import Unreadable
 from tenuto.values.encoding import Unsavable
@@ -22,7 +23,9 @@ __all__ = [
     "clean_text",
     "explain",
     "for_prompt",
+    "is_record",
     "jsonable",
     "materialized",
+    "type_text",
     "with_sorted_sets",
 ]

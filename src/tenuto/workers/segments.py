@@ -15,8 +15,7 @@ from typing import Any
 from tenuto.errors import ConfigError, DefinitionChanged, TenutoError
 from tenuto.execution import Host, reachable
 from tenuto.journal.database import Database, DatabaseUnreachable
-from tenuto.journal.runs import lifecycle, records
-from tenuto.journal.runs.records import RunRecord
+from tenuto.journal.runs import RunRecord, lifecycle, records
 from tenuto.redaction import redact
 from tenuto.runs import callers, walker
 from tenuto.runs.definition import Definition

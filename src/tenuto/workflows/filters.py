@@ -16,8 +16,7 @@ from typing import Any
 from jinja2 import Undefined, filters, tests
 from pydantic import BaseModel, RootModel
 
-from tenuto.values import as_text, jsonable
-from tenuto.values.classes import is_record
+from tenuto.values import as_text, is_record, jsonable
 
 _COMMON_BASES = ("enum", "jinja2.filters", "pydantic.main")
 

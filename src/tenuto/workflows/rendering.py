@@ -14,8 +14,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment, SandboxedFormatter
 from jinja2.visitor import NodeTransformer
 from pydantic import BaseModel, RootModel
 
-from tenuto.values import as_text, for_prompt
-from tenuto.values.classes import is_record
+from tenuto.values import as_text, for_prompt, is_record
 from tenuto.values.omitted import key_of
 from tenuto.workflows.filters import (
     FILTERS,

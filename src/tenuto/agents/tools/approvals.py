@@ -7,8 +7,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, StrictBool, model_validator
 
 from tenuto.errors import ConfigError, ToolError
-from tenuto.execution import Context, Scope, call_user_code
-from tenuto.execution.functions import context_parameter
+from tenuto.execution import Context, Scope, call_user_code, context_parameter
 from tenuto.execution.waiting import Asker, wait_for
 from tenuto.journal.runs import waits
 from tenuto.nodes import kinds, paths

@@ -9,8 +9,7 @@ from pydantic import ValidationError
 from tenuto.agents.tools import approvals
 from tenuto.agents.tools.approvals import ApprovalPolicy, Outcome, Verdict
 from tenuto.errors import ToolError
-from tenuto.execution import Scope
-from tenuto.execution.functions import save_output
+from tenuto.execution import Scope, save_output
 from tenuto.execution.halts import Stopped
 from tenuto.execution.waiting import Asker
 from tenuto.messages import ToolSpec

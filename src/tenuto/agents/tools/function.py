@@ -11,17 +11,11 @@ from tenuto.agents.tools.base import CORRECTION_TOKENS, BaseTool, begin_side_eff
 from tenuto.checks import check_name
 from tenuto.errors import InputError, TenutoError, ToolError
 from tenuto.estimates import Estimator, WorstCase, cost_of_code
-from tenuto.execution import Context, Host, Scope, current_scope
+from tenuto.execution import Context, Host, Scope, context_parameter, current_scope, save_output
 from tenuto.execution.concurrency import processes
 from tenuto.execution.concurrency.blocking import block_on, call_either, is_async, running_loop
 from tenuto.execution.executor import execute_nested
-from tenuto.execution.functions import (
-    context_parameter,
-    name_of,
-    result_of,
-    return_codec,
-    save_output,
-)
+from tenuto.execution.functions import name_of, result_of, return_codec
 from tenuto.execution.halts import NodeFailed, original_error
 from tenuto.execution.host import must_finish
 from tenuto.execution.nested.calls import ToolArguments
@@ -29,8 +23,7 @@ from tenuto.messages import ToolSpec
 from tenuto.models.schemas import describe_function
 from tenuto.nodes import Blob, Node, kinds
 from tenuto.runs.run import error_of, nested_run
-from tenuto.values import Codec, Saved, Unreadable, jsonable, materialized
-from tenuto.values.classes import is_record
+from tenuto.values import Codec, Saved, Unreadable, is_record, jsonable, materialized
 
 P = ParamSpec("P")
 R = TypeVar("R", covariant=True)

@@ -109,7 +109,7 @@ class Toolbox:
 
     def _listed(self) -> Iterable[ToolLike]:
         tools: Any = self._tools
-        if _is_lazy(tools):
+        if self.is_lazy:
             tools = tools()
         if isinstance(tools, str) or not isinstance(tools, Iterable):
             raise ConfigError(f"The tools of {self._agent!r} must be a list, as in tools=[search].")

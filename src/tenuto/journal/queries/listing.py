@@ -14,9 +14,9 @@ from tenuto.journal.db.tables import blobs, budgets, labels, runs
 from tenuto.journal.db.tables import nodes as nodes_table
 from tenuto.journal.ledger.accounts import IS_RUNS_BUDGET
 from tenuto.journal.queries.evals import IS_CASE
-from tenuto.journal.runs import nodes, records
+from tenuto.journal.runs import RunRecord, nodes, records
 from tenuto.journal.runs.creation import label_digest
-from tenuto.journal.runs.records import IS_ROOT, UNFINISHED, RunRecord
+from tenuto.journal.runs.records import IS_ROOT, UNFINISHED
 from tenuto.nodes import Node
 
 SEARCH_REACH = 20_000

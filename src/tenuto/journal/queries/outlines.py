@@ -12,9 +12,8 @@ from tenuto.journal.db.tables import blobs as blobs_table
 from tenuto.journal.db.tables import nodes as table
 from tenuto.journal.ledger import accounts
 from tenuto.journal.ledger.accounts import Account
-from tenuto.journal.runs import blobs, nodes, owners, records
+from tenuto.journal.runs import RunRecord, blobs, nodes, owners, records
 from tenuto.journal.runs.nodes import IS_OPEN_WAIT
-from tenuto.journal.runs.records import RunRecord
 from tenuto.nodes import Blob, Node
 
 _ROW = select(

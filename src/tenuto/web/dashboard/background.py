@@ -11,8 +11,7 @@ from tenuto import runs
 from tenuto.errors import ConfigError, RunFailed
 from tenuto.execution import Host
 from tenuto.journal.database import database
-from tenuto.journal.runs import records
-from tenuto.journal.runs.records import RunRecord
+from tenuto.journal.runs import RunRecord, records
 from tenuto.redaction import redact
 from tenuto.runs.callers import lacks_objects
 from tenuto.runs.definition import Definition, run_on

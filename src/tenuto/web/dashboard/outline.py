@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from operator import attrgetter, itemgetter
 from typing import Any
 
-from tenuto.journal.runs.records import RunRecord
+from tenuto.journal.runs import RunRecord
 from tenuto.nodes import Kind, kinds, paths
 
 _LONGEST_PAUSE = 0.08

@@ -11,19 +11,11 @@ from pydantic import ValidationError
 
 from tenuto.errors import ConfigError, InputError
 from tenuto.estimates import Cost, Estimator, WorstCase
-from tenuto.execution import Context, Runnable, Scope, compatibility
-from tenuto.execution.functions import (
-    codec_for,
-    context_parameter,
-    parameter_for,
-    result_of,
-    return_codec,
-    save_output,
-)
+from tenuto.execution import Context, Runnable, Scope, compatibility, context_parameter, save_output
+from tenuto.execution.functions import codec_for, parameter_for, result_of, return_codec
 from tenuto.execution.halts import Changed
 from tenuto.nodes import Node, kinds
-from tenuto.values import Codec, Saved, Unreadable, explain, for_prompt
-from tenuto.values.classes import is_record
+from tenuto.values import Codec, Saved, Unreadable, explain, for_prompt, is_record
 from tenuto.workflows.fields import as_saved
 from tenuto.workflows.state import State
 
