@@ -45,6 +45,15 @@ def check_count(count: object, what: str, least: int = 1) -> int:
     return count
 
 
+def check_limit(limit: object, what: str) -> int | None:
+    """A count, or None for no limit."""
+    return None if limit is None else check_count(limit, what)
+
+
+def check_page(limit: object, offset: object) -> tuple[int, int]:
+    return check_count(limit, "limit"), check_count(offset, "offset", least=0)
+
+
 def check_seconds(duration: object, what: str) -> float:
     """A timedelta or a number as seconds, cut to 100 years."""
     seconds = duration.total_seconds() if isinstance(duration, timedelta) else duration

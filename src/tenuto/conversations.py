@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from decimal import Decimal
 
 from tenuto.agents.prompts import messages_of
-from tenuto.checks import check_count, check_label
+from tenuto.checks import check_label, check_limit, check_page
 from tenuto.errors import InputError
 from tenuto.execution import sync_version
 from tenuto.journal.database import database
@@ -45,7 +45,7 @@ async def list(
         limit: The most to return.
         offset: How many to skip, for later pages.
     """
-    page = check_count(limit, "limit"), check_count(offset, "offset", least=0)
+    page = check_page(limit, offset)
     rows = await database().read(
         listing.conversations, prefix and check_label(prefix, "A prefix"), *page
     )
@@ -62,7 +62,7 @@ async def messages(id: str, *, turns: int | None = None) -> builtins.list[Messag
         id: The conversation's id. An unknown one has no messages.
         turns: Keeps only so many of the latest turns. By default, all.
     """
-    most = None if turns is None else check_count(turns, "turns")
+    most = check_limit(turns, "turns")
     name = check_label(id, "A conversation's id")
     return messages_of(await database().read(history.turns_of, name, None, most))
 

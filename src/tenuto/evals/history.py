@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from decimal import Decimal
 from typing import Any
 
-from tenuto.checks import check_count, check_label
+from tenuto.checks import check_label, check_page
 from tenuto.evals.report import EvalReport, Heading, ModelReport, Result
 from tenuto.execution import sync_version
 from tenuto.journal.database import database
@@ -73,7 +73,7 @@ async def list_evals(limit: int = 50, offset: int = 0) -> list[Summary]:
         limit: The most to return.
         offset: How many to skip, for a later page.
     """
-    page = check_count(limit, "limit"), check_count(offset, "offset", least=0)
+    page = check_page(limit, offset)
     return [_summary(row, totals) for row, totals in await database().read(evals.newest, *page)]
 
 

@@ -151,14 +151,10 @@ class ModelReport:
 
 
 _METRICS = (
-    *("model", "accuracy", "interval", "correct", "scored", "errors", "pending", "macro_f1"),
-    *("direct_rate", "cost", "cost_per_case", "median_seconds", "p95_seconds"),
-    *("labels", "confusion", "failures"),
+    "model accuracy interval correct scored errors pending macro_f1 direct_rate cost cost_per_case "
+    "median_seconds p95_seconds labels confusion failures"
 )
-_COLUMNS = (
-    *("model", "number", "input", "expected", "predicted", "outcome", "detail"),
-    *("cost", "seconds", "run_id"),
-)
+_COLUMNS = "model number input expected predicted outcome detail cost seconds run_id"
 
 
 @dataclass(frozen=True)
@@ -236,7 +232,9 @@ class EvalReport(Heading):
                 "cost": self.cost,
                 "best": best and best.model,
                 "cheapest": cheapest and cheapest.model,
-                "models": [{name: getattr(m, name) for name in _METRICS} for m in self.models],
+                "models": [
+                    {name: getattr(m, name) for name in _METRICS.split()} for m in self.models
+                ],
             }
         )
         return data
@@ -245,9 +243,9 @@ class EvalReport(Heading):
         """The results as CSV text, with a row for each scored case on each model."""
         text = io.StringIO()
         writer = csv.writer(text, quoting=csv.QUOTE_ALL)
-        writer.writerow(_COLUMNS)
+        writer.writerow(columns := _COLUMNS.split())
         for model in self.models:
-            writer.writerows([_cell(getattr(r, name)) for name in _COLUMNS] for r in model.results)
+            writer.writerows([_cell(getattr(r, name)) for name in columns] for r in model.results)
         return text.getvalue()
 
 

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from tenuto.agents.agent import Agent
@@ -22,26 +23,22 @@ DEFAULT = "(default)"
 SEVERAL = " + "
 
 
+@dataclass(eq=False)
 class DecisionPoint(ABC):
-    """A place in a definition where a run takes one of several ways.
+    """A place in a definition where a run takes one of several ways."""
 
-    Args:
-        path: The path of the node that decides.
-        name: The name of its step or agent.
-        later: The paths of the workflow's steps that come after it.
-    """
-
-    is_router: bool
+    path: str
+    """The path of the node that decides."""
+    name: str
+    """The name of its step or agent."""
+    later: Sequence[str]
+    """The paths of the workflow's steps that come after it."""
+    is_router: bool = False
     """Whether it chooses among sub-agents or a `route`'s branches, and not tools or a `when`'s."""
-
-    def __init__(self, path: str, name: str, later: Sequence[str]) -> None:
-        self.path = path
-        self.name = name
-        self._later = later
 
     def is_past(self, node: Node) -> bool:
         """Whether this node would begin only once the decision is made."""
-        return node.path in self._later or self._acts_on_choice(node)
+        return node.path in self.later or self._acts_on_choice(node)
 
     @abstractmethod
     def _acts_on_choice(self, node: Node) -> bool: ...

@@ -7,7 +7,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from tenuto import forks
-from tenuto.checks import check_count, check_type
+from tenuto.checks import check_count, check_limit, check_type
 from tenuto.errors import ConfigError
 from tenuto.messages import Reply, Request
 from tenuto.models import catalog
@@ -87,8 +87,8 @@ class ModelBase:
         self.base_url = None if base_url is None else _check_url(base_url, f"{kind}(base_url=)")
         self.price = price
         self.retries = check_count(retries, f"{kind}(retries=)", least=0)
-        self.max_concurrent = self._check_limit(max_concurrent, "max_concurrent")
-        self.per_minute = self._check_limit(per_minute, "per_minute")
+        self.max_concurrent = check_limit(max_concurrent, f"{kind}(max_concurrent=)")
+        self.per_minute = check_limit(per_minute, f"{kind}(per_minute=)")
         self.ready = False
         self._api_key = api_key
         self._provider, self._provider_name = split_name(name)
@@ -96,9 +96,6 @@ class ModelBase:
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r})"
-
-    def _check_limit(self, limit: int | None, argument: str) -> int | None:
-        return None if limit is None else check_count(limit, f"{self._kind}({argument}=)")
 
     def _endpoint(self) -> Endpoint | None:
         """The address and key, from the arguments or the environment. None without an address."""
@@ -177,7 +174,7 @@ class Model(ModelBase):
         check_type(price, Price | None, "Model(price=)", "Price(input=..., output=...)")
         check_type(options, Mapping | None, "Model(options=)", "a dict")
         super().__init__(name, base_url, api_key, price, retries, max_concurrent, per_minute)
-        self.context_window = self._check_limit(context_window, "context_window")
+        self.context_window = check_limit(context_window, "Model(context_window=)")
         self.options = dict(options or {})
         self._own_tariff = price and self._provider.own_tariff(price)
         self._environment = self._provider.environment()

@@ -66,13 +66,13 @@ def nested(name: str, key: int | str) -> str:
 
 
 def label_of(path: str) -> str | None:
-    """Of the last segment, if it is a numbered one."""
+    """The last segment's label, such as `turn`, if it is a numbered one."""
     label, colon, _ = segment_of(path).partition(_NUMBERED)
     return label if colon else None
 
 
 def number_of(path: str) -> int:
-    """Of the last segment, or 0 if it has none."""
+    """The last segment's number, or 0 if it has none."""
     number = segment_of(path).replace(_NESTED, _NUMBERED).partition(_NUMBERED)[2]
     return int(number) if number.isdecimal() else 0
 

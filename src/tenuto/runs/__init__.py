@@ -11,7 +11,7 @@ from datetime import UTC, datetime
 from decimal import Decimal
 from typing import Any, get_args
 
-from tenuto.checks import check_count, check_label
+from tenuto.checks import check_label, check_limit, check_page
 from tenuto.errors import InputError
 from tenuto.events import RunStatus
 from tenuto.execution import sync_version
@@ -103,7 +103,7 @@ async def list(
         conversation=conversation,
         before=before,
     )
-    most = None if limit is None else check_count(limit, "limit")
+    most = check_limit(limit, "limit")
     return [_summary(*row) for row in await database().read(listing.newest, wanted, most)]
 
 
@@ -114,7 +114,7 @@ async def waits(*, limit: int = 100, offset: int = 0) -> builtins.list[Wait]:
         limit: The most to return.
         offset: How many to skip.
     """
-    page = check_count(limit, "limit"), check_count(offset, "offset", least=0)
+    page = check_page(limit, offset)
     return [wait_of(node) for node in await database().read(listing.open_waits, *page)]
 
 

@@ -164,13 +164,9 @@ def change(conn: Connection, record: RunRecord, **values: Any) -> RunRecord:
 
 
 def parts_of(conn: Connection, record: RunRecord) -> list[RunRecord]:
-    """All queued branches in this record's run, at any depth."""
-    return where(conn, runs.c.root_id == record.root_id, runs.c.parent_id.is_not(None))
-
-
-def branches_of(conn: Connection, record: RunRecord) -> list[RunRecord]:
-    """The queued branches directly below this record."""
-    return where(conn, runs.c.root_id == record.root_id, runs.c.parent_id == record.id)
+    """A whole run's queued branches at any depth, or those directly below a branch."""
+    is_below = runs.c.parent_id == record.id if record.parent_id else ~IS_ROOT
+    return where(conn, runs.c.root_id == record.root_id, is_below)
 
 
 def has_busy_branch(conn: Connection, record: RunRecord) -> bool:
@@ -196,5 +192,4 @@ def snapshot(conn: Connection, run_id: str) -> Snapshot:
         beside = nodes.is_no_deeper_than(len(paths.split(record.path)))
         conditions.append(or_(*wanted, beside & (nodes_table.c.kind == kinds.DECISION)))
     tree = Tree(nodes.load(conn, *conditions))
-    parts = (branches_of if record.parent_id else parts_of)(conn, record)
-    return Snapshot(record, tree, {part.path: part for part in parts})
+    return Snapshot(record, tree, {part.path: part for part in parts_of(conn, record)})

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import cached_property
 
-from tenuto.checks import check_count, check_type
+from tenuto.checks import check_count, check_limit, check_type
 from tenuto.errors import ConfigError
 from tenuto.models import catalog
 from tenuto.models.backend import EmbeddingBackend, Embeddings, Purpose
@@ -68,7 +68,7 @@ class Embedder(ModelBase):
     ) -> None:
         check_type(price, Price | None, "Embedder(price=)", "Price(input=..., output=0)")
         super().__init__(name, base_url, api_key, price, retries, max_concurrent, per_minute)
-        self.dimensions = self._check_limit(dimensions, "dimensions")
+        self.dimensions = check_limit(dimensions, "Embedder(dimensions=)")
         if self._provider is not LOCAL and not self._provider.open_embedder:
             raise ConfigError(
                 f"{self._provider.prefix.title()} has no embedding models. "

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 
 from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import MutableHeaders
@@ -28,11 +29,11 @@ _HEADERS = {
 }
 
 
+@dataclass
 class SecurityHeaders:
     """Middleware that sets the content security policy and the caching of each response."""
 
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
+    app: ASGIApp
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_with_headers(message: Message) -> None:
@@ -42,18 +43,18 @@ class SecurityHeaders:
                 headers["Cache-Control"] = "no-cache" if "etag" in headers else "no-store"
             await send(message)
 
-        await self._app(scope, receive, send_with_headers)
+        await self.app(scope, receive, send_with_headers)
 
 
+@dataclass
 class Guard:
     """Middleware that lets in only a named user, and takes changes only from its own pages."""
 
-    def __init__(self, app: ASGIApp, authenticate: Authenticate) -> None:
-        self._app = app
-        self._authenticate = authenticate
+    app: ASGIApp
+    authenticate: Authenticate
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = self._app
+        app = self.app
         if scope["type"] == "websocket":
             app = WebSocketClose()
         elif scope["type"] == "http" and not _is_static(scope):
@@ -64,7 +65,7 @@ class Guard:
         if request.method not in ("GET", "HEAD") and not _is_same_origin(request):
             return problem(request, 403, "Changes are taken only from the dashboard's own pages.")
         try:
-            user = await run_in_threadpool(self._authenticate, request)
+            user = await run_in_threadpool(self.authenticate, request)
             if inspect.isawaitable(user):
                 user = await user
         except HTTPException as refused:

@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 
 from pydantic import BaseModel, Field
 
-from tenuto.checks import check_count
+from tenuto.checks import check_count, check_limit
 from tenuto.errors import ConfigError, InputError
 from tenuto.estimates import Estimator, WorstCase
 from tenuto.execution import Scope, compatibility
@@ -73,44 +73,40 @@ class DebateResult(Generic[T]):
         return as_text(self.verdict)
 
 
+@dataclass(eq=False)
 class Debate(Control):
+    """`Workflow.debate` describes the fields."""
+
     kind = Kind("debate")
     local = ("topic", "transcript", "round", "speaker", "verdict")
 
-    def __init__(
-        self,
-        name: str,
-        speakers: Sequence[Step],
-        judge: Step,
-        *,
-        topic: StepInput | None,
-        until: Callable[[Any], Any] | None,
-        max_rounds: int,
-        window: int | None,
-    ) -> None:
-        if len(speakers) < 2:
-            raise ConfigError(f"The debate {name!r} needs at least two speakers.")
-        check_functions(name, until=until)
-        if until is None and not has_field(judge.runnable, "converged"):
+    name: str
+    speakers: Sequence[Step]
+    judge: Step
+    topic: StepInput | None
+    until: Callable[[Any], Any] | None
+    max_rounds: int
+    window: int | None
+
+    def __post_init__(self) -> None:
+        if len(self.speakers) < 2:
+            raise ConfigError(f"The debate {self.name!r} needs at least two speakers.")
+        check_functions(self.name, until=self.until)
+        if self.until is None and not has_field(self.judge.runnable, "converged"):
             raise ConfigError(
-                f"The debate {name!r} cannot tell when it is settled. Give it until=, or a judge "
-                "whose output has a `converged` field, such as Ruling."
+                f"The debate {self.name!r} cannot tell when it is settled. Give it until=, or a "
+                "judge whose output has a `converged` field, such as Ruling."
             )
-        self.name = name
-        self.speakers = speakers
-        self.judge = judge
-        self.topic = topic
-        self.until = until or _has_converged
-        self.max_rounds = check_count(max_rounds, "max_rounds")
-        self.window = None if window is None else check_count(window, "window")
-        self.sources = (topic,)
-        self.steps = named_steps([*speakers, judge], f"the debate {name!r}")
+        check_count(self.max_rounds, "max_rounds")
+        check_limit(self.window, "window")
+        self.sources = (self.topic,)
+        self.steps = named_steps([*self.speakers, self.judge], f"the debate {self.name!r}")
 
     async def execute(self, scope: Scope, input: Any) -> DebateResult[Any]:
         state = scope.state
         topic = await self.topic.value(scope, state) if self.topic else for_prompt(state.previous)
         said: list[Speech] = []
-        verdict = None
+        verdict, is_settled = None, self.until or _has_converged
 
         async def speak(step: Step, round: int, heard: Sequence[Speech], request: str) -> Any:
             transcript = Transcript(heard)
@@ -138,7 +134,7 @@ class Debate(Control):
                 self.judge, round, said, f"Rule on the debate after round {round}."
             )
             converged = await decide_whether(
-                scope, paths.numbered("is.settled", round), self.until, verdict
+                scope, paths.numbered("is.settled", round), is_settled, verdict
             )
             # A cap that a deploy has lowered does not undo a round that has begun.
             went_on = scope.tree.child(scope.node, paths.numbered(self.speakers[0].name, round + 1))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from tenuto.checks import check_count, check_label
+from tenuto.checks import check_label, check_limit
 from tenuto.execution import Runnable, Scope, branches, compatibility
 from tenuto.execution.branches import Forking
 from tenuto.execution.halts import NodeFailed
@@ -31,7 +31,7 @@ class FanOut(Control, Forking):
         self, name: str, concurrency: int | None, collect_failures: bool, queue: str | None
     ) -> None:
         self.name = name
-        self.concurrency = None if concurrency is None else check_count(concurrency, "concurrency")
+        self.concurrency = check_limit(concurrency, "concurrency")
         self.collect_failures = collect_failures
         self.queue = None if queue is None else check_label(queue, "A queue")
 
