@@ -95,6 +95,10 @@ async def inputs(ticket: Ticket) -> None:
     triage.stream("Help")  # type: ignore
     await Agent("untyped").run(3.5, deps="anything")
     await Agent("many", input=list[Ticket]).run([ticket])
+    await Agent("many", input=list[Ticket]).run([{"text": "Help"}])
+    await Agent("either", input=Ticket | Grade).run(ticket)
+    await Agent("either", input=Ticket | Grade).run(3.5)  # type: ignore
+    await Workflow("maybe", input=Ticket | None).run(ticket)
 
     flow = Workflow("flow", input=Ticket).step(triage).sleep(1)
     assert_type((await flow.run(ticket)).output, Grade)
@@ -141,6 +145,11 @@ async def annotations(state: State[Ticket]) -> None:
     flow: Workflow[Grade] = Workflow("flow", input=Ticket, deps=Shop).step(typed)
     assert_type(state[typed], Grade)
     Worker([short, full, wrong, flow, typed])
+
+    team = [typed, Agent("other", input=Grade, deps=lambda: 3)]
+    Worker(team)
+    Agent("lead", tools=team)
+    team[0].run_sync({"text": "Help"})
 
 
 async def runs_and_tools() -> None:

@@ -71,7 +71,7 @@ class Agent(Definition[OutputT, InputT, DepsT]):
         description: str = "",
         model: str | Model | Sequence[str | Model] | None = None,
         tools: Tools = (),
-        input: TypeForm[InputT] | None = UNDECLARED,
+        input: TypeForm[InputT] = UNDECLARED,
         output: TypeForm[OutputT] = str,  # type: ignore[assignment]
         max_steps: int = 10,
         max_tokens: int = 4096,
@@ -81,7 +81,7 @@ class Agent(Definition[OutputT, InputT, DepsT]):
         history_turns: int | None = None,
         budget: Budgets = None,
         deps: Callable[..., MaybeAwaitable[DepsT]] | None = None,
-        deps_type: TypeForm[DepsT] | None = UNDECLARED,
+        deps_type: TypeForm[DepsT] = UNDECLARED,
         middleware: Sequence[Middleware] = (),
         hooks: Sequence[Hook] = (),
     ) -> None:

@@ -35,8 +35,9 @@ from tenuto.runs.streaming import stream_of
 from tenuto.values import Codec, Saved, explain
 
 OutputT = TypeVar("OutputT", default=Any, covariant=True)
-InputT = TypeVar("InputT", default=Any, contravariant=True)
-DepsT = TypeVar("DepsT", default=Any, contravariant=True)
+# Were these contravariant, mypy would read a list of different agents as a list of objects.
+InputT = TypeVar("InputT", default=Any, covariant=True)
+DepsT = TypeVar("DepsT", default=Any, covariant=True)
 T = TypeVar("T")
 
 MaybeAwaitable = TypeAliasType(
@@ -44,8 +45,10 @@ MaybeAwaitable = TypeAliasType(
 )
 """What a function returns, async or not. Only in this recursive form does mypy infer the type."""
 
+RawInput = Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
+"""What a definition takes besides its declared type: dicts for it to validate, or no input."""
 UNDECLARED: Any = None
-"""The default of an argument that takes a type. Pyright would read a plain None as that type."""
+"""The default of an argument that takes a type. Type checkers would read None as that type."""
 
 
 class Definition(Runnable, Generic[OutputT, InputT, DepsT]):
@@ -72,7 +75,7 @@ class Definition(Runnable, Generic[OutputT, InputT, DepsT]):
         return f"{type(self).__name__}({self.name!r})"
 
     async def run(
-        self, input: InputT | Mapping[str, Any] | None = None, **options: Unpack[RunOptions[DepsT]]
+        self, input: InputT | RawInput = None, **options: Unpack[RunOptions[DepsT]]
     ) -> Run[OutputT]:
         """Run in this process, until the run completes or has to wait.
 
@@ -102,7 +105,7 @@ class Definition(Runnable, Generic[OutputT, InputT, DepsT]):
     run_sync = sync_version(run)
 
     def stream(
-        self, input: InputT | Mapping[str, Any] | None = None, **options: Unpack[RunOptions[DepsT]]
+        self, input: InputT | RawInput = None, **options: Unpack[RunOptions[DepsT]]
     ) -> AbstractAsyncContextManager[AsyncIterator[Event]]:
         """Like `run`, as events: `async with agent.stream(...) as events`.
 
@@ -117,7 +120,7 @@ class Definition(Runnable, Generic[OutputT, InputT, DepsT]):
 
     async def start(
         self,
-        input: InputT | Mapping[str, Any] | None = None,
+        input: InputT | RawInput = None,
         *,
         queue: str = queueing.DEFAULT_QUEUE,
         after: str | None = None,

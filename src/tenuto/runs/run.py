@@ -38,10 +38,10 @@ class NotContinued(UserWarning):
 
 
 class Run(Generic[T]):
-    """A run as it stood when it was read. Each method returns a newer `Run`.
+    """A run as it stood when it was read. A method that changes it returns a newer `Run`.
 
-    An answer continues a run begun with `run()` in this process, and returns when that next ends
-    or waits. A run begun with `start()` goes back to its queue.
+    An answer or a retry continues a run begun with `run()` in this process. It returns when the run
+    next ends or waits, or raises `RunFailed`. A run begun with `start()` goes back to its queue.
 
     Totals cover the whole tree. For a call inside another run, they cover that call's part of it.
     Get one from `run`, `start` or `load`.

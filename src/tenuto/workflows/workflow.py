@@ -67,11 +67,11 @@ class Workflow(Definition[T, InputT, DepsT]):
         self,
         name: str,
         *,
-        input: TypeForm[InputT] | None = UNDECLARED,
+        input: TypeForm[InputT] = UNDECLARED,
         description: str = "",
         budget: Budgets = None,
         deps: Callable[..., MaybeAwaitable[DepsT]] | None = None,
-        deps_type: TypeForm[DepsT] | None = UNDECLARED,
+        deps_type: TypeForm[DepsT] = UNDECLARED,
         hooks: Sequence[Hook] = (),
     ) -> None:
         super().__init__(

@@ -85,7 +85,7 @@ class Tool(BaseTool, Generic[P, R]):
         """Call it from async code. A blocking function runs in a thread.
 
         Args:
-            args, kwargs: The function's own. Its `Context` may be left out.
+            args, kwargs: The function's own. For a `Context`, pass the caller's.
         """
         if (scope := current_scope.get()) is None:
             return await call_either(self._outside_a_run(), *args, **kwargs)
@@ -103,9 +103,7 @@ class Tool(BaseTool, Generic[P, R]):
         return return_codec(self.function) or Codec()
 
     def accept(self, input: Any) -> Saved:
-        if isinstance(
-            input, ToolArguments
-        ):  # The caller's objects go call_through, secrets included.
+        if isinstance(input, ToolArguments):  # The caller's objects go through, secrets included.
             return super().accept(input.values)
         if is_record(input) and not isinstance(input, tuple):  # A step's output, as arguments.
             input = {name: getattr(input, name, data) for name, data in jsonable(input).items()}

@@ -75,6 +75,8 @@ class OneSendClient(httpx2.AsyncClient):
         except Exception as error:
             if isinstance(error, _NEVER_SENT) or isinstance(error.__cause__, _NEVER_SENT):
                 current.connect_error = error
+            elif isinstance(error, aiohttp.ClientResponseError):  # Its status is made up.
+                raise httpx2.RemoteProtocolError(error.message) from None
             raise
         if not options.get("stream"):
             await response.aread()
