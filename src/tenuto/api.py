@@ -18,7 +18,7 @@ from tenuto.errors import (
     TenutoError,
     ToolError,
 )
-from tenuto.estimates.estimate import Estimate
+from tenuto.estimates.worst_case import Estimate
 from tenuto.execution import Context
 from tenuto.journal.runs.feed import Notice
 from tenuto.messages import Attachment, Citation

@@ -1,7 +1,7 @@
 """An agent: instructions, models, tools and limits."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 from typing_extensions import TypeForm, TypeVar
@@ -153,7 +153,7 @@ class Agent(Definition[OutputT, InputT, DepsT]):
         if scope.depth > MAX_DEPTH:
             raise LimitReached(f"Agents may be nested {MAX_DEPTH} deep, and no more.")
         was_streaming = not scope.is_muted
-        scope.is_muted = scope.is_muted or self._withholds_text
+        scope.is_muted = scope.is_muted or withholds_text(self.middleware)
         wrappers, as_said = layers_for(self.middleware, "run"), None
         if not all(layer.streams for layer in wrappers):
             scope.node.detail.withheld = True
@@ -182,10 +182,6 @@ class Agent(Definition[OutputT, InputT, DepsT]):
         if wrappers:
             scope.node.detail.withheld = saved.data != as_said
         return saved
-
-    @cached_property
-    def _withholds_text(self) -> bool:
-        return withholds_text(self.middleware)
 
     async def _first_request(
         self, scope: Scope, prompt: Prompt, calls: Mapping[str, CallToTool]
@@ -228,7 +224,7 @@ def _as_first_listed(scope: Scope, tools: dict[str, CallToTool]) -> dict[str, Ca
     """An invocation gains no tool from being continued by somebody who is given more."""
     if (names := scope.node.detail.tools) is None:
         scope.node.detail.tools = list(tools)
-        scope.walk.stage(scope.node)
+        scope.stage()
         return tools
     return {name: call for name, call in tools.items() if name in names}
 

@@ -82,7 +82,7 @@ async def join_conversation(scope: Scope, prompt: Prompt, most_turns: int | None
     walk, said = scope.walk, Blob.of(MESSAGES.dump(prompt), "The prompt")
     scope.node.refs = {"prompt": said.hash}
     walk.stage_blobs(said)
-    walk.stage(scope.node)
+    scope.stage()
     run = walk.run
     return messages_of(
         await walk.db.retry_forever(history.turns_of, run.conversation or "", run.turn, most_turns)
@@ -100,7 +100,7 @@ def messages_of(turns: list[tuple[Blob, Tree]]) -> list[Message]:
 
 
 def _after_prompt(tree: Tree) -> Iterator[Message]:
-    last, root = None, tree.attempts("")[-1]
+    last, root = None, tree[""]
     for turn in tree.children(""):
         if turn.is_turn and turn.status == "completed":
             last = REPLIES.load(turn.result)

@@ -104,9 +104,8 @@ def retry_hint(address: str) -> str:
 def update_run(
     run_id: str,
     app: Sequence[str] | None,
-    update: Callable[[Run[Any], bool], Run[Any]],
-    *,
     as_json: bool,
+    update: Callable[[Run[Any], bool], Run[Any]],
 ) -> None:
     """Save a change with `update(run, proceed)`. Then continue the run here, or say what will."""
     run, address = load_run(run_id, app), run_address(run_id, app)

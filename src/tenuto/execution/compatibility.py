@@ -6,11 +6,9 @@ from typing import Any
 from pydantic import ValidationError
 
 from tenuto.execution.halts import Changed
-from tenuto.execution.runnable import Runnable
+from tenuto.execution.runnable import UNTYPED, Runnable
 from tenuto.nodes import Node, Tree, kinds, paths
-from tenuto.values import Codec, Unreadable, explain
-
-UNTYPED = Codec[Any]()
+from tenuto.values import Unreadable, explain
 
 Catalog = Mapping[tuple[str, str], Runnable]
 """Definitions by kind and name."""

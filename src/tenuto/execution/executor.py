@@ -17,7 +17,7 @@ from tenuto.execution.concurrency.threads import current_scope
 from tenuto.execution.functions import build_deps
 from tenuto.execution.halts import Aborted, Halt, NodeFailed, OverBudget, Stopped, describe_failure
 from tenuto.execution.nested.calls import NestedCall
-from tenuto.execution.runnable import Runnable
+from tenuto.execution.runnable import UNTYPED, Runnable
 from tenuto.execution.scope import Scope
 from tenuto.journal.ledger import accounts
 from tenuto.nodes import Blob, Node, kinds, paths
@@ -216,7 +216,7 @@ async def _suspend(scope: Scope, halt: Halt) -> None:
     if node.status != "running":
         return
     node.status = "suspended"
-    scope.walk.stage(node)
+    scope.stage()
     if scope.is_acting and not isinstance(halt, Stopped):  # Or its outcome is in doubt.
         node.acting = False
         await scope.walk.save()
@@ -235,7 +235,7 @@ class Decision(Runnable):
         self,
         name: str,
         decide: Callable[[Scope], Awaitable[Any]],
-        codec: Codec[Any] = Runnable.output_codec,
+        codec: Codec[Any] = UNTYPED,
     ) -> None:
         self.output_codec = codec
         self.name = name

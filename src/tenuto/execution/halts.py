@@ -112,7 +112,8 @@ def error_chain(error: BaseException) -> Iterator[BaseException]:
         if (link := stack.pop()) is not None and id(link) not in seen:
             seen.add(id(link))
             yield link
-            stack += [link.__context__, link.__cause__, *_members(link)]
+            stack += [link.__context__, link.__cause__]
+            stack += link.exceptions if isinstance(link, BaseExceptionGroup) else ()
 
 
 def original_error(error: BaseException) -> BaseException | None:
@@ -125,7 +126,3 @@ def original_error(error: BaseException) -> BaseException | None:
 
 def _storable(text: str) -> str:
     return clean_text(text[:_LONGEST_TEXT]).replace("\0", "\ufffd")
-
-
-def _members(error: BaseException) -> tuple[BaseException, ...]:
-    return error.exceptions if isinstance(error, BaseExceptionGroup) else ()

@@ -19,6 +19,9 @@ if TYPE_CHECKING:
     from tenuto.execution.scope import Scope
 
 
+UNTYPED = Codec[Any]()
+
+
 class DepsFactory(NamedTuple):
     """A definition's `deps=` function, and the parameter in which it takes the `Context`."""
 
@@ -35,7 +38,7 @@ class Runnable(Estimable):
 
     input_codec: Codec[Any] | None = None
     """Reads and writes its input, if that has a declared type."""
-    output_codec: Codec[Any] = Codec()
+    output_codec = UNTYPED
     deps_factory: DepsFactory | None = None
     hooks: Sequence[Hook] = ()
     """Told of the runs that begin with it."""

@@ -76,6 +76,14 @@ class Scope:
         """The path of one of its children."""
         return paths.join(self.path, segment)
 
+    def child(self, segment: str) -> Node | None:
+        """The latest attempt at one of its children, if that has begun."""
+        return self.tree.get(self.path_to(segment))
+
+    def stage(self) -> None:
+        """Have the walk's next write save its node."""
+        self.walk.stage(self.node)
+
     def new_node(self, path: str, kind: Kind, name: str) -> Node:
         """The next attempt at this path, not yet in the tree."""
         last, run = self.tree.get(path), self.walk.run

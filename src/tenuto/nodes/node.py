@@ -181,6 +181,10 @@ class Tree:
             self._children.setdefault(paths.parent_of(node.path), []).append(node.path)
         self._attempts.setdefault(node.path, []).append(node)
 
+    def __getitem__(self, path: str) -> Node:
+        """`get`, for a path that is known to have a node."""
+        return self._attempts[path][-1]
+
     def get(self, path: str) -> Node | None:
         """The latest attempt."""
         attempts = self._attempts.get(path)
@@ -194,7 +198,7 @@ class Tree:
 
     def children(self, path: str) -> list[Node]:
         """The latest attempt of each, in order."""
-        return [self._attempts[child][-1] for child in self._children.get(path, ())]
+        return [self[child] for child in self._children.get(path, ())]
 
     def next_position(self, path: str) -> int:
         return len(self._children.get(path, ()))

@@ -12,17 +12,16 @@ from typing_extensions import TypeAliasType, TypeVar
 from tenuto.checks import check_count, check_name
 from tenuto.errors import InputError
 from tenuto.estimates import Estimator
-from tenuto.estimates.estimate import Estimate, estimate_of
+from tenuto.estimates.worst_case import Estimate, estimate_of
 from tenuto.events import Event
 from tenuto.execution import Host, Runnable, Scope, current_scope, queueing, sync_version
-from tenuto.execution.compatibility import UNTYPED
 from tenuto.execution.concurrency import processes
 from tenuto.execution.executor import execute_nested
 from tenuto.execution.functions import deps_factory
 from tenuto.execution.halts import NodeFailed, original_error
 from tenuto.execution.hooks import Hook, check_hooks
 from tenuto.execution.lease import lease_of
-from tenuto.execution.runnable import prepare_all
+from tenuto.execution.runnable import UNTYPED, prepare_all
 from tenuto.journal.database import Database, database
 from tenuto.journal.runs import Snapshot, creation, records
 from tenuto.models.model import Model

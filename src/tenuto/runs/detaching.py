@@ -95,7 +95,7 @@ class _DetachedStart(Decision):
         if not node.detail.run:
             taken = {other.detail.run for other in scope.tree.children(self._parent.path)}
             node.detail.run = _free_id(self._parent, self.name, input, taken)
-        scope.walk.stage(node)
+        scope.stage()
         await scope.walk.start()
         row = await self._first_row(input, node.detail.run)
         return (await self._db.retry_forever(creation.create, *row, input.data is None)).id

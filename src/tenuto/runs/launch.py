@@ -10,9 +10,9 @@ from typing_extensions import TypeVar
 from tenuto.checks import check_label
 from tenuto.errors import InputError
 from tenuto.execution import Host, Runnable, reachable, tracing
-from tenuto.execution.compatibility import UNTYPED
 from tenuto.execution.concurrency.processes import Parent
 from tenuto.execution.nested import identity
+from tenuto.execution.runnable import UNTYPED
 from tenuto.journal.database import Database
 from tenuto.journal.runs import RunRecord, creation, records
 from tenuto.journal.runs.records import Options

@@ -171,7 +171,7 @@ async def _root_scope(walk: Walk, input: Blob | None) -> Scope:
     if walk.tree.get("") is None:
         input = input or (await walk.db.retry_forever(blobs.fetch, [run.input]))[run.input]
         walk.tree.add(Node(run.id, "", 1, run.id, 0, run.kind, run.name, input=input))
-    return _scope(walk, walk.tree.attempts("")[-1])
+    return _scope(walk, walk.tree[""])
 
 
 async def _execute_branch(walk: Walk) -> None:
@@ -189,7 +189,7 @@ async def _execute_branch(walk: Walk) -> None:
     forking = compatibility.part_for(workflow, step)
     compatibility.check_kind(forking, step)
     assert isinstance(forking, Forking)
-    await forking.execute_branch(scope, workflow, walk.tree.attempts(path)[-1])
+    await forking.execute_branch(scope, workflow, walk.tree[path])
 
 
 def _changed(run: RunRecord, change: Changed) -> DefinitionChanged:

@@ -9,8 +9,8 @@ from typing import Any
 from tenuto.errors import InputError
 from tenuto.estimates import Cost, Estimator, WorstCase, cost_of_code, total
 from tenuto.execution import Context, Runnable, Scope, branches, call_user_code, compatibility
-from tenuto.execution.compatibility import UNTYPED
 from tenuto.execution.executor import Decision, execute
+from tenuto.execution.runnable import UNTYPED
 from tenuto.execution.waiting import Asker
 from tenuto.nodes import Node, Tree, kinds, paths
 from tenuto.nodes.details import CommonDetail

@@ -14,6 +14,9 @@ from tenuto.nodes import kinds, paths
 from tenuto.nodes.details import ToolDetail, WaitDetail
 from tenuto.values import Saved
 
+APPROVAL = "approval"
+"""The segment of a tool call's wait for approval."""
+
 Approval = bool | Callable[..., Any]
 
 
@@ -91,14 +94,9 @@ class ApprovalPolicy:
         return bool(await call_user_code(scope, self.rule, **given))
 
 
-def was_asked(scope: Scope) -> bool:
-    """Once asked for, an approval is needed whatever the predicate now says."""
-    return scope.tree.child(scope.node, "approval") is not None
-
-
 def predates_named_unions(scope: Scope) -> bool:
     """Whether 0.1.0 may have begun this call, without saying which member each union is."""
-    if wait := scope.tree.child(scope.node, "approval"):
+    if wait := scope.child(APPROVAL):
         return not wait.detail.names_members
     return bool(scope.node.acting or scope.node.detail.crashes)
 
@@ -114,7 +112,7 @@ async def wait_for_approval(
         schema=_verdict_schema(parameters),
         names_members=True,
     )
-    wait = await wait_for(scope, "approval", tool, question)
+    wait = await wait_for(scope, APPROVAL, tool, question)
     verdict = Verdict.model_validate(wait.result["value"])
     if not verdict.approved:
         scope.causes.append(wait.path)
@@ -124,7 +122,7 @@ async def wait_for_approval(
 
 def shown_arguments(scope: Scope) -> dict[str, Any]:
     """The arguments as the approver saw them."""
-    wait = scope.tree.child(scope.node, "approval")
+    wait = scope.child(APPROVAL)
     return dict(wait.detail.arguments) if wait else {}
 
 
@@ -134,7 +132,7 @@ async def outcome_in_doubt(scope: Scope, tool: Asker, arguments: Any) -> Saved |
     if node.acting or unsaved:  # The count takes over from the flag, in the same row.
         node.acting = False
         node.detail.update(ToolDetail(crashes=node.detail.crashes + 1, unsaved=None))
-        scope.walk.stage(node)
+        scope.stage()
     if not (crashes := node.detail.crashes):
         return None
     reason = f"The process stopped inside {tool.name}, which may or may not have taken effect"

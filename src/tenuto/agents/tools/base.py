@@ -75,7 +75,8 @@ class BaseTool(Asker):
         is_old = approvals.predates_named_unions(scope)
         with taking_first_fit(is_old):
             values = self._checked(self._validate, arguments) if values is None else values
-        if approvals.was_asked(scope) or await self.approval_policy.applies(scope, values):
+        # Once it has been asked for, an approval is needed whatever the predicate now says.
+        if scope.child(approvals.APPROVAL) or await self.approval_policy.applies(scope, values):
             verdict = await approvals.wait_for_approval(
                 scope, self, arguments, self._editable_schema
             )
@@ -141,7 +142,7 @@ class BaseTool(Asker):
 async def begin_side_effect(scope: Scope) -> None:
     """Save that the tool is about to act, so that a crash from here on leaves it in doubt."""
     scope.node.acting = scope.is_acting = True
-    scope.walk.stage(scope.node)
+    scope.stage()
     try:
         await scope.walk.start()
     except Stopped:

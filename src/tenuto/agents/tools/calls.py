@@ -20,19 +20,25 @@ from tenuto.values import Saved, jsonable
 _LONGEST_NAME = 64
 
 
-class CallToTool(Asker):
-    """A model's call to one tool. Whatever the model can put right becomes the result."""
-
+class _ModelsCall(Asker):
     kind = kinds.TOOL_CALL
     output_codec = TOOL_RESULTS
+
+    def accept(self, input: ToolCall) -> Saved:
+        """Blank arguments mean none. Text that is not JSON is kept as it is, and refused later."""
+        try:
+            return Saved(jsonable(json.loads(input.arguments.strip() or "{}")))
+        except (ValueError, RecursionError):
+            return Saved(input.arguments)
+
+
+class CallToTool(_ModelsCall):
+    """A model's call to one tool. Whatever the model can put right becomes the result."""
 
     def __init__(self, tool: BaseTool, middleware: Sequence[Middleware] = ()) -> None:
         self.name = tool.name
         self.tool = tool
         self._middleware = middleware
-
-    def accept(self, input: ToolCall) -> Saved:
-        return Saved(_arguments(input))
 
     def parts(self) -> Mapping[str, Runnable]:
         return self.tool.parts()
@@ -66,7 +72,7 @@ class CallToTool(Asker):
             if node.output is None:
                 result = _plain(await self.tool.invoke(scope, jsonable(call.arguments)))
                 node.output, node.acting = Blob.of(_within_limit(result)), False
-                scope.walk.stage(node)
+                scope.stage()
                 await scope.walk.save()
             return node.result
 
@@ -74,7 +80,7 @@ class CallToTool(Asker):
         if not all(layer.streams for layer in self._middleware):
             scope.is_muted = True
             node.detail.withheld = True
-            scope.walk.stage(node)
+            scope.stage()
         call = ToolInput(self.name, arguments)
         try:
             result = _plain(await call_through(scope, self._middleware, "tool", call, once))
@@ -86,18 +92,12 @@ class CallToTool(Asker):
         return result
 
 
-class RefusedCall(Runnable):
+class RefusedCall(_ModelsCall):
     """A model's call that is not run. The reason becomes its result."""
-
-    kind = kinds.TOOL_CALL
-    output_codec = TOOL_RESULTS
 
     def __init__(self, name: str, reason: str) -> None:
         self.name = safe_text(name[:_LONGEST_NAME])
         self._reason = reason
-
-    def accept(self, input: ToolCall) -> Saved:
-        return Saved(_arguments(input))
 
     async def execute(self, scope: Scope, input: ToolCall) -> ToolResult:
         _announce(scope)
@@ -120,14 +120,6 @@ async def run_calls(
     for group in groups:
         results += await branches.run_all(scope, group)
     return list(zip(results, map(scope.tree.get, places), strict=True))
-
-
-def _arguments(call: ToolCall) -> Any:
-    """Blank means none. Text that is not JSON is kept as it is, and refused later."""
-    try:
-        return jsonable(json.loads(call.arguments.strip() or "{}"))
-    except (ValueError, RecursionError):
-        return call.arguments
 
 
 def _plain(result: Any) -> Any:

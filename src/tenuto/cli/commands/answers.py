@@ -32,9 +32,7 @@ def approve(
     from tenuto.cli.runner import approve_call, update_run
 
     given = None if arguments is None else parse_arguments(arguments)
-    update_run(
-        id, app, lambda run, now: approve_call(run, wait, given, by, proceed=now), as_json=as_json
-    )
+    update_run(id, app, as_json, lambda run, now: approve_call(run, wait, given, by, proceed=now))
 
 
 def deny(
@@ -49,10 +47,7 @@ def deny(
     from tenuto.cli.runner import update_run
 
     update_run(
-        id,
-        app,
-        lambda run, now: run.deny_sync(wait, reason=reason, by=by, proceed=now),
-        as_json=as_json,
+        id, app, as_json, lambda run, now: run.deny_sync(wait, reason=reason, by=by, proceed=now)
     )
 
 
@@ -74,7 +69,7 @@ def resume(
         value = None if answer is None else parse_answer(next(named, None), answer)
         return run.resume_sync(value, wait=wait, by=by, proceed=now)
 
-    update_run(id, app, update, as_json=as_json)
+    update_run(id, app, as_json, update)
 
 
 def send(
@@ -96,8 +91,8 @@ def send(
     update_run(
         id,
         app,
+        as_json,
         lambda run, now: run.send_sync(event, value, event_id=event_id, by=by, proceed=now),
-        as_json=as_json,
     )
 
 
@@ -107,7 +102,7 @@ def rerun(
     """Run a tool again that a crash cut short."""
     from tenuto.cli.runner import update_run
 
-    update_run(id, app, lambda run, now: run.rerun_sync(wait, by=by, proceed=now), as_json=as_json)
+    update_run(id, app, as_json, lambda run, now: run.rerun_sync(wait, by=by, proceed=now))
 
 
 def supply(
@@ -124,10 +119,7 @@ def supply(
 
     value = parse_value(result, "The result")
     update_run(
-        id,
-        app,
-        lambda run, now: run.supply_sync(wait, result=value, by=by, proceed=now),
-        as_json=as_json,
+        id, app, as_json, lambda run, now: run.supply_sync(wait, result=value, by=by, proceed=now)
     )
 
 

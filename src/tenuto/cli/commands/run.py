@@ -129,7 +129,7 @@ def retry(
     from tenuto.cli.runner import update_run
 
     caps = parse_budget(budget, max_calls)
-    update_run(id, app, lambda run, now: run.retry_sync(budget=caps, proceed=now), as_json=as_json)
+    update_run(id, app, as_json, lambda run, now: run.retry_sync(budget=caps, proceed=now))
 
 
 def chat(

@@ -173,7 +173,7 @@ class NestedCalls:
                 if known_as and call.deps is not None:
                     now = traits.of_deps(call.deps).digests
                     self.replay.note_changing(traits.differing(known_as.digests, now))
-            return tree.attempts(path)[-1]
+            return tree[path]
 
         return await self._in_order(find, enter)
 

@@ -137,7 +137,7 @@ class Debate(Control):
                 scope, paths.numbered("is.settled", round), is_settled, verdict
             )
             # A cap that a deploy has lowered does not undo a round that has begun.
-            went_on = scope.tree.child(scope.node, paths.numbered(self.speakers[0].name, round + 1))
+            went_on = scope.child(paths.numbered(self.speakers[0].name, round + 1))
             if converged or (round >= self.max_rounds and not went_on):
                 break
         return DebateResult(Transcript(said), verdict, converged, round)

@@ -141,7 +141,7 @@ class Evaluate(Control):
                 return Evaluation(draft, None, None, True, True, ())
             attempts.append(await self._judge(scope, number, draft, local))
             # A cap that a deploy has lowered does not undo a draft that has begun.
-            went_on = scope.tree.child(scope.node, paths.numbered("draft", number + 1))
+            went_on = scope.child(paths.numbered("draft", number + 1))
             if attempts[-1].satisfied or (number >= self.max_iterations and not went_on):
                 break
         return _best(attempts)

@@ -10,7 +10,7 @@ from tenuto.checks import check_label, check_limit
 from tenuto.execution import Runnable, Scope, branches, compatibility
 from tenuto.execution.branches import Forking
 from tenuto.execution.halts import NodeFailed
-from tenuto.nodes import Node, Tree
+from tenuto.nodes import Node, Tree, paths
 from tenuto.workflows.control import Control, state_before
 
 
@@ -41,7 +41,7 @@ class FanOut(Control, Forking):
 
     async def execute_branch(self, scope: Scope, workflow: Runnable, branch: Node) -> Any:
         compatibility.part_for(self, branch)
-        step = scope.tree.ancestors(branch.path)[-1]
+        step = scope.tree[paths.parent_of(branch.path)]
         scope = replace(scope, node=step, state=state_before(step.name, workflow, scope))
         return await (await self.branches(scope))[branch.segment]()
 

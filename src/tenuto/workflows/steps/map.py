@@ -62,7 +62,7 @@ class Map(FanOut):
 
     async def _items(self, scope: Scope) -> list[Any]:
         """The saved list decides. Today's only supplies the types."""
-        known = scope.tree.child(scope.node, _ITEMS)
+        known = scope.child(_ITEMS)
         try:
             fresh = await self._list(scope)
         except Exception:

@@ -25,7 +25,7 @@ class Sleep(Control):
         self.duration = duration if callable(duration) else check_seconds(duration, "A sleep")
 
     async def execute(self, scope: Scope, input: Any) -> None:
-        seconds = 0 if scope.tree.child(scope.node, "wait") else await self._seconds(scope)
+        seconds = 0 if scope.child("wait") else await self._seconds(scope)
         sleep = WaitDetail(kind="sleep", reason=f"Sleeping for {seconds:g} s")
         await wait_for(scope, "wait", self, sleep, seconds)
 
