@@ -61,7 +61,7 @@ class SearchTool(BaseTool):
         return self._schema.validate(arguments)
 
     async def _perform(self, scope: Scope, values: dict[str, Any]) -> Any:
-        context: Context[Any] = Context(scope)
+        context = Context(scope)
         chosen = {key: value for key, value in values.items() if value is not None}
         try:
             query, narrowed = checked_query(chosen.pop("query")), conditions_of(chosen)

@@ -105,7 +105,7 @@ class Evaluate(Control):
         self.task = self.generator.source
         self.reviser = with_input(self.generator, self.revise)
         self.generator = with_input(self.generator, None)
-        self.sources: tuple[StepInput | None, ...] = (self.task,)
+        self.sources = (self.task,)
         self.steps = named_steps(filter(None, [self.generator, self.evaluator]), repr(self.name))
         reviewer = self.evaluator or self.generator
         if self.until is None and not has_field(reviewer.runnable, "approved"):

@@ -79,7 +79,7 @@ class Function(Runnable):
             yield from codec.declared_classes if codec.is_usable else ()
 
     def _arguments(self, scope: Scope, input: Any) -> tuple[list[Any], dict[str, Any]]:
-        context: Context = Context(scope)
+        context = Context(scope)
         state = replace(scope.state, context=context)
         named = {name: v for name, v in ((self._state, state), (self._context, context)) if name}
         if self._value is None or (
