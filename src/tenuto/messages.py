@@ -207,6 +207,8 @@ class Request:
     """How many seconds to wait for the provider."""
     cache: bool = False
     """Whether to use the provider's prompt cache, since this prefix is likely to be sent again."""
+    cache_messages: bool = True
+    """Whether `cache` covers the messages too. If not, it covers the instructions and tools."""
 
 
 # To and from the journal's JSON. A codec builds its validators when it is first used.

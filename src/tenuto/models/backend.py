@@ -47,6 +47,18 @@ class CallFailed(TenutoError):
 
 
 @dataclass(frozen=True)
+class Destination:
+    """Where a model's calls go, in terms that are safe to store."""
+
+    quota: str
+    """The same for all calls that count towards one rate limit: those with one address and key."""
+    server: str | None = None
+    """The same for all calls to one model at one address. None if it runs in this process."""
+    is_known: bool = True
+    """Whether the address is the provider's own, so that the bounds were written for it."""
+
+
+@dataclass(frozen=True)
 class Answer:
     """A model's reply, with what it cost."""
 

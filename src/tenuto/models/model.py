@@ -1,6 +1,7 @@
 """`Model`: a chat model's name, price and limits, and the way to reach it."""
 
 import asyncio
+import hashlib
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -11,7 +12,15 @@ from tenuto.checks import check_count, check_limit, check_type
 from tenuto.errors import ConfigError
 from tenuto.messages import Reply, Request
 from tenuto.models import catalog
-from tenuto.models.backend import Answer, Backend, CallFailed, OnDelta, per_object, sanitize
+from tenuto.models.backend import (
+    Answer,
+    Backend,
+    CallFailed,
+    Destination,
+    OnDelta,
+    per_object,
+    sanitize,
+)
 from tenuto.models.providers import LOCAL, PROVIDERS, split_name
 from tenuto.models.providers.base import Endpoint
 from tenuto.models.providers.compatible import COMPATIBLE
@@ -77,6 +86,7 @@ class ModelBase:
         retries: int,
         max_concurrent: int | None,
         per_minute: int | None,
+        tokens_per_minute: int | None,
     ) -> None:
         if not isinstance(name, str) or not split_name(name)[1].strip():
             raise ConfigError(f"{self._name_advice}, not {name!r}.")
@@ -89,7 +99,9 @@ class ModelBase:
         self.retries = check_count(retries, f"{kind}(retries=)", least=0)
         self.max_concurrent = check_limit(max_concurrent, f"{kind}(max_concurrent=)")
         self.per_minute = check_limit(per_minute, f"{kind}(per_minute=)")
+        self.tokens_per_minute = check_limit(tokens_per_minute, f"{kind}(tokens_per_minute=)")
         self.ready = False
+        self._destination = Destination(quota=name)
         self._api_key = api_key
         self._provider, self._provider_name = split_name(name)
         self._preparing = forks.Lock()
@@ -105,6 +117,12 @@ class ModelBase:
         if not (url := url or self._provider.default_url):
             return None
         key = self._find_key()
+        address = url.rstrip("/")
+        self._destination = Destination(
+            quota=_digest(address, key or ""),
+            server=_digest(address, self._provider_name),
+            is_known=address == self._provider.default_url,
+        )
 
         from tenuto.models.hosted.http import OneSendClient
 
@@ -146,8 +164,10 @@ class Model(ModelBase):
         options: Settings for the provider under Pydantic AI's names, such as `temperature`. Any
             that could take a bill past its hold is refused.
         retries: Further attempts after a failure that may pass. Each has its own hold.
-        max_concurrent: The most calls to this name in flight, in all processes on the database.
-        per_minute: The most calls to this name that may begin in a minute, counted likewise.
+        max_concurrent: The most calls in flight with this address and key, in all processes on the
+            database.
+        per_minute: The most such calls that may begin in a minute.
+        tokens_per_minute: The most tokens, in and out, that the calls of one minute may use.
 
     Raises:
         ConfigError: An argument is invalid.
@@ -170,10 +190,13 @@ class Model(ModelBase):
         retries: int = 2,
         max_concurrent: int | None = None,
         per_minute: int | None = None,
+        tokens_per_minute: int | None = None,
     ) -> None:
         check_type(price, Price | None, "Model(price=)", "Price(input=..., output=...)")
         check_type(options, Mapping | None, "Model(options=)", "a dict")
-        super().__init__(name, base_url, api_key, price, retries, max_concurrent, per_minute)
+        super().__init__(
+            name, base_url, api_key, price, retries, max_concurrent, per_minute, tokens_per_minute
+        )
         self.context_window = check_limit(context_window, "Model(context_window=)")
         self.options = dict(options or {})
         self._own_tariff = price and self._provider.own_tariff(price)
@@ -329,6 +352,11 @@ def as_model(value: str | Model) -> Model:
         if model is None or model._environment != model._provider.environment():
             model = _shared[value] = Model(value)
         return model
+
+
+def _digest(*parts: str) -> str:
+    """Short, so that it tells keys apart without being of use in guessing one."""
+    return hashlib.sha256("\n".join(parts).encode()).hexdigest()[:12]
 
 
 def _check_url(url: str, what: str) -> str:

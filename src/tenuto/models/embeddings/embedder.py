@@ -38,8 +38,10 @@ class Embedder(ModelBase):
         folder: Where the files of a `local:` model are, in place of a download.
         timeout: The seconds allowed for each request.
         retries: Further attempts after a failure that may pass. Each has its own hold.
-        max_concurrent: The most calls to this name in flight, in all processes on the database.
-        per_minute: The most calls to this name that may begin in a minute, counted likewise.
+        max_concurrent: The most calls in flight with this address and key, in all processes on the
+            database.
+        per_minute: The most such calls that may begin in a minute.
+        tokens_per_minute: The most tokens that the calls of one minute may use.
 
     Raises:
         ConfigError: An argument is invalid.
@@ -65,9 +67,12 @@ class Embedder(ModelBase):
         retries: int = 2,
         max_concurrent: int | None = None,
         per_minute: int | None = None,
+        tokens_per_minute: int | None = None,
     ) -> None:
         check_type(price, Price | None, "Embedder(price=)", "Price(input=..., output=0)")
-        super().__init__(name, base_url, api_key, price, retries, max_concurrent, per_minute)
+        super().__init__(
+            name, base_url, api_key, price, retries, max_concurrent, per_minute, tokens_per_minute
+        )
         self.dimensions = check_limit(dimensions, "Embedder(dimensions=)")
         if self._provider is not LOCAL and not self._provider.open_embedder:
             raise ConfigError(

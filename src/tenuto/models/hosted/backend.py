@@ -107,7 +107,7 @@ class HostedBackend:
             "timeout": max(request.timeout, _SDK_TIMEOUT),
         }
         if request.cache and self._model.profile.get("supports_cache"):
-            settings["cache"] = True
+            settings["cache"] = request.cache_messages or {"messages": False}
         if request.tools and not request.allow_tools and self._client.obeys_tool_choice:
             settings["tool_choice"] = "none"
         return cast(ModelSettings, settings)
