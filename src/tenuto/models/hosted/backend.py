@@ -57,7 +57,11 @@ class HostedBackend:
             return read_reply(response, native)
 
         return await _call_once(
-            self._name, call, request.timeout, keep_body=is_regional is not None
+            self._name,
+            call,
+            request.timeout,
+            keep_body=is_regional is not None,
+            bills_error=self._client.bills_error,
         )
 
     async def count(self, request: Request) -> int | None:
@@ -164,7 +168,12 @@ class HostedEmbeddings:
 
 
 async def _call_once(
-    name: str, call: Callable[[Attempt], Awaitable[T]], timeout: float, *, keep_body: bool = False
+    name: str,
+    call: Callable[[Attempt], Awaitable[T]],
+    timeout: float,
+    *,
+    keep_body: bool = False,
+    bills_error: Callable[[int, str | None], bool] | None = None,
 ) -> T:
     """Make one attempt at the model `name`, and turn any error into a `CallFailed`."""
     async with attempt(keep_body=keep_body) as current:
@@ -173,6 +182,9 @@ async def _call_once(
                 return await call(current)
         except Exception as error:
             failure = _classify(name, error, current, timeout)
+            if bills_error and failure.outcome == "rejected" and current.response is not None:
+                billed = bills_error(current.response.status_code, _error_code(error))
+                failure.outcome = "unknown" if billed else "rejected"
     # Raised out here so that it is not chained to an error that may quote the key.
     raise failure
 
@@ -212,6 +224,14 @@ def _tool_definition(tool: ToolSpec) -> ToolDefinition:
         description=clean_text(tool.description),
         parameters_json_schema=tool.parameters,
     )
+
+
+def _error_code(error: Exception) -> str | None:
+    body = error.body if isinstance(error, ModelAPIError) else None
+    if isinstance(body, dict) and isinstance(body.get("error"), dict):
+        body = body["error"]
+    code = body.get("code") if isinstance(body, dict) else None
+    return None if code is None else str(code)
 
 
 def _detail(error: Exception) -> str:

@@ -44,6 +44,8 @@ class ChatClient:
     """Whether a request can forbid or force a call to a tool that it lists."""
     is_regional: Callable[[bytes], bool] | None = None
     """Tells from a response's raw body whether it was billed at the regional rate."""
+    bills_error: Callable[[int, str | None], bool] | None = None
+    """Tells from an HTTP error's status and its body's `code` whether the call may be billed."""
 
 
 @dataclass(frozen=True, eq=False)
