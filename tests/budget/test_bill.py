@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from tenuto import Agent, Attachment, Budget, BudgetExceeded, Model
+from tenuto import Agent, Attachment, Budget, BudgetExceeded, Model, Price
 from tenuto.models.model import as_model
 from tenuto.pricing.limits import to_usd
 from tests.support.clocks import ManualTimeout
@@ -137,3 +137,12 @@ async def test_a_hold_builds_on_what_the_provider_last_reported(server):
     run = await looper("looper", MODELS["chat"], max_steps=2).run("word " * 8000)
     first, second = (turn.node.hold for turn in run.tree.children)
     assert second < first / 3
+
+
+@pytest.mark.sqlite_only
+async def test_a_fee_per_request_is_held_booked_and_estimated(server):
+    server.respond = runaway
+    model = Model(MODELS["chat"], price=Price(input=0, output=0, per_request="0.01"))
+    run = await exhausted(looper("looper", model, max_steps=100), "0.035")
+    assert (len(server.requests), run.cost) == (3, Decimal("0.03"))
+    assert Agent("once", model=model, max_steps=1).estimate().usd == Decimal("0.01")

@@ -7,7 +7,8 @@ from math import ceil
 from tenuto.pricing.limits import NANOS_PER_DOLLAR, Dollars, dollars
 from tenuto.usage import Usage
 
-_NANOS_PER_TOKEN = NANOS_PER_DOLLAR // 1_000_000  # At one dollar per million tokens.
+_MILLION = 1_000_000
+_NANOS_PER_TOKEN = NANOS_PER_DOLLAR // _MILLION  # At one dollar per million tokens.
 
 
 @dataclass(frozen=True, init=False)
@@ -19,7 +20,8 @@ class Price:
         output: The rate for output, reasoning included.
         cached: The rate for input that is read from the cache. By default, `input`.
         cache_write: The rate for input that is written to the cache. By default, `input`, or
-            1.25 times that on an `anthropic:` model.
+            1.25 times that on Claude.
+        per_request: A fee for each request, in dollars. By default, none.
 
     Raises:
         ConfigError: A rate is not a number of dollars, or is negative.
@@ -29,6 +31,7 @@ class Price:
     output: Decimal
     cached: Decimal | None
     cache_write: Decimal | None
+    per_request: Decimal
 
     def __init__(
         self,
@@ -37,14 +40,16 @@ class Price:
         output: Dollars,
         cached: Dollars | None = None,
         cache_write: Dollars | None = None,
+        per_request: Dollars = 0,
     ) -> None:
-        for name, rate in ("input", input), ("output", output):
+        for name, rate in ("input", input), ("output", output), ("per_request", per_request):
             object.__setattr__(self, name, dollars(rate, f"Price({name}=)"))
         for name, optional in ("cached", cached), ("cache_write", cache_write):
             checked = None if optional is None else dollars(optional, f"Price({name}=)")
             object.__setattr__(self, name, checked)
 
     def _charge(self, usage: Usage) -> Decimal:
+        """What one request costs, in millionths of a dollar."""
         fresh = max(0, usage.input_tokens - usage.cached_tokens - usage.cache_write_tokens)
         return (
             fresh * self.input
@@ -52,11 +57,13 @@ class Price:
             + usage.cache_write_tokens
             * (self.input if self.cache_write is None else self.cache_write)
             + usage.output_tokens * self.output
+            + self.per_request * _MILLION
         )
 
-    def _highest_input_rate(self, may_write_cache: bool) -> Decimal:
+    def _highest_charge(self, input_tokens: int, max_tokens: int, may_write_cache: bool) -> Decimal:
         write = self.cache_write if may_write_cache else None
-        return max(self.input, self.cached or self.input, write or self.input)
+        rate = max(self.input, self.cached or self.input, write or self.input)
+        return input_tokens * rate + max_tokens * self.output + self.per_request * _MILLION
 
 
 @dataclass(frozen=True)
@@ -79,7 +86,7 @@ class Tariff:
         """The most that a call can cost with up to this many tokens in and out."""
         may_write_cache = cache or self.caches_unasked
         dearest = max(
-            input_tokens * price._highest_input_rate(may_write_cache) + max_tokens * price.output
+            price._highest_charge(input_tokens, max_tokens, may_write_cache)
             for price in self._prices_up_to(input_tokens)
         )
         return ceil(dearest * self.regional_factor * _NANOS_PER_TOKEN)
