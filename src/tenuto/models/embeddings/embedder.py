@@ -133,8 +133,17 @@ class Embedder(ModelBase):
             texts: The texts to embed. Each byte is taken as a token.
             purpose: "query" or "document", which chooses the prefix.
         """
+        return self._tariff.worst_case(self.bound(texts, purpose), 0)
+
+    def bound(self, texts: Sequence[str], purpose: Purpose) -> int:
+        """Return the most tokens that one call can be billed for.
+
+        Args:
+            texts: The texts to embed. Each byte is taken as a token.
+            purpose: "query" or "document", which chooses the prefix.
+        """
         framing = _FRAMING_TOKENS + len(self.prefixes[purpose].encode())
-        return self._tariff.worst_case(sum(len(text.encode()) + framing for text in texts), 0)
+        return sum(len(text.encode()) + framing for text in texts)
 
     def cost(self, embeddings: Embeddings) -> int | None:
         """Return what a call cost in nano-dollars, or None if the provider reported no usage.
