@@ -1,13 +1,15 @@
 """The backends for hosted models: each call is one request, and each failure is classified."""
 
 import asyncio
+import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar, cast
 
 from pydantic_ai.direct import model_request, model_request_stream
 from pydantic_ai.embeddings import EmbeddingModel, EmbeddingSettings
-from pydantic_ai.exceptions import ModelAPIError, ModelQuotaExceededError
-from pydantic_ai.messages import InstructionPart, ModelResponse
+from pydantic_ai.exceptions import ModelAPIError, ModelHTTPError, ModelQuotaExceededError
+from pydantic_ai.messages import InstructionPart, ModelResponse, ToolCallPart
 from pydantic_ai.models import ModelRequestParameters
 from pydantic_ai.output import OutputObjectDefinition
 from pydantic_ai.settings import ModelSettings
@@ -15,7 +17,13 @@ from pydantic_ai.tools import ToolDefinition
 
 from tenuto.messages import OUTPUT_TOOL, Reply, Request, ToolSpec
 from tenuto.models.backend import CallFailed, Embeddings, OnDelta, Purpose, per_object
-from tenuto.models.hosted.conversion import HistoryConverter, forward_delta, read_reply
+from tenuto.models.hosted.bodies import is_refusal
+from tenuto.models.hosted.conversion import (
+    HistoryConverter,
+    forward_delta,
+    keep_reasoning_details,
+    read_reply,
+)
 from tenuto.models.hosted.http import Attempt, attempt
 from tenuto.models.providers.base import ChatClient
 from tenuto.pricing.bounds import preamble_tokens
@@ -30,6 +38,10 @@ _BYTES_PER_TOKEN = 4
 _TRANSIENT_STATUSES = {408, 409, 425, 429}
 _GATEWAY_TIMEOUTS = {504, 524}  # The model may still finish, and bill the call.
 _LONGEST_DETAIL = 1000
+_TOOL_CHOICE = re.compile(r"tool[_ ]choice", re.IGNORECASE)
+# Finish reasons that blame the model and not the server. The agent can tell it, and ask again.
+_UNWANTED_CALLS = ("UNEXPECTED_TOOL_CALL", "TOO_MANY_TOOL_CALLS")
+_GARBLED = ("MALFORMED_FUNCTION_CALL", "MALFORMED_RESPONSE", "schema_enforcement_failed")
 
 
 class IncompleteReply(Exception):
@@ -43,26 +55,44 @@ class HostedBackend:
         self._name, self._client, self._model = name, client, client.model
         self._history = HistoryConverter(name, self._model.model_name, self._model.system)
         self._settings = {"framing_announcement": "never", **options, **client.settings}
+        self._may_force_tool = True
 
     async def send(self, request: Request, on_delta: OnDelta | None) -> Reply:
         is_regional = self._client.is_regional
 
         async def call(current: Attempt) -> Reply:
-            response = await self._exchange(request, on_delta)
+            response = await self._exchange(request, on_delta, current)
             native: dict[str, Any] = {"model": self._name}
             if response.model_name and response.model_name != self._model.model_name:
                 native["served_by"] = clean_text(response.model_name)
             if is_regional and is_regional(current.body):
                 native["regional"] = True
-            return read_reply(response, native)
+            bill = current.reader.bill
+            if bill.stated_cost:
+                native["stated_cost"] = str(bill.stated_cost)
+            keep_reasoning_details(response, current.reader.completion.reasoning_details)
+            reply = read_reply(response, native)
+            return replace(reply, usage=bill.usage) if bill.is_reported else reply
 
-        return await _call_once(
-            self._name,
-            call,
-            request.timeout,
-            keep_body=is_regional is not None,
-            bills_error=self._client.bills_error,
-        )
+        may_be_forced = request.output is not None and self._may_force_tool
+        try:
+            return await _call_once(
+                self._name,
+                call,
+                request.timeout,
+                keep_body=is_regional is not None,
+                max_tokens=request.max_tokens,
+                bills_error=self._client.bills_error,
+            )
+        except CallFailed as failure:
+            if (
+                may_be_forced
+                and failure.outcome == "rejected"
+                and _TOOL_CHOICE.search(str(failure))
+            ):
+                # Many servers cannot force a tool, or not while the model reasons. Only offer it.
+                self._may_force_tool, failure.retryable = False, True
+            raise
 
     async def count(self, request: Request) -> int | None:
         """The provider's count of input tokens, or None if it has no counter or that fails."""
@@ -81,7 +111,9 @@ class HostedBackend:
             return usage.input_tokens + preamble_tokens(request)
         return usage.input_tokens
 
-    async def _exchange(self, request: Request, on_delta: OnDelta | None) -> ModelResponse:
+    async def _exchange(
+        self, request: Request, on_delta: OnDelta | None, current: Attempt
+    ) -> ModelResponse:
         messages = self._history.convert(request.messages)
         arguments: dict[str, Any] = {
             "model_settings": self._settings_for(request),
@@ -92,14 +124,23 @@ class HostedBackend:
             response = await model_request(self._model, messages, **arguments)
         else:
             async with model_request_stream(self._model, messages, **arguments) as stream:
+                current.has_output = stream.get().usage.input_tokens > 0
                 async for event in stream:
+                    current.has_output = True
                     forward_delta(event, on_delta)
                 response = stream.get()
         detail = (response.provider_details or {}).get("finish_reason")
         reason = response.finish_reason or detail
         if response.state != "complete" or (on_delta is not None and not reason):
             raise IncompleteReply("the stream ended before the reply did")
-        if response.finish_reason == "error":
+        completion = current.reader.completion
+        if completion.is_garbled or detail in _GARBLED:
+            response.parts = []
+        elif detail in _UNWANTED_CALLS:
+            if not any(isinstance(part, ToolCallPart) for part in response.parts):
+                response.parts = []
+        elif response.finish_reason == "error" or completion.breakdown:
+            detail = completion.breakdown or detail
             raise IncompleteReply(f"the model stopped with {detail or 'an error'}")
         return response
 
@@ -129,6 +170,8 @@ class HostedBackend:
             constrain_text = not self._client.obeys_tool_choice and not tools
             parameters.output_mode = "native" if constrain_text else "auto"
             parameters.allow_text_output = constrain_text
+            if not (constrain_text or self._may_force_tool):
+                parameters.output_mode, parameters.allow_text_output = "tool", True
             parameters.output_object = OutputObjectDefinition(request.output, name=OUTPUT_TOOL)
             parameters.output_tools = [
                 ToolDefinition(
@@ -173,17 +216,18 @@ async def _call_once(
     timeout: float,
     *,
     keep_body: bool = False,
+    max_tokens: int | None = None,
     bills_error: Callable[[int, str | None], bool] | None = None,
 ) -> T:
     """Make one attempt at the model `name`, and turn any error into a `CallFailed`."""
-    async with attempt(keep_body=keep_body) as current:
+    async with attempt(keep_body=keep_body, max_tokens=max_tokens) as current:
         try:
             async with asyncio.timeout(timeout):
                 return await call(current)
         except Exception as error:
             failure = _classify(name, error, current, timeout)
-            if bills_error and failure.outcome == "rejected" and current.response is not None:
-                billed = bills_error(current.response.status_code, _error_code(error))
+            if bills_error and failure.outcome == "rejected" and current.status:
+                billed = bills_error(current.status, _error_code(error))
                 failure.outcome = "unknown" if billed else "rejected"
     # Raised out here so that it is not chained to an error that may quote the key.
     raise failure
@@ -199,13 +243,16 @@ def _classify(name: str, error: Exception, current: Attempt, timeout: float) -> 
         return CallFailed(message, "unsent", retryable=True)
     timed_out = isinstance(error, TimeoutError)
     detail = f"no full answer within {timeout:g} seconds" if timed_out else _detail(error)
-    if not current.started:
+    if not current.sent:
         message = f"Could not send to {name}: {detail}"
         return CallFailed(message, "unsent", retryable=timed_out)
 
     worth_retrying = not isinstance(error, ModelQuotaExceededError)
     retry_after = error.retry_after if isinstance(error, ModelAPIError) else None
-    status = 200 if current.response is None else current.response.status_code
+    status = current.status or (current.response.status_code if current.response else 200)
+    has_begun = current.has_output or current.reader.bill.is_reported
+    if status < 300 and isinstance(error, ModelHTTPError) and not has_begun:
+        status = error.status_code if is_refusal(error.status_code) else status
     if status < 300:
         message = f"The call to {name} broke off: {detail}"
         return CallFailed(message, "unknown", retryable=worth_retrying, retry_after=retry_after)

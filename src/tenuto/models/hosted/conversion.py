@@ -138,6 +138,18 @@ def read_reply(response: ai.ModelResponse, native: dict[str, Any]) -> Reply:
     return Reply(tuple(_parts(response)), finish or "stop", _usage(response.usage), native)
 
 
+def keep_reasoning_details(response: ai.ModelResponse, details: list[dict[str, Any]]) -> None:
+    """Attach a Chat Completions reply's `reasoning_details` to its first reasoning part."""
+    if not details:
+        return
+    part = next((part for part in response.parts if isinstance(part, ai.ThinkingPart)), None)
+    if part is None:
+        readable = (detail.get("text") or detail.get("summary") for detail in details)
+        part = ai.ThinkingPart("\n\n".join(text for text in readable if isinstance(text, str)))
+        response.parts = [part, *response.parts]
+    part.provider_details = {"reasoning_details": details}
+
+
 def forward_delta(event: ai.ModelResponseStreamEvent, on_delta: OnDelta) -> None:
     """Pass the text or reasoning in a stream event to `on_delta`."""
     match event:

@@ -7,10 +7,11 @@ option. Their default pool takes more CPU per call the more calls are in flight.
 import asyncio
 import os
 import urllib.request
+from base64 import b64encode
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
@@ -19,19 +20,14 @@ import httpx2
 from httpx_aiohttp.httpx2.transport import AiohttpTransport
 
 from tenuto import forks
+from tenuto.errors import ConfigError
+from tenuto.models.hosted.bodies import BodyReader
 
 _RECORDED_BYTES = 4096
 # Only connecting has a limit of its own. The caller's deadline covers the rest.
 _TIMEOUTS = {"connect": 10}
 # A request on a connection that the server is just closing would be booked as possibly billed.
 _IDLE_SECONDS = 5
-# The transport's own `ConnectError` also covers a connection that dropped after the request left.
-_NEVER_SENT = (
-    aiohttp.ClientConnectorError,
-    aiohttp.ClientHttpProxyError,
-    aiohttp.ConnectionTimeoutError,
-    aiohttp.InvalidURL,
-)
 _tls = cache(httpx2.create_ssl_context)
 
 
@@ -44,10 +40,18 @@ class Attempt:
     """What became of one request on the connection."""
 
     keep_body: bool
+    reader: BodyReader = field(default_factory=BodyReader)
     started: bool = False
+    """Whether the SDK has handed over a request."""
+    sent: bool = False
+    """Whether any of it may have reached the server."""
+    has_output: bool = False
+    """Whether a stream has shown that the model began."""
     connect_error: Exception | None = None
     """Set only if it is certain that nothing was sent."""
     response: httpx2.Response | None = None
+    status: int | None = None
+    """The status that the SDK saw, which the body may have corrected."""
     body: bytes = b""
     """With `keep_body`, the response's raw body, or the start of a streamed one."""
 
@@ -56,10 +60,15 @@ _attempt: ContextVar[Attempt] = ContextVar("tenuto_attempt")
 
 
 class OneSendClient(httpx2.AsyncClient):
-    """The client that an SDK holds. It has no connections, so it belongs to no event loop."""
+    """The client that an SDK holds. It has no connections, so it belongs to no event loop.
 
-    def __init__(self) -> None:
+    Args:
+        query: Added to each request's address. The SDKs mangle a base URL that has one.
+    """
+
+    def __init__(self, query: str = "") -> None:
         super().__init__(verify=_tls(), timeout=600, trust_env=False)
+        self._query = httpx2.QueryParams(query)
 
     async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
         current = _attempt.get()
@@ -69,17 +78,26 @@ class OneSendClient(httpx2.AsyncClient):
         current.started = True
         if current.keep_body and options.get("stream"):
             request.headers["accept-encoding"] = "identity"
-        request.extensions["timeout"] = _TIMEOUTS
+        request.extensions.update(timeout=_TIMEOUTS, trace=_trace_socks)
+        if self._query:
+            request.url = request.url.copy_merge_params(self._query)
+        if request.url.userinfo:  # As in httpx, this takes the place of a bearer token.
+            login = f"{request.url.username}:{request.url.password}".encode()
+            request.headers["authorization"] = f"Basic {b64encode(login).decode()}"
+            request.url = request.url.copy_with(userinfo=b"")
         try:
             response = current.response = await transport.handle_async_request(request)
         except Exception as error:
-            if isinstance(error, _NEVER_SENT) or isinstance(error.__cause__, _NEVER_SENT):
+            if isinstance(error, ValueError | httpx2.LocalProtocolError):  # An invalid header.
+                current.sent = False
+            elif not current.sent:
                 current.connect_error = error
             elif isinstance(error, aiohttp.ClientResponseError):  # Its status is made up.
                 raise httpx2.RemoteProtocolError(error.message) from None
             raise
-        if not options.get("stream"):
-            await response.aread()
+        response.request = request
+        response = await current.reader.read(response, streamed=bool(options.get("stream")))
+        current.status = response.status_code
         if current.keep_body and response.is_closed:
             current.body = response.content
         elif current.keep_body and isinstance(response.stream, httpx2.AsyncByteStream):
@@ -104,9 +122,11 @@ class _RecordedStream(httpx2.AsyncByteStream):
 
 
 @asynccontextmanager
-async def attempt(*, keep_body: bool = False) -> AsyncIterator[Attempt]:
+async def attempt(
+    *, keep_body: bool = False, max_tokens: int | None = None
+) -> AsyncIterator[Attempt]:
     """Allow one request inside the block, and release its connection however the block ends."""
-    current = Attempt(keep_body)
+    current = Attempt(keep_body, BodyReader(max_tokens))
     token = _attempt.set(current)
     try:
         yield current
@@ -126,7 +146,7 @@ def _proxy_for(scheme: str, host: bytes) -> str | None:
 
 
 _Route = tuple[asyncio.AbstractEventLoop, str | None]
-_transports: dict[_Route, tuple[AiohttpTransport, AsyncGenerator[None]]] = {}
+_transports: dict[_Route, tuple[httpx2.AsyncBaseTransport, AsyncGenerator[None]]] = {}
 
 
 def _leave_transports_to_parent() -> None:
@@ -138,7 +158,7 @@ def _leave_transports_to_parent() -> None:
 forks.register(in_child=_leave_transports_to_parent)
 
 
-async def _transport_for(url: httpx2.URL) -> AiohttpTransport:
+async def _transport_for(url: httpx2.URL) -> httpx2.AsyncBaseTransport:
     """Connections belong to an event loop, so each loop has its own transport for each proxy."""
     proxy = _proxy_for(url.scheme, url.netloc)
     route = asyncio.get_running_loop(), proxy
@@ -146,19 +166,41 @@ async def _transport_for(url: httpx2.URL) -> AiohttpTransport:
         for other in list(_transports):
             if other[0].is_closed():
                 _transports.pop(other, None)
-        through = httpx2.Proxy(proxy) if proxy else None
-        transport = AiohttpTransport(verify=_tls(), proxy=through, client=_new_session)
+        transport = _new_transport(httpx2.Proxy(proxy) if proxy else None)
         closer = _close_at_shutdown(route, transport)
         _transports[route] = transport, closer
         await anext(closer)
     return _transports[route][0]
 
 
+def _new_transport(proxy: httpx2.Proxy | None) -> httpx2.AsyncBaseTransport:
+    if proxy is None or not proxy.url.scheme.startswith("socks"):
+        return AiohttpTransport(verify=_tls(), proxy=proxy, client=_new_session)
+    limits = httpx2.Limits(max_connections=None, keepalive_expiry=_IDLE_SECONDS)
+    try:  # aiohttp does not speak SOCKS.
+        return httpx2.AsyncHTTPTransport(verify=_tls(), proxy=proxy, limits=limits)
+    except ImportError:
+        raise ConfigError('A SOCKS proxy needs an extra: pip install "tenuto[socks]".') from None
+
+
+async def _note_sent(*_: object) -> None:
+    """An error's type does not tell a failure to connect from a connection that dropped later."""
+    _attempt.get().sent = True
+
+
+async def _trace_socks(event: str, details: object) -> None:
+    if event.endswith("send_request_headers.started"):
+        await _note_sent()
+
+
 def _new_session() -> aiohttp.ClientSession:
+    tracing = aiohttp.TraceConfig()
+    tracing.on_request_headers_sent.append(_note_sent)
     return aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0, ssl=_tls(), keepalive_timeout=_IDLE_SECONDS),
         cookie_jar=aiohttp.DummyCookieJar(),
         middlewares=[_drop_reason],
+        trace_configs=[tracing],
     )
 
 
@@ -171,7 +213,9 @@ async def _drop_reason(
     return response
 
 
-async def _close_at_shutdown(route: _Route, transport: AiohttpTransport) -> AsyncGenerator[None]:
+async def _close_at_shutdown(
+    route: _Route, transport: httpx2.AsyncBaseTransport
+) -> AsyncGenerator[None]:
     """A loop has no exit hook, but `asyncio.run` closes every suspended generator as it ends."""
     pid = os.getpid()
     try:

@@ -19,19 +19,23 @@ def connect(endpoint: Endpoint) -> Any:
     return openai.connect(endpoint, {**omitted, "Authorization": f"Bearer {key}"})
 
 
-def _open_chat(endpoint: Endpoint, options: Mapping[str, Any]) -> ChatClient:
+def chat_client(
+    endpoint: Endpoint, differences: Mapping[str, Any], adapt: openai.Adapt | None = None
+) -> ChatClient:
+    """A client for a server that speaks Chat Completions, given how its profile differs."""
     profile: Any = {
         # Many servers silently ignore that field. One that dislikes `max_tokens` says so.
         "openai_chat_supports_max_completion_tokens": False,
         "openai_chat_supports_allowed_tools": False,
         "openai_supports_strict_tool_definition": False,
+        **differences,
     }
-    return ChatClient(openai.chat_model(endpoint.model, connect(endpoint), profile))
+    return ChatClient(openai.chat_model(endpoint.model, connect(endpoint), profile, adapt=adapt))
 
 
 COMPATIBLE = Provider(
     "",
-    open_chat=_open_chat,
+    open_chat=lambda endpoint, options: chat_client(endpoint, {}),
     open_embedder=lambda endpoint: openai.embedding_model(endpoint.model, connect(endpoint)),
 )
 """It takes no address or key from the environment."""

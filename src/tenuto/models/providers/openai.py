@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -10,9 +10,16 @@ from tenuto.models.providers.base import STANDARD_TIER, ChatClient, Endpoint, Pr
 
 if TYPE_CHECKING:
     from pydantic_ai.embeddings import EmbeddingModel
+    from pydantic_ai.messages import ModelResponse
     from pydantic_ai.models import Model
+    from pydantic_ai.models.openai import OpenAIChatModel
     from pydantic_ai.profiles.openai import OpenAIModelProfile
     from pydantic_ai.providers import Provider as Connection
+
+Adapt = Callable[[dict[str, Any]], None]
+"""Edits the arguments of the SDK's `create` in place, for a server that differs from OpenAI's."""
+
+_WITHOUT_REASONING = ("gpt-3", "gpt-4", "chatgpt-", "ft:gpt-3", "ft:gpt-4")
 
 
 def connect(endpoint: Endpoint, headers: Mapping[str, Any] | None = None) -> Connection[Any]:
@@ -30,17 +37,42 @@ def connect(endpoint: Endpoint, headers: Mapping[str, Any] | None = None) -> Con
     return OpenAIProvider(openai_client=sdk)
 
 
-def chat_model(name: str, connection: Connection[Any], profile: OpenAIModelProfile) -> Model[Any]:
+def chat_model(
+    name: str,
+    connection: Connection[Any],
+    profile: OpenAIModelProfile,
+    *,
+    adapt: Adapt | None = None,
+    model_class: type[OpenAIChatModel] | None = None,
+) -> Model[Any]:
     """A model that speaks Chat Completions. `profile` overrides Pydantic AI's view of it."""
     from pydantic_ai.models.openai import OpenAIChatModel
 
-    _send_messages_as_they_are(connection.client.chat.completions)
+    _send_messages_as_they_are(connection.client.chat.completions, adapt)
     # Otherwise a stream that was cut reads as one that finished.
     profile = {**profile, "openai_chat_streaming_requires_finish_reason": True}
-    return OpenAIChatModel(name, provider=connection, profile=profile)
+    model = (model_class or OpenAIChatModel)(name, provider=connection, profile=profile)
+    _send_back_reasoning_details(model)
+    return model
 
 
-def _send_messages_as_they_are(completions: Any) -> None:
+def _send_back_reasoning_details(model: Any) -> None:
+    """Return signed reasoning as it came. Pydantic AI does so for OpenRouter's own address only."""
+    convert = model._map_model_response
+
+    def convert_with_details(response: ModelResponse) -> Any:
+        kept = (part.provider_details or {} for part in response.parts)
+        details = next((d["reasoning_details"] for d in kept if "reasoning_details" in d), None)
+        if details is None:
+            return convert(response)
+        parts = [part for part in response.parts if part.part_kind != "thinking"]
+        message = convert(replace(response, parts=parts))
+        return message and {**message, "reasoning_details": details}
+
+    model._map_model_response = convert_with_details
+
+
+def _send_messages_as_they_are(completions: Any, adapt: Adapt | None) -> None:
     """Patch `create` to pass the messages in `extra_body`, which the SDK sends untouched.
 
     It otherwise walks the whole history against its types on every call. Skipping that saves 9% of
@@ -48,9 +80,12 @@ def _send_messages_as_they_are(completions: Any) -> None:
     """
     create = completions.create
 
-    def create_directly(*, messages: Any, extra_body: Any = None, **arguments: Any) -> Any:
-        body = {**(extra_body or {}), "messages": messages}
-        return create(messages=[], extra_body=body, **arguments)
+    def create_directly(**arguments: Any) -> Any:
+        arguments["extra_body"] = dict(arguments.get("extra_body") or {})
+        if adapt:
+            adapt(arguments)
+        arguments["extra_body"]["messages"] = arguments.pop("messages")
+        return create(messages=[], **arguments)
 
     completions.create = create_directly
 
@@ -68,8 +103,30 @@ def _open_responses(endpoint: Endpoint, options: Mapping[str, Any]) -> ChatClien
 
     connection = connect(endpoint)
     _ = connection.client.responses  # Imported on first use, which would stall the event loop.
-    model = OpenAIResponsesModel(endpoint.model, provider=connection)
+    profile = unknown_reasoner(endpoint.model, connection, options)
+    model = OpenAIResponsesModel(endpoint.model, provider=connection, profile=profile)
     return ChatClient(model, STANDARD_TIER, counts="request")
+
+
+def unknown_reasoner(
+    name: str, connection: Connection[Any], options: Mapping[str, Any]
+) -> OpenAIModelProfile:
+    """The Responses profile for a name, such as a deployment's, that may hide a reasoning model.
+
+    Whatever reasoning it sends goes back to it. Unless the options say that it reasons, it is not
+    asked for any, since a model that has none rejects that.
+    """
+    known = connection.model_profile(name) or {}
+    if known.get("openai_supports_encrypted_reasoning_content") or name.startswith(
+        _WITHOUT_REASONING
+    ):
+        return {}
+    if options.get("thinking") or options.get("openai_reasoning_effort"):
+        return {"openai_supports_encrypted_reasoning_content": True, "supports_thinking": True}
+    responses = connection.client.responses
+    create = responses.create
+    responses.create = lambda *, include=None, **arguments: create(**arguments)
+    return {"openai_supports_encrypted_reasoning_content": True}
 
 
 def _open_chat(endpoint: Endpoint, options: Mapping[str, Any]) -> ChatClient:

@@ -1,0 +1,215 @@
+"""Rewrites a Chat Completions reply in its standard form, before an SDK validates it.
+
+Many servers speak this format, each a little differently. Only the fields that Tenuto needs are
+passed on, so no other can cause a reply that was paid for to be rejected.
+"""
+
+import json
+from typing import Any
+
+from tenuto.models.hosted.billing import Bill
+
+Json = dict[str, Any]
+
+_FINISHES = {
+    "length": "length",
+    "max_tokens": "length",
+    "model_length": "length",
+    "content_filter": "content_filter",
+}
+_BREAKDOWNS = {"error", "abort", "insufficient_system_resource"}
+_FAILED_GENERATIONS = {"tool_use_failed", "json_validate_failed", "output_parse_failed"}
+_GROWING = ("text", "summary")
+
+
+class CompletionReader:
+    """Reads one reply, whole or chunk by chunk.
+
+    Args:
+        bill: Gets the usage reports, which the SDK does not.
+        max_tokens: The request's output cap.
+    """
+
+    def __init__(self, bill: Bill, max_tokens: int | None) -> None:
+        self.reasoning_details: list[Json] = []
+        """Signed or encrypted reasoning, which the server wants back as it is."""
+        self.is_garbled = False
+        """The model tried to call a tool, and wrote something that is no call."""
+        self.breakdown: str | None = None
+        """What the server stopped with, if it failed partway."""
+        self._bill, self._max_tokens = bill, max_tokens
+        self._has_choice = self._is_finished = False
+        self._calls: list[Json] = []
+        self._positions: dict[str, int] = {}
+
+    def whole(self, data: Json) -> Json:
+        """The standard form of a whole reply."""
+        self._bill.read(data.get("usage"))
+        if not (choice := self._choice(data, "message")):
+            return data
+        message = self._message(_object(choice.get("message")), streamed=False)
+        text = message["content"] or ""
+        if text.lstrip().startswith("<think>") and "</think>" not in text:
+            message["content"] = f"{text}</think>"  # Left open, it would read as the answer.
+        finish = self._finish(choice.get("finish_reason"))
+        return _envelope(data, "chat.completion", message=message, finish_reason=finish)
+
+    def chunk(self, data: Json) -> Json:
+        """The standard form of one event of a stream."""
+        self._bill.read(data.get("usage") or _object(data.get("x_groq")).get("usage"))
+        choice = self._choice(data, "delta")
+        if not choice:
+            return data if data.get("error") else _envelope(data, "chat.completion.chunk")
+        self._has_choice = True
+        delta = self._message(_object(choice.get("delta")), streamed=True)
+        finish = self._finish(reason) if (reason := choice.get("finish_reason")) else None
+        return _envelope(data, "chat.completion.chunk", delta=delta, finish_reason=finish)
+
+    def last_chunk(self) -> Json | None:
+        """The finish reason that is missing from a stream which was properly closed, if any."""
+        if self._is_finished or not self._has_choice:
+            return None
+        return _envelope({}, "chat.completion.chunk", delta={}, finish_reason=self._finish(None))
+
+    def _choice(self, data: Json, key: str) -> Json | None:
+        if not data.get("error"):
+            return next(iter(_objects(data.get("choices"))), None)
+        if not is_failed_generation(data):
+            self.breakdown = "an error"
+            return None
+        message = _failed_generation(data["error"])
+        self.is_garbled = not message
+        return {key: message, "finish_reason": "stop"}
+
+    def _finish(self, reason: Any) -> str:
+        self._is_finished = True
+        if not (reason := _text(reason).lower()):
+            usage, cap = self._bill.usage, self._max_tokens
+            return "length" if usage and cap and usage.output_tokens >= cap else "stop"
+        if reason in _BREAKDOWNS:
+            self.breakdown = reason
+        self.is_garbled |= "malformed_function_call" in reason
+        return _FINISHES.get(reason, "stop")
+
+    def _message(self, given: Json, *, streamed: bool) -> Json:
+        content = given.get("content")
+        message: Json = {"role": "assistant", "content": _text(content) or None}
+        for name in ("refusal", "reasoning", "reasoning_content"):
+            if text := _text(given.get(name)):
+                message[name] = text
+        if thought := "".join(_text(part.get("thinking")) for part in _objects(content)):
+            message["reasoning_content"] = thought
+        for detail in _objects(given.get("reasoning_details")):
+            self._add_detail(detail, streamed)
+        if notes := [n for note in _objects(given.get("annotations")) if (n := _citation(note))]:
+            message["annotations"] = notes
+        if calls := [self._call(call, streamed) for call in _objects(given.get("tool_calls"))]:
+            message["tool_calls"] = calls
+        return message
+
+    def _call(self, given: Json, streamed: bool) -> Json:
+        function = _object(given.get("function"))
+        name, arguments = _text(function.get("name")), function.get("arguments")
+        if not isinstance(arguments, str):
+            arguments = "" if arguments is None else json.dumps(arguments, ensure_ascii=False)
+        call: Json = {"type": "function", "id": _text(given.get("id"))}
+        if streamed:
+            call["index"] = self._position(given.get("index"), call["id"], name, arguments)
+            known = self._calls[call["index"]]
+            name = "" if name == known["name"] else name  # Repeated, it would be doubled.
+            known["name"] += name
+            known["arguments"].append(arguments)
+            call["id"] = known["id"] = known["id"] or call["id"]
+        if extra := given.get("extra_content"):  # Gemini's thought signature.
+            call["extra_content"] = extra
+        return {**call, "function": {"name": name, "arguments": arguments}}
+
+    def _position(self, index: Any, call_id: str, name: str, arguments: str) -> int:
+        """Which call a piece belongs to. Some servers give every call index 0, or none."""
+        position = self._positions.get(str(index))
+        if position is not None and call_id and call_id != self._calls[position]["id"]:
+            same = (n for n, call in enumerate(self._calls) if call["id"] == call_id)
+            position = next(same, None if name and self._calls[position]["id"] else position)
+        elif position is not None and name and _is_json(self._calls[position]["arguments"]):
+            is_echo = name == self._calls[position]["name"] and not arguments.strip()
+            position = position if is_echo else None
+        if position is None:
+            position = len(self._calls)
+            self._calls.append({"id": "", "name": "", "arguments": []})
+        self._positions[str(index)] = position
+        return position
+
+    def _add_detail(self, detail: Json, streamed: bool) -> None:
+        """A stream sends a block's text in pieces, and then its signature."""
+        last = self.reasoning_details[-1] if streamed and self.reasoning_details else None
+        is_same = last and all(last.get(key) == detail.get(key) for key in ("type", "index"))
+        if not (last and is_same) or "data" in detail or last.get("signature"):
+            self.reasoning_details.append(detail)
+            return
+        for key, value in detail.items():
+            if value:
+                last[key] = _text(last.get(key)) + _text(value) if key in _GROWING else value
+
+
+def is_failed_generation(data: Json) -> bool:
+    """Whether an error carries the model's output, which the server found invalid, as on Groq."""
+    return _text(_object(data.get("error")).get("code")) in _FAILED_GENERATIONS
+
+
+def _failed_generation(error: Json) -> Json:
+    """What the model wrote, as a message. The agent's own validation tells it what was wrong."""
+    written = _text(error.get("failed_generation"))
+    try:
+        call = _object(json.loads(written))
+    except ValueError:
+        call = {}
+    if error["code"] == "tool_use_failed" and _text(call.get("name")) and "arguments" in call:
+        return {"tool_calls": [{"index": "failed", "function": call}]}
+    is_answer = error["code"] == "json_validate_failed" or "did not call" in str(error)
+    return {"content": written} if is_answer and written else {}
+
+
+def _envelope(data: Json, kind: str, **choice: Any) -> Json:
+    names = ("id", "model", "provider", "service_tier")
+    return {
+        **{name: _text(data.get(name)) for name in names},
+        "object": kind,
+        "created": 0,
+        "choices": [{"index": 0, **choice}] if choice else [],
+    }
+
+
+def _citation(note: Json) -> Json | None:
+    cited = _object(note.get("url_citation"))
+    if not (url := _text(cited.get("url"))):
+        return None
+    span = {k: cited[k] if type(cited.get(k)) is int else 0 for k in ("start_index", "end_index")}
+    fields = {
+        "url": url,
+        "title": _text(cited.get("title")),
+        "content": _text(cited.get("content")),
+    }
+    return {"type": "url_citation", "url_citation": {**fields, **span}}
+
+
+def _is_json(pieces: list[str]) -> bool:
+    text = "".join(pieces).rstrip()
+    try:
+        return text.endswith("}") and json.loads(text) is not None
+    except ValueError:
+        return False
+
+
+def _text(value: Any) -> str:
+    """A string, or the text in a list of content parts."""
+    if isinstance(value, list):
+        return "".join(_text(p.get("text") if isinstance(p, dict) else p) for p in value)
+    return value if isinstance(value, str) else ""
+
+
+def _object(value: Any) -> Json:
+    return value if isinstance(value, dict) else {}
+
+
+def _objects(value: Any) -> list[Json]:
+    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
