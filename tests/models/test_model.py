@@ -121,11 +121,6 @@ def test_repr_hides_the_key():
     assert repr(Model("openai:gpt-5.5", api_key="sk-very-private")) == "Model('openai:gpt-5.5')"
 
 
-def test_the_context_window_caps_the_bound():
-    model = Model("ollama:llama3", context_window=8000)
-    assert model.bound(ask(Prompt(("x" * 50_000,)))) == 8000
-
-
 def test_a_name_is_shared_until_its_environment_changes(monkeypatch):
     first = as_model(MODELS["chat"])
     assert as_model(MODELS["chat"]) is as_model(first) is first

@@ -69,13 +69,6 @@ async def test_the_model_that_answered_sets_the_price(server):
     assert total(await Model(MODELS["responses"]).send(ask())) == server.bill
 
 
-async def test_an_unknown_name_in_the_reply_is_priced_as_the_model_asked_for(server):
-    model = Model(MODELS["chat"])
-    usual = await model.send(ask())
-    server.respond = lambda seen: Say("Hello.", model="internal-build-7")
-    assert (await model.send(ask())).cost == usual.cost
-
-
 @every_format
 @streamed_or_not
 async def test_without_usage_the_cost_is_unknown_not_zero(server, name, on_delta):

@@ -16,7 +16,6 @@ from tenuto.pricing.bounds import (
     MESSAGE_FRAMING,
     TOOL_CHOICE,
     TOOL_FRAMING,
-    Anchor,
     preamble_tokens,
     with_margin,
 )
@@ -67,11 +66,13 @@ def loop_worst_case(
 def _call(
     models: Sequence[Model], size: int, held: int, max_tokens: int, estimator: Estimator
 ) -> Cost:
-    def price(model: Model, tokens: int) -> int:
-        within_window = model.bound(Request(()), Anchor(0, tokens))
-        return model.worst_case(within_window, max_tokens)
+    def cost(model: Model) -> Cost:
+        # A hold goes by bytes, of which a full window has several for each token.
+        tokens = model.within_window(size)
+        bound = min(held, _BYTES_PER_TOKEN * model.within_window(held))
+        return Cost(1, model.worst_case(tokens, max_tokens), model.worst_case(bound, max_tokens))
 
-    tries = [Cost(1, price(model, size), price(model, held)) for model in models]
+    tries = list(map(cost, models))
     if not estimator.retries:
         return reduce(or_, tries)
     # An attempt whose outcome is unknown is booked at its whole hold.

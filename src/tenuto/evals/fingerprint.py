@@ -67,7 +67,8 @@ def _parts(value: Any, model: str | Model | None) -> Iterable[Any]:
         case Definition():
             return (_state(value, without=("hooks", "_known")),)
         case Model():
-            return type(value), value.name, value.base_url, value.options, value.price
+            named = value.name, value.base_url, value.base_model, value.region
+            return type(value), *named, value.options, value.price
         case Codec():
             return (value.annotation,)
         case Template():

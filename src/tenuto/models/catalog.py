@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from decimal import Decimal
 from functools import lru_cache
@@ -20,6 +20,12 @@ _DAY = 86_400
 _RELEASE = re.compile(
     r"(-latest|-preview|-\d{8}|-\d{4}-\d\d-\d\d|-\d\d-\d{4}|-\d\d-\d\d|-00\d|-0)+$"
 )
+# What hosts put around a model's name: a path, Bedrock's profile and maker, and its version.
+_WRAPPING = re.compile(r"^.*/|(?<![^/])([a-z-]+\.)+(?=[a-z])|-v\d+:\d+$|(?<=\d)-v1$|(?<=\d):\d$")
+_FINE_TUNE = re.compile(r"(ft:[^:]+):.*")
+_SIZES = {"nano", "mini", "lite", "flash", "small", "medium", "large", "pro"}
+_LINES = _SIZES | {"haiku", "sonnet", "opus", "fable", "mythos", "cyber"}
+"""Words that set a maker's models apart, so that an alias never moves from one to another."""
 
 
 @dataclass(frozen=True)
@@ -28,14 +34,33 @@ class Listing:
 
     tariff: Tariff
     context_window: int | None
+    successors: tuple[Tariff, ...] = ()
+    """For an alias such as `gemini-flash-latest`, those of the models that it may move to."""
 
 
-def look_up(provider: Provider, name: str) -> Listing | None:
+def look_up(
+    provider: Provider, name: str, region: str = "", tier: str | None = None
+) -> Listing | None:
     """A chat model's listing as of today, since the table holds price changes with a start date.
 
-    Returns None if the table lacks the model, or cannot bound what it bills.
+    Returns None if the table lacks the model, or cannot bound what it bills. A service tier that
+    the table lacks has the standard price.
     """
-    return _look_up(provider, name, int(time.time() // _DAY)) if provider.vendor else None
+    day = int(time.time() // _DAY)
+    return _look_up(provider, name, region, tier, day) if provider.vendor else None
+
+
+def look_up_served(
+    provider: Provider, asked: str, served: str, region: str = "", tier: str | None = None
+) -> Listing | None:
+    """The listing to bill by, where a call to one model was answered under another name."""
+    # A reply from Bedrock leaves out the inference profile, which sets the price.
+    is_same_family = served == asked or _family(served) == _family(asked)
+    if served != asked and not (is_same_family and provider.vendor == "aws"):
+        for name in served, _bare(served):
+            if listing := look_up(provider, name, region, tier):
+                return listing
+    return look_up(provider, asked, region, tier) if is_same_family else None
 
 
 def embedding_price(provider: Provider, name: str) -> Price | None:
@@ -57,25 +82,61 @@ def _find(provider: Provider, name: str) -> ModelInfo | None:
 
 
 @lru_cache(maxsize=1024)
-def _look_up(provider: Provider, name: str, day: int) -> Listing | None:
-    if (model := _find(provider, name)) is None:
+def _look_up(
+    provider: Provider, name: str, region: str, tier: str | None, day: int
+) -> Listing | None:
+    model = _find(provider, name)
+    if model is None or not _is_same_model(name, model):
         return None
-    rates = model.get_prices(datetime.fromtimestamp(day * _DAY, UTC))
-    if not (_is_same_model(name, model) and _bills_only_text(model, rates)):
+    today = datetime.fromtimestamp(day * _DAY, UTC)
+
+    def tariff_of(model: ModelInfo) -> Tariff | None:
+        rates = model.get_prices(today, {"service_tier": tier} if tier else None)
+        factor = provider.cloud.price_factor(model.id, region) if provider.cloud else Decimal(1)
+        if factor is None or not _bills_only_text(model, rates):
+            return None
+        return replace(provider.listed_tariff(model.id, _tariff(rates)), factor=factor)
+
+    if (tariff := tariff_of(model)) is None:
         return None
     # The table rounds some windows down, as from 1,048,576 to a million.
     window = model.context_window and model.context_window * 21 // 20
-    return Listing(provider.listed_tariff(model.id, _tariff(rates)), window)
+    successors = filter(None, map(tariff_of, _successors(provider, name)))
+    return Listing(tariff, window, tuple(dict.fromkeys(successors)))
+
+
+def _successors(provider: Provider, name: str) -> list[ModelInfo]:
+    """The listed models that an alias with no version in its name may come to stand for."""
+    from genai_prices.data_snapshot import get_snapshot
+
+    alias = _bare(name)
+    if not alias.endswith("-latest") or re.search(r"-v?\d+(\.\d+)?-", alias):
+        return []
+    brand, *words = alias.split("-")
+    line = _LINES.intersection(words)
+    return [
+        model
+        for model in get_snapshot().find_provider(None, provider.vendor, None).models
+        if (parts := _bare(model.id).split("-"))[0] == brand
+        and _LINES.intersection(parts) in (line, set())
+        and not model.deprecated
+    ]
+
+
+def _bare(name: str) -> str:
+    name = _FINE_TUNE.sub(r"\1", name.lower())
+    return _WRAPPING.sub("", name).replace("@", "-")
+
+
+def _family(name: str) -> str:
+    """A model's name without its host's wrapping or its release."""
+    return _RELEASE.sub("", _bare(name).replace(".", "-"))
 
 
 def _is_same_model(name: str, model: ModelInfo) -> bool:
     """Reject a match by prefix alone, which would price a new `x-pro` as the cheaper `x`."""
-
-    def family(text: str) -> str:
-        return _RELEASE.sub("", text.lower().replace(".", "-"))
-
     matched_by_prefix = model.is_match(f"{name}-unlisted")
-    return not matched_by_prefix or family(name) == family(model.id)
+    return not matched_by_prefix or _family(name) == _family(model.id)
 
 
 def _bills_only_text(model: ModelInfo, rates: ModelPrice) -> bool:

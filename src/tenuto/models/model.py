@@ -3,14 +3,16 @@
 import asyncio
 import hashlib
 import os
+import re
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 from urllib.parse import urlsplit
 
 from tenuto import forks
 from tenuto.checks import check_count, check_limit, check_type
 from tenuto.errors import ConfigError
-from tenuto.messages import Reply, Request
+from tenuto.messages import Attachment, Reply, Request
 from tenuto.models import catalog
 from tenuto.models.backend import (
     Answer,
@@ -21,50 +23,26 @@ from tenuto.models.backend import (
     per_object,
     sanitize,
 )
+from tenuto.models.documents import count_pages
+from tenuto.models.options import as_settings, check_options
 from tenuto.models.providers import LOCAL, PROVIDERS, split_name
+from tenuto.models.providers.anthropic import ANTHROPIC, is_claude
 from tenuto.models.providers.base import Endpoint
 from tenuto.models.providers.compatible import COMPATIBLE
 from tenuto.pricing import Price, Tariff
-from tenuto.pricing.bounds import Anchor, input_bound, tool_tokens, with_margin
+from tenuto.pricing.bounds import (
+    IMAGE_TOKENS,
+    LARGEST_WINDOW,
+    PAGE_TOKENS,
+    Anchor,
+    citation_tokens,
+    input_bound,
+    tool_tokens,
+    with_margin,
+)
 from tenuto.pricing.prices import FREE
-from tenuto.redaction import keep_secret, keep_secret_headers, keep_url_secrets, redact
+from tenuto.redaction import keep_secret, keep_url_secrets, redact
 
-# The settings that a user may pass through: those that cannot take a bill past its hold.
-_OPTIONS = {
-    "anthropic_effort",
-    "anthropic_inference_geo",
-    "anthropic_metadata",
-    "anthropic_thinking",
-    "anthropic_thinking_display",
-    "citations",
-    "extra_headers",
-    "frequency_penalty",
-    "google_labels",
-    "google_safety_settings",
-    "google_thinking_config",
-    "logit_bias",
-    "openai_prompt_cache_key",
-    "openai_reasoning_effort",
-    "openai_reasoning_summary",
-    "openai_safety_identifier",
-    "openai_store",
-    "openai_text_verbosity",
-    "openai_user",
-    "parallel_tool_calls",
-    "presence_penalty",
-    "seed",
-    "stop_sequences",
-    "temperature",
-    "thinking",
-    "thinking_summary",
-    "top_k",
-    "top_p",
-}
-_SET_ELSEWHERE = {
-    "max_tokens": "Agent(max_tokens=...)",
-    "timeout": "Agent(timeout=...)",
-    "max_retries": "Model(retries=...)",
-}
 _PRICE_EXAMPLE = "price=Price(input=..., output=...)"
 _tool_tokens = per_object(tool_tokens)
 
@@ -76,6 +54,7 @@ class ModelBase:
     """The public class's name, for error messages."""
     _name_advice: str
     """Begins the error for a missing name."""
+    region: str | None = None
 
     def __init__(
         self,
@@ -104,36 +83,59 @@ class ModelBase:
         self._destination = Destination(quota=name)
         self._api_key = api_key
         self._provider, self._provider_name = split_name(name)
+        self._base_name = self._provider_name
         self._preparing = forks.Lock()
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r})"
 
+    def _given_url(self) -> str | None:
+        variable = self._provider.url_variable
+        if not self.base_url and variable and (found := os.environ.get(variable)):
+            return _check_url(found, variable)
+        return self.base_url
+
+    @cached_property
+    def _region(self) -> str:
+        """Where the model runs, if it is on a cloud."""
+        if (cloud := self._provider.cloud) is None:
+            return ""
+        region = cloud.region(self.region, self._given_url())
+        if not re.fullmatch(r"[a-z0-9-]+", region):  # It becomes part of a host's name.
+            raise ConfigError(f"The region of {self.name} is {region!r}, which names no region.")
+        return region
+
     def _endpoint(self) -> Endpoint | None:
         """The address and key, from the arguments or the environment. None without an address."""
-        url, variable = self.base_url, self._provider.url_variable
-        if not url and variable and (found := os.environ.get(variable)):
-            url = _check_url(found, variable)
-        if not (url := url or self._provider.default_url):
+        provider, cloud = self._provider, self._provider.cloud
+        usual_url = cloud.url(self._region) if cloud and cloud.url else provider.default_url
+        if not (url := self._given_url() or usual_url):
             return None
         key = self._find_key()
         address = url.rstrip("/")
+        if cloud:
+            is_known = bool(re.fullmatch(cloud.hosts, urlsplit(url).hostname or ""))
+            address = urlsplit(url).netloc if is_known else address
+            account = [os.environ.get(name, "") for name in cloud.variables if not key]
+        else:
+            is_known, account = address == provider.default_url, []
         self._destination = Destination(
-            quota=_digest(address, key or ""),
+            quota=_digest(address, key or "", *account),
             server=_digest(address, self._provider_name),
-            is_known=address == self._provider.default_url,
+            is_known=is_known,
         )
 
         from tenuto.models.hosted.http import OneSendClient
 
-        return Endpoint(self._provider_name, url, key, OneSendClient())
+        http = OneSendClient(secret_header=cloud.token_header if cloud else None)
+        return Endpoint(self._base_name, url, key, http, self._region)
 
     def _find_key(self) -> str | None:
         variables = self._provider.key_variables
         candidates = (self._api_key, *map(os.environ.get, variables))
         key = next((key.strip() for key in candidates if key and key.strip()), None)
         keep_secret(key)
-        if key is None and self._provider.vendor:
+        if key is None and self._provider.vendor and not self._provider.cloud:
             raise ConfigError(
                 f"{self.name} needs an API key. Set {variables[0]}, "
                 f'or pass {self._kind}("{self.name}", api_key=...).'
@@ -157,10 +159,15 @@ class Model(ModelBase):
         base_url: Where to send requests. By default, the provider's environment variable for it,
             or else the provider's usual address.
         api_key: By default, the provider's environment variable, such as `ANTHROPIC_API_KEY`.
+        base_model: For a deployment or a fine-tune, the model that it is, such as "gpt-5.5". It
+            gets that model's price, window and handling. A prefix says whose price applies.
+        region: On `bedrock:` and `vertex:`, the region, by default from the cloud's usual
+            variable. On `azure:`, the kind of deployment: "global", "data-zone" or "regional",
+            which is the dearest and the default.
         price: Replaces the price table's entry. It is required for a model that the table lacks,
             except that `ollama:` and `local:` models are free by default.
-        context_window: The most input tokens that a request is held for. By default, the price
-            table's figure.
+        context_window: The most input tokens that estimates assume for one call. By default, the
+            price table's figure. A longer request is still held in full.
         options: Settings for the provider under Pydantic AI's names, such as `temperature`. Any
             that could take a bill past its hold is refused.
         retries: Further attempts after a failure that may pass. Each has its own hold.
@@ -184,6 +191,8 @@ class Model(ModelBase):
         *,
         base_url: str | None = None,
         api_key: str | None = None,
+        base_model: str | None = None,
+        region: str | None = None,
         price: Price | None = None,
         context_window: int | None = None,
         options: Mapping[str, Any] | None = None,
@@ -199,10 +208,25 @@ class Model(ModelBase):
         )
         self.context_window = check_limit(context_window, "Model(context_window=)")
         self.options = dict(options or {})
-        self._own_tariff = price and self._provider.own_tariff(price)
+        self.base_model, self.region = base_model, region
+        check_type(base_model, str | None, "Model(base_model=)", 'a name like "gpt-5.5"')
+        check_type(region, str | None, "Model(region=)", "a string")
+        if region is not None and not self._provider.cloud:
+            raise ConfigError(f"{name} has no region=. It is for azure:, bedrock: and vertex:.")
+        self._seller = self._provider  # Whose entry in the price table applies.
+        if base_model is not None:
+            named, self._base_name = split_name(base_model)
+            if not self._base_name.strip() or self._provider is LOCAL:
+                raise ConfigError(f"{name} cannot have base_model={base_model!r}.")
+            if named is not COMPATIBLE and not (self._provider.cloud or named.cloud):
+                self._seller = named
+        on_cloud = self._provider.cloud and is_claude(self._base_name)
+        maker = ANTHROPIC if on_cloud else self._seller
+        self._image_tokens = maker.image_tokens
+        self._own_tariff = price and maker.own_tariff(price)
         self._environment = self._provider.environment()
         if self._provider is not LOCAL:  # Its backend has options of its own.
-            _check_options(self.options)
+            check_options(self.options, self._provider)
 
     def prepare(self) -> None:
         """Check the price and the key, and import the provider's SDK or load the weights.
@@ -214,6 +238,7 @@ class Model(ModelBase):
         """
         with self._preparing:
             if not self.ready:
+                vars(self).pop("_region", None)  # Its variable may have changed since an estimate.
                 self._tariff()
                 self._window()
                 self._environment = self._provider.environment()
@@ -227,12 +252,19 @@ class Model(ModelBase):
 
             return LocalBackend(self._provider_name, self.options)
         endpoint, open_chat = self._endpoint(), self._provider.open_chat
+        if endpoint is None and (variable := self._provider.url_variable):
+            raise ConfigError(f"{self.name} needs an address. Set {variable}, or pass base_url=.")
         if not (endpoint and open_chat):
             raise self._unknown_provider()
 
         from tenuto.models.hosted.backend import HostedBackend
 
-        return HostedBackend(self.name, open_chat(endpoint, self.options), self.options)
+        client = open_chat(endpoint, self.options)
+        if self.base_model:
+            # Pydantic AI picks a profile by the name that it sends. Keep the base model's.
+            _ = client.model.profile
+            vars(client.model)["_model_name"] = self._provider_name
+        return HostedBackend(self.name, client, as_settings(self.options, client.model))
 
     def worst_case(self, input_tokens: int, max_tokens: int, *, cache: bool = True) -> int:
         """Return the most that one call can cost, in nano-dollars. It needs no key.
@@ -242,7 +274,9 @@ class Model(ModelBase):
             max_tokens: The cap on its output, reasoning included.
             cache: Whether it asks for prompt caching, whose writes may cost more.
         """
-        return self._tariff().worst_case(input_tokens, max_tokens, cache=cache)
+        listing = None if self._own_tariff or self._provider.is_free else self._listing()
+        tariffs = (self._tariff(), *(listing.successors if listing else ()))
+        return max(tariff.worst_case(input_tokens, max_tokens, cache=cache) for tariff in tariffs)
 
     def bound(self, request: Request, anchor: Anchor | None = None) -> int:
         """Return the most input tokens that a request can be billed for, without sending it.
@@ -251,10 +285,22 @@ class Model(ModelBase):
             request: The request to measure.
             anchor: What this model reported for the request's earlier messages, if anything.
         """
+        # No window limits this: a hold must stand even where the window's figure is wrong.
         tokens = input_bound(
-            request, anchor, image_tokens=self._provider.image_tokens, tool_size=_tool_tokens
+            request,
+            anchor,
+            image_tokens=self._image_tokens,
+            tool_size=_tool_tokens,
+            pdf_size=self._pdf_tokens,
         )
-        # A request that overflows the window is rejected, not billed.
+        return tokens + (citation_tokens(request, anchor) if self.options.get("citations") else 0)
+
+    def within_window(self, tokens: int) -> int:
+        """Return a number of input tokens, or the context window if that is smaller.
+
+        Args:
+            tokens: The size of a request, as an estimate assumes it.
+        """
         return min(tokens, self._window() or tokens)
 
     async def count(self, request: Request) -> int | None:
@@ -297,13 +343,29 @@ class Model(ModelBase):
         tariff, native = self._tariff(), reply.native or {}
         if reply.usage is None:
             return 0 if tariff.is_free else None
-        if self.price is None and "served_by" in native:
-            listing = catalog.look_up(self._provider, native["served_by"])
-            tariff = listing.tariff if listing else tariff
+        if self.price is None and self._seller.vendor and not tariff.is_free:
+            asked, tier = self._listed_name(), native.get("tier")
+            served = native.get("served_by", asked)
+            listing = catalog.look_up_served(self._seller, asked, served, self._region, tier)
+            if listing is None:  # A model of unknown price answered.
+                return None
+            tariff = listing.tariff
         return tariff.cost(reply.usage, regional=native.get("regional", False))
 
+    def _pdf_tokens(self, pdf: Attachment) -> int:
+        listing = self._listing()
+        window = (listing and listing.context_window) or LARGEST_WINDOW
+        most = max(window, self.context_window or 0)
+        per_page = PAGE_TOKENS + (IMAGE_TOKENS if "gpt-4o-mini" in self._base_name else 0)
+        return min(pages * per_page, most) if (pages := count_pages(pdf)) else most
+
+    def _listed_name(self) -> str:
+        """OpenAI bills a fine-tune at up to several times its base model's price."""
+        is_tuned = self._provider.vendor == "openai" and self._provider_name.startswith("ft:")
+        return self._provider_name if is_tuned else self._base_name
+
     def _listing(self) -> catalog.Listing | None:
-        return catalog.look_up(self._provider, self._provider_name)
+        return catalog.look_up(self._seller, self._base_name, self._region)
 
     def _window(self) -> int | None:
         if self.context_window is None and (listing := self._listing()):
@@ -315,14 +377,17 @@ class Model(ModelBase):
             return self._own_tariff
         if self._provider.is_free:
             return FREE
-        if listing := self._listing():
+        if listing := catalog.look_up(self._seller, self._listed_name(), self._region):
             return listing.tariff
         if self._provider is COMPATIBLE and self.base_url is None:
             raise self._unknown_provider()
         address = "base_url=..., " if self.base_url else ""
+        what = f"{self.name} ({self._listed_name()})" if self.base_model else self.name
+        where = f" in the region {self._region!r}" if self._provider.vendor == "aws" else ""
         raise ConfigError(
-            f"No price is known for {self.name}, so no budget could hold it. Check the name, or "
-            f'give dollars per million tokens: Model("{self.name}", {address}{_PRICE_EXAMPLE}).'
+            f"No price is known for {what}{where}, so no budget could hold it. Check the name, "
+            "say which model it is with base_model=, or give dollars per million tokens: "
+            f'Model("{self.name}", {address}{_PRICE_EXAMPLE}).'
         )
 
     def _unknown_provider(self) -> ConfigError:
@@ -368,22 +433,3 @@ def _check_url(url: str, what: str) -> str:
     except (ValueError, AttributeError):
         pass
     raise ConfigError(f"{what} must be an http or https URL, such as http://localhost:8000/v1.")
-
-
-def _check_options(options: Mapping[str, Any]) -> None:
-    for name in options:
-        if name in _SET_ELSEWHERE:
-            raise ConfigError(f"{name!r} is not a model option. Use {_SET_ELSEWHERE[name]}.")
-        if name not in _OPTIONS:
-            raise ConfigError(
-                f"The model option {name!r} is unknown, or could take a call past its hold. "
-                f"The options are: {', '.join(sorted(_OPTIONS))}."
-            )
-    headers = options.get("extra_headers", {})
-    if not isinstance(headers, Mapping) or not all(
-        isinstance(text, str) for pair in headers.items() for text in pair
-    ):
-        raise ConfigError("The option 'extra_headers' must map header names to strings.")
-    if any(name.lower() == "anthropic-beta" for name in headers):
-        raise ConfigError("Remove the anthropic-beta header: betas can change a call's price.")
-    keep_secret_headers(headers)

@@ -4,6 +4,7 @@ Text takes at most one token per UTF-8 byte. The constants cover what providers 
 """
 
 import json
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -33,8 +34,15 @@ TOOL_CHOICE = 128
 
 IMAGE_TOKENS = 50_000
 """For one image. Providers scale images down, and gpt-4o-mini counts the most: about 48,000."""
+PAGE_TOKENS = 16_000
+"""For one page of a PDF, which is billed as its text and as a picture."""
 LARGEST_WINDOW = 2_097_152
-"""The bound for a PDF, whose size in bytes says nothing about its tokens."""
+"""The bound for a PDF whose pages are not known: its size says nothing about its tokens."""
+CITATION_PROMPT = 1_000
+"""Claude's hidden instructions for citing, which take about 600."""
+
+_SENTENCE_END = re.compile(r"[.!?\n\u3002]+")
+DocumentSize = Callable[[Attachment], int]
 
 
 @dataclass(frozen=True)
@@ -86,10 +94,13 @@ def preamble_tokens(request: Request, tool_size: Callable[[ToolSpec], int] = too
     return size + (TOOL_PROMPT if request.tools or request.output is not None else 0)
 
 
-def message_tokens(message: Message, image_tokens: int = IMAGE_TOKENS) -> int:
+def message_tokens(
+    message: Message, image_tokens: int = IMAGE_TOKENS, pdf_size: DocumentSize | None = None
+) -> int:
     """Bound one message, with its framing, attachments and any reasoning that is sent back."""
     if isinstance(message, Prompt):
-        return MESSAGE_FRAMING + sum(_content_tokens(c, image_tokens) for c in message.content)
+        sizes = (_content_tokens(item, image_tokens, pdf_size) for item in message.content)
+        return MESSAGE_FRAMING + sum(sizes)
     if isinstance(message, ToolResult):
         return _tool_message_tokens(message.call_id, message.name, as_text(message.content))
     return MESSAGE_FRAMING + _visible_tokens(message) + _hidden_reasoning_tokens(message)
@@ -101,6 +112,7 @@ def input_bound(
     *,
     image_tokens: int = IMAGE_TOKENS,
     tool_size: Callable[[ToolSpec], int] = tool_tokens,
+    pdf_size: DocumentSize | None = None,
 ) -> int:
     """Bound a whole request. With an anchor, only the messages after it are measured."""
     if anchor is None:
@@ -111,7 +123,16 @@ def input_bound(
             known += TOOL_CHOICE
         elif request.tools and not anchor.allow_tools:
             known += TOOL_PROMPT + sum(map(tool_size, request.tools))
-    return known + sum(message_tokens(message, image_tokens) for message in added)
+    return known + sum(message_tokens(message, image_tokens, pdf_size) for message in added)
+
+
+def citation_tokens(request: Request, anchor: Anchor | None = None) -> int:
+    """Bound what asking for citations adds: instructions, and a label for each sentence."""
+    added = request.messages[anchor.messages if anchor else 0 :]
+    files = (item for message in added if isinstance(message, Prompt) for item in message.content)
+    texts = (f.data for f in files if isinstance(f, Attachment) and is_text(f))
+    sentences = sum(len(_SENTENCE_END.findall(text.decode(errors="replace"))) for text in texts)
+    return CITATION_PROMPT + sentences * MESSAGE_FRAMING
 
 
 def with_margin(counted: int) -> int:
@@ -125,12 +146,16 @@ def is_text(attachment: Attachment) -> bool:
     return kind.startswith("text/") or kind.endswith(("/json", "/xml", "yaml", "/toml"))
 
 
-def _content_tokens(item: str | Attachment, image_tokens: int) -> int:
+def _content_tokens(
+    item: str | Attachment, image_tokens: int, pdf_size: DocumentSize | None
+) -> int:
     if isinstance(item, str):
         return MESSAGE_FRAMING + text_tokens(item)
     if is_text(item):
         return 2 * TOOL_FRAMING + len(item.data)  # It is marked at both ends.
-    return TOOL_FRAMING + (image_tokens if item.media_type.startswith("image/") else LARGEST_WINDOW)
+    if item.media_type.startswith("image/"):
+        return TOOL_FRAMING + image_tokens
+    return TOOL_FRAMING + (pdf_size(item) if pdf_size else LARGEST_WINDOW)
 
 
 def _tool_message_tokens(call_id: str, name: str, text: str) -> int:

@@ -77,6 +77,8 @@ class Tariff:
     """Whether a request that does not ask for caching can be billed for a cache write."""
     regional_factor: Decimal = Decimal(1)
     """Multiplies the bill where the account keeps its calls in one region."""
+    factor: Decimal = Decimal(1)
+    """Multiplies every bill, as in a cloud's dearer regions."""
 
     @property
     def is_free(self) -> bool:
@@ -89,11 +91,11 @@ class Tariff:
             price._highest_charge(input_tokens, max_tokens, may_write_cache)
             for price in self._prices_up_to(input_tokens)
         )
-        return ceil(dearest * self.regional_factor * _NANOS_PER_TOKEN)
+        return ceil(dearest * self.factor * self.regional_factor * _NANOS_PER_TOKEN)
 
     def cost(self, usage: Usage, *, regional: bool = False) -> int:
         """What a call with this usage costs. `regional` applies `regional_factor`."""
-        charge = self._prices_up_to(usage.input_tokens)[-1]._charge(usage)
+        charge = self._prices_up_to(usage.input_tokens)[-1]._charge(usage) * self.factor
         return ceil(charge * (self.regional_factor if regional else 1) * _NANOS_PER_TOKEN)
 
     def _prices_up_to(self, input_tokens: int) -> list[Price]:

@@ -37,6 +37,7 @@ _SDK_TIMEOUT = 600
 _BYTES_PER_TOKEN = 4
 _TRANSIENT_STATUSES = {408, 409, 425, 429}
 _GATEWAY_TIMEOUTS = {504, 524}  # The model may still finish, and bill the call.
+_USUAL_TIERS = (None, "default", "standard")
 _LONGEST_DETAIL = 1000
 _TOOL_CHOICE = re.compile(r"tool[_ ]choice", re.IGNORECASE)
 # Finish reasons that blame the model and not the server. The agent can tell it, and ask again.
@@ -65,6 +66,8 @@ class HostedBackend:
             native: dict[str, Any] = {"model": self._name}
             if response.model_name and response.model_name != self._model.model_name:
                 native["served_by"] = clean_text(response.model_name)
+            if (tier := (response.provider_details or {}).get("service_tier")) not in _USUAL_TIERS:
+                native["tier"] = clean_text(str(tier))
             if is_regional and is_regional(current.body):
                 native["regional"] = True
             bill = current.reader.bill

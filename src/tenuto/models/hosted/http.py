@@ -22,6 +22,7 @@ from httpx_aiohttp.httpx2.transport import AiohttpTransport
 from tenuto import forks
 from tenuto.errors import ConfigError
 from tenuto.models.hosted.bodies import BodyReader
+from tenuto.redaction import keep_secret
 
 _RECORDED_BYTES = 4096
 # Only connecting has a limit of its own. The caller's deadline covers the rest.
@@ -64,14 +65,18 @@ class OneSendClient(httpx2.AsyncClient):
 
     Args:
         query: Added to each request's address. The SDKs mangle a base URL that has one.
+        secret_header: A header in which the SDK puts a token of its own, which must be masked.
     """
 
-    def __init__(self, query: str = "") -> None:
+    def __init__(self, query: str = "", secret_header: str | None = None) -> None:
         super().__init__(verify=_tls(), timeout=600, trust_env=False)
         self._query = httpx2.QueryParams(query)
+        self._secret_header = secret_header
 
     async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
         current = _attempt.get()
+        if self._secret_header:
+            keep_secret(request.headers.get(self._secret_header, "").rpartition(" ")[2])
         transport = await _transport_for(request.url)
         if current.started:
             raise SecondSend("The provider's client tried to send a second request.")

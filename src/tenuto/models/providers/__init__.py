@@ -5,16 +5,22 @@ here loads at start-up, so each imports its SDK only inside the functions that n
 """
 
 from tenuto.models.providers.anthropic import ANTHROPIC
+from tenuto.models.providers.azure import AZURE
 from tenuto.models.providers.base import Provider
+from tenuto.models.providers.bedrock import BEDROCK
 from tenuto.models.providers.compatible import COMPATIBLE
 from tenuto.models.providers.google import GOOGLE
 from tenuto.models.providers.ollama import OLLAMA
 from tenuto.models.providers.openai import OPENAI, OPENAI_CHAT
+from tenuto.models.providers.vertex import VERTEX
 
 LOCAL = Provider("local", is_free=True)
 """Models that run in this process, and so have no address, key or SDK."""
 
-PROVIDERS = {p.prefix: p for p in (ANTHROPIC, OPENAI, OPENAI_CHAT, GOOGLE, OLLAMA, LOCAL)}
+PROVIDERS = {
+    p.prefix: p
+    for p in (ANTHROPIC, OPENAI, OPENAI_CHAT, GOOGLE, AZURE, BEDROCK, VERTEX, OLLAMA, LOCAL)
+}
 
 
 def split_name(name: str) -> tuple[Provider, str]:

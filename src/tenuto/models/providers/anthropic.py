@@ -1,4 +1,4 @@
-"""`anthropic:` models, through the Messages API."""
+"""`anthropic:` models, through the Messages API, and the use of Claude that the clouds share."""
 
 import re
 from collections.abc import Mapping
@@ -13,25 +13,63 @@ _REGION = re.compile(rb'"inference_geo":\s*"(\w+)"')
 _WITHOUT_REGIONS = re.compile(r"claude-([23v]|\w+-4(-[015])?$)")
 _US_FACTOR = Decimal("1.1")
 _CACHE_WRITE_FACTOR = Decimal("1.25")
+_LEAST_THINKING = 1024
+# The most of the output cap that each level may spend on thinking. The rest is for the answer.
+_THINKING_SHARES = {"minimal": 0.25, "low": 0.5, "medium": 0.625, True: 0.625, "high": 0.75}
+_LARGEST_SHARE = 0.875
 
 
-def _open_chat(endpoint: Endpoint, options: Mapping[str, Any]) -> ChatClient:
-    from anthropic import AsyncAnthropic
+def is_claude(name: str) -> bool:
+    return "claude" in name.lower()
+
+
+def claude(name: str, sdk: Any, options: Mapping[str, Any]) -> ChatClient:
+    """Claude through any of the clients in Anthropic's SDK."""
     from pydantic_ai.models.anthropic import AnthropicModel
     from pydantic_ai.providers.anthropic import AnthropicProvider
 
-    sdk = AsyncAnthropic(
-        base_url=endpoint.url, api_key=endpoint.key, http_client=endpoint.http, max_retries=0
-    )
     _ = sdk.beta.messages  # Imported on first use, which would stall the event loop.
-    model = AnthropicModel(endpoint.model, provider=AnthropicProvider(anthropic_client=sdk))
-    settings: dict[str, Any] = dict(STANDARD_TIER)
+    model = AnthropicModel(name, provider=AnthropicProvider(anthropic_client=sdk))
+    settings: dict[str, Any] = {}
     thinking = _thinking(model.profile, options)
     if model.profile.get("anthropic_binds_thinking_blocks") and thinking.get("type") == "adaptive":
         # After a prompt edit the API would reject older thinking, and Pydantic AI would resend.
         binding = {"prefix_mismatch_behavior": "drop_block"}
         settings["anthropic_thinking"] = {**thinking, "block_binding": binding}
-    return ChatClient(model, settings, counts="request", is_regional=_ran_in_the_us)
+    by_level = options.get("thinking") and not options.get("anthropic_thinking")
+    is_adaptive = model.profile.get("anthropic_supports_adaptive_thinking")
+    if by_level and model.profile.get("supports_thinking") and not is_adaptive:
+        _fit_thinking_to_cap(model, options["thinking"], thinking.get("display", "omitted"))
+    return ChatClient(model, settings, counts="request")
+
+
+def _open_chat(endpoint: Endpoint, options: Mapping[str, Any]) -> ChatClient:
+    from anthropic import AsyncAnthropic
+
+    sdk = AsyncAnthropic(
+        base_url=endpoint.url, api_key=endpoint.key, http_client=endpoint.http, max_retries=0
+    )
+    client = claude(endpoint.model, sdk, options)
+    settings = {**client.settings, **STANDARD_TIER}
+    return replace(client, settings=settings, is_regional=_ran_in_the_us)
+
+
+def _fit_thinking_to_cap(model: Any, level: Any, display: str) -> None:
+    """Patch a model that thinks to a budget, so that a higher level never gets a lower one.
+
+    Pydantic AI cuts a budget that passes the output cap, often to below that of a lower level.
+    """
+    from pydantic_ai.profiles.anthropic import ANTHROPIC_THINKING_BUDGET_MAP
+
+    prepare, share = model.prepare_request, _THINKING_SHARES.get(level, _LARGEST_SHARE)
+
+    def prepare_with_budget(settings: Any, parameters: Any) -> Any:
+        fitted = min(ANTHROPIC_THINKING_BUDGET_MAP[level], int(settings["max_tokens"] * share))
+        budget = max(_LEAST_THINKING, fitted)
+        thinking = {"type": "enabled", "budget_tokens": budget, "display": display}
+        return prepare({**settings, "anthropic_thinking": thinking}, parameters)
+
+    model.prepare_request = prepare_with_budget
 
 
 def _thinking(profile: Mapping[str, Any], options: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from decimal import Decimal
 from typing import TYPE_CHECKING, Any, Literal
 
 from tenuto.pricing import Price, Tariff
@@ -24,11 +25,13 @@ class Endpoint:
     """All that an SDK needs to reach one model."""
 
     model: str
-    """The provider's own name for the model, without the prefix."""
+    """The provider's own name for the model, without the prefix. For a deployment, the model's."""
     url: str
     key: str | None = field(repr=False)
     http: AsyncClient
     """The SDK must send through this client, which refuses a second request under one hold."""
+    region: str = ""
+    """On a cloud, where the model runs."""
 
 
 @dataclass(frozen=True)
@@ -48,18 +51,38 @@ class ChatClient:
     """Tells from an HTTP error's status and its body's `code` whether the call may be billed."""
 
 
+@dataclass(frozen=True)
+class Cloud:
+    """What differs where a provider has regions, and can sign in without a key."""
+
+    hosts: str
+    """A pattern for the names of its own hosts."""
+    variables: tuple[str, ...]
+    """The environment variables that say who signs in."""
+    region: Callable[[str | None, str | None], str]
+    """Finds the region, given the one that the user named and the address, if any."""
+    price_factor: Callable[[str, str], Decimal | None]
+    """Multiplies the table's price, given a model's id there and the region. None if unknown."""
+    region_variables: tuple[str, ...] = ()
+    url: Callable[[str], str] | None = None
+    """Gives a region's address, if all accounts share one."""
+    token_header: str = "authorization"
+    """The header in which its SDK sends a token that it fetched."""
+
+
 @dataclass(frozen=True, eq=False)
 class Provider:
     """One prefix of model names."""
 
     prefix: str
     vendor: str | None = None
-    """Its id in the price table. A provider that has one also needs a key."""
+    """Its id in the price table. A provider that has one needs a key, unless it is a cloud."""
     default_url: str | None = None
     url_variable: str | None = None
     """The environment variable that overrides `default_url`."""
     key_variables: tuple[str, ...] = ()
     """The environment variables that may hold its key, in order of preference."""
+    cloud: Cloud | None = None
     is_free: bool = False
     image_tokens: int = IMAGE_TOKENS
     """The most tokens that it bills for one image."""
@@ -74,5 +97,6 @@ class Provider:
 
     def environment(self) -> tuple[str | None, ...]:
         """The current values of the provider's environment variables."""
-        names = (self.url_variable, *self.key_variables)
+        of_cloud = (*self.cloud.variables, *self.cloud.region_variables) if self.cloud else ()
+        names = (self.url_variable, *self.key_variables, *of_cloud)
         return tuple(os.environ.get(name) for name in names if name)

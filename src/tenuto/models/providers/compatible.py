@@ -8,15 +8,19 @@ from tenuto.models.providers import openai
 from tenuto.models.providers.base import ChatClient, Endpoint, Provider
 
 
-def connect(endpoint: Endpoint) -> Any:
-    """`openai.connect`, without the headers that the SDK takes from `OPENAI_` variables."""
+def without_openai_headers() -> dict[str, Any]:
+    """Default headers that drop those which OpenAI's SDK takes from `OPENAI_` variables."""
     from openai import omit
 
     custom = os.environ.get("OPENAI_CUSTOM_HEADERS", "").splitlines()
     names = "OpenAI-Organization", "OpenAI-Project", *(h.partition(":")[0].strip() for h in custom)
-    omitted = {name: omit for name in names if name and name.lower() != "authorization"}
+    return {name: omit for name in names if name and name.lower() != "authorization"}
+
+
+def connect(endpoint: Endpoint) -> Any:
+    """`openai.connect`, for a server that is not OpenAI's."""
     key = endpoint.key or "none"
-    return openai.connect(endpoint, {**omitted, "Authorization": f"Bearer {key}"})
+    return openai.connect(endpoint, {**without_openai_headers(), "Authorization": f"Bearer {key}"})
 
 
 def chat_client(

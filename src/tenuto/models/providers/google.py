@@ -1,6 +1,6 @@
 """`google:` models, through the Gemini API."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from tenuto.models.providers.base import STANDARD_TIER, ChatClient, Endpoint, Provider
@@ -18,15 +18,15 @@ def _connect(endpoint: Endpoint) -> "GoogleProvider":
     return GoogleProvider(api_key=endpoint.key, base_url=endpoint.url, http_client=endpoint.http)
 
 
-def _open_chat(endpoint: Endpoint, options: Mapping[str, Any]) -> ChatClient:
+def gemini(name: str, provider: Any) -> ChatClient:
+    """Gemini through one of Pydantic AI's providers for Google, with one request per call."""
     from pydantic_ai.models.google import GoogleModel
 
-    provider = _connect(endpoint)
     # The SDK continues a long reply with further billed requests. Pydantic AI cannot turn that off.
     models = provider.client.aio.models
     for method in ("generate_content", "generate_content_stream"):
         setattr(models, method, _in_one_request(getattr(models, method)))
-    model = GoogleModel(endpoint.model, provider=provider)
+    model = GoogleModel(name, provider=provider)
     return ChatClient(model, STANDARD_TIER, counts="messages")
 
 
@@ -47,6 +47,6 @@ GOOGLE = Provider(
     url_variable="GOOGLE_GEMINI_BASE_URL",
     key_variables=("GOOGLE_API_KEY", "GEMINI_API_KEY"),
     image_tokens=8_000,  # It scales an image of any size to under 5,000.
-    open_chat=_open_chat,
+    open_chat=lambda endpoint, options: gemini(endpoint.model, _connect(endpoint)),
     open_embedder=_open_embedder,
 )
