@@ -59,8 +59,8 @@ async def test_a_tool_marked_alone_overlaps_with_none(fake):
 
 @pytest.mark.parametrize(
     ("arguments", "runs"),
-    [("", True), ("  ", True), ("{}", True)]
-    + [(bad, False) for bad in ("null", "5", "[]", '{"a":', '{"a":"x"}', '{"b":1}', "[" * 5000)]
+    [("", True), ("  ", True), ("{}", True), ("null", True)]
+    + [(bad, False) for bad in ("5", "[]", '{"a":', '{"a":"x"}', '{"b":1}', "[" * 5000)]
     + [(f'{{"a":{"9" * 5000}}}', False), ("[" * 400 + "]" * 400, False)]
     + [(f'{{"a":{"[" * 600}{"]" * 600}}}', False)],
     ids=lambda value: str(value)[:12],

@@ -1,20 +1,17 @@
 """Reading an agent's answer out of a reply."""
 
-import json
-import re
 from functools import cached_property
 from typing import Any
 
 from pydantic import PydanticUserError, ValidationError, create_model
 
+from tenuto.agents import sloppy_json
 from tenuto.errors import ConfigError
 from tenuto.messages import OUTPUT_TOOL, Message, Prompt, Reply, ToolResult
-from tenuto.values import Codec, explain, jsonable
+from tenuto.values import Codec, explain
 
 WRAPPER = "FinalAnswer"
 """The title of the object around an output type that is not itself one."""
-
-_FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL)
 
 
 class BadReply(Exception):
@@ -64,15 +61,26 @@ class Output:
         return self._parse(answers[0] if answers else reply.text)
 
     def _parse(self, text: str) -> Any:
-        fenced = _FENCED.fullmatch(text.strip())
         try:
-            data = jsonable(json.loads(fenced[1] if fenced else text or "{}"))
-            value = self._sent.read(data)
+            value = self._read(sloppy_json.parse(text.strip() or "{}"))
         except ValidationError as error:
             raise BadReply(f"Your answer is not valid: {explain(error)}.") from None
         except (ValueError, RecursionError):
             raise BadReply("Your answer is not JSON that fits the schema.") from None
         return value.result if self._is_wrapped else value
+
+    def _read(self, data: Any) -> Any:
+        """Data that is valid as it stands is never decoded further."""
+        try:
+            return self._sent.read(data)
+        except ValidationError:
+            schema = self.schema or {}
+            decoded = sloppy_json.decode_strings(data, schema)
+            if self._is_wrapped and not isinstance(decoded, dict):
+                decoded = sloppy_json.decode_strings({"result": decoded}, schema)
+            if decoded == data:
+                raise
+        return self._sent.read(decoded)
 
 
 def correction(reply: Reply, problem: BadReply) -> list[Message]:

@@ -42,6 +42,14 @@ class BaseTool(Asker):
         """`_validate`, for arguments that Python code gave."""
         return self._validate(jsonable(arguments))
 
+    def takes(self, arguments: Any) -> bool:
+        """Whether this JSON data is valid as it stands."""
+        try:
+            self._checked(self._validate, arguments)
+        except Exception:  # A validator of the user's may fail in any way.
+            return False
+        return True
+
     @property
     def _editable_schema(self) -> dict[str, Any]:
         """The JSON Schema of the arguments that an approver may give."""

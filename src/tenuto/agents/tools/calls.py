@@ -1,10 +1,10 @@
 """Running the tool calls of one reply."""
 
-import json
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from tenuto.agents import sloppy_json
 from tenuto.agents.middleware import Middleware, ToolInput, call_through
 from tenuto.agents.tools.base import BaseTool
 from tenuto.errors import InputError, TenutoError, ToolError
@@ -27,9 +27,10 @@ class _ModelsCall(Asker):
     def accept(self, input: ToolCall) -> Saved:
         """Blank arguments mean none. Text that is not JSON is kept as it is, and refused later."""
         try:
-            return Saved(jsonable(json.loads(input.arguments.strip() or "{}")))
-        except (ValueError, RecursionError):
+            data = sloppy_json.parse(input.arguments.strip() or "{}")
+        except ValueError:
             return Saved(input.arguments)
+        return Saved({} if data in (None, "") else data)
 
 
 class CallToTool(_ModelsCall):
@@ -39,6 +40,12 @@ class CallToTool(_ModelsCall):
         self.name = tool.name
         self.tool = tool
         self._middleware = middleware
+
+    def accept(self, input: ToolCall) -> Saved:
+        """Decoded before it is saved, so middleware, approvers and the tool all see one thing."""
+        given = super().accept(input).data
+        decoded = sloppy_json.decode_strings(given, self.tool.spec.parameters)
+        return Saved(given if decoded == given or self.tool.takes(given) else decoded)
 
     def parts(self) -> Mapping[str, Runnable]:
         return self.tool.parts()

@@ -1,0 +1,178 @@
+"""Reading the JSON that a model wrote carelessly, where it can mean only one thing.
+
+Nothing is ever completed, dropped or chosen: what is cut off or ambiguous stays an error.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from tenuto.values import jsonable
+
+Schema = dict[str, Any]
+
+_FENCED = re.compile(r"(`{3,}|`)(?:json[5c]?|javascript|js|python)?(.*?)\1", re.DOTALL | re.I)
+_TOKEN = re.compile(
+    r"""(?P<text>"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+')"""
+    r"|(?P<comment>//[^\n]*|/\*.*?(?:\*/|\Z))"
+    r"|(?P<word>[\w$.+-]+)"
+    r"|(?P<quote>[\"'].*)"  # One that is never closed.
+    r"|\S",
+    re.DOTALL,
+)
+_PYTHON = {"True": "true", "False": "false", "None": "null"}
+_REQUOTED = {"\\'": "'", '"': '\\"'}
+_TYPES: dict[type, set[str]] = {
+    dict: {"object"},
+    list: {"array"},
+    str: {"string"},
+    bool: {"boolean"},
+    int: {"integer", "number"},
+    float: {"number"},
+    type(None): {"null"},
+}
+_MOST_REFERENCES = 32
+
+
+def parse(text: str) -> Any:
+    """The data that the text stands for. Raises `ValueError` unless there is one reading.
+
+    Beyond JSON, it takes a code fence, trailing commas, raw newlines in strings, single quotes,
+    unquoted keys, comments, and Python's `True`, `False` and `None`.
+    """
+    text = text.strip().removeprefix("\ufeff")
+    if fenced := _FENCED.fullmatch(text):
+        text = fenced[2]
+    try:
+        try:
+            data = json.loads(text, strict=False, object_pairs_hook=_object)
+        except json.JSONDecodeError:
+            data = json.loads(_as_json(text), strict=False, object_pairs_hook=_object)
+        return jsonable(data)
+    except RecursionError:
+        raise ValueError("It is nested too deeply.") from None
+
+
+def decode_strings(data: Any, schema: Schema) -> Any:
+    """`data`, with each string decoded that holds JSON in a place where no string is allowed."""
+    try:
+        return _decoded(data, [schema], schema)
+    except (RecursionError, TypeError, AttributeError):  # A server's schema may be malformed.
+        return data
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found = dict(pairs)
+    if len(found) < len(pairs) and any(repr(found[key]) != repr(value) for key, value in pairs):
+        raise ValueError("A key has two values.")
+    return found
+
+
+def _as_json(text: str) -> str:
+    tokens = []
+    for token in _TOKEN.finditer(text):
+        is_remark = token["comment"] and not re.search(r"\.\.\.|…", token[0])  # Not "and so on".
+        if not is_remark or (token[0].startswith("/*") and not token[0].endswith("*/")):
+            tokens.append(token)
+    words = ["", *(token[0] for token in tokens), ""]
+    written = []
+    for before, token, after in zip(words, tokens, words[2:], strict=False):
+        word = token[0]
+        if token["text"]:
+            inner = re.sub(r'\\.|"', lambda m: _REQUOTED.get(m[0], m[0]), word[1:-1])
+            word = f'"{inner}"'
+        elif token["word"]:
+            word = f'"{word}"' if after == ":" else _PYTHON.get(word, word)
+        elif word == "," and after in ("]", "}") and before not in ("[", "{", ","):
+            continue
+        written.append(word)
+    return " ".join(written)
+
+
+def _decoded(data: Any, schemas: list[Any], root: Schema) -> Any:
+    if not isinstance(data, str | dict | list):
+        return data
+    options = [option for schema in schemas for option in _options(schema, root)]
+    if isinstance(data, str):
+        return _from_string(data, options, root)
+    options = [option for option in options if _allows(option, data)]
+    if isinstance(data, list):
+        return [_decoded(v, [_item(o, i) for o in options], root) for i, v in enumerate(data)]
+    options = [option for option in options if _may_describe(option, data)] or options
+    return {k: _decoded(v, [_property(o, k) for o in options], root) for k, v in data.items()}
+
+
+def _from_string(text: str, options: list[Schema], root: Schema) -> Any:
+    if not options or any(_allows(option, text) for option in options):
+        return text
+    with suppress(ValueError):
+        value: Any = text
+        while isinstance(value, str):
+            inner = parse(value)
+            if inner == value:
+                return text
+            value = inner
+        if any(_allows(option, value) for option in options):
+            return _decoded(value, options, root)
+    return text
+
+
+def _options(schema: Any, root: Schema, depth: int = 0) -> Iterator[Schema]:
+    """The alternatives that a schema offers. Whatever is not understood allows anything."""
+    if schema is False:
+        return
+    if not isinstance(schema, dict) or depth > _MOST_REFERENCES:
+        yield {}
+    elif "properties" in schema:
+        yield schema
+    elif "$ref" in schema:
+        yield from _options(_target(schema["$ref"], root), root, depth + 1)
+    elif members := schema.get("anyOf") or schema.get("oneOf"):
+        for member in members:
+            yield from _options(member, root, depth + 1)
+    elif len(schema.get("allOf", ())) == 1:
+        yield from _options(schema["allOf"][0], root, depth + 1)
+    else:
+        yield schema
+
+
+def _target(reference: str, root: Schema) -> Any:
+    start, *keys = reference.split("/")
+    found: Any = root if start == "#" else None
+    for key in keys:
+        found = found.get(key) if isinstance(found, dict) else None
+    return found
+
+
+def _allows(schema: Schema, value: Any) -> bool:
+    """Whether it takes values of this JSON type."""
+    names = _TYPES[type(value)]
+    if declared := schema.get("type"):
+        return not names.isdisjoint([declared] if isinstance(declared, str) else declared)
+    listed = [schema["const"]] if "const" in schema else schema.get("enum")
+    return listed is None or any(names & _TYPES[type(each)] for each in listed)
+
+
+def _may_describe(schema: Schema, data: dict[str, Any]) -> bool:
+    """Whether an object could be this member of a union, by its keys and tags."""
+    tags = {
+        key: part["const"]
+        for key, part in schema.get("properties", {}).items()
+        if isinstance(part, dict) and isinstance(part.get("const"), str)
+    }
+    is_tagged = all(data.get(key, tag) == tag for key, tag in tags.items())
+    return is_tagged and data.keys() >= set(schema.get("required", ()))
+
+
+def _property(schema: Schema, key: str) -> Any:
+    others = "patternProperties" in schema or schema.get("additionalProperties", True)
+    return schema.get("properties", {}).get(key, others)
+
+
+def _item(schema: Schema, position: int) -> Any:
+    first, rest = schema.get("prefixItems", ()), schema.get("items", True)
+    if isinstance(rest, list):  # A tuple, before the 2020 draft.
+        first, rest = rest, True
+    return first[position] if position < len(first) else rest

@@ -1,0 +1,136 @@
+from typing import Annotated, Any, Literal
+
+import pytest
+from pydantic import BaseModel, BeforeValidator
+
+from tenuto import Agent, tool
+from tenuto.messages import OUTPUT_TOOL, ToolCall
+
+pytestmark = pytest.mark.sqlite_only
+
+
+class Seat(BaseModel):
+    row: int
+    note: str = ""
+    aisle: bool | None = None
+
+
+class Booking(BaseModel):
+    seats: list[Seat]
+
+
+READ = {
+    '{"seats": "[{\\"row\\": 4}]"}': Seat(row=4),
+    '{"seats": ["{\\"row\\": 4}"]}': Seat(row=4),
+    '"{\\"seats\\": [{\\"row\\": 4}]}"': Seat(row=4),
+    '```json\n{"seats": [{"row": 4, "note": "```"}]}\n```': Seat(row=4, note="```"),
+    '{"seats": [{"row": 4, "note": "a,]",},],}': Seat(row=4, note="a,]"),
+    '{"seats": [{"row": 4, "note": "a\nb"}]}': Seat(row=4, note="a\nb"),
+    "{'seats': [{'row': 4, 'note': 'it\\'s \"True\"', 'aisle': True}]}": Seat(
+        row=4, note='it\'s "True"', aisle=True
+    ),
+    '{seats: [{row: 4, /* front */ note: "a//b"}]} // done': Seat(row=4, note="a//b"),
+    '{"seats": [{"row": 4, "aisle": "null", "note": "[1]"}]}': Seat(row=4, note="[1]"),
+}
+SENT_BACK = [
+    '{"seats": [{"row": 4}',
+    '{"seats": [{"row": 4},',
+    '{"seats": "[{\\"row\\": 4}"}',
+    '```json\n{"seats": [{"row": 4}]',
+    '{"seats": [{"row": 4, "row": 5}]}',
+    '{"seats": [{"row": 4}]}{"seats": []}',
+    '{"seats": [{"row": 4 5}]}',
+    '{"seats": [,]}',
+    '{"seats": [{"row": 4}, // ... and the rest\n]}',
+    '{"seats": [{"row": 4, "note": "C:\\new\\dir"}]}',
+    '{"seats": [{"row": 4, "note": front}]}',
+    'It is not {"seats": []}',
+]
+
+
+async def received(fake, annotation, text):
+    got = []
+
+    def book(seats):
+        got.append(seats)
+
+    book.__annotations__ = {"seats": annotation}
+    agent = Agent("usher", tools=[book])
+    model = fake(agent, ToolCall("book", text), "Done.")
+    await agent.run("Book")
+    assert model.tool_results[0].is_error == (not got)
+    return got
+
+
+@pytest.mark.parametrize("text", [*READ, *SENT_BACK])
+async def test_json_is_read_only_if_it_has_one_meaning(fake, text):
+    agent = Agent("planner", output=Booking)
+    fake(agent, ToolCall(OUTPUT_TOOL, text), Booking(seats=[Seat(row=99)]))
+
+    assert (await agent.run("Plan")).output.seats == [READ.get(text, Seat(row=99))]
+    assert await received(fake, list[Seat], text) == ([[READ[text]]] if text in READ else [])
+
+
+@pytest.mark.parametrize(
+    ("annotation", "value"),
+    [
+        (str, "[1]"),
+        (Any, "[1]"),
+        (list[int] | str, "[1]"),
+        (Annotated[list[str], BeforeValidator(lambda text: text.split(","))], ["[1]"]),
+        (list[int] | None, [1]),
+    ],
+)
+async def test_what_accepts_text_keeps_it(fake, annotation, value):
+    assert await received(fake, annotation, '{"seats": "[1]"}') == [value]
+
+
+class Named(BaseModel):
+    kind: Literal["named"]
+    value: str
+
+
+class Listed(BaseModel):
+    kind: Literal["listed"]
+    value: list[int]
+
+
+async def test_each_member_of_a_union_is_read_by_its_own_fields(fake):
+    text = '{"seats": [{"kind": "named", "value": "[1]"}, {"kind": "listed", "value": "[1]"}]}'
+
+    [seats] = await received(fake, list[Named | Listed], text)
+
+    assert [each.value for each in seats] == ["[1]", [1]]
+
+
+@pytest.mark.parametrize("text", ["", " ", "null", '""', '"{}"'])
+async def test_empty_arguments_mean_none(fake, text):
+    agent = Agent("clock", tools=[tool(name="now")(lambda: "noon")])
+    model = fake(agent, ToolCall("now", text), "Done.")
+
+    await agent.run("Time?")
+
+    assert model.tool_results[0].content == "noon"
+
+
+@pytest.mark.parametrize("text", ['{"result": "[\\"oak\\"]"}', '["oak"]'])
+async def test_a_list_is_read_as_a_string_or_without_its_wrapper(fake, text):
+    agent = Agent("trees", output=list[str])
+    fake(agent, ToolCall(OUTPUT_TOOL, text))
+
+    assert (await agent.run("One tree")).output == ["oak"]
+
+
+async def test_an_approver_sees_what_the_tool_gets(fake):
+    @tool(approval=lambda seat: seat.row == 4)
+    def book(seat: Seat) -> int:
+        return seat.row
+
+    agent = Agent("usher", tools=[book])
+    model = fake(agent, ToolCall("book", '{"seat": "{\\"row\\": 4,}"}'), "Done.")
+
+    run = await agent.run("Book")
+    assert run.waits[0].arguments == {"seat": {"row": 4}}
+    await run.approve()
+
+    assert model.tool_results[0].content == 4
