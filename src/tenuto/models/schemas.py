@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from types import SimpleNamespace
@@ -17,6 +18,13 @@ from tenuto.values import Codec
 
 _CONFIG = ConfigDict(extra="forbid", val_json_bytes="base64", ser_json_bytes="base64")
 _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+_HEADINGS = "Args|Arguments|Parameters|Params"
+_PARAMETER_NOTES = re.compile(
+    rf"^(?:{_HEADINGS}):[ \t]*\n(?:[ \t].*\n|\n)*"  # Google
+    rf"|^(?:{_HEADINGS}|Other Parameters)\n-+\n(?:(?!.+\n-+\n).*\n)*"  # NumPy
+    r"|^[:@](?:param|parameter|arg|argument|key|keyword|type) .*\n(?:\n*[ \t].*\n)*",  # Sphinx
+    re.MULTILINE,
+)
 
 
 @dataclass(frozen=True)
@@ -109,9 +117,8 @@ def _read_docstring(text: str) -> tuple[str, dict[str, str | None]]:
     notes = {p.arg_name: p.description for p in parsed.params}
     if not notes:
         return text, {}
-    returns = parsed.returns.description if parsed.returns else None
-    paragraphs = (parsed.description or "").strip(), returns and f"Returns: {returns}"
-    return "\n\n".join(filter(None, paragraphs)), notes
+    # The notes are cut from the text, since the parser drops the sections that it does not know.
+    return re.sub(r"\n{3,}", "\n\n", _PARAMETER_NOTES.sub("", f"{text}\n")).strip(), notes
 
 
 def _annotation(parameter: inspect.Parameter, target: Any, label: str) -> Any:

@@ -1,10 +1,12 @@
 """Typed Python functions as tools."""
 
+import copy
 import functools
 import inspect
 from collections.abc import Callable, Coroutine, Iterable
 from contextlib import suppress
-from typing import Any, Generic, ParamSpec, TypeVar, overload
+from types import MethodType
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 from tenuto.agents.tools.approvals import Approval, ApprovalPolicy
 from tenuto.agents.tools.base import CORRECTION_TOKENS, BaseTool, begin_side_effect
@@ -26,6 +28,7 @@ from tenuto.runs.run import error_of, nested_run
 from tenuto.values import Codec, Saved, Unreadable, is_record, jsonable, materialized
 
 P = ParamSpec("P")
+Q = ParamSpec("Q")
 R = TypeVar("R", covariant=True)
 T = TypeVar("T")
 
@@ -55,7 +58,9 @@ class Tool(BaseTool, Generic[P, R]):
         self.function = function
         self.name = check_name(name or name_of(function), "A tool")
         self._context = context_parameter(function)
-        self._schema = describe_function(function, skip=[self._context] if self._context else [])
+        self.unbound_parameter = _instance_parameter(function)
+        hidden = [name for name in (self._context, self.unbound_parameter) if name]
+        self._schema = describe_function(function, skip=hidden)
         parameters = self._schema.parameters
         self.spec = ToolSpec(self.name, description or self._schema.description, parameters)
         self.approval_policy = ApprovalPolicy(approval, self.name, parameters.get("properties", {}))
@@ -65,7 +70,26 @@ class Tool(BaseTool, Generic[P, R]):
     def __repr__(self) -> str:
         return f"Tool({self.name!r})"
 
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
+    @overload
+    def __get__(
+        self: "Tool[Concatenate[Any, Q], T]", instance: object, owner: type | None = None
+    ) -> "Tool[Q, T]": ...
+    @overload
+    def __get__(self, instance: object, owner: type | None = None) -> Self: ...
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        """A method's tool is bound to its instance, as the method would be."""
+        if instance is None or not self.unbound_parameter:
+            return self
+        bound = copy.copy(self)
+        bound.function, bound.unbound_parameter = MethodType(self.function, instance), None
+        return functools.update_wrapper(bound, bound.function, updated=())
+
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        if self.unbound_parameter and args:  # As in `Base.method(self)`.
+            method: Callable[..., R] = self.__get__(args[0])
+            return method(*args[1:], **kwargs)
         if (scope := current_scope.get()) is None:
             return self._outside_a_run()(*args, **kwargs)
         call: Any = self.acall(*args, **kwargs)
@@ -87,6 +111,9 @@ class Tool(BaseTool, Generic[P, R]):
         Args:
             args, kwargs: The function's own. For a `Context`, pass the caller's.
         """
+        if self.unbound_parameter and args:
+            method: Tool[..., Any] = self.__get__(args[0])
+            return await method.acall(*args[1:], **kwargs)
         if (scope := current_scope.get()) is None:
             return await call_either(self._outside_a_run(), *args, **kwargs)
         try:
@@ -187,6 +214,16 @@ class Tool(BaseTool, Generic[P, R]):
             **{name: value for name, value in kwargs.items() if name != self._context},
         )
         return dict(bound.arguments)
+
+
+def _instance_parameter(function: Callable[..., Any]) -> str | None:
+    """The `self` or `cls` of a function that is defined in a class, and not yet bound."""
+    if not inspect.isfunction(function):
+        return None
+    owner = function.__qualname__.rpartition(".")[0]
+    first = next(iter(inspect.signature(function).parameters), None)
+    is_in_class = owner and not owner.endswith("<locals>")
+    return first if is_in_class and first in ("self", "cls") else None
 
 
 def _for_model(result: Any) -> Saved:

@@ -116,12 +116,17 @@ class Toolbox:
         return tools
 
     def _as_tool(self, item: ToolLike) -> BaseTool:
-        if isinstance(item, BaseTool):
-            return item
         if isinstance(item, Definition):
             return Delegate(item)
-        if callable(item):
-            return Tool(item)
+        if callable(item) and not isinstance(item, BaseTool):
+            item = Tool(item)
+        if isinstance(item, Tool) and item.unbound_parameter:
+            raise ConfigError(
+                f"The tool {item.name!r} of {self._agent!r} is a method. Take it from an instance, "
+                "not from its class."
+            )
+        if isinstance(item, BaseTool):
+            return item
         raise ConfigError(
             f"A tool of {self._agent!r} must be a function, an agent or a workflow, not {item!r}."
         )
