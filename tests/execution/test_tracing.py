@@ -1,4 +1,5 @@
 import json
+import os
 
 import pytest
 from opentelemetry import trace
@@ -6,7 +7,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
-from tenuto import Agent, RunFailed, Worker, Workflow, configure, tool
+from tenuto import Agent, Model, Price, RunFailed, Worker, Workflow, configure, tool
 from tests.support import generic
 from tests.support.provider_server import MODELS
 
@@ -97,3 +98,22 @@ async def test_workers_and_queued_branches_join_the_callers_trace(finished_spans
     assert [lineage(span, spans)[-3:] for span in spans if span.name.startswith("chat")] == [
         ["map reader", "invoke_agent reader", "chat gpt-4.1-mini"]
     ] * 2
+
+
+@pytest.mark.parametrize(
+    ("name", "provider", "model"),
+    [
+        ("qwen3:8b", "openai", "qwen3:8b"),
+        ("my-finetune", "openai", "my-finetune"),
+        ("ollama:qwen3:8b", "ollama", "qwen3:8b"),
+    ],
+)
+async def test_a_span_splits_a_name_only_at_a_providers_prefix(
+    finished_spans, server, name, provider, model
+):
+    served = Model(name, base_url=os.environ["OPENAI_BASE_URL"], price=Price(input=1, output=1))
+
+    await Agent("a", model=served).run("Hi")
+
+    [chat] = [span.attributes for span in finished_spans() if span.name == f"chat {model}"]
+    assert (chat["gen_ai.provider.name"], chat["gen_ai.request.model"]) == (provider, model)

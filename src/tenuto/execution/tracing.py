@@ -9,6 +9,8 @@ from typing import Any
 
 from tenuto.journal.runs import RunRecord
 from tenuto.messages import REPLIES, Message, Prompt, Request, ToolCall, ToolResult
+from tenuto.models.providers import split_name
+from tenuto.models.providers.compatible import COMPATIBLE
 from tenuto.nodes import Node, Tree, kinds, paths
 from tenuto.pricing import to_usd
 from tenuto.settings import settings
@@ -18,7 +20,17 @@ _OPERATIONS = {
     kinds.WORKFLOW: ("invoke_workflow", "gen_ai.workflow.name"),
     **dict.fromkeys(kinds.TOOLS, ("execute_tool", "gen_ai.tool.name")),
 }
-_PROVIDERS = {"google": "gcp.gemini", "openai-chat": "openai"}
+_PROVIDERS = {
+    COMPATIBLE.prefix: "openai",  # The conventions name the API that the client speaks.
+    "openai-chat": "openai",
+    "google": "gcp.gemini",
+    "vertex": "gcp.vertex_ai",
+    "azure": "azure.ai.openai",
+    "bedrock": "aws.bedrock",
+    "mistral": "mistral_ai",
+    "xai": "x_ai",
+}
+"""OpenTelemetry's well-known names, where they differ from a model's prefix."""
 
 
 def _is_on() -> bool:
@@ -89,10 +101,10 @@ def _describe(run: RunRecord, node: Node, request: Request | None) -> tuple[str,
     if run.conversation:
         attributes["gen_ai.conversation.id"] = run.conversation
     if node.model:
-        provider, _, model = node.model.partition(":")
+        provider, model = split_name(node.model)
         operation = "chat" if request else "embeddings"
-        attributes["gen_ai.provider.name"] = _PROVIDERS.get(provider, provider)
-        attributes["gen_ai.request.model"] = subject = model or provider
+        attributes["gen_ai.provider.name"] = _PROVIDERS.get(provider.prefix, provider.prefix)
+        attributes["gen_ai.request.model"] = subject = model
         if request:
             attributes["gen_ai.request.max_tokens"] = request.max_tokens
     elif node.kind in _OPERATIONS:
