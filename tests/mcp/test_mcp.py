@@ -1,5 +1,6 @@
 import asyncio
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -160,3 +161,15 @@ async def test_calls_after_a_lost_connection_share_one_new_server(log, fake):
 
     *_, first, second = model.tool_results
     assert (first.is_error, first.content) == (False, second.content)
+
+
+async def test_a_server_that_died_between_calls_leaves_nothing_in_doubt(log, fake):
+    async def kill_it(request):
+        os.kill(pid := int(request.messages[-1].content), signal.SIGKILL)
+        await until(lambda: not Path(f"/proc/{pid}").exists())
+        return call("notes_add", text="milk")
+
+    agent = Agent("assistant", tools=[over_stdio(log)])
+    fake(agent, call("notes_whoami"), kill_it, "Done.")
+
+    assert ((await agent.run("Note it")).output, log.read_text()) == ("Done.", "milk\n")

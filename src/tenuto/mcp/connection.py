@@ -3,15 +3,15 @@
 import asyncio
 import contextlib
 import contextvars
+import functools
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager
 
-from mcp import Client
-
 from tenuto import forks
 from tenuto.execution import current_scope
+from tenuto.mcp.transport import Link, Transport
 
-Connect = Callable[[], AbstractAsyncContextManager[Client]]
+Connect = Callable[[], AbstractAsyncContextManager[Link]]
 
 _CLOSE_SECONDS = 5
 
@@ -29,25 +29,29 @@ class _Session:
         self.users = 0
         self.is_broken = False
         self.successor: _Session | None = None
-        self.client: asyncio.Future[Client] = asyncio.Future()
+        self.link: asyncio.Future[Link] = asyncio.Future()
         self.closing = asyncio.Event()
         self.task = asyncio.create_task(self._hold(connect), context=contextvars.Context())
 
+    @property
+    def is_usable(self) -> bool:
+        return not (self.is_broken or (self.link.done() and self.link.result().has_exited()))
+
     async def _hold(self, connect: Connect) -> None:
         try:
-            async with connect() as client:
-                self.client.set_result(client)
+            async with connect() as link:
+                self.link.set_result(link)
                 await self.closing.wait()
         except Exception as error:
-            if not self.client.done():  # Later, each call under way gets an error of its own.
-                self.client.set_exception(error)
+            if not self.link.done():  # Later, each call under way gets an error of its own.
+                self.link.set_exception(error)
         finally:
             self.is_broken = True
 
     async def close(self) -> None:
         self.closing.set()
         try:
-            if self.client.done():
+            if self.link.done():
                 await asyncio.wait([self.task], timeout=_CLOSE_SECONDS)
         finally:
             self.task.cancel()
@@ -57,10 +61,15 @@ class _Session:
 class SharedConnection:
     """Keeps one session with a server for each event loop, for as long as anything uses it."""
 
-    def __init__(self, connect: Connect) -> None:
-        self._connect = connect
+    def __init__(self, transport: Transport, *, prefer_handshake: bool = False) -> None:
+        self._transport = transport
+        self._connect = functools.partial(transport.connect, prefer_handshake=prefer_handshake)
         self._sessions: dict[asyncio.AbstractEventLoop, _Session] = {}
         forks.renew_in_child(self)
+
+    def apart(self) -> "SharedConnection":
+        """A connection for a single call, on which any question is that call's."""
+        return SharedConnection(self._transport, prefer_handshake=True)
 
     def after_fork(self) -> None:
         """In a forked child, leave the open sessions to the parent."""
@@ -69,11 +78,11 @@ class SharedConnection:
             self._sessions = {}
 
     @contextlib.asynccontextmanager
-    async def use(self) -> AsyncIterator[Client]:
-        """Yield this loop's client. The first user opens the session, and the last closes it."""
+    async def use(self) -> AsyncIterator[Link]:
+        """Yield this loop's link. The first user opens the session, and the last closes it."""
         loop = asyncio.get_running_loop()
         session = self._sessions.get(loop)
-        if session is None or session.is_broken:
+        if session is None or not session.is_usable:
             broken, session = session, _Session(self._connect)
             self._sessions[loop] = session
             if broken:  # Its users keep the new one open, or each of their calls would connect.
@@ -82,8 +91,8 @@ class SharedConnection:
         session.users += 1
         try:
             async with abortable():
-                client = await asyncio.shield(session.client)
-            yield client
+                link = await asyncio.shield(session.link)
+            yield link
         finally:
             await self._release(session)
 
@@ -99,8 +108,8 @@ class SharedConnection:
             session = session.successor
         await asyncio.gather(*(each.close() for each in unused))
 
-    def discard(self, client: Client) -> None:
-        """Mark the client's session as broken, so that the next user opens a new one."""
+    def discard(self, link: Link) -> None:
+        """Mark the link's session as broken, so that the next user opens a new one."""
         session = self._sessions.get(asyncio.get_running_loop())
-        if session and session.client.done() and not session.is_broken:
-            session.is_broken = session.client.result() is client
+        if session and session.link.done() and not session.is_broken:
+            session.is_broken = session.link.result() is link

@@ -2,24 +2,28 @@
 
 import contextlib
 import re
+from collections import Counter
 from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import httpx2
-from mcp import Client, StdioServerParameters, types
-from mcp.client.streamable_http import streamable_http_client
+from mcp import types
 
 from tenuto.agents.tools.toolbox import Toolset
 from tenuto.checks import Duration, check_name, check_seconds
 from tenuto.errors import ConfigError
 from tenuto.mcp.connection import SharedConnection, abortable
+from tenuto.mcp.failures import cause_of
+from tenuto.mcp.requests import Request, tracking
 from tenuto.mcp.tools import MCPTool
-from tenuto.redaction import keep_secret_headers, keep_secret_variables, keep_url_secrets, redact
+from tenuto.mcp.transport import CannotConnect, Transport
+from tenuto.nodes import digest
+from tenuto.redaction import keep_secret_headers, keep_secret_variables, keep_url_secrets
 
 Names = bool | Collection[str]
 """All of the server's tools, none, or those with these names."""
 
-_MOST_PAGES = 100
+_LONGEST_NAME = 64
 
 
 class MCPServer(Toolset):
@@ -34,6 +38,7 @@ class MCPServer(Toolset):
         env: Variables for that program. Of yours, it gets only basics such as `PATH`.
         url: The address of a server that speaks streamable HTTP.
         headers: HTTP headers to send to `url`, such as `Authorization`.
+        auth: Signs the requests to `url`: OAuth from `mcp.client.oauth`, or any `httpx2.Auth`.
         only: The names of the tools to offer. By default, all.
         approval: Which calls wait for a person's approval: True for all, the tools' names, or a
             predicate over a tool's name and arguments.
@@ -50,6 +55,7 @@ class MCPServer(Toolset):
         env: Mapping[str, str] | None = None,
         url: str | None = None,
         headers: Mapping[str, str] | None = None,
+        auth: httpx2.Auth | None = None,
         only: Collection[str] | None = None,
         approval: Names | Callable[[str, dict[str, Any]], Any] = False,
         idempotent: Names = False,
@@ -60,14 +66,19 @@ class MCPServer(Toolset):
             raise ConfigError(f'Give {name!r} either command=["program", "argument"] or url=.')
         if any(isinstance(names, str) for names in (only, approval, idempotent)):
             raise ConfigError(f"only=, approval= and idempotent= of {name!r} take lists of names.")
+        if auth is not None and not (url and isinstance(auth, httpx2.Auth)):
+            raise ConfigError(
+                f"auth= of {name!r} goes with url=, and takes an httpx2.Auth, such as "
+                "mcp.client.oauth.BearerAuth(token)."
+            )
         keep_secret_variables(env or {})
         keep_secret_headers(headers or {})
         keep_url_secrets(url or "")
-        self._command, self._env = command, dict(env or {})
-        self._url, self._headers = url, dict(headers or {})
         self._only, self._approval, self._idempotent = only, approval, idempotent
-        self._timeout = check_seconds(timeout, "timeout")
-        self._connection = SharedConnection(self._connect)
+        seconds = check_seconds(timeout, "timeout")
+        self._connection = SharedConnection(
+            Transport(command, dict(env or {}), url, dict(headers or {}), auth, seconds)
+        )
 
     def __repr__(self) -> str:
         return f"MCPServer({self.name!r})"
@@ -83,43 +94,26 @@ class MCPServer(Toolset):
         """
         async with contextlib.AsyncExitStack() as stack:
             try:
-                client = await stack.enter_async_context(self._connection.use())
-                async with abortable():
-                    listed = await self._list(client)
-            except Exception as error:
-                raise ConfigError(
-                    f"Cannot use the MCP server {self.name!r}: {_cause(error)}"
-                ) from None
+                listed = await self._list(stack)
+            except CannotConnect as error:
+                raise ConfigError(f"Cannot use the MCP server {self.name!r}: {error}") from None
             self._check_names([tool.name for tool in listed])
-            yield [self._tool(t) for t in listed if self._only is None or t.name in self._only]
+            listed = [tool for tool in listed if self._only is None or tool.name in self._only]
+            names = _names_for(self.name, [tool.name for tool in listed])
+            yield [self._tool(names[tool.name], tool) for tool in listed]
 
-    @contextlib.asynccontextmanager
-    async def _connect(self) -> AsyncIterator[Client]:
-        async with contextlib.AsyncExitStack() as stack:
-            server: Any
-            if self._command:
-                program, *arguments = self._command
-                server = StdioServerParameters(command=program, args=arguments, env=self._env)
-            else:
-                http = httpx2.AsyncClient(headers=self._headers, timeout=self._timeout)
-                await stack.enter_async_context(http)
-                server = streamable_http_client(self._url or "", http_client=http)
-            yield await stack.enter_async_context(
-                Client(server, read_timeout_seconds=self._timeout)
-            )
-
-    async def _list(self, client: Client) -> list[types.Tool]:
-        listed, cursor = [], None
-        try:
-            for _ in range(_MOST_PAGES):
-                page = await client.list_tools(cursor=cursor)
-                listed += page.tools
-                if not (cursor := page.next_cursor):
-                    return listed
-        except Exception:
-            self._connection.discard(client)
-            raise
-        raise ConfigError(f"its list of tools is over {_MOST_PAGES} pages long.")
+    async def _list(self, stack: contextlib.AsyncExitStack) -> list[types.Tool]:
+        """Keep a session open on `stack`, and list its tools. One that was lost is renewed."""
+        for _ in range(2):
+            link, request = await stack.enter_async_context(self._connection.use()), Request()
+            try:
+                async with abortable():
+                    with tracking(request):
+                        return await link.list_tools()
+            except Exception as error:
+                self._connection.discard(link)
+                cause = cause_of(error, request)
+        raise CannotConnect(cause)
 
     def _check_names(self, offered: list[str]) -> None:
         """Refuse unknown names, since a typo in `approval` would leave the real tool unguarded."""
@@ -130,8 +124,7 @@ class MCPServer(Toolset):
                     f"It has: {', '.join(offered)}."
                 )
 
-    def _tool(self, listed: types.Tool) -> MCPTool:
-        name = re.sub(r"[^A-Za-z0-9_-]", "_", f"{self.name}_{listed.name}")[:64]
+    def _tool(self, name: str, listed: types.Tool) -> MCPTool:
         rule = self._approval
         approval = (
             (lambda **arguments: rule(listed.name, arguments))
@@ -147,7 +140,12 @@ def _among(name: str, names: Names) -> bool:
     return names if isinstance(names, bool) else name in names
 
 
-def _cause(error: BaseException) -> str:
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
-    return redact(str(error) or type(error).__name__)
+def _names_for(server: str, tools: Sequence[str]) -> dict[str, str]:
+    """A distinct name that providers accept for each tool. Those that would clash get a digest."""
+    full = {tool: f"{server}_{tool}" for tool in tools}
+    names = {tool: re.sub(r"[^A-Za-z0-9_-]", "_", full[tool])[:_LONGEST_NAME] for tool in tools}
+    counts = Counter(names.values())
+    for tool, name in names.items():
+        if counts[name] > 1 and name != full[tool]:
+            names[tool] = f"{name[: _LONGEST_NAME - 9]}_{digest(tool)[:8]}"
+    return names

@@ -1,30 +1,36 @@
 """One of a server's tools."""
 
-import base64
+import asyncio
+import logging
+import re
 from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
-from jsonschema import Draft202012Validator
-from jsonschema.exceptions import best_match
-from jsonschema.validators import validator_for
 from mcp import MCPError, types
 from pydantic import ValidationError
-from pydantic_core import PydanticCustomError
-from referencing import Registry
 
 from tenuto.agents.tools.approvals import ApprovalPolicy
 from tenuto.agents.tools.base import BaseTool, begin_side_effect
-from tenuto.errors import TenutoError, ToolError
+from tenuto.errors import ToolError
 from tenuto.execution import Scope, call_user_code
-from tenuto.mcp.connection import SharedConnection
-from tenuto.messages import Attachment, ToolSpec
+from tenuto.mcp import failures, schemas
+from tenuto.mcp.connection import SharedConnection, abortable
+from tenuto.mcp.content import read_result
+from tenuto.mcp.failures import InDoubt, NeverRan
+from tenuto.mcp.questions import Questions, as_result
+from tenuto.mcp.requests import Interrupted, Request
+from tenuto.mcp.transport import CannotConnect, Link
+from tenuto.messages import ToolSpec
+from tenuto.nodes import Node
+from tenuto.values import Saved
 
-_NO_ANSWER = (types.CONNECTION_CLOSED, types.REQUEST_TIMEOUT)
-_NOT_RUN = (types.INVALID_PARAMS, types.METHOD_NOT_FOUND)
+logger = logging.getLogger("tenuto")
 
-
-class NoAnswer(TenutoError):
-    """A server did not say how a call ended."""
+_MOST_TRIES = 3
+_MOST_ROUNDS = 100
+_STALE = re.compile("state|expired", re.IGNORECASE)
 
 
 class MCPTool(BaseTool):
@@ -37,63 +43,182 @@ class MCPTool(BaseTool):
         idempotent: bool,
     ) -> None:
         self.name = name
-        self.spec = ToolSpec(name, listed.description or "", listed.input_schema)
+        # Some providers refuse an object that lists no properties.
+        parameters = listed.input_schema | {"properties": listed.input_schema.get("properties", {})}
+        self.spec = ToolSpec(name, listed.description or "", parameters)
         self.approval_policy = ApprovalPolicy(approval, name, None)
         self.idempotent = idempotent
         self._own_name = listed.name
         self._connection = connection
 
     def _validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        schema = self.spec.parameters
-        # An empty registry, so that a server cannot have a `$ref` fetched.
-        validator = validator_for(schema, Draft202012Validator)(schema, registry=Registry())
-        if error := best_match(validator.iter_errors(arguments)):
-            problem = PydanticCustomError("schema", "{why}", {"why": error.message[:300]})
-            where = tuple(error.absolute_path)
-            raise ValidationError.from_exception_data(
-                self.name, [{"type": problem, "loc": where, "input": error.instance}]
-            )
+        schemas.check(arguments, self.spec.parameters, self.name)
         return arguments
+
+    @cached_property
+    def _editable_schema(self) -> dict[str, Any]:
+        return schemas.for_wait(self.spec.parameters)
+
+    def check_answer(self, wait: Node, answer: Saved) -> None:
+        if wait.detail.kind != "human":
+            super().check_answer(wait, answer)
+            return
+        schemas.check(answer.data, wait.detail.schema or {}, self.name)
+        as_result(answer.data)
 
     async def invoke(
         self, scope: Scope, arguments: Any, values: dict[str, Any] | None = None
     ) -> Any:
-        try:
-            return await super().invoke(scope, arguments, values)
-        except NoAnswer:
-            # As after a crash: an idempotent tool runs again, and any other waits for a person.
-            return await super().invoke(scope, arguments, values)
+        tries = 0
+        while True:
+            try:
+                return await super().invoke(scope, arguments, values)
+            except InDoubt as error:
+                # As after a crash: an idempotent tool runs again, and any other waits for a person.
+                if self.idempotent and (tries := tries + 1) > 1:
+                    raise ToolError(str(error)) from None
+                scope.node.acting, scope.node.detail.doubt = True, str(error)
 
     async def _perform(self, scope: Scope, values: dict[str, Any]) -> Any:
-        async with self._connection.use() as client:
-            await begin_side_effect(scope)
+        questions = Questions.load(scope)
+        for _ in range(_MOST_ROUNDS):
+            answers = await questions.answers(scope, self, values)
+            if questions.broken_off or questions.was_refused:
+                self._begin_again(scope, questions, answers)
+            if result := await self._try_until_sent(scope, values, questions, answers):
+                return read_result(result)
+            scope.node.acting = False  # The same row now says how far the call got.
+            questions.save(scope)
+            if questions.state and not questions.pending:  # The server is still at work.
+                async with abortable():
+                    await asyncio.sleep(0.25)
+        raise ToolError(f"{self.name} gave no result in {_MOST_ROUNDS} rounds.")
+
+    def _begin_again(
+        self, scope: Scope, questions: Questions, answers: list[types.ElicitResult]
+    ) -> None:
+        """Raise unless a call that was broken off may be sent again unasked."""
+        if answers and answers[-1].action != "accept":
+            raise ToolError(f"The user declined a question from {self.name}, which did not finish.")
+        why = questions.broken_off
+        questions.broken_off, questions.was_refused = None, False
+        questions.save(scope)
+        if why and not self.idempotent:
+            raise InDoubt(
+                f"{self.name} {why}. Running it again gives it the answers so far, and repeats "
+                "whatever it did before it asked"
+            )
+
+    async def _try_until_sent(
+        self,
+        scope: Scope,
+        values: dict[str, Any],
+        questions: Questions,
+        answers: list[types.ElicitResult],
+    ) -> types.CallToolResult | None:
+        for tries_left in reversed(range(_MOST_TRIES)):
+            connection = (
+                self._connection.apart() if questions.needs_own_session else self._connection
+            )
             try:
-                result = await call_user_code(scope, client.call_tool, self._own_name, values)
-            except Exception as error:
-                code = error.code if isinstance(error, MCPError) else types.CONNECTION_CLOSED
-                if code in _NOT_RUN:
-                    raise ToolError(str(error)) from None
-                if code in _NO_ANSWER:
-                    self._connection.discard(client)
-                raise NoAnswer(f"The MCP tool {self.name} gave no result: {error}") from None
-        if result.is_error:
-            texts = (block.text for block in result.content if isinstance(block, types.TextContent))
-            raise ToolError("\n".join(texts) or "The tool failed.")
-        blocks = [_value(block) for block in result.content]
-        return blocks[0] if len(blocks) == 1 else blocks or result.structured_content
+                async with connection.use() as link:
+                    return await self._call(scope, link, values, questions, answers)
+            except CannotConnect as error:
+                failure = NeverRan(str(error), pause=0.5)
+            except NeverRan as error:
+                failure = error
+            scope.node.acting = False
+            scope.stage()
+            if failure.pause is None or not tries_left:
+                break
+            async with abortable():
+                await asyncio.sleep(failure.pause)
+        logger.warning("The MCP tool %s could not be called: %s", self.name, failure)
+        raise ToolError(f"{self.name} was not run: {failure}")
+
+    async def _call(
+        self,
+        scope: Scope,
+        link: Link,
+        values: dict[str, Any],
+        questions: Questions,
+        answers: list[types.ElicitResult],
+    ) -> types.CallToolResult | None:
+        """Send one request. None means that `questions` now says how to go on."""
+        attempt = Questions.load(scope)  # A request that fails uses up no answers.
+
+        def saved_answer(params: types.ElicitRequestParams) -> types.ElicitResult | None:
+            number = attempt.find(params)
+            return None if number is None else answers[number]
+
+        request = Request(saved_answer=saved_answer)
+
+        async def send() -> Any:
+            async with link.calls.add(request):
+                return await link.client.session.call_tool(
+                    self._own_name,
+                    values,
+                    input_responses={k: answers[n] for k, n in questions.pending.items()} or None,
+                    request_state=questions.state,
+                    allow_input_required=True,
+                )
+
+        await begin_side_effect(scope)
+        try:
+            result = await call_user_code(scope, send)
+        except Interrupted:
+            if request.question:
+                questions.ask(request.question)
+            else:
+                questions.needs_own_session = True
+            questions.start_over("was stopped at a question, and cannot go on from there")
+        except Exception as error:
+            if not (isinstance(error, MCPError) and _calls_for_more(error, questions)):
+                raise await self._sorted(error, request, link) from None
+        else:
+            if isinstance(result, types.CallToolResult):
+                return result
+            questions.expect(self._questions_in(result), result.request_state)
+        return None
+
+    def _questions_in(self, result: types.InputRequiredResult) -> dict[str, Any]:
+        requests = result.input_requests or {}
+        for request in requests.values():
+            if not isinstance(request, types.ElicitRequest):
+                raise ToolError(f"{self.name} needs {request.method}, which is not offered.")
+        return {key: request.params for key, request in requests.items()}
+
+    async def _sorted(self, error: Exception, request: Request, link: Link) -> Exception:
+        """The error to raise for a failed request, once its session is fit for another."""
+        failure = failures.sort(error, request)
+        if isinstance(error, MCPError) and error.code == types.HEADER_MISMATCH:
+            with suppress(Exception):  # The SDK learns from the list which headers to send.
+                await link.list_tools()
+        if isinstance(failure, InDoubt):
+            self._connection.discard(link)
+            return InDoubt(
+                f"{self.name} gave no result, and may or may not have taken effect: {failure}"
+            )
+        if isinstance(failure, NeverRan) and failure.renew:
+            self._connection.discard(link)
+        return failure
 
 
-def _value(block: types.ContentBlock) -> Any:
-    if isinstance(block, types.TextContent):
-        return block.text
-    if isinstance(block, types.ImageContent):
-        return Attachment(base64.b64decode(block.data), block.mime_type)
-    if isinstance(block, types.EmbeddedResource):
-        resource = block.resource
-        if isinstance(resource, types.TextResourceContents):
-            return resource.text
-        if (kind := resource.mime_type or "").startswith(("image/", "application/pdf")):
-            return Attachment(base64.b64decode(resource.blob), kind)
-    if isinstance(block, types.ResourceLink):
-        return block.model_dump(mode="json", exclude_none=True)
-    return f"[{block.type} content, which models cannot be shown]"
+def _calls_for_more(error: MCPError, questions: Questions) -> bool:
+    """Whether the error is about a question. If so, `questions` is told how to go on."""
+    if error.code == types.URL_ELICITATION_REQUIRED:
+        with suppress(ValidationError):
+            if visits := types.ElicitationRequiredErrorData.model_validate(error.data).elicitations:
+                for visit in visits:
+                    questions.ask(visit)
+                questions.start_over(None)
+                questions.was_refused = True
+                return True
+    elif questions.state and error.code == types.INVALID_PARAMS and _STALE.search(error.message):
+        questions.start_over("asked a question, and its server has since forgotten the call")
+        return True
+    elif "'elicitation/create'" in error.message and not questions.needs_own_session:
+        questions.needs_own_session = True  # A tool of the Python SDK's, written for a handshake.
+        questions.start_over("has a question that it can ask only on another kind of session")
+        return True
+    return False

@@ -57,6 +57,10 @@ class ToolDetail(Fields):
     """How many attempts may have had their side effect, and left no result."""
     unsaved: str | None = None
     """Why the result of a tool that ran could not be saved."""
+    doubt: str | None = None
+    """What left the last attempt in doubt, if it was not a crash."""
+    questions: dict[str, Any] | None = None
+    """What an MCP tool has asked the user, and how its call goes on."""
 
 
 class WaitDetail(Fields):

@@ -128,10 +128,10 @@ def shown_arguments(scope: Scope) -> dict[str, Any]:
 
 async def outcome_in_doubt(scope: Scope, tool: Asker, arguments: Any) -> Saved | None:
     """What a person says of the last attempt, if that may have acted and left no result."""
-    node, unsaved = scope.node, scope.node.detail.unsaved
+    node, unsaved, doubt = scope.node, scope.node.detail.unsaved, scope.node.detail.doubt
     if node.acting or unsaved:  # The count takes over from the flag, in the same row.
         node.acting = False
-        node.detail.update(ToolDetail(crashes=node.detail.crashes + 1, unsaved=None))
+        node.detail.update(ToolDetail(crashes=node.detail.crashes + 1, unsaved=None, doubt=None))
         scope.stage()
     if not (crashes := node.detail.crashes):
         return None
@@ -140,7 +140,7 @@ async def outcome_in_doubt(scope: Scope, tool: Asker, arguments: Any) -> Saved |
         reason = f"{tool.name} has run, and left no usable result. {unsaved}"
     question = WaitDetail(
         kind="outcome",
-        reason=reason,
+        reason=doubt or reason,
         arguments=arguments,
         schema=_OUTCOME_SCHEMA,
         typed=node.kind == kinds.TOOL,  # Python code, unlike a model, relies on the result's type.

@@ -59,6 +59,8 @@ async def _save_answer(run: Run[Any], wait: Wait, form: dict[str, str], user: st
             return await run.supply(wait, result=forms.read_answer(None, form), **how)
         case "human", "submit":
             return await run.resume(forms.read_answer(wait.schema, form), wait=wait, **how)
+        case "human", "decline" if wait.arguments is not None:  # A tool's question.
+            return await run.resume(None, wait=wait, **how)
         case "event", "submit" if wait.answered_at is None:
             payload = forms.read_answer(wait.schema, form)
             # The id keeps a double click from also answering the next wait for this event.

@@ -1,0 +1,64 @@
+"""Checking data against a server's JSON Schema, as far as Python can.
+
+The server checks it again, so what cannot be checked here is let through.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from jsonschema import Draft202012Validator, validators
+from jsonschema.exceptions import best_match
+from pydantic import ValidationError
+from pydantic_core import PydanticCustomError
+from referencing import Registry
+
+Schema = dict[str, Any]
+
+
+def check(data: Any, schema: Schema, title: str) -> None:
+    """Raise `ValidationError` if the data is certain not to fit."""
+    errors = []
+    with suppress(Exception):  # A schema may be malformed, endless, or refer to another file.
+        draft = validators.validator_for(schema, Draft202012Validator)
+        checker = validators.extend(draft, {"pattern": _pattern})  # type: ignore[no-untyped-call]
+        # An empty registry, so that a server cannot have a `$ref` fetched.
+        for found in checker(schema, registry=Registry()).iter_errors(data):
+            errors.append(found)
+    if error := best_match(errors):
+        problem = PydanticCustomError("schema", "{why}", {"why": error.message[:300]})
+        where = tuple(error.absolute_path)
+        raise ValidationError.from_exception_data(
+            title, [{"type": problem, "loc": where, "input": error.instance}]
+        )
+
+
+def _pattern(validator: Any, pattern: str, data: Any, schema: Schema) -> Iterator[Any]:
+    """Patterns are JavaScript's, which has syntax that Python lacks or reads otherwise."""
+    if not re.search(r"\[\^?\]|\\[WDBAZ]|\[\^.*\\[wd]", pattern):
+        with suppress(re.error):
+            yield from Draft202012Validator.VALIDATORS["pattern"](validator, pattern, data, schema)
+
+
+def for_wait(schema: Schema) -> Schema:
+    """An object's schema, less what a process that has only the saved wait could not check."""
+    if _is_portable(schema, schema):
+        return schema
+    fields = schema.get("properties", {})
+    return {
+        "type": "object",
+        "properties": {key: part if _is_portable(part, {}) else {} for key, part in fields.items()},
+        "required": list(schema.get("required") or ()),
+    }
+
+
+def _is_portable(schema: Any, root: Schema) -> bool:
+    try:
+        Draft202012Validator.check_schema(schema)  # This also compiles its patterns.
+    except Exception:
+        return False
+    known = {f"#/$defs/{name}" for name in root.get("$defs", ())}
+    text = json.dumps(schema)
+    return known >= set(re.findall(r'"\$(?:ref|dynamicRef|id)": "([^"]*)"', text))
