@@ -201,7 +201,7 @@ class Run(Generic[T]):
         by: str | None = None,
         proceed: bool = True,
     ) -> Run[T]:
-        """Answer an `await_human` step. Raises `AnswerRefused` if the answer is late or invalid.
+        """Answer `await_human` or an MCP tool. Raises `AnswerRefused` if that is late or invalid.
 
         Args:
             answer: A value that fits the wait's schema.

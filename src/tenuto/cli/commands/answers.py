@@ -59,7 +59,7 @@ def resume(
     app: App = None,
     as_json: AsJson = False,
 ) -> None:
-    """Answer a workflow's question."""
+    """Answer a workflow's or a tool's question."""
     from tenuto.cli.input import parse_answer
     from tenuto.cli.runner import update_run
     from tenuto.runs.run import Run
