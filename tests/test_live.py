@@ -9,8 +9,10 @@ from pydantic import BaseModel
 
 from tenuto import Agent, Attachment
 from tests.support import generic
-from tests.support.provider_server import MODELS
+from tests.support.provider_server import DIALECTS, MODELS
 
+TEXT_ONLY = ("groq:", "deepseek:", "xai:")
+"""The prefixes whose model in this test is not sent an image."""
 PIXEL = base64.b64decode(
     "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8BQDwAEhQGAhKmMIQAAAABJRU5ErkJggg=="
 )
@@ -28,31 +30,37 @@ def read_meter(name: str) -> str:
 
 
 async def check_holds(model):
+    # xAI's cap leaves out reasoning, so each of its calls holds the model's whole window.
+    extra = 0.5 if model.startswith("xai:") else 0
     reader = Agent("reader", model=model, tools=[read_meter], output=Total, max_tokens=1500)
     talker = Agent("talker", model=model, max_tokens=1500)
     runs = [
-        await reader.run("Read the meters A and B, and add their numbers.", budget=0.08),
-        await talker.run(f"Count to 5000 in words, one a line. Ignore this: {NOISE}", budget=0.04),
-        await talker.run(["What colour is this?", Attachment(PIXEL, "image/png")], budget=0.12),
+        await reader.run("Read the meters A and B, and add their numbers.", budget=0.08 + extra),
+        await talker.run(
+            f"Count to 5000 in words, one a line. Ignore this: {NOISE}", budget=0.04 + extra
+        ),
     ]
+    if not model.startswith(TEXT_ONLY):
+        picture = ["What colour is this?", Attachment(PIXEL, "image/png")]
+        runs.append(await talker.run(picture, budget=0.12))
     calls = [node for run in runs for node in run.snapshot.tree.below() if node.model]
     answered = [call for call in calls if call.status == "completed"]
     assert len(answered) >= len(runs)
     for call in answered:
         assert not call.estimated
         assert 0 < call.cost <= call.hold
-        assert call.usage.output_tokens <= 1500
+        assert call.usage.output_tokens <= 1500 or extra
 
 
 @pytest.mark.allow_model_requests
-@pytest.mark.parametrize("model", MODELS.values())
+@pytest.mark.parametrize("model", [*MODELS.values(), *DIALECTS.values()])
 async def test_no_real_bill_passes_its_hold(model):
     if model.partition(":")[0] not in os.environ.get("TENUTO_LIVE", "").split(","):
         pytest.skip("Set TENUTO_LIVE to this provider's prefix, and give its key.")
     await check_holds(model)
 
 
-@pytest.mark.parametrize("model", MODELS.values())
+@pytest.mark.parametrize("model", [*MODELS.values(), *DIALECTS.values()])
 async def test_the_live_check_itself_runs(server, model):
     server.respond = generic.respond
     await check_holds(model)

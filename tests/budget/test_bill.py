@@ -18,7 +18,7 @@ from tests.support.clocks import ManualTimeout
 from tests.support.ledger import assert_nothing_held, shared
 from tests.support.models import every_format
 from tests.support.processes import spawned, until
-from tests.support.provider_server import MODELS, Reject, Say
+from tests.support.provider_server import DIALECTS, MODELS, Reject, Say
 
 
 def search(query: str) -> str:
@@ -43,6 +43,13 @@ async def exhausted(agent, budget):
     return failed.value.run
 
 
+async def exhausted_streaming(agent, budget):
+    with pytest.raises(BudgetExceeded) as failed:
+        async with agent.stream("Find it.", budget=budget) as stream:
+            _ = [event async for event in stream]
+    return failed.value.run
+
+
 @pytest.mark.sqlite_only
 @every_format
 async def test_an_orchestrator_of_three_looping_sub_agents(server, name):
@@ -55,6 +62,29 @@ async def test_an_orchestrator_of_three_looping_sub_agents(server, name):
     assert max(node.hold for node in run.snapshot.tree.below()) <= cap * 10**9 / 10
     assert cap * Decimal("0.8") <= server.bill <= cap
     assert run.cost == server.bill
+    await assert_nothing_held()
+
+
+@pytest.mark.sqlite_only
+@pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.parametrize("name", DIALECTS.values(), ids=DIALECTS)
+async def test_looping_sub_agents_on_providers_that_bill_in_their_own_ways(server, name, streamed):
+    def respond(seen):
+        say = runaway(seen, reasoning="Where is it?")
+        if seen.dialect == "xai":  # Far past the cap of 400, which xAI allows.
+            say.output_tokens, say.hidden_reasoning = None, 150_000
+        return say
+
+    server.respond = respond
+    cap = to_usd(10 * Model(name).worst_case(2500, 400))
+    children = [looper(f"child{n}", name, max_steps=3) for n in range(3)]
+    lead = Agent("lead", model=name, tools=children, max_tokens=400)
+    run = await (exhausted_streaming if streamed else exhausted)(lead, cap)
+
+    print(f"{name}: ${server.bill} of ${cap} in {len(server.requests)} calls")
+    assert {seen.stream for seen in server.requests} == {streamed}
+    assert all(node.cost <= node.hold for node in run.snapshot.tree.below() if node.model)
+    assert cap * Decimal("0.8") <= server.bill == run.cost <= cap
     await assert_nothing_held()
 
 

@@ -5,11 +5,13 @@ import base64
 import gzip
 import json
 import os
+import socket
 
 import pytest
 
 from tenuto import Model, Price
-from tests.support.models import ask, failure_of
+from tests.support.models import ask, failure_of, streamed_or_not
+from tests.support.provider_server import MODELS, Say
 
 COMPLETION = {
     "id": "1",
@@ -131,3 +133,91 @@ async def test_a_refusal_whose_status_line_is_in_latin_1_costs_nothing():
         failure = await failure_of(model_at(url).send(ask()))
 
     assert (failure.outcome, failure.retryable) == ("rejected", False)
+
+
+@pytest.mark.parametrize("name", MODELS.values(), ids=MODELS)
+async def test_a_password_in_the_address_is_sent_as_basic_authentication(server, name):
+    url = server.url.replace("//", "//ana:long%40password@")
+
+    await Model(name, base_url=url).send(ask())
+
+    login = base64.b64encode(b"ana:long@password").decode()
+    assert server.requests[0].headers["authorization"] == f"Basic {login}"
+
+
+async def test_a_query_in_the_address_stays_a_query(proxy):
+    await model_at("http://127.0.0.1:5/deployments/d?api-version=2024-10-21").send(ask())
+
+    assert proxy[0].split()[1].endswith("/deployments/d/chat/completions?api-version=2024-10-21")
+
+
+async def test_a_header_that_cannot_be_sent_costs_nothing(server):
+    model = Model(MODELS["chat"], options={"extra_headers": {"x-team": "two\nlines"}})
+
+    assert ((await failure_of(model.send(ask()))).outcome, server.requests) == ("unsent", [])
+
+
+async def test_a_timeout_during_the_handshake_costs_nothing():
+    async def stay_silent(reader, writer):
+        await reader.read()
+        writer.close()
+
+    async with await asyncio.start_server(stay_silent, "127.0.0.1", 0) as silent:
+        url = f"https://127.0.0.1:{silent.sockets[0].getsockname()[1]}/v1"
+
+        failure = await failure_of(model_at(url).send(ask(timeout=0.1)))
+
+    assert (failure.outcome, failure.retryable) == ("unsent", True)
+
+
+@pytest.fixture
+async def socks(monkeypatch):
+    """A SOCKS5 proxy to loopback ports. Yields the ports that it was asked for."""
+    pytest.importorskip("socksio", reason="Needs the socks extra.")
+    ports, writers = [], []
+
+    async def copy(reader, writer):
+        writers.append(writer)
+        while data := await reader.read(65536):
+            writer.write(data)
+        writer.close()
+
+    async def serve(reader, writer):
+        await reader.readexactly(3)
+        writer.write(b"\5\0")
+        ports.append(int.from_bytes((await reader.readexactly(10))[-2:]))
+        try:
+            answers, requests = await asyncio.open_connection("127.0.0.1", ports[-1])
+        except OSError:
+            writer.write(b"\5\5\0\1" + bytes(6))
+            writer.close()
+            return
+        writer.write(b"\5\0\0\1" + bytes(6))
+        await asyncio.gather(copy(reader, requests), copy(answers, writer))
+
+    async with await asyncio.start_server(serve, "127.0.0.1", 0) as server:
+        monkeypatch.setenv("http_proxy", f"socks5://127.0.0.1:{server.sockets[0].getsockname()[1]}")
+        monkeypatch.setenv("no_proxy", "")
+        yield ports
+        for writer in writers:
+            writer.close()
+
+
+@streamed_or_not
+async def test_a_socks_proxy_is_used(socks, server, on_delta):
+    model = model_at(f"{server.url}/v1")
+    assert (await model.send(ask(), on_delta)).reply.text == "Hello."
+    assert server.url.endswith(f":{socks[0]}")
+
+    server.respond = lambda seen: Say("Hello.", cut=True)
+    assert (await failure_of(model.send(ask(), on_delta))).outcome == "unknown"
+
+
+async def test_a_socks_proxy_that_cannot_connect_costs_nothing(socks):
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        port = reserved.getsockname()[1]
+
+        failure = await failure_of(model_at(f"http://127.0.0.1:{port}/v1").send(ask()))
+
+    assert (failure.outcome, socks) == ("unsent", [port])

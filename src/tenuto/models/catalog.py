@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import time
 from dataclasses import dataclass, replace
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from functools import lru_cache
 from typing import TYPE_CHECKING
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from genai_prices.types import ModelInfo, ModelPrice
 
 _DAY = 86_400
+_HALF_HOUR = timedelta(minutes=30)
 _RELEASE = re.compile(
     r"(-latest|-preview|-\d{8}|-\d{4}-\d\d-\d\d|-\d\d-\d{4}|-\d\d-\d\d|-00\d|-0)+$"
 )
@@ -36,6 +37,18 @@ class Listing:
     context_window: int | None
     successors: tuple[Tariff, ...] = ()
     """For an alias such as `gemini-flash-latest`, those of the models that it may move to."""
+    by_half_hour: tuple[Tariff, ...] = ()
+    """Where the rates depend on the time of day, those from 00:00 UTC on. `tariff` is the peak."""
+
+    def tariff_at(self, moment: datetime) -> Tariff:
+        """The rates that apply at a time in UTC."""
+        slot = moment.hour * 2 + moment.minute // 30
+        return self.by_half_hour[slot] if self.by_half_hour else self.tariff
+
+
+def now() -> datetime:
+    """The time by which calls are priced."""
+    return datetime.now(UTC)
 
 
 def look_up(
@@ -90,8 +103,8 @@ def _look_up(
         return None
     today = datetime.fromtimestamp(day * _DAY, UTC)
 
-    def tariff_of(model: ModelInfo) -> Tariff | None:
-        rates = model.get_prices(today, {"service_tier": tier} if tier else None)
+    def tariff_of(model: ModelInfo, moment: datetime = today) -> Tariff | None:
+        rates = model.get_prices(moment, {"service_tier": tier} if tier else None)
         factor = provider.cloud.price_factor(model.id, region) if provider.cloud else Decimal(1)
         if factor is None or not _bills_only_text(model, rates):
             return None
@@ -99,10 +112,20 @@ def _look_up(
 
     if (tariff := tariff_of(model)) is None:
         return None
+    hourly = _varies_by_hour(model)
+    day_long = [tariff_of(model, today + n * _HALF_HOUR) or tariff for n in range(48 * hourly)]
+    peak = max(day_long, key=lambda each: each.worst_case(1000, 1000), default=tariff)
     # The table rounds some windows down, as from 1,048,576 to a million.
     window = model.context_window and model.context_window * 21 // 20
     successors = filter(None, map(tariff_of, _successors(provider, name)))
-    return Listing(tariff, window, tuple(dict.fromkeys(successors)))
+    return Listing(peak, window, tuple(dict.fromkeys(successors)), tuple(day_long))
+
+
+def _varies_by_hour(model: ModelInfo) -> bool:
+    from genai_prices.types import TimeOfDateConstraint
+
+    prices = model.prices if isinstance(model.prices, list) else []
+    return any(isinstance(price.constraint, TimeOfDateConstraint) for price in prices)
 
 
 def _successors(provider: Provider, name: str) -> list[ModelInfo]:

@@ -5,6 +5,9 @@ import hashlib
 import os
 import re
 from collections.abc import Mapping
+from dataclasses import replace
+from datetime import datetime
+from decimal import Decimal
 from functools import cached_property
 from typing import Any
 from urllib.parse import urlsplit
@@ -40,7 +43,7 @@ from tenuto.pricing.bounds import (
     tool_tokens,
     with_margin,
 )
-from tenuto.pricing.prices import FREE
+from tenuto.pricing.prices import FREE, reconcile_cost
 from tenuto.redaction import keep_secret, keep_url_secrets, redact
 
 _PRICE_EXAMPLE = "price=Price(input=..., output=...)"
@@ -127,7 +130,9 @@ class ModelBase:
 
         from tenuto.models.hosted.http import OneSendClient
 
-        http = OneSendClient(secret_header=cloud.token_header if cloud else None)
+        url, _, query = url.partition("?")
+        # A cloud's own path is sent, which a query for one of its other APIs would not suit.
+        http = OneSendClient(secret_header=cloud.token_header) if cloud else OneSendClient(query)
         return Endpoint(self._base_name, url, key, http, self._region)
 
     def _find_key(self) -> str | None:
@@ -239,7 +244,7 @@ class Model(ModelBase):
         with self._preparing:
             if not self.ready:
                 vars(self).pop("_region", None)  # Its variable may have changed since an estimate.
-                self._tariff()
+                self.worst_case(1, 1)
                 self._window()
                 self._environment = self._provider.environment()
                 self.backend = self.connect()
@@ -259,7 +264,7 @@ class Model(ModelBase):
 
         from tenuto.models.hosted.backend import HostedBackend
 
-        client = open_chat(endpoint, self.options)
+        client = open_chat(replace(endpoint, price=lambda: self._tariff().price), self.options)
         if self.base_model:
             # Pydantic AI picks a profile by the name that it sends. Keep the base model's.
             _ = client.model.profile
@@ -276,6 +281,8 @@ class Model(ModelBase):
         """
         listing = None if self._own_tariff or self._provider.is_free else self._listing()
         tariffs = (self._tariff(), *(listing.successors if listing else ()))
+        if self._seller.passes_output_cap(self._base_name):
+            max_tokens = max(max_tokens, self._most_output())
         return max(tariff.worst_case(input_tokens, max_tokens, cache=cache) for tariff in tariffs)
 
     def bound(self, request: Request, anchor: Anchor | None = None) -> int:
@@ -293,6 +300,7 @@ class Model(ModelBase):
             tool_size=_tool_tokens,
             pdf_size=self._pdf_tokens,
         )
+        tokens += 0 if anchor else self._seller.hidden_tokens
         return tokens + (citation_tokens(request, anchor) if self.options.get("citations") else 0)
 
     def within_window(self, tokens: int) -> int:
@@ -328,29 +336,45 @@ class Model(ModelBase):
             CallFailed: There was no reply. Its `outcome` says whether the call may be billed.
         """
         await self._prepare_in_thread()
+        began = catalog.now()
         try:
             reply = sanitize(await self.backend.send(request, on_delta), request.messages)
         except CallFailed as failure:
             failure.args = (redact(str(failure)),)
             raise
-        return Answer(reply, self._cost(reply))
+        return Answer(reply, self._cost(reply, began))
 
     async def _prepare_in_thread(self) -> None:
         if not self.ready:
             await asyncio.to_thread(self.prepare)
 
-    def _cost(self, reply: Reply) -> int | None:
+    def _cost(self, reply: Reply, began: datetime) -> int | None:
         tariff, native = self._tariff(), reply.native or {}
         if reply.usage is None:
             return 0 if tariff.is_free else None
+        tariffs, stated = [tariff], Decimal(native.get("stated_cost", 0))
+        is_trusted = self._provider.states_cost
         if self.price is None and self._seller.vendor and not tariff.is_free:
             asked, tier = self._listed_name(), native.get("tier")
             served = native.get("served_by", asked)
             listing = catalog.look_up_served(self._seller, asked, served, self._region, tier)
-            if listing is None:  # A model of unknown price answered.
+            if listing:  # A call that runs into or out of peak hours may be billed at either rate.
+                tariffs = [listing.tariff_at(began), listing.tariff_at(catalog.now())]
+            elif not (stated and is_trusted):  # A model of unknown price answered.
                 return None
-            tariff = listing.tariff
-        return tariff.cost(reply.usage, regional=native.get("regional", False))
+        regional = native.get("regional", False)
+        by_tokens = max(tariff.cost(reply.usage, regional=regional) for tariff in tariffs)
+        return reconcile_cost(by_tokens, stated, may_be_lower=is_trusted)
+
+    def _most_output(self) -> int:
+        """For a model that the output cap does not bound."""
+        listing = self._listing()
+        if most := max((listing and listing.context_window) or 0, self.context_window or 0):
+            return most
+        raise ConfigError(
+            f"{self.name} can bill reasoning and tool calls beyond max_tokens, so only its context "
+            "window bounds a call. Give that: Model(..., context_window=...)."
+        )
 
     def _pdf_tokens(self, pdf: Attachment) -> int:
         listing = self._listing()
@@ -373,6 +397,8 @@ class Model(ModelBase):
         return self.context_window
 
     def _tariff(self) -> Tariff:
+        if reason := self._seller.why_unbounded(self._base_name, self.price):
+            raise ConfigError(f"No budget could hold {self.name}, because {reason}.")
         if self._own_tariff:
             return self._own_tariff
         if self._provider.is_free:

@@ -9,6 +9,8 @@ from tenuto.usage import Usage
 
 _MILLION = 1_000_000
 _NANOS_PER_TOKEN = NANOS_PER_DOLLAR // _MILLION  # At one dollar per million tokens.
+_PLAUSIBLE_RATIO = 20
+_PLAUSIBLE_FEES = 5 * NANOS_PER_DOLLAR
 
 
 @dataclass(frozen=True, init=False)
@@ -103,3 +105,19 @@ class Tariff:
 
 
 FREE = Tariff(Price(input=0, output=0))
+
+
+def reconcile_cost(by_tokens: int, stated: Decimal, *, may_be_lower: bool) -> int:
+    """What to book for a call whose reply states its cost, in nano-dollars.
+
+    A figure that is far from the price of the tokens is taken to be in another unit, and ignored.
+
+    Args:
+        by_tokens: The price of the call's tokens, in nano-dollars.
+        stated: The reply's figure, supposedly in dollars. Zero if it has none.
+        may_be_lower: Whether the server is known to state the whole cost in dollars.
+    """
+    nanos = ceil(stated * NANOS_PER_DOLLAR)
+    lowest = by_tokens / _PLAUSIBLE_RATIO if may_be_lower else by_tokens
+    highest = by_tokens * _PLAUSIBLE_RATIO + _PLAUSIBLE_FEES
+    return nanos if lowest <= nanos <= highest else by_tokens

@@ -4,10 +4,12 @@ It shares no code with Tenuto, so that its bill is an independent check on the l
 """
 
 from .billing import MODELS, RATES, UNLISTED_RATES
+from .dialects import DIALECTS
 from .script import Call, Heard, Reject, Result, Say, Seen
 from .server import ProviderServer
 
 __all__ = [
+    "DIALECTS",
     "MODELS",
     "RATES",
     "UNLISTED_RATES",

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from decimal import Decimal
 from itertools import count
 from typing import NamedTuple
@@ -26,6 +27,11 @@ class Rates(NamedTuple):
 
 
 RATES = {
+    "anthropic/claude-haiku-4.5": Rates("1", "5", "0.1", "1.25"),
+    "deepseek-flash": Rates("0.15", "0.6", "0.003", "0.15"),
+    "grok-code-fast-1": Rates("0.2", "1.5", "0.02", "0.2"),
+    "mistral-small-2603": Rates("0.15", "0.6", "0.015", "0.15"),
+    "qwen/qwen3-32b": Rates("0.29", "0.59", "0.29", "0.29"),
     "claude-haiku-4-5": Rates("1", "5", "0.1", "1.25"),
     "claude-opus-4-8": Rates("5", "25", "0.5", "6.25"),
     "claude-opus-5-5": Rates("4", "20", "0.2", "5"),
@@ -61,6 +67,9 @@ class Outcome:
     reasoning_tokens: int
     cached_tokens: int
     cache_write_tokens: int
+    dialect: str = ""
+    factor: Decimal = Decimal(1)
+    """Of the list price."""
 
     @property
     def text(self) -> str:
@@ -85,7 +94,7 @@ class Outcome:
             rates = _LONG_CONTEXT_RATES.get(self.model, rates)
         counts = self.fresh_tokens, self.output_tokens, self.cached_tokens, self.cache_write_tokens
         total = sum(n * Decimal(rate) for n, rate in zip(counts, rates, strict=True))
-        return total * Decimal("1.1" if self.say.us_region else 1) / 1_000_000
+        return total * self.factor * Decimal("1.1" if self.say.us_region else 1) / 1_000_000
 
 
 def tokens(text: str) -> int:
@@ -131,14 +140,16 @@ def settle(seen: Seen, say: Say) -> Outcome:
         for n, call in enumerate(calls)
     ]
 
-    reasoning = tokens(say.reasoning)
+    reasoning = tokens(say.reasoning) + say.hidden_reasoning
     needed = reasoning + tokens(text) + sum(tokens(c.name + as_json(c.arguments)) for c in calls)
     wanted = max(1, needed) if say.output_tokens is None else say.output_tokens
-    billed = min(wanted, seen.max_tokens or wanted)
+    uncapped = reasoning if seen.dialect == "xai" else 0
+    billed = min(wanted, (seen.max_tokens or wanted) + uncapped)
     if billed < wanted and billed < needed:
         text, calls = text[: max(0, billed - reasoning) * _BYTES_PER_TOKEN], []
 
     read = input_tokens(seen) if say.input_tokens is None else say.input_tokens
+    read += 190 if seen.dialect == "xai" else 0  # Its own system prompt.
     cached = min(say.cached_tokens, read)
     return Outcome(
         say=say,
@@ -152,6 +163,24 @@ def settle(seen: Seen, say: Say) -> Outcome:
         reasoning_tokens=min(reasoning, billed),
         cached_tokens=cached,
         cache_write_tokens=min(say.cache_write_tokens, read - cached),
+        dialect=seen.dialect,
+        factor=_factor(seen),
+    )
+
+
+def _factor(seen: Seen) -> Decimal:
+    if seen.dialect == "deepseek":
+        return Decimal(2 if datetime.now(UTC).hour in (1, 2, 3, 6, 7, 8, 9) else 1)
+    if seen.dialect != "openrouter":
+        return Decimal(1)
+    # The dearest of three hosts that the request allows.
+    limit = seen.body.get("provider", {}).get("max_price", {})
+    rates = RATES.get(seen.model, UNLISTED_RATES)
+    return next(
+        Decimal(factor)
+        for factor in ("4", "1", "0.5")
+        if float(factor) * float(rates.input) <= limit.get("prompt", 1e9)
+        and float(factor) * float(rates.output) <= limit.get("completion", 1e9)
     )
 
 

@@ -1,5 +1,6 @@
 """OpenAI's Chat Completions format, as OpenAI, Ollama and compatible servers speak it."""
 
+from . import dialects
 from .billing import Outcome, as_json
 from .rules import (
     Event,
@@ -14,10 +15,18 @@ from .rules import (
 )
 from .script import Call, Heard, Result, Seen
 
-error = openai_error
+
+def error(status: int, message: str, code: str | None) -> dict:
+    """For Groq's `tool_use_failed`, `message` is what the model wrote."""
+    body = openai_error(status, message, code)
+    if code == "tool_use_failed":
+        body["error"].update(message="The call is invalid.", failed_generation=message)
+    return body
 
 
 def read(path: str, body: dict) -> Seen:
+    dialect = next((name for name in dialects.DIALECTS if path.startswith(f"/{name}/")), "")
+    dialects.check(dialect, body)
     instructions, messages = Heard("user"), []
     for item in body["messages"]:
         role, calls = item["role"], item.get("tool_calls", [])
@@ -33,13 +42,15 @@ def read(path: str, body: dict) -> Seen:
         else:
             message = message_for(role, messages)
             _read_content(item.get("content") or "", message)
+            message.signatures += [d["signature"] for d in item.get("reasoning_details", [])]
             for call in calls:
                 name, arguments = call["function"]["name"], call["function"]["arguments"]
                 message.calls.append(Call(name, parsed_arguments(arguments), call["id"]))
     schemas = {t["function"]["name"]: t["function"]["parameters"] for t in body.get("tools", [])}
     require(schemas or "tool_choice" not in body, "tool_choice is only allowed with tools.")
     # Like Ollama and many others, a model that is not OpenAI's ignores the newer field.
-    newer_cap = body.get("max_completion_tokens") if body["model"].startswith("gpt-") else None
+    is_newer = body["model"].startswith("gpt-") or dialect in ("groq", "xai")
+    newer_cap = body.get("max_completion_tokens") if is_newer else None
     return Seen(
         format="chat",
         model=body["model"],
@@ -51,6 +62,7 @@ def read(path: str, body: dict) -> Seen:
         stream=body.get("stream", False),
         max_tokens=newer_cap or body.get("max_tokens"),
         body=body,
+        dialect=dialect,
     )
 
 
@@ -58,32 +70,44 @@ def _read_content(content, message: Heard) -> None:
     for part in [{"type": "text", "text": content}] if isinstance(content, str) else content:
         if part["type"] == "text":
             add_text(message, part["text"])
-        else:
+        elif part["type"] == "document_url":
+            message.files.append(data_uri(part["document_url"]))
+        elif part["type"] != "thinking":
             uri = part["image_url"]["url"] if "image_url" in part else part["file"]["file_data"]
             message.files.append(data_uri(uri))
 
 
 def write(outcome: Outcome) -> dict:
     message = {"role": "assistant", "content": outcome.text or None}
-    if outcome.say.reasoning:
-        message["reasoning_content"] = outcome.say.reasoning
+    dialects.add_reasoning(outcome, message)
     if outcome.citations:
         message["annotations"] = _annotations(outcome)
     if outcome.calls:
         message["tool_calls"] = _calls(outcome)
     choice = {"index": 0, "message": message, "finish_reason": _finish(outcome)}
-    return _envelope(outcome, "chat.completion", choices=[choice], usage=_usage(outcome))
+    body = _envelope(outcome, "chat.completion", choices=[choice], usage=_usage(outcome))
+    if outcome.say.edit:
+        outcome.say.edit(body)
+    return body
 
 
 def stream(outcome: Outcome):
+    if not outcome.say.edit:
+        return _events(outcome)
+    chunks = [event.data for event in _events(outcome)]
+    outcome.say.edit(chunks)
+    return map(Event, chunks)
+
+
+def _events(outcome: Outcome):
     def chunk(finish: str | None = None, **delta) -> Event:
         choices = [{"index": 0, "delta": delta, "finish_reason": finish}]
         data = _envelope(outcome, "chat.completion.chunk", choices=choices)
-        return Event(data, is_text="content" in delta)
+        return Event(data, is_text=isinstance(delta.get("content"), str))
 
     yield chunk(role="assistant")
-    if outcome.say.reasoning:
-        yield chunk(reasoning_content=outcome.say.reasoning)
+    for fields in dialects.reasoning(outcome):
+        yield chunk(**fields)
     for piece in outcome.pieces:
         yield chunk(content=piece)
     if outcome.citations:
@@ -92,7 +116,8 @@ def stream(outcome: Outcome):
         yield chunk(tool_calls=[{"index": index, **call}])
     yield chunk(_finish(outcome))
     if usage := _usage(outcome):
-        yield Event(_envelope(outcome, "chat.completion.chunk", choices=[], usage=usage))
+        report = {"x_groq": {"usage": usage}} if outcome.dialect == "groq" else {"usage": usage}
+        yield Event(_envelope(outcome, "chat.completion.chunk", choices=[], **report))
     yield Event("[DONE]")
 
 
@@ -125,7 +150,7 @@ def _finish(outcome: Outcome) -> str:
 def _usage(outcome: Outcome) -> dict | None:
     if outcome.say.no_usage:
         return None
-    return {
+    usage = {
         "prompt_tokens": outcome.input_tokens,
         "completion_tokens": outcome.output_tokens,
         "total_tokens": outcome.input_tokens + outcome.output_tokens,
@@ -135,3 +160,5 @@ def _usage(outcome: Outcome) -> dict | None:
         },
         "completion_tokens_details": {"reasoning_tokens": outcome.reasoning_tokens},
     }
+    dialects.restate_usage(outcome, usage)
+    return usage

@@ -1,6 +1,6 @@
 """What a test's `respond` function is given, and what it may return."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -51,6 +51,8 @@ class Seen:
     max_tokens: int | None
     body: dict[str, Any] = field(repr=False)
     headers: dict[str, str] = field(default_factory=dict, repr=False)
+    dialect: str = ""
+    """Whose version of Chat Completions it was sent to, if not OpenAI's."""
 
     @property
     def prompt(self) -> str:
@@ -83,6 +85,8 @@ class Say:
     output: Any = None
     """A structured answer, given in whichever way the request asked for."""
     reasoning: str = ""
+    hidden_reasoning: int = 0
+    """Tokens of further reasoning, which are billed and not shown."""
     citations: Sequence[str | tuple[str, str]] = ()
     """URLs, or URLs with titles."""
     output_tokens: int | None = None
@@ -105,6 +109,8 @@ class Say:
     """The model that answers and is billed, if not the one asked for."""
     us_region: bool = False
     """Anthropic only: ran in the United States, for 10% more."""
+    edit: Callable[[Any], Any] | None = None
+    """Chat Completions only: changes the body, or a stream's list of chunks, in place."""
 
 
 @dataclass

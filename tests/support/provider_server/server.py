@@ -10,7 +10,7 @@ from decimal import Decimal
 from types import ModuleType
 from typing import Any, Self
 
-from . import anthropic, chat, embeddings, gemini, responses
+from . import anthropic, chat, dialects, embeddings, gemini, responses
 from .billing import Outcome, input_tokens, settle
 from .rules import Event, check_history
 from .script import BadRequest, Reject, Say, Seen
@@ -59,6 +59,7 @@ class ProviderServer:
             "GOOGLE_GEMINI_BASE_URL": self.url,
             "GOOGLE_API_KEY": "dummy-google-key",
             "OLLAMA_BASE_URL": f"{self.url}/v1",
+            **dialects.environment(self.url),
         }
 
     def __enter__(self) -> Self:

@@ -17,11 +17,12 @@ class Bill:
         self.usage: Usage | None = None
         self.stated_cost: Decimal | None = None
         """In dollars."""
+        self._counts_output = False
 
     @property
     def is_reported(self) -> bool:
         """Whether the usage can be believed. Every request has some input."""
-        return self.usage is not None and self.usage.input_tokens > 0
+        return self._counts_output and self.usage is not None and self.usage.input_tokens > 0
 
     def read(self, report: Any) -> None:
         """Take in a `usage` object. A stream may send many."""
@@ -33,6 +34,9 @@ class Bill:
         elif earlier:
             usage += earlier
         self.usage = usage
+        self._counts_output |= bool(usage.output_tokens) or any(
+            report.get(name) == 0 for name in ("completion_tokens", "output_tokens")
+        )
         self.stated_cost = _stated_cost(report) or self.stated_cost
 
 

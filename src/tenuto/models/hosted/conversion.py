@@ -147,7 +147,8 @@ def keep_reasoning_details(response: ai.ModelResponse, details: list[dict[str, A
         readable = (detail.get("text") or detail.get("summary") for detail in details)
         part = ai.ThinkingPart("\n\n".join(text for text in readable if isinstance(text, str)))
         response.parts = [part, *response.parts]
-    part.provider_details = {"reasoning_details": details}
+    # Pydantic AI's model for OpenRouter demands a type of any reasoning that has details.
+    part.provider_details = {"type": "reasoning.text", "reasoning_details": details}
 
 
 def forward_delta(event: ai.ModelResponseStreamEvent, on_delta: OnDelta) -> None:

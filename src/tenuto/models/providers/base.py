@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from tenuto.pricing import Price, Tariff
 from tenuto.pricing.bounds import IMAGE_TOKENS
+from tenuto.pricing.prices import FREE
 
 if TYPE_CHECKING:  # These are slow to import.
     from httpx2 import AsyncClient
@@ -32,6 +33,8 @@ class Endpoint:
     """The SDK must send through this client, which refuses a second request under one hold."""
     region: str = ""
     """On a cloud, where the model runs."""
+    price: Callable[[], Price] = lambda: FREE.price
+    """Gives the rates at which a chat model's calls are held today."""
 
 
 @dataclass(frozen=True)
@@ -86,6 +89,14 @@ class Provider:
     is_free: bool = False
     image_tokens: int = IMAGE_TOKENS
     """The most tokens that it bills for one image."""
+    hidden_tokens: int = 0
+    """The most input tokens that it adds to every request, as a prompt of its own."""
+    passes_output_cap: Callable[[str], bool] = lambda model: False
+    """Whether a model can bill output beyond the cap, so that only its window bounds that."""
+    why_unbounded: Callable[[str, Price | None], str | None] = lambda model, price: None
+    """Why no hold could cover a model, given its name and any price from the user, if none can."""
+    states_cost: bool = False
+    """Whether its replies state their cost in dollars, which then counts even if it is lower."""
     own_tariff: Callable[[Price], Tariff] = Tariff
     """Makes the tariff for a price that the user gave."""
     listed_tariff: Callable[[str, Tariff], Tariff] = lambda model, tariff: tariff

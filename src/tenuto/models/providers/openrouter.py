@@ -1,0 +1,65 @@
+"""`openrouter:` models, which OpenRouter passes on to one of several hosts."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from decimal import Decimal
+from typing import Any
+
+from tenuto.models.providers import compatible, openai, xai
+from tenuto.models.providers.base import ChatClient, Endpoint, Provider
+from tenuto.pricing import Price, Tariff
+
+_CACHE_WRITE_FACTOR = Decimal("1.25")
+# An account can turn search on for all its requests, and a PDF otherwise goes to a paid parser.
+_PLUGINS = [{"id": "web", "enabled": False}, {"id": "file-parser", "pdf": {"engine": "native"}}]
+
+
+def _open_chat(endpoint: Endpoint, options: Mapping[str, Any]) -> ChatClient:
+    from pydantic_ai.models.openrouter import OpenRouterModel
+    from pydantic_ai.providers.openrouter import OpenRouterProvider
+
+    def keep_to_the_price(arguments: dict[str, Any]) -> None:
+        """Hosts of one model charge differently, so rule out those above the rates held."""
+        body, price = arguments["extra_body"], endpoint.price()
+        rates = {"prompt": price.input, "completion": price.output, "request": price.per_request}
+        limit = {name: float(rate) for name, rate in rates.items()}
+        body.update(provider={**body.get("provider", {}), "max_price": limit}, plugins=_PLUGINS)
+
+    model = openai.chat_model(
+        endpoint.model,
+        OpenRouterProvider(openai_client=compatible.connect(endpoint).client),
+        {"openai_chat_supports_max_completion_tokens": False},
+        adapt=keep_to_the_price,
+        model_class=OpenRouterModel,
+    )
+    return ChatClient(model, bills_error=lambda status, code: status == 408)
+
+
+def _why_unbounded(model: str, price: Price | None) -> str | None:
+    if "online" in model.split(":")[1:]:
+        return "a search adds fees and any amount of input. Give the agent a search tool instead"
+    if model.startswith("openrouter/") or "@preset/" in model:
+        return "it leaves the choice of model and plugins to OpenRouter. Name the model itself"
+    if model.removeprefix("~").startswith("perplexity/") and not (price and price.per_request):
+        return "it has a fee for each search. Give a price with per_request="
+    return xai.why_unbounded(model, price)
+
+
+def _own_tariff(price: Price) -> Tariff:
+    if price.cache_write is None:
+        price = replace(price, cache_write=price.input * _CACHE_WRITE_FACTOR)
+    return Tariff(price)
+
+
+OPENROUTER = Provider(
+    "openrouter",
+    vendor="openrouter",
+    default_url="https://openrouter.ai/api/v1",
+    url_variable="OPENROUTER_BASE_URL",
+    key_variables=("OPENROUTER_API_KEY",),
+    own_tariff=_own_tariff,
+    states_cost=True,
+    passes_output_cap=lambda model: "grok" in model,
+    why_unbounded=_why_unbounded,
+    open_chat=_open_chat,
+)
