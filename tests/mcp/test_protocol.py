@@ -2,12 +2,13 @@
 
 import base64
 import json
+import os
 
 import pytest
 from mcp.client.oauth import BearerAuth, ClientCredentialsAuth
 from starlette.responses import Response
 
-from tenuto import Agent, AnswerRefused, ConfigError, RunFailed, runs
+from tenuto import Agent, AnswerRefused, ConfigError, Model, RunFailed, runs
 from tenuto.mcp import MCPServer
 from tenuto.messages import ToolCall
 from tenuto.testing import call
@@ -157,6 +158,9 @@ ODD = {
     "old": {"$ref": "#/definitions/word"},
     "missing": {"$ref": "#/$defs/missing"},
     "endless": {"$ref": "#/properties/endless"},
+    "again": {"$ref": "#/properties/count"},
+    "whole": {"$ref": "#"},
+    "elsewhere": {"$ref": "other.json"},
     "keys": {"patternProperties": {r"\p{L}": {}}, "additionalProperties": False},
 }
 
@@ -175,10 +179,13 @@ async def test_a_schema_that_python_cannot_check_is_left_to_the_server(plain, us
     await waiting.approve(arguments=given, proceed=False)
 
 
-@pytest.mark.parametrize("model", MODELS.values())
+@pytest.mark.parametrize("model", [*MODELS.values(), "qwen-3-coder", "llama-4"])
 async def test_odd_schemas_can_be_sent_to_every_provider(plain, server, model):
     plain.offer("act", properties=ODD | {"any": True}, definitions={"word": {"type": "string"}})
     server.respond = lambda request: "Done."
+    if ":" not in model:  # Their profiles write each reference out in place.
+        address = os.environ["OPENAI_BASE_URL"]
+        model = Model(f"ollama:{model}", base_url=address)
 
     run = await Agent("clerk", model=model, tools=[MCPServer("s", url=plain.url)]).run("Go")
 

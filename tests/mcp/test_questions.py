@@ -1,18 +1,18 @@
 import asyncio
 import sys
+from pathlib import Path
 
 import httpx2
 import pytest
 
 from tenuto import Agent, AnswerRefused, Worker, runs
 from tenuto.mcp import MCPServer
-from tenuto.testing import call
+from tenuto.testing import FakeModel, call
 from tenuto.web.dashboard import dashboard_app
 from tests.mcp import asking_server
 from tests.support.cli import tenuto
+from tests.support.processes import spawned
 from tests.support.web import serving_app
-
-pytestmark = pytest.mark.sqlite_only
 
 
 @pytest.fixture
@@ -99,6 +99,25 @@ async def test_a_tool_that_asks_in_mid_call_is_repeated_only_on_request(log, fak
 
     assert [result.content for result in model.tool_results] == ["Ana 4", "Bo"]
     assert sorted(log.read_text().splitlines()) == ["held Ana", "held Ana", "held Bo"]
+
+
+async def ask_and_hang(log):
+    server = MCPServer("inn", command=program(log), idempotent=True)
+    model = FakeModel(call("inn_hold", name="Ana"))
+    await Agent("host", model=model, tools=[server]).run("A table", id="table")
+    Path(log).with_name("asked").touch()
+    await asyncio.Future()
+
+
+async def test_a_question_outlives_the_process_and_its_server(log, fake):
+    with spawned(ask_and_hang, str(log)) as process:
+        await process.reaches(log.with_name("asked").exists)
+    agent = host(command=program(log), idempotent=True)
+    model = fake(agent, "Done.")
+
+    await (await agent.load("table")).resume({"size": 4})
+
+    assert model.tool_results[0].content == "Ana 4"
 
 
 async def test_questions_that_cannot_be_told_apart_are_asked_again_apart(log, fake):

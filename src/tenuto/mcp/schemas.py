@@ -1,6 +1,6 @@
-"""Checking data against a server's JSON Schema, as far as Python can.
+"""A server's JSON Schemas, made fit for providers and checked as far as Python can.
 
-The server checks it again, so what cannot be checked here is let through.
+The server checks its input again, so what cannot be checked here is let through.
 """
 
 import json
@@ -14,8 +14,53 @@ from jsonschema.exceptions import best_match
 from pydantic import ValidationError
 from pydantic_core import PydanticCustomError
 from referencing import Registry
+from referencing.jsonschema import DRAFT202012
 
 Schema = dict[str, Any]
+
+_DATA = ("const", "default", "enum", "examples")
+_DEFINITIONS = ("$defs", "definitions")
+_BY_NAME = ("properties", "patternProperties", "dependentSchemas")
+
+
+def for_model(schema: Schema) -> Schema:
+    """The schema with every reference pointing into `$defs`, as providers need.
+
+    A reference that leads nowhere is dropped. `properties` is always present.
+    """
+    resolver = Registry().with_resource("", DRAFT202012.create_resource(schema)).resolver()
+    names: dict[str, str] = {}
+    definitions: Schema = {}
+
+    def define(reference: str) -> str | None:
+        if reference not in names:
+            try:
+                target = resolver.lookup(reference).contents
+            except Exception:  # It is in another file, or the schema is malformed.
+                return None
+            name = re.sub(r"\W", "_", reference.rpartition("/")[2])
+            while name in names.values():
+                name += "_"
+            names[reference] = name
+            definitions[name] = rewrite(target) if isinstance(target, dict) else {}
+        return names[reference]
+
+    def rewrite(part: Any) -> Any:
+        if not isinstance(part, dict):
+            return [rewrite(each) for each in part] if isinstance(part, list) else part
+        new: Schema = {}
+        for key, value in part.items():
+            if key == "$ref":
+                if name := define(str(value)):
+                    new[key] = f"#/$defs/{name}"
+            elif key in _BY_NAME and isinstance(value, dict):
+                new[key] = {field: rewrite(each) for field, each in value.items()}
+            elif key not in _DEFINITIONS:
+                new[key] = value if key in _DATA else rewrite(value)
+        return new
+
+    rewritten: Schema = {"properties": {}} | rewrite(schema)
+    return rewritten | ({"$defs": definitions} if definitions else {})
 
 
 def check(data: Any, schema: Schema, title: str) -> None:

@@ -43,9 +43,7 @@ class MCPTool(BaseTool):
         idempotent: bool,
     ) -> None:
         self.name = name
-        # Some providers refuse an object that lists no properties.
-        parameters = listed.input_schema | {"properties": listed.input_schema.get("properties", {})}
-        self.spec = ToolSpec(name, listed.description or "", parameters)
+        self.spec = ToolSpec(name, listed.description or "", schemas.for_model(listed.input_schema))
         self.approval_policy = ApprovalPolicy(approval, name, None)
         self.idempotent = idempotent
         self._own_name = listed.name
