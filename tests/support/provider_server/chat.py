@@ -42,7 +42,8 @@ def read(path: str, body: dict) -> Seen:
         else:
             message = message_for(role, messages)
             _read_content(item.get("content") or "", message)
-            message.signatures += [d["signature"] for d in item.get("reasoning_details", [])]
+            details = item.get("reasoning_details", [])
+            message.signatures += [d["signature"] for d in details if "signature" in d]
             for call in calls:
                 name, arguments = call["function"]["name"], call["function"]["arguments"]
                 message.calls.append(Call(name, parsed_arguments(arguments), call["id"]))
