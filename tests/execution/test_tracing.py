@@ -1,5 +1,4 @@
 import json
-import os
 
 import pytest
 from opentelemetry import trace
@@ -7,7 +6,8 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
-from tenuto import Agent, Model, Price, RunFailed, Worker, Workflow, configure, tool
+from tenuto import Agent, RunFailed, Worker, Workflow, configure, tool
+from tenuto.testing import FakeModel
 from tests.support import generic
 from tests.support.provider_server import MODELS
 
@@ -106,14 +106,21 @@ async def test_workers_and_queued_branches_join_the_callers_trace(finished_spans
         ("qwen3:8b", "openai", "qwen3:8b"),
         ("my-finetune", "openai", "my-finetune"),
         ("ollama:qwen3:8b", "ollama", "qwen3:8b"),
+        ("bedrock:amazon.nova-pro-v1:0", "aws.bedrock", "amazon.nova-pro-v1:0"),
+        ("vertex:gemini-2.5-flash", "gcp.vertex_ai", "gemini-2.5-flash"),
+        ("azure:gpt-4.1", "azure.ai.openai", "gpt-4.1"),
+        ("openrouter:qwen/qwen3-8b:free", "openrouter", "qwen/qwen3-8b:free"),
+        ("groq:llama", "groq", "llama"),
+        ("mistral:small", "mistral_ai", "small"),
+        ("deepseek:chat", "deepseek", "chat"),
+        ("xai:grok-4", "x_ai", "grok-4"),
     ],
 )
 async def test_a_span_splits_a_name_only_at_a_providers_prefix(
-    finished_spans, server, name, provider, model
+    finished_spans, monkeypatch, name, provider, model
 ):
-    served = Model(name, base_url=os.environ["OPENAI_BASE_URL"], price=Price(input=1, output=1))
-
-    await Agent("a", model=served).run("Hi")
+    monkeypatch.setenv("AWS_REGION", "us-east-1")
+    await Agent("a", model=FakeModel("Hello.", name=name)).run("Hi")
 
     [chat] = [span.attributes for span in finished_spans() if span.name == f"chat {model}"]
     assert (chat["gen_ai.provider.name"], chat["gen_ai.request.model"]) == (provider, model)
