@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.clouds import sign_in
 from tests.support.models import serving
 from tests.support.scratch import scratch_folder
 
@@ -151,3 +152,10 @@ def server(monkeypatch, fake):
     fake.allow_requests = True
     with serving(monkeypatch) as running:
         yield running
+
+
+@pytest.fixture
+def clouds(server, monkeypatch, tmp_path):
+    """The loopback provider, with dummy credentials for Azure, Bedrock and Vertex."""
+    sign_in(server, monkeypatch, tmp_path)
+    return server

@@ -9,8 +9,18 @@ from pydantic import BaseModel
 
 from tenuto import Agent, Attachment
 from tests.support import generic
+from tests.support.clouds import HAIKU
 from tests.support.provider_server import DIALECTS, MODELS
 
+CLOUDS = [
+    "azure:gpt-5.4-mini",  # Each needs a deployment of that name.
+    "azure:claude-haiku-4-5",
+    f"bedrock:global.{HAIKU}",
+    "bedrock:us.amazon.nova-pro-v1:0",
+    "vertex:gemini-3.5-flash",
+    "vertex:claude-haiku-4-5@20251001",
+]
+EVERY_MODEL = [*MODELS.values(), *DIALECTS.values(), *CLOUDS]
 TEXT_ONLY = ("groq:", "deepseek:", "xai:")
 """The prefixes whose model in this test is not sent an image."""
 PIXEL = base64.b64decode(
@@ -53,14 +63,14 @@ async def check_holds(model):
 
 
 @pytest.mark.allow_model_requests
-@pytest.mark.parametrize("model", [*MODELS.values(), *DIALECTS.values()])
+@pytest.mark.parametrize("model", EVERY_MODEL)
 async def test_no_real_bill_passes_its_hold(model):
     if model.partition(":")[0] not in os.environ.get("TENUTO_LIVE", "").split(","):
         pytest.skip("Set TENUTO_LIVE to this provider's prefix, and give its key.")
     await check_holds(model)
 
 
-@pytest.mark.parametrize("model", [*MODELS.values(), *DIALECTS.values()])
-async def test_the_live_check_itself_runs(server, model):
-    server.respond = generic.respond
+@pytest.mark.parametrize("model", EVERY_MODEL)
+async def test_the_live_check_itself_runs(clouds, model):
+    clouds.respond = generic.respond
     await check_holds(model)

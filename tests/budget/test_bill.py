@@ -15,6 +15,7 @@ from tenuto import Agent, Attachment, Budget, BudgetExceeded, Model, Price
 from tenuto.models.model import as_model
 from tenuto.pricing.limits import to_usd
 from tests.support.clocks import ManualTimeout
+from tests.support.clouds import cloud_model, every_route
 from tests.support.ledger import assert_nothing_held, shared
 from tests.support.models import every_format
 from tests.support.processes import spawned, until
@@ -85,6 +86,27 @@ async def test_looping_sub_agents_on_providers_that_bill_in_their_own_ways(serve
     assert {seen.stream for seen in server.requests} == {streamed}
     assert all(node.cost <= node.hold for node in run.snapshot.tree.below() if node.model)
     assert cap * Decimal("0.8") <= server.bill == run.cost <= cap
+    await assert_nothing_held()
+
+
+@pytest.mark.sqlite_only
+@pytest.mark.parametrize("streamed", [False, True])
+@every_route
+async def test_looping_sub_agents_on_a_cloud(clouds, route, streamed):
+    clouds.respond, model = runaway, cloud_model(route)
+    cap = to_usd(10 * model.worst_case(2500, 400))
+    children = [looper(f"child{n}", model, max_steps=3) for n in range(3)]
+    lead = Agent("lead", model=model, tools=children, max_tokens=400)
+    run = await (exhausted_streaming if streamed else exhausted)(lead, cap)
+
+    print(f"{route}: ${clouds.bill} of ${cap} in {len(clouds.requests)} calls")
+    assert {(seen.stream, 0 < seen.max_tokens <= 400) for seen in clouds.requests} == {
+        (streamed, True)
+    }
+    assert cap * Decimal("0.8") <= clouds.bill <= run.cost <= cap
+    assert run.cost - clouds.bill <= to_usd(
+        len(clouds.requests)
+    )  # Each rounds up to a nano-dollar.
     await assert_nothing_held()
 
 

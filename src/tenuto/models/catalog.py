@@ -117,7 +117,7 @@ def _look_up(
     peak = max(day_long, key=lambda each: each.worst_case(1000, 1000), default=tariff)
     # The table rounds some windows down, as from 1,048,576 to a million.
     window = model.context_window and model.context_window * 21 // 20
-    successors = filter(None, map(tariff_of, _successors(provider, name)))
+    successors = filter(None, map(tariff_of, _successors(provider, name, model)))
     return Listing(peak, window, tuple(dict.fromkeys(successors)), tuple(day_long))
 
 
@@ -128,15 +128,14 @@ def _varies_by_hour(model: ModelInfo) -> bool:
     return any(isinstance(price.constraint, TimeOfDateConstraint) for price in prices)
 
 
-def _successors(provider: Provider, name: str) -> list[ModelInfo]:
+def _successors(provider: Provider, name: str, today: ModelInfo) -> list[ModelInfo]:
     """The listed models that an alias with no version in its name may come to stand for."""
     from genai_prices.data_snapshot import get_snapshot
 
     alias = _bare(name)
     if not alias.endswith("-latest") or re.search(r"-v?\d+(\.\d+)?-", alias):
         return []
-    brand, *words = alias.split("-")
-    line = _LINES.intersection(words)
+    brand, line = _bare(today.id).split("-")[0], _LINES.intersection(alias.split("-"))
     return [
         model
         for model in get_snapshot().find_provider(None, provider.vendor, None).models
@@ -151,9 +150,9 @@ def _bare(name: str) -> str:
     return _WRAPPING.sub("", name).replace("@", "-")
 
 
-def _family(name: str) -> str:
-    """A model's name without its host's wrapping or its release."""
-    return _RELEASE.sub("", _bare(name).replace(".", "-"))
+def _family(name: str) -> list[str]:
+    """A name's words, without its host's wrapping or its release, and with its version last."""
+    return sorted(_RELEASE.sub("", _bare(name).replace(".", "-")).split("-"), key=str.isdigit)
 
 
 def _is_same_model(name: str, model: ModelInfo) -> bool:

@@ -51,6 +51,8 @@ class Seen:
     max_tokens: int | None
     body: dict[str, Any] = field(repr=False)
     headers: dict[str, str] = field(default_factory=dict, repr=False)
+    target: str = ""
+    """The path and the query."""
     dialect: str = ""
     """Whose version of Chat Completions it was sent to, if not OpenAI's."""
 

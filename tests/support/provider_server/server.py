@@ -7,19 +7,16 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from decimal import Decimal
-from types import ModuleType
 from typing import Any, Self
 
-from . import anthropic, chat, dialects, embeddings, gemini, responses
+from . import anthropic, chat, clouds, dialects, embeddings, gemini, responses
 from .billing import Outcome, input_tokens, settle
 from .rules import Event, check_history
 from .script import BadRequest, Reject, Say, Seen
 
 _FORMATS = {"/messages": anthropic, "/responses": responses, "/chat/": chat, "/models/": gemini}
 _COUNTERS = ("/count_tokens", "/input_tokens", ":countTokens")
-_STREAM_HEAD = (
-    b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
-)
+_STREAM_HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: %b\r\ntransfer-encoding: chunked\r\n\r\n"
 _STREAM_END = b"0\r\n\r\n"
 
 
@@ -44,6 +41,8 @@ class ProviderServer:
         self.bill = Decimal(0)
         """For everything, embeddings included."""
         self.embeddings_bill = Decimal(0)
+        self.has_flex = True
+        """Whether a request for OpenAI's flex tier is served in it, at half price."""
         self.connections = 0
         self.abandoned = threading.Event()
         """Set once a client has closed a hanging connection."""
@@ -96,15 +95,19 @@ class ProviderServer:
 
     async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> bool:
         """Serve one request, and say whether the connection stays open."""
-        path, headers, body = await _read_request(reader)
+        target, headers, body = await _read_request(reader)
+        path = target.partition("?")[0]
+        if path == clouds.TOKEN_ROUTE:
+            return _send_json(writer, 200, clouds.ENTRA_TOKEN)
         if path.endswith(embeddings.ROUTES):
             return await self._answer_embeddings(writer, path, headers, body)
         wire = next((module for mark, module in _FORMATS.items() if mark in path), None)
-        if wire is None:
+        if (wire := clouds.wire_for(path) or wire) is None:
             return _send_json(writer, 404, {"error": {"message": f"No route for {path}."}})
         try:
             seen = wire.read(path, json.loads(body))
-            seen.headers = headers
+            seen.headers, seen.target = headers, target
+            seen.model = clouds.DEPLOYMENTS.get(seen.model, seen.model)
             check_history(seen)
         except (BadRequest, KeyError, ValueError) as error:
             return _send_json(writer, 400, wire.error(400, repr(error), None))
@@ -118,6 +121,9 @@ class ProviderServer:
             refusal = wire.error(said.status, said.message, said.code)
             return _send_json(writer, said.status, refusal, said.retry_after)
         outcome = settle(seen, said)
+        outcome.factor *= clouds.surcharge(path)
+        if self.has_flex and seen.body.get("service_tier") == "flex":
+            wire, outcome.factor = clouds.in_flex_tier(wire), outcome.factor / 2
         self.bill += outcome.price
         if said.delay:
             await asyncio.sleep(said.delay)
@@ -164,7 +170,7 @@ async def _read_request(reader: asyncio.StreamReader) -> tuple[str, dict[str, st
     first, *lines = (await reader.readuntil(b"\r\n\r\n")).decode("latin-1").strip().split("\r\n")
     headers = {name.lower(): value for name, _, value in (line.partition(": ") for line in lines)}
     body = await reader.readexactly(int(headers.get("content-length", 0)))
-    return first.split()[1].partition("?")[0], headers, body
+    return first.split()[1], headers, body
 
 
 def _send_json(
@@ -178,22 +184,23 @@ def _send_json(
     return True
 
 
-async def _stream(writer: asyncio.StreamWriter, wire: ModuleType, outcome: Outcome) -> None:
+async def _stream(writer: asyncio.StreamWriter, wire: Any, outcome: Outcome) -> None:
     say, events = outcome.say, list(wire.stream(outcome))
     if stop_after := say.cut or say.hang:
         ends = [n + 1 for n, event in enumerate(events) if event.is_text][:stop_after]
         events = events[: ends[-1] if ends else min(1, len(events) - 1)]
-    writer.write(_STREAM_HEAD)
+    binary = b"application/vnd.amazon.eventstream"
+    writer.write(_STREAM_HEAD % (binary if hasattr(wire, "frame") else b"text/event-stream"))
     for event in events:
         if event.is_text and say.chunk_delay:
             await asyncio.sleep(say.chunk_delay)
-        writer.write(_encode(event))
+        data = getattr(wire, "frame", _frame)(event)
+        writer.write(b"%x\r\n%b\r\n" % (len(data), data))
         await writer.drain()
     if not stop_after or say.end_cleanly:
         writer.write(_STREAM_END)
 
 
-def _encode(event: Event) -> bytes:
+def _frame(event: Event) -> bytes:
     data = event.data if isinstance(event.data, str) else json.dumps(event.data)
-    text = (f"event: {event.name}\n" if event.name else "") + f"data: {data}\n\n"
-    return f"{len(text):x}\r\n{text}\r\n".encode()
+    return ((f"event: {event.name}\n" if event.name else "") + f"data: {data}\n\n").encode()

@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 import httpx2
+from anyio.to_thread import current_default_thread_limiter
 from botocore import UNSIGNED
 from botocore.awsrequest import AWSResponse
 from botocore.config import Config
@@ -57,9 +58,13 @@ _call: ContextVar[_Call] = ContextVar("tenuto_converse_call")
 def _calling() -> Iterator[None]:
     call = _Call()
     token = _call.set(call)
+    # The call takes one of AnyIO's 40 threads, which a web app needs too. Allow one more meanwhile.
+    threads = current_default_thread_limiter()
+    threads.total_tokens += 1
     try:
         yield
     finally:
+        threads.total_tokens -= 1
         call.end()
         _call.reset(token)
 
@@ -89,6 +94,9 @@ def _send(endpoint: Endpoint, request: Any, **_: Any) -> Any:
 
 
 class _ConverseModel(BedrockConverseModel):
+    # The caller enforces the timeout, so there is no need for a warning that boto does not.
+    unsupported_settings = BedrockConverseModel.unsupported_settings - {"timeout"}
+
     async def request(self, *arguments: Any, **named: Any) -> ModelResponse:
         with _calling():
             return await super().request(*arguments, **named)

@@ -10,7 +10,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from tenuto.errors import ConfigError
-from tenuto.models.providers import anthropic, compatible, openai
+from tenuto.models.providers import anthropic, compatible, openai, xai
 from tenuto.models.providers.base import STANDARD_TIER, ChatClient, Cloud, Endpoint, Provider
 
 _SCOPE = "https://cognitiveservices.azure.com/.default"
@@ -79,11 +79,6 @@ def _open_openai(endpoint: Endpoint) -> ChatClient:
     if _OPENAI_MODEL.match(endpoint.model):
         _ = sdk.responses  # Imported on first use, which would stall the event loop.
         return ChatClient(OpenAIResponsesModel(endpoint.model, provider=connection), STANDARD_TIER)
-    if "grok" in endpoint.model.lower():
-        raise ConfigError(
-            "No budget could hold Grok on azure:, because Chat Completions leaves its reasoning "
-            "outside the output cap. Use xai: instead."
-        )
     # Other makers' models may ignore the newer field. One that needs it says so.
     profile: Any = {"openai_chat_supports_max_completion_tokens": False}
     return ChatClient(openai.chat_model(endpoint.model, connection, profile))
@@ -106,5 +101,7 @@ AZURE = Provider(
         region=_region,
         price_factor=lambda model, region: _FACTORS[region],
     ),
+    passes_output_cap=lambda model: "grok" in model.lower(),  # As at xAI itself.
+    why_unbounded=xai.why_unbounded,
     open_chat=_open_chat,
 )

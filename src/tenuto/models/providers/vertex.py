@@ -68,6 +68,11 @@ def _open_claude(endpoint: Endpoint, options: Mapping[str, Any]) -> ChatClient:
 def _open_chat(endpoint: Endpoint, options: Mapping[str, Any]) -> ChatClient:
     if anthropic.is_claude(endpoint.model):
         return _open_claude(endpoint, options)
+    if "gemini" not in endpoint.model.lower():
+        raise ConfigError(
+            f"vertex: reaches Gemini and Claude, and {endpoint.model!r} is neither. For a tuned "
+            "model's endpoint, say which it is with base_model=."
+        )
 
     from pydantic_ai.providers.google_cloud import GoogleCloudProvider
 
