@@ -3,7 +3,7 @@
 import builtins
 import re
 from dataclasses import dataclass
-from datetime import date
+from datetime import UTC, date, datetime
 from decimal import Decimal
 from typing import get_args
 
@@ -14,10 +14,22 @@ from tenuto.journal.database import database
 from tenuto.journal.ledger import accounts, spending
 from tenuto.journal.ledger.accounts import Account
 from tenuto.journal.ledger.spending import Dimension
+from tenuto.journal.runs.settlements import SettlementRecord, settle_estimates, settlements_of
 from tenuto.pricing import dollars, to_nanos, to_usd
 from tenuto.pricing.limits import Dollars
 
-__all__ = ["SharedBudget", "Spending", "costs", "freeze", "list", "set_cap", "unfreeze"]
+__all__ = [
+    "Settlement",
+    "SharedBudget",
+    "Spending",
+    "costs",
+    "freeze",
+    "list",
+    "set_cap",
+    "settle",
+    "settlements",
+    "unfreeze",
+]
 
 _EVAL_BUDGET = re.compile("eval-[0-9a-f]{16}")
 
@@ -66,6 +78,26 @@ class Spending:
     """The tokens that those calls sent."""
     output_tokens: int
     """The tokens that they received."""
+
+
+@dataclass(frozen=True)
+class Settlement:
+    """One use of `settle`."""
+
+    budget: str
+    """The shared budget's name."""
+    at: datetime
+    """When it was done."""
+    by: str
+    """Who did it."""
+    model: str | None
+    """The model that it was limited to, if any."""
+    calls: int
+    """How many calls it settled, not counting those of pruned runs."""
+    estimated: Decimal
+    """The dollars that had been booked for them."""
+    cost: Decimal
+    """The dollars that took the place of those."""
 
 
 async def list(*, evals: bool = False) -> builtins.list[SharedBudget]:
@@ -117,6 +149,52 @@ async def unfreeze(name: str) -> SharedBudget:
     return await _change(name, frozen=False)
 
 
+async def settle(
+    name: str,
+    usd: Dollars,
+    *,
+    by: str,
+    model: str | None = None,
+    since: date | None = None,
+    until: date | None = None,
+) -> Settlement:
+    """Replace a shared budget's estimates with what the provider billed for those calls.
+
+    The calls share `usd` in proportion to their holds. Their runs, their other budgets and `costs`
+    change with them.
+
+    Args:
+        name: The shared budget's name.
+        usd: What was billed for the calls of unknown price alone. It is often 0.
+        by: Who is doing this, for the record.
+        model: Settles only the calls to the model of this name.
+        since: The first UTC day whose calls to settle. With neither this nor `until`, they are
+            those of the budget's current period.
+        until: The last UTC day whose calls to settle.
+
+    Raises:
+        InputError: If there is no such budget, it has no such estimates, or `usd` is above them.
+    """
+    cost, by = to_nanos(dollars(usd, "A settlement")), check_label(by, "by=")
+    model = None if model is None else check_label(model, "A model's name")
+    span = _start_of(since) if since else None, _start_of(until) + 86_400 if until else None
+    name = check_label(name, "A budget's name")
+    account = await database().read(accounts.find, accounts.shared_key(name))
+    if account is None:
+        raise await _unknown(name)
+    return _settlement(await database().write(settle_estimates, account, cost, by, model, span))
+
+
+async def settlements(name: str | None = None) -> builtins.list[Settlement]:
+    """List what `settle` has done, oldest first.
+
+    Args:
+        name: Keeps only the settlements of this shared budget.
+    """
+    name = None if name is None else check_label(name, "A budget's name")
+    return [_settlement(record) for record in await database().read(settlements_of, name)]
+
+
 async def costs(
     by: Dimension = "model", *, since: date | None = None, until: date | None = None
 ) -> builtins.list[Spending]:
@@ -142,8 +220,30 @@ async def _change(name: str, **values: object) -> SharedBudget:
     name = check_label(name, "A budget's name")
     if account := await database().write(accounts.change, accounts.shared_key(name), **values):
         return _shared_budget(account)
+    raise await _unknown(name)
+
+
+async def _unknown(name: str) -> InputError:
     known = ", ".join(budget.name for budget in (await list())[:20]) or "none yet"
-    raise InputError(f"No run has named a shared budget {name!r}. There are: {known}.")
+    return InputError(f"No run has named a shared budget {name!r}. There are: {known}.")
+
+
+def _start_of(day: date) -> float:
+    if not isinstance(day, date):
+        raise InputError(f"since= and until= take a date, not {type(day).__name__}.")
+    return datetime(day.year, day.month, day.day, tzinfo=UTC).timestamp()
+
+
+def _settlement(record: SettlementRecord) -> Settlement:
+    return Settlement(
+        budget=record.budget,
+        at=datetime.fromtimestamp(record.settled_at, UTC),
+        by=record.settled_by,
+        model=record.model,
+        calls=record.calls,
+        estimated=to_usd(record.estimated),
+        cost=to_usd(record.cost),
+    )
 
 
 def _shared_budget(account: Account) -> SharedBudget:
@@ -167,4 +267,6 @@ list_sync = sync_version(list)
 set_cap_sync = sync_version(set_cap)
 freeze_sync = sync_version(freeze)
 unfreeze_sync = sync_version(unfreeze)
+settle_sync = sync_version(settle)
+settlements_sync = sync_version(settlements)
 costs_sync = sync_version(costs)

@@ -7,7 +7,7 @@ from tenuto import Agent, Budget, BudgetExceeded, Step, Workflow, budgets, runs,
 from tenuto.events import CostBooked, RunEnded, TextDelta, ToolReturned
 from tenuto.testing import call, say
 from tests.support.models import every_format
-from tests.support.processes import until
+from tests.support.processes import spawned, until
 from tests.support.provider_server import MODELS, Say
 
 CHAT = MODELS["chat"]
@@ -73,33 +73,49 @@ async def test_a_child_is_heard_before_it_finishes_and_counted_once(server):
 
 
 @pytest.mark.parametrize("how", ["leave", "cancel"])
-async def test_dropping_a_stream_books_the_call_and_leaves_no_hold(server, how):
+async def test_a_reader_leaves_at_once_and_the_call_is_booked_at_its_real_price(server, how):
     child = Agent("child", model=CHAT)
     parent = Agent("parent", model=CHAT, tools=[child])
-    delegate = Say(calls=[("child", {"task": "Count"})])
-    server.respond = lambda seen: delegate if seen.tools else Say("one two three", hang=1)
-    heard = asyncio.Event()
+    has_left = threading.Event()
+
+    async def respond(seen):
+        if seen.tools:
+            return Say(calls=[("child", {"task": "Count"})])
+        await until(has_left.is_set)
+        return "one two three"
 
     async def consume():
-        async with parent.stream("Go", id="dropped", budget=Budget(1, name="team")) as events:
-            async for event in events:
-                if isinstance(event, TextDelta):  # The child never finishes.
-                    heard.set()
-                    if how == "leave":
-                        break
+        async with parent.stream("Go", id="dropped", budget=Budget(1, name="team")):
+            await until(lambda: len(server.requests) == 2)
+            if how == "cancel":
+                asyncio.current_task().cancel()
+                await asyncio.Future()
 
-    task = asyncio.create_task(consume())
-    await heard.wait()
-    if how == "cancel":
-        task.cancel()
-    await asyncio.wait([task])
+    async def settled():
+        return [team for team in await budgets.list() if not team.held]
 
-    run, (team,) = await runs.load("dropped"), await budgets.list()
-    assert run.status == "cancelled"
-    assert team.held == 0
-    assert team.spent == run.cost >= server.bill
-    assert team.estimated == run.estimated_cost > 0
-    await until(server.abandoned.is_set)
+    server.respond = respond
+    await asyncio.wait([asyncio.create_task(consume())])
+    assert (await runs.load("dropped")).status == "cancelled"
+    has_left.set()
+
+    (team,), run = await until(settled), await runs.load("dropped")
+    assert (team.spent, team.estimated) == (run.cost, 0) == (server.bill, 0)
+    assert (run.status, len(server.requests)) == ("cancelled", 2)
+
+
+async def read_one_word():
+    async with Agent("a", model=CHAT).stream("Go", id="script") as events:
+        return await anext(event.text async for event in events if isinstance(event, TextDelta))
+
+
+async def test_a_script_that_leaves_a_stream_and_ends_still_books_the_real_price(server):
+    server.respond = lambda seen: Say("word " * 20, chunks=20, chunk_delay=0.03)
+    with spawned(read_one_word) as process:
+        assert await process.result() == "word "
+        assert len(process.output.splitlines()) == 1
+    run = await runs.load("script")
+    assert (run.status, run.cost, run.estimated_cost) == ("cancelled", server.bill, 0)
 
 
 async def test_text_from_a_cut_attempt_is_retracted_and_both_are_booked(server):

@@ -1,7 +1,8 @@
 import pytest
 
-from tenuto import Agent, Budget, BudgetExceeded, Price, runs
+from tenuto import Agent, Budget, BudgetExceeded, Price, RunFailed, runs
 from tenuto.testing import FakeModel
+from tests.support.provider_server import MODELS, Reject
 
 TEAM = Budget(2, name="team[bold]", per="day")
 
@@ -41,3 +42,22 @@ def test_costs_outlive_pruning(tenuto, agent):
     assert (total["label"], total["cost"], total["calls"]) == ("support", str(cost), 2)
     assert tenuto("costs").out.splitlines()[-1].split()[:2] == ["Total", f"${cost}"]
     assert tenuto("prune", "--older-than", "soon").code == 1
+
+
+def test_settle_replaces_estimates_and_says_who_did(tenuto, server):
+    server.respond = lambda seen: Reject(504)
+    with pytest.raises(RunFailed):
+        Agent("a", model=MODELS["chat"]).run_sync("Hi", budget=TEAM)
+    assert "No estimates have been settled" in tenuto("budgets", "settlements").err
+    assert "is more than" in tenuto("budgets", "settle", TEAM.name, "1").err
+    assert tenuto("budgets", "settle", TEAM.name, "0", "--until", "2020-01-01").code == 1
+
+    assert "[b]ana" in tenuto("budgets", "settle", TEAM.name, "$0.001", "--by", "[b]ana").out
+
+    [shown], [done] = (
+        tenuto("budgets", "--json").json,
+        tenuto("budgets", "settlements", "--json").json,
+    )
+    assert (shown["spent"], shown["estimated"]) == ("0.001", "0")
+    assert (done["by"], done["calls"], done["cost"]) == ("[b]ana", 3, "0.001")
+    assert "settled by [b]ana" in tenuto("show", runs.list_sync()[0].id).out

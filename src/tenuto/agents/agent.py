@@ -14,7 +14,7 @@ from tenuto.agents.tools.calls import CallToTool
 from tenuto.agents.tools.delegation import MAX_DEPTH, PAST_THE_DEPTH_LIMIT, Delegate
 from tenuto.agents.tools.toolbox import Toolbox, Tools
 from tenuto.agents.worst_case import loop_worst_case
-from tenuto.checks import Duration, check_count, check_seconds
+from tenuto.checks import Duration, check_count, check_seconds, check_type
 from tenuto.errors import ConfigError, InputError, LimitReached, TenutoError
 from tenuto.estimates import Estimator, WorstCase
 from tenuto.events import TextDelta
@@ -26,11 +26,15 @@ from tenuto.models.interception import intercepted
 from tenuto.models.model import Model, as_model
 from tenuto.nodes import digest, kinds
 from tenuto.pricing import Budgets
+from tenuto.pricing.bounds import text_tokens
 from tenuto.runs.definition import UNDECLARED, Definition, DepsT, InputT, MaybeAwaitable
 from tenuto.settings import settings
 from tenuto.values import Codec, Saved, as_text, clean_text, jsonable, type_text, with_sorted_sets
 
 OutputT = TypeVar("OutputT", default=str, covariant=True)
+
+_SHORTEST_CACHED = 1024
+"""Providers do not cache a prefix of fewer tokens."""
 
 
 class Agent(Definition[OutputT, InputT, DepsT]):
@@ -53,6 +57,9 @@ class Agent(Definition[OutputT, InputT, DepsT]):
         max_reasks: How often an unusable answer is sent back.
         timeout: For each request, as a `timedelta` or seconds.
         history_turns: How many earlier turns of a conversation it sees. The default is all.
+        cache: Whether to ask the provider to cache its instructions and tools, for other runs to
+            read. By default it asks where they will be sent again: in a tool loop, a conversation
+            or a map.
         budget: A cap on each invocation.
         deps: Builds `ctx.deps` where none are passed, as on a worker. If it takes the `Context`,
             it also stands in for deps that were passed and are no longer at hand.
@@ -79,6 +86,7 @@ class Agent(Definition[OutputT, InputT, DepsT]):
         max_reasks: int = 2,
         timeout: Duration = 300,
         history_turns: int | None = None,
+        cache: bool | None = None,
         budget: Budgets = None,
         deps: Callable[..., MaybeAwaitable[DepsT]] | None = None,
         deps_type: TypeForm[DepsT] = UNDECLARED,
@@ -104,6 +112,8 @@ class Agent(Definition[OutputT, InputT, DepsT]):
         if not self.timeout:
             raise ConfigError(f"The timeout of {name!r} must be above 0.")
         self.history_turns = history_turns and check_count(history_turns, "history_turns")
+        check_type(cache, bool | None, "Agent(cache=)", "True, False or None")
+        self.cache = cache
         self.middleware = tuple(middleware)
         self.toolbox = Toolbox(name, tools, layers_for(middleware, "tool"))
 
@@ -194,6 +204,10 @@ class Agent(Definition[OutputT, InputT, DepsT]):
             await join_conversation(scope, prompt, self.history_turns) if in_conversation else []
         )
         tools = tuple(call.tool.spec for call in calls.values())
+        goes_on = in_conversation or (bool(tools) and self.max_steps > 1)
+        fixed = "" if callable(self.instructions) else self.instructions
+        is_shared = scope.is_repeated and text_tokens(fixed) >= _SHORTEST_CACHED
+        cache = (goes_on or is_shared) if self.cache is None else self.cache
         return Request(
             (*earlier, prompt),
             clean_text(str(instructions or "")),
@@ -201,7 +215,8 @@ class Agent(Definition[OutputT, InputT, DepsT]):
             self.output.schema,
             max_tokens=self.max_tokens,
             timeout=self.timeout,
-            cache=in_conversation or (bool(tools) and self.max_steps > 1),
+            cache=cache,
+            cache_messages=goes_on or not cache,
         )
 
 

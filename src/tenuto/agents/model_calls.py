@@ -27,6 +27,7 @@ from tenuto.models.model import Model
 from tenuto.nodes import Blob, Node, kinds, paths
 from tenuto.nodes.details import ModelCallDetail
 from tenuto.pricing.bounds import Anchor, is_text
+from tenuto.pricing.margins import TokenBound
 from tenuto.values import Saved, clean_text, jsonable
 
 
@@ -117,6 +118,8 @@ class ModelCalls:
                     cache=request.cache,
                 )
             )
+            if not request.cache_messages:
+                call.detail.cache_messages = False
 
         def on_delta(kind: Literal["text", "reasoning"], text: str) -> None:
             event = TextDelta if kind == "text" else ReasoningDelta
@@ -142,13 +145,24 @@ class _ChatRequest:
     anchor: Anchor | None
     on_delta: OnDelta | None
 
-    async def worst_case(self, *, exact: bool) -> int:
-        request = self.request
-        tokens = self.model.bound(request, self.anchor)
-        unmeasured = request.messages[self.anchor.messages if self.anchor else 0 :]
-        if exact or any(map(_has_document, unmeasured)):
+    @property
+    def timeout(self) -> float:
+        return self.request.timeout
+
+    async def bound(self, *, exact: bool) -> TokenBound:
+        await self.model._prepare_in_thread()  # That settles its address.
+        request, anchor = self.request, self.anchor
+        tokens = self.model.bound(request, anchor)
+        if exact or any(map(_has_document, request.messages[anchor.messages if anchor else 0 :])):
             tokens = min(tokens, await self.model.count(request) or tokens)
-        return self.model.worst_case(tokens, request.max_tokens, cache=request.cache)
+        return TokenBound(tokens, request.max_tokens, anchor.input_tokens if anchor else 0)
+
+    def price(self, input_tokens: int, output_tokens: int) -> int:
+        return self.model.worst_case(input_tokens, output_tokens, cache=self.request.cache)
+
+    @property
+    def price_sample(self) -> int:
+        return self.model.worst_case(1000, 1)
 
     async def send(self) -> MeteredResult:
         answer = await self.model.send(self.request, self.on_delta)

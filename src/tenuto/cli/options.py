@@ -39,6 +39,6 @@ MaxCalls = Annotated[
 By = Annotated[
     str | None,
     Option(
-        "--by", metavar="NAME", envvar=["USER", "USERNAME"], help="Who answers, for the record."
+        "--by", metavar="NAME", envvar=["USER", "USERNAME"], help="Who does it, for the record."
     ),
 ]

@@ -3,18 +3,24 @@
 import asyncio
 import contextlib
 import uuid
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from tenuto.events import Event
 from tenuto.execution.compatibility import Catalog
+from tenuto.execution.concurrency.blocking import await_uncancelled
 from tenuto.execution.halts import Aborted, Stopped
 from tenuto.execution.hooks import Hook
 from tenuto.execution.runnable import Runnable
 from tenuto.models.model import Model
 from tenuto.nodes import Node
+
+T = TypeVar("T")
+
+_EXIT_SECONDS = 30
+"""How long an event loop that is ending waits for a request that its reader has left."""
 
 Listener = Callable[[Event], None]
 
@@ -43,6 +49,9 @@ class Host:
     """Set once the run is this host's own, and not one that it merely follows."""
     failure: BaseException | None = None
     """The exception that failed the run, if it was raised here."""
+    may_be_left: bool = False
+    """Its caller reads a stream, and may leave a request to finish unseen."""
+    is_left: bool = False
     is_stopping: bool = False
     _is_aborted: bool = False
     _work: set[asyncio.Timeout] = field(default_factory=set)
@@ -60,6 +69,11 @@ class Host:
         """Start nothing new, and let what is under way finish."""
         self.is_stopping = True
         _expire(self._pauses)
+
+    def leave(self) -> None:
+        """`drain`, for a caller that does not wait for what is under way."""
+        self.is_left = True
+        self.drain()
 
     def abort(self) -> None:
         """Also break off requests and async code. A thread cannot be, and runs to its end."""
@@ -101,6 +115,34 @@ class Host:
             raise Aborted from None
         finally:
             self._work.discard(work)
+
+    async def request(self, send: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        """Make a paid request. `abort` breaks it off, unless the caller has left it to finish."""
+        task: asyncio.Task[T] | None = None
+        try:
+            async with self.abortable():
+                if not self.may_be_left:
+                    return await send()
+                return await asyncio.shield(task := _OutlastingTask(send()))
+        except (asyncio.CancelledError, Aborted):
+            if task is None:
+                raise
+            if not self.is_left:
+                task.cancel()
+                raise
+        # A caller that has left cancels nothing, so its event loop is ending.
+        deadline = task.get_loop().call_later(_EXIT_SECONDS, task.cancel)
+        try:
+            return await await_uncancelled(task)
+        finally:
+            deadline.cancel()
+
+
+class _OutlastingTask(asyncio.Task[T]):
+    """Ignores the cancellation that `asyncio.run` gives every task, once its loop has stopped."""
+
+    def cancel(self, msg: Any = None) -> bool:
+        return self.get_loop().is_running() and super().cancel(msg)
 
 
 def _expire(timeouts: set[asyncio.Timeout]) -> None:

@@ -34,6 +34,8 @@ class Scope:
     """The streams in this process that get its events."""
     is_muted: bool = False
     """Model text is not streamed, because middleware above has yet to pass it."""
+    is_repeated: bool = False
+    """It is inside one of several items that get the same treatment, as in a map."""
     is_new: bool = False
     """Whether this walk began the attempt."""
     has_local_deps: bool = False

@@ -14,6 +14,7 @@ from tenuto.journal.knowledge.spaces import Vectors
 from tenuto.models.backend import CallFailed, Embeddings, Purpose
 from tenuto.models.embeddings.embedder import Embedder
 from tenuto.nodes import Blob, Node, digest, paths
+from tenuto.pricing.margins import TokenBound
 from tenuto.usage import Usage
 
 
@@ -28,8 +29,19 @@ class Batch:
     keep: Callable[[Vectors], Awaitable[Any]]
     """Gets the vectors before the call is settled, and returns the output to journal."""
 
-    async def worst_case(self, *, exact: bool) -> int:
-        return self.model.worst_case(self.texts, self.purpose)
+    @property
+    def timeout(self) -> float:
+        return self.model.timeout
+
+    async def bound(self, *, exact: bool) -> TokenBound:
+        return TokenBound(self.model.bound(self.texts, self.purpose))
+
+    def price(self, input_tokens: int, output_tokens: int) -> int:
+        return self.model._tariff.worst_case(input_tokens, 0)
+
+    @property
+    def price_sample(self) -> int:
+        return self.price(1000, 0)
 
     async def send(self) -> MeteredResult:
         answer = await self.model.embed(self.texts, self.purpose)

@@ -44,10 +44,13 @@ class ModelCallDetail(Fields):
     max_tokens: int | None = None
     timeout: float | None = None
     cache: bool = False
-    """With the three before it, the settings of a chat's `Request`."""
+    cache_messages: bool = True
+    """With the four before it, the settings of a chat's `Request`."""
     embeds: Literal["query", "document"] | None = None
     texts: int = 0
     """How many texts an embedder was sent."""
+    settled_by: str | None = None
+    """Who replaced its estimated cost with a share of an invoice."""
 
 
 class ToolDetail(Fields):

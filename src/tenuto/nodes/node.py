@@ -111,6 +111,12 @@ class Node:
     model: str | None = None
     accounts: list[str] | None = None
     """The keys of the budgets that a model call draws on."""
+    server: str | None = None
+    """Stands for a hosted call's model, address and price."""
+    quota: str | None = None
+    """Stands for a call's address and key, which rate limits go by."""
+    held_tokens: int | None = None
+    """The most tokens that a call could use, in and out."""
     open_hold: int | None = None
     """The nano-dollars held for a model call, for as long as it is in flight."""
     hold: int = 0

@@ -24,7 +24,7 @@ async def advance(
     """Do `work`, which drives the run, and then walk the messages that were waiting for it."""
     behind = await conversations.unattended_messages(db, run) if run.conversation else []
     snapshot = await walker.run_shielded(host, work(), context)
-    if behind:
+    if behind and not host.is_left:
         await conversations.walk_unattended(db, behind, host)
     return snapshot
 

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeVar
 
 from tenuto.errors import InputError, RunFailed
 from tenuto.events import Event, Retracted, RunEnded, TextDelta, ToolCalled, ToolReturned
@@ -14,7 +14,9 @@ from tenuto.journal.database import Database, database
 from tenuto.journal.runs import RunRecord, feed, lifecycle
 from tenuto.nodes import paths
 
-_cancelling: set[asyncio.Task[None]] = set()
+T = TypeVar("T")
+
+_unawaited: set[asyncio.Future[Any]] = set()
 
 
 @contextlib.asynccontextmanager
@@ -25,10 +27,11 @@ async def stream_of(
 
     Args:
         execute: Walks a run on this host, and returns its `Run`.
-        cancels: If the reader leaves first, cancel the run. Otherwise the walk is only broken off.
+        cancels: If the reader leaves first, cancel the run, and let the calls under way finish
+            unseen. Otherwise the walk is only broken off.
     """
     queue: asyncio.Queue[Event | None] = asyncio.Queue()
-    host.listeners = (queue.put_nowait,)
+    host.listeners, host.may_be_left = (queue.put_nowait,), cancels
     task = asyncio.ensure_future(execute())
     task.add_done_callback(lambda _: queue.put_nowait(None))
 
@@ -44,9 +47,10 @@ async def stream_of(
             raise
         yield RunEnded(status=run.status, run=run)
 
-    async def abandon() -> None:
-        task.cancel()
-        await asyncio.wait([task])
+    async def leave() -> None:
+        if not host.is_left:
+            task.cancel()
+            await asyncio.wait([task])
         if cancels and host.run_id:
             with contextlib.suppress(InputError):  # It got to its end first.
                 await database().write(lifecycle.cancel, host.run_id)
@@ -55,14 +59,25 @@ async def stream_of(
     try:
         yield events()
     finally:
+        _keep(task)
         if not task.done():
+            if cancels and host.run_id:
+                host.leave()
             # Shielded, because a web server cancels a dropped request's task again and again.
-            cleanup = asyncio.create_task(abandon())
-            _cancelling.add(cleanup)
-            cleanup.add_done_callback(_cancelling.discard)
-            await asyncio.shield(cleanup)
+            await asyncio.shield(_keep(asyncio.create_task(leave())))
+
+
+def _keep(task: asyncio.Future[T]) -> asyncio.Future[T]:
+    """Keep a task that nobody may await from being collected, and its failure from being logged."""
+
+    def forget(_: object) -> None:
+        _unawaited.discard(task)
         if not task.cancelled():
             task.exception()
+
+    _unawaited.add(task)
+    task.add_done_callback(forget)
+    return task
 
 
 async def relay(db: Database, run: RunRecord, host: Host, after: int) -> int:

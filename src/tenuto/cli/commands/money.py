@@ -1,30 +1,35 @@
 """`tenuto budgets` and `tenuto costs`."""
 
+import getpass
+from contextlib import suppress
 from dataclasses import astuple
-from datetime import UTC
+from datetime import UTC, date
 from decimal import Decimal
 from typing import Annotated, Literal
 
 import typer
 
 import tenuto
-from tenuto.cli.options import AsJson, without_dollar_sign
+from tenuto.cli.options import AsJson, By, without_dollar_sign
 
 Name = Annotated[str, typer.Argument(metavar="NAME", help="A shared budget's name.")]
+Since = Annotated[
+    str | None, typer.Option(metavar="WHEN", help="From the UTC day of this date or age (7d).")
+]
 
 
 def register(app: typer.Typer) -> None:
     group = typer.Typer(rich_markup_mode=None)
     group.callback(invoke_without_command=True)(budgets)
     group.command("raise")(raise_cap)
-    for command in (reset, freeze, unfreeze):
+    for command in (reset, freeze, unfreeze, settle, settlements):
         group.command()(command)
     app.add_typer(group, name="budgets")
     app.command()(costs)
 
 
 def budgets(context: typer.Context, as_json: AsJson = False) -> None:
-    """Show the shared budgets, raise a cap, or freeze one."""
+    """Show the shared budgets, raise a cap, freeze one, or settle its estimates."""
     if context.invoked_subcommand is None:
         _show_budgets(as_json=as_json)
 
@@ -51,21 +56,67 @@ def unfreeze(name: Name) -> None:
     _show_budgets(tenuto.budgets.unfreeze_sync(name).name)
 
 
+def settle(
+    name: Name,
+    usd: Annotated[
+        str,
+        typer.Argument(
+            metavar="USD",
+            parser=without_dollar_sign,
+            help="What was billed for the calls of unknown price alone.",
+        ),
+    ],
+    model: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Only the calls to this model.")
+    ] = None,
+    since: Since = None,
+    until: Annotated[
+        str | None, typer.Option(metavar="WHEN", help="Up to the UTC day of this date or age.")
+    ] = None,
+    by: By = None,
+) -> None:
+    """Replace estimates with what an invoice shows. By default, those of the current period."""
+    done = tenuto.budgets.settle_sync(
+        name,
+        usd,
+        by=by or getpass.getuser(),
+        model=model,
+        since=_day(since, "--since"),
+        until=_day(until, "--until"),
+    )
+    _show_settlements([done])
+    _show_budgets(done.budget)
+
+
+def settlements(
+    name: Annotated[
+        str | None, typer.Argument(metavar="[NAME]", help="Only this budget's.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show who has settled which estimates."""
+    from tenuto.cli.render.console import note, print_json
+
+    found = tenuto.budgets.settlements_sync(name)
+    if as_json:
+        print_json(found)
+    elif found:
+        _show_settlements(found)
+    else:
+        note("No estimates have been settled.")
+
+
 def costs(
     by: Annotated[
         Literal["agent", "model", "workflow", "day"], typer.Option(help="What to group by.")
     ] = "model",
-    since: Annotated[
-        str | None, typer.Option(metavar="WHEN", help="From the UTC day of this date or age (7d).")
-    ] = None,
+    since: Since = None,
     as_json: AsJson = False,
 ) -> None:
     """Show where the money went."""
-    from tenuto.cli.input import parse_time
     from tenuto.cli.render.console import note, print_json, show, table
 
-    first_day = parse_time(since, "--since").astimezone(UTC).date() if since else None
-    totals = tenuto.budgets.costs_sync(by, since=first_day)
+    totals = tenuto.budgets.costs_sync(by, since=_day(since, "--since"))
     if as_json:
         print_json(totals)
     elif not totals:
@@ -76,6 +127,33 @@ def costs(
         total = ("Total", *map(sum, list(zip(*rows, strict=True))[1:]))
         cells = [[str(label), *map(_figure, values)] for label, *values in (*rows, total)]
         show(table([by.capitalize(), *figures], cells, right=figures))
+
+
+def _day(text: str | None, option: str) -> date | None:
+    from tenuto.cli.input import parse_time
+
+    if not text:
+        return None
+    with suppress(ValueError):  # A plain date is that UTC day, whatever the local zone.
+        return date.fromisoformat(text.strip())
+    return parse_time(text, option).astimezone(UTC).date()
+
+
+def _show_settlements(found: "list[tenuto.budgets.Settlement]") -> None:
+    from tenuto.cli.render.console import show, table
+
+    figures = ["Calls", "Estimated", "Billed"]
+    rows = [
+        [
+            f"{each.at:%Y-%m-%d %H:%M}",
+            each.budget,
+            each.model or "all",
+            each.by,
+            *map(_figure, (each.calls, each.estimated, each.cost)),
+        ]
+        for each in found
+    ]
+    show(table(["Settled (UTC)", "Budget", "Model", "By", *figures], rows, right=figures))
 
 
 def _show_budgets(name: str | None = None, *, as_json: bool = False) -> None:

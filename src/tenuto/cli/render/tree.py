@@ -104,6 +104,8 @@ def _annotations(node: TreeNode) -> Iterator[Text]:
         yield styled(f"hit {limit}", "yellow")
     if node.model and node.estimated:
         yield Text("estimated", "yellow")
+    if by := node.node.detail.settled_by:
+        yield styled(f"settled by {by}", "yellow")
     if node.model and node.over_hold:
         yield Text(f"over its hold of {format_usd(to_usd(node.node.hold))}", "bold red")
 

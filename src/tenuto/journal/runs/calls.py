@@ -1,17 +1,18 @@
 """The transactions before and after each request to a model, and the booking of lost calls."""
 
+import contextlib
 import time
-from collections.abc import Collection
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection
+from dataclasses import replace
 
-from sqlalchemy import Connection, bindparam, func, insert, select, update
+from sqlalchemy import Connection, bindparam, insert, select, update
 
 from tenuto.events import CostBooked, Event, Retracted
-from tenuto.journal.db.dialects import lock_name
 from tenuto.journal.db.prepared import Prepared
 from tenuto.journal.db.tables import nodes as table
 from tenuto.journal.db.tables import runs as runs_table
-from tenuto.journal.ledger import holds, spending
+from tenuto.journal.ledger import admission, holds, servers, spending
+from tenuto.journal.ledger.admission import IS_OPEN, Paused, Terms
 from tenuto.journal.ledger.holds import Crowded, Refused
 from tenuto.journal.runs import feed, nodes, owners, progress, records
 from tenuto.journal.runs.nodes import is_node
@@ -20,8 +21,8 @@ from tenuto.journal.runs.records import RunRecord
 from tenuto.nodes import Blob, Node
 from tenuto.nodes.node import USAGE_COLUMNS
 from tenuto.pricing import to_usd
+from tenuto.pricing.margins import Margin
 
-_IS_OPEN = table.c.open_hold.is_not(None)
 _this = (
     table.c.run_id == bindparam("this_run"),
     table.c.path == bindparam("this_path"),
@@ -31,20 +32,12 @@ _BILL = ["cost", "estimated", *USAGE_COLUMNS]
 _OUTCOME = ["status", "output", "error", "ended_at", "open_hold", *_BILL]
 _STATUS = Prepared(lambda _: select(table.c.status).where(*_this))
 _OPEN = Prepared(lambda _: insert(table))
-_CLOSE = Prepared(lambda _: update(table).where(*_this, _IS_OPEN), _OUTCOME)
-
-
-@dataclass(frozen=True)
-class RateLimit:
-    """A model's rate across every process."""
-
-    max_concurrent: int | None = None
-    per_minute: int | None = None
+_CLOSE = Prepared(lambda _: update(table).where(*_this, IS_OPEN), _OUTCOME)
 
 
 def open_call(
-    conn: Connection, batch: Batch, call: Node, rate: RateLimit, content: Collection[Blob] = ()
-) -> Refused | Crowded | None:
+    conn: Connection, batch: Batch, call: Node, terms: Terms, content: Collection[Blob] = ()
+) -> Refused | Crowded | Paused | Margin | None:
     """Hold the call's price and save its start. It may be sent only if this returns None.
 
     `content` is saved only with the call, since pruning takes blobs that no row refers to.
@@ -53,7 +46,9 @@ def open_call(
     obstacle = None
     if not _STATUS.rows(conn, _identity(call)):
         keys = call.accounts or ()
-        obstacle = _throttle(conn, call, rate) or holds.take(conn, keys, call.hold, call.started_at)
+        obstacle = admission.check(conn, call, terms) or holds.take(
+            conn, keys, call.hold, call.started_at
+        )
         if obstacle is None:
             _OPEN.each(conn, [call.row()])
             batch = replace(batch, blobs=list({*batch.blobs, *content}))
@@ -61,15 +56,24 @@ def open_call(
     return obstacle
 
 
-def close_call(conn: Connection, batch: Batch, call: Node) -> list[Event] | None:
-    """Save the outcome and settle its hold. Returns None if the run is no longer the caller's."""
-    try:
+def close_call(
+    conn: Connection, batch: Batch, call: Node, report: Callable[[Connection], None] | None = None
+) -> list[Event] | None:
+    """Save the outcome and settle its hold. Returns None if the run is no longer the caller's.
+
+    `report` records what the call has shown about its server.
+    """
+    is_owner = False
+    with contextlib.suppress(Superseded):
         progress.check_owner(conn, batch.run)
-    except Superseded:
-        row = call.row()
-        _correct(conn, batch.run, call, {name: row[name] for name in _BILL})
-        return None
-    return _close(conn, batch, call)
+        is_owner = True
+    if report:
+        report(conn)
+    if is_owner:
+        return _close(conn, batch, call)
+    row = call.row()
+    _correct(conn, batch.run, call, {name: row[name] for name in _BILL})
+    return None
 
 
 def close_and_start(conn: Connection, batch: Batch, call: Node) -> None:
@@ -82,6 +86,8 @@ def _close(conn: Connection, batch: Batch, call: Node) -> list[Event]:
     row = call.row()
     outcome = {name: row[name] for name in _OUTCOME}
     events: list[Event] = []
+    if call.server and call.status == "completed":
+        servers.record_answer(conn, call.server)
     if _CLOSE.changes(conn, {**_identity(call), **outcome}):
         events += _settle(conn, batch.run, call)
     elif not _correct(conn, batch.run, call, outcome) and call.output:
@@ -92,7 +98,7 @@ def _close(conn: Connection, batch: Batch, call: Node) -> list[Event]:
 
 def book_open_holds(conn: Connection, run: RunRecord) -> None:
     """Mark the run's calls in flight as lost. Their price is unknown, so each costs its hold."""
-    lost = nodes.load(conn, _IS_OPEN, table.c.part_id == run.id, content=False)
+    lost = nodes.load(conn, IS_OPEN, table.c.part_id == run.id, content=False)
     for call in lost:
         call.cost, call.estimated = call.hold, True
         outcome = {"status": "lost", "cost": call.hold, "estimated": True, "open_hold": None}
@@ -103,7 +109,7 @@ def book_open_holds(conn: Connection, run: RunRecord) -> None:
 def book_abandoned_holds(conn: Connection) -> None:
     """Book the open holds of one run whose owner has died, so that others stop waiting for them."""
     abandoned = select(runs_table.c.id, runs_table.c.root_id).where(
-        runs_table.c.id.in_(select(table.c.part_id).where(_IS_OPEN)),
+        runs_table.c.id.in_(select(table.c.part_id).where(IS_OPEN)),
         ~owners.is_alive(runs_table.c.owner),
     )
     if found := conn.execute(abandoned.limit(1)).first():
@@ -147,18 +153,3 @@ def _correct(conn: Connection, run: RunRecord, call: Node, outcome: dict[str, ob
     holds.correct(conn, call.accounts or (), call.hold, call.cost, call.started_at)
     spending.add(conn, run.name, call, replaces_estimate=True)
     return True
-
-
-def _throttle(conn: Connection, call: Node, rate: RateLimit) -> Crowded | None:
-    if rate == RateLimit():
-        return None
-    lock_name(conn, f"model:{call.model}")
-    # Another machine's clock may be a little ahead. A call from further on had a wrong one.
-    now = time.time()
-    recent = (table.c.started_at > now - 60) & (table.c.started_at < now + 60)
-    for limit, counted in (rate.max_concurrent, _IS_OPEN), (rate.per_minute, recent):
-        if limit is not None:
-            count = select(func.count()).where(counted, table.c.model == call.model)
-            if conn.execute(count).scalar_one() >= limit:
-                return Crowded()
-    return None

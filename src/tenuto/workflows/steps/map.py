@@ -45,10 +45,12 @@ class Map(FanOut):
         self.steps = {body.name: body}
 
     async def branches(self, scope: Scope) -> dict[str, Callable[..., Any]]:
+        items = await self._items(scope)
+        scope.is_repeated = scope.is_repeated or len(items) > 1
         run = partial(run_step, scope, self.body)
         return {
             segment: partial(run, segment, item, item=item, index=index)
-            for index, item in enumerate(await self._items(scope))
+            for index, item in enumerate(items)
             for segment in [paths.numbered("item", index)]
         }
 
