@@ -236,6 +236,7 @@ def leave_normally_while_a_request_is_open(folder):
     async def work():
         async with notes.open():
             first = await which_server()
+            await clerk.run("A server's first call goes alone.")
             output = (await clerk.run("Slow.")).output
             return output, first == await which_server()
 
@@ -264,7 +265,7 @@ async def test_a_child_leaves_its_parents_connections_alone(server, tmp_path):
     with spawned(leave_normally_while_a_request_is_open, str(tmp_path)) as process:
         assert await process.result() == [0, "Slow.", True]
         assert "Trying again" not in process.output
-    assert (len(server.requests), server.connections) == (2, 2)
+    assert (len(server.requests), server.connections) == (3, 2)
 
 
 async def serve_one(name, queue):

@@ -3,6 +3,7 @@ import base64
 import contextlib
 import json
 import os
+import threading
 from dataclasses import replace
 from pathlib import Path
 
@@ -214,22 +215,31 @@ async def test_cut_text_is_marked_as_retracted(http, server):
     assert marks == [{"tenuto": {"retracted": True}}, None]
 
 
-async def test_a_visitor_who_leaves_cancels_the_run_and_leaves_no_hold(http, server):
-    server.respond = lambda seen: Say("a b c", hang=1)
+async def test_a_visitor_who_leaves_cancels_the_run_and_is_booked_the_real_price(http, server):
+    async def respond(seen):
+        await until(has_left.is_set)
+        return "a b c"
+
+    async def settled():
+        return [budget for budget in await budgets.list() if not budget.held]
+
+    server.respond, has_left = respond, threading.Event()
 
     async with http.stream("POST", "/chat", json={"messages": [user("Hi")]}) as response:
-        async for chunk in data_of(response):
-            if chunk["type"] == "text-delta":
-                break
+        assert response.status_code == 200
+        await until(lambda: server.requests)
 
     await until(lambda: runs.list(status="cancelled"))
-    (budget,) = await budgets.list()
-    assert budget.held == 0
-    assert budget.estimated >= server.bill > 0
+    has_left.set()
+    (budget,) = await until(settled)
+    assert (budget.spent, budget.estimated) == (server.bill, 0)
 
 
-async def test_a_message_sent_again_after_a_dropped_connection_is_answered_once(http, server):
-    server.respond = lambda seen: Say("a b c", hang=1) if len(server.requests) == 1 else "Whole."
+async def test_a_message_sent_again_after_a_dropped_connection_is_answered_once(
+    http, server, support
+):
+    await support.run("A server's first call goes alone.")
+    server.respond = lambda seen: Say("a b c", hang=1) if len(server.requests) == 2 else "Whole."
     async with http.stream("POST", "/chat", json={"messages": [user("Hi")]}) as response:
         async for chunk in data_of(response):
             if chunk["type"] == "text-delta":
@@ -238,7 +248,7 @@ async def test_a_message_sent_again_after_a_dropped_connection_is_answered_once(
 
     answers = [text_of((await post(http, user("Hi")))[1]) for _ in range(2)]
 
-    assert (answers, len(server.requests)) == (["Whole."] * 2, 2)
+    assert (answers, len(server.requests)) == (["Whole."] * 2, 3)
 
 
 @pytest.mark.parametrize("nobody", [None, ""])
