@@ -9,7 +9,8 @@ from pydantic import BaseModel
 from tenuto import Agent, Model, Price, RunFailed
 from tenuto.messages import ToolResult
 from tests.support.models import HELLO, LOOKUP, ask, failure_of, streamed_or_not, total
-from tests.support.provider_server import DIALECTS, MODELS, Reject, Say, chat, gemini
+from tests.support.provider_server import DIALECTS, MODELS, Reject, Say, anthropic, chat, gemini
+from tests.support.provider_server.rules import Event
 
 pytestmark = pytest.mark.sqlite_only
 TWO_CALLS = [("lookup", {"id": 1}), ("lookup", {"id": 2})]
@@ -189,6 +190,13 @@ async def test_calls_that_are_streamed_at_one_index_stay_apart(server, model, ma
     assert [(call.name, json.loads(call.arguments)) for call in reply.tool_calls] == TWO_CALLS
 
 
+async def test_pieces_that_repeat_the_name_under_new_ids_are_one_call(server, model):
+    pieces = [("lookup", ""), ("lookup", '{"id"'), ("lookup", ": 1}")]
+    server.respond = lambda seen: Say(calls=pieces, edit=setting(calls, index=0))
+    [call] = (await model.send(ask(tools=(LOOKUP,)), ignore)).reply.tool_calls
+    assert (call.name, call.arguments) == ("lookup", '{"id": 1}')
+
+
 async def test_a_server_that_does_not_stream_is_read(server, model):
     def respond(seen):
         seen.stream = False
@@ -303,6 +311,16 @@ async def test_a_refusal_inside_a_200_costs_nothing(server, name, on_delta):
     failure = await failure_of(Model(name).send(ask(), on_delta))
     assert (failure.outcome, failure.retryable) == ("rejected", True)
     assert "429: Slow down." in str(failure)
+
+
+@streamed_or_not
+@pytest.mark.parametrize(("wire", "name"), [(anthropic, "anthropic"), (gemini, "gemini")])
+async def test_the_same_holds_in_other_formats(server, monkeypatch, wire, name, on_delta):
+    refusal = wire.error(429, "Slow down.", None)
+    monkeypatch.setattr(wire, "write", lambda outcome: refusal)
+    monkeypatch.setattr(wire, "stream", lambda outcome: [Event(refusal, refusal.get("type"))])
+    failure = await failure_of(Model(MODELS[name]).send(ask(), on_delta))
+    assert (failure.outcome, failure.retryable) == ("rejected", True)
 
 
 async def test_a_run_books_nothing_for_refusals_inside_a_200(server, model):

@@ -10,6 +10,7 @@ import socket
 import pytest
 
 from tenuto import Model, Price
+from tenuto.models.hosted.http import _proxy_for
 from tests.support.models import ask, failure_of, streamed_or_not
 from tests.support.provider_server import MODELS, Say
 
@@ -27,6 +28,14 @@ COMPLETION = {
 
 def model_at(url):
     return Model("mine", base_url=url, price=Price(input=1, output=1))
+
+
+@pytest.fixture(autouse=True)
+def forget_proxies():
+    """The proxy for an address is looked up once, and another test may get the same port."""
+    _proxy_for.cache_clear()
+    yield
+    _proxy_for.cache_clear()
 
 
 @pytest.fixture

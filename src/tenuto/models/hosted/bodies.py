@@ -9,6 +9,7 @@ import httpx2
 from tenuto.models.hosted.billing import Bill
 from tenuto.models.hosted.completions import CompletionReader, Json, is_failed_generation
 
+_JSON = "application/json"
 _LONGEST_ERROR = 16_384
 _ERROR_STATUSES = {"rate_limit_exceeded": 429, "rate_limit_error": 429, "insufficient_quota": 429}
 _ABOUT_THE_BODY = (b"content-encoding", b"content-length", b"content-type", b"transfer-encoding")
@@ -30,9 +31,10 @@ class BodyReader:
         """Return the response that the SDK is to see."""
         path = response.request.url.path
         is_chat, is_responses = path.endswith("/chat/completions"), path.endswith("/responses")
-        if streamed and response.is_success:
-            if not (is_chat or is_responses):
+        if not (is_chat or is_responses):  # Anthropic's SDK asks for every body as a stream.
+            if streamed and not response.headers.get("content-type", "").startswith(_JSON):
                 return response
+        elif streamed and response.is_success:
             events = _Events(response, self._chat_event if is_chat else self._responses_event)
             return _copy(response, 200, "text/event-stream", stream=events)
         content = await response.aread()
@@ -44,11 +46,11 @@ class BodyReader:
         if is_chat and data and (response.is_success or is_failed_generation(data)):
             data = self.completion.whole(data)
             if not data.get("error"):
-                return _copy(response, 200, "application/json", content=_encode(data))
+                return _copy(response, 200, _JSON, content=_encode(data))
         elif is_responses and response.is_success:
             self.bill.read(data.get("usage"))
         if response.is_success and not self.bill.is_reported and (status := _error_status(data)):
-            return _copy(response, status, "application/json", content=content)
+            return _copy(response, status, _JSON, content=content)
         return response
 
     def _chat_event(self, payload: bytes) -> bytes:

@@ -128,11 +128,11 @@ class CompletionReader:
         """Which call a piece belongs to. Some servers give every call index 0, or none."""
         position = self._positions.get(str(index))
         if position is not None and call_id and call_id != self._calls[position]["id"]:
-            same = (n for n, call in enumerate(self._calls) if call["id"] == call_id)
-            position = next(same, None if name and self._calls[position]["id"] else position)
-        elif position is not None and name and _is_json(self._calls[position]["arguments"]):
-            is_echo = name == self._calls[position]["name"] and not arguments.strip()
-            position = position if is_echo else None
+            position = next((n for n, c in enumerate(self._calls) if c["id"] == call_id), position)
+        if position is not None and _starts_another(
+            self._calls[position], call_id, name, arguments
+        ):
+            position = None
         if position is None:
             position = len(self._calls)
             self._calls.append({"id": "", "name": "", "arguments": []})
@@ -190,6 +190,16 @@ def _citation(note: Json) -> Json | None:
         "content": _text(cited.get("content")),
     }
     return {"type": "url_citation", "url_citation": {**fields, **span}}
+
+
+def _starts_another(call: Json, call_id: str, name: str, arguments: str) -> bool:
+    """Some servers repeat the name with every piece of one call, and some change its id."""
+    if not name:
+        return False
+    has_new_id = bool(call_id and call["id"] and call_id != call["id"])
+    if _is_json(call["arguments"]):
+        return has_new_id or name != call["name"] or bool(arguments.strip())
+    return has_new_id and (name != call["name"] or not (any(call["arguments"]) or arguments))
 
 
 def _is_json(pieces: list[str]) -> bool:
