@@ -104,3 +104,15 @@ def test_a_margin_covers_the_bill_that_it_was_learnt_from(input, output, sent, r
 
     bound = TokenBound(input, output, reported=input // 2)
     assert margin_for(bound, price, Usage(sent, received), cost).hold(bound, price) >= cost
+
+
+@pytest.mark.sqlite_only
+async def test_output_that_the_hold_already_allows_for_is_no_surprise(server):
+    server.respond = without_output_cap
+    model = Model("xai:grok-x", base_url=server.url, api_key="k", price=PRICE, context_window=9000)
+    agent = Agent("a", model=model, max_tokens=100)
+    await agent.run("Hi")
+    with pytest.raises(BudgetExceeded) as stop:
+        await agent.run("Hi", budget=0.01)
+    assert "than expected" not in str(stop.value)
+    assert "max_tokens" not in str(stop.value)

@@ -216,3 +216,11 @@ async def test_hundreds_of_requests_are_in_flight_at_once(server):
     answers = await asyncio.gather(*(model.send(ask(Prompt((p,)))) for p in prompts))
     assert [answer.reply.text for answer in answers] == prompts
     assert total(*answers) == server.bill
+
+
+@pytest.mark.parametrize("name", ["mistral:7b", "mistral:latest", "mistral:7b-instruct-q4_0"])
+async def test_ollamas_names_for_mistral_are_not_read_as_a_prefix(server, monkeypatch, name):
+    monkeypatch.setenv("MISTRAL_API_KEY", "key-for-mistral")
+    await Model(name, base_url=f"{server.url}/v1", price=Price(input=0, output=0)).send(ask())
+    assert server.requests[0].model == name
+    assert "key-for-mistral" not in str(server.requests[0].headers)

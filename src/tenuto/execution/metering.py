@@ -204,7 +204,9 @@ async def _hold(
             case Margin():
                 margin = _margins[call.server] = obstacle
             case Refused(account) if is_exact or not _lacks_money(account):
-                raise OverBudget(_refusal(account, call, margin), account.key, call.path)
+                can_shrink = candidate.price(0, bound.output) < candidate.price(0, 2 * bound.output)
+                reason = _refusal(account, call, margin, can_shrink)
+                raise OverBudget(reason, account.key, call.path)
             case Refused():
                 exact, is_exact = await candidate.bound(exact=True), True
                 bound = exact if exact.input < bound.input else bound
@@ -245,7 +247,7 @@ def _lacks_money(account: Account) -> bool:
     return not account.frozen and (account.max_calls is None or account.calls < account.max_calls)
 
 
-def _refusal(account: Account, call: Node, margin: Margin) -> str:
+def _refusal(account: Account, call: Node, margin: Margin, can_shrink: bool) -> str:
     if account.name:
         holder, fix = f"The shared budget {account.name!r}", "Raise it with `tenuto budgets`"
     elif accounts.is_run(account.key):
@@ -267,5 +269,5 @@ def _refusal(account: Account, call: Node, margin: Margin) -> str:
     why = "" if margin == NO_MARGIN else ", since its server has billed more than expected"
     return (
         f"{holder} has {left} of {whole} left, and the next call to {call.model} could cost up "
-        f"to {needed}{why}. {fix}, or lower max_tokens."
+        f"to {needed}{why}. {fix}{', or lower max_tokens' if can_shrink else ''}."
     )

@@ -55,7 +55,9 @@ def margin_for(bound: TokenBound, price: Pricing, usage: Usage, cost: int | None
     sent, received = usage.input_tokens, usage.output_tokens
     listed = price(sent, received)
     fee = max((cost or 0) - listed, 0)
-    if not (fee or sent > bound.input or received > bound.output):
+    # Some prices allow for output beyond the cap already.
+    is_longer = received > bound.output and listed > price(sent, bound.output)
+    if not (fee or sent > bound.input or is_longer):
         return NO_MARGIN
     return Margin(
         max(min(sent - bound.reported, (sent - bound.input) * _EXCESS_FACTOR), 0),

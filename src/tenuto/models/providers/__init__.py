@@ -4,6 +4,8 @@ To add one, give it a module that defines a `Provider`, and list it in `PROVIDER
 here loads at start-up, so each imports its SDK only inside the functions that need it.
 """
 
+import re
+
 from tenuto.models.providers.anthropic import ANTHROPIC
 from tenuto.models.providers.azure import AZURE
 from tenuto.models.providers.base import Provider
@@ -25,9 +27,12 @@ LOCAL = Provider("local", is_free=True)
 _MAKERS = ANTHROPIC, OPENAI, OPENAI_CHAT, GOOGLE, MISTRAL, DEEPSEEK, XAI
 _HOSTS = AZURE, BEDROCK, VERTEX, OPENROUTER, GROQ, OLLAMA, LOCAL
 PROVIDERS = {provider.prefix: provider for provider in (*_MAKERS, *_HOSTS)}
+# Ollama's names for a model called "mistral". None of Mistral's own begins this way.
+_OLLAMA_TAG = re.compile(r"mistral:(latest|instruct|text|v?\d)")
 
 
 def split_name(name: str) -> tuple[Provider, str]:
     """Split `provider:model` in two. A name with no known prefix is a compatible server's."""
     prefix, colon, rest = name.partition(":")
-    return (PROVIDERS[prefix], rest) if colon and prefix in PROVIDERS else (COMPATIBLE, name)
+    has_prefix = colon and prefix in PROVIDERS and not _OLLAMA_TAG.match(name)
+    return (PROVIDERS[prefix], rest) if has_prefix else (COMPATIBLE, name)
