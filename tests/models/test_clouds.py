@@ -8,7 +8,7 @@ import pytest
 
 from tenuto import Agent, ConfigError, Model, Price, RunFailed
 from tests.support.clouds import HAIKU, cloud_model, every_route
-from tests.support.models import LOOKUP, ask, failure_of, streamed_or_not
+from tests.support.models import LOOKUP, ask, failure_of
 from tests.support.provider_server import Reject, Say
 
 TOKENS = {
@@ -73,10 +73,17 @@ async def test_each_failure_is_one_request_and_is_sorted(clouds, route):
         assert (failure.outcome, failure.retryable, len(clouds.requests)) == (outcome, True, count)
 
 
-@streamed_or_not
-async def test_cancelling_a_call_through_boto_closes_its_connection(clouds, on_delta):
+@pytest.mark.parametrize("streamed", [False, True])
+async def test_cancelling_a_call_through_boto_closes_its_connection(clouds, streamed):
     loop, heard = asyncio.get_running_loop(), asyncio.Event()
-    clouds.respond = lambda seen: (loop.call_soon_threadsafe(heard.set), Say("Hello.", hang=1))[1]
+
+    def respond(seen):
+        if not streamed:  # The server misses a client that leaves while it is still writing.
+            loop.call_soon_threadsafe(heard.set)
+        return Say("Hello.", hang=1)
+
+    clouds.respond = respond
+    on_delta = (lambda kind, text: heard.set()) if streamed else None
     sending = asyncio.create_task(cloud_model("bedrock-nova").send(ask(), on_delta))
     await heard.wait()
     sending.cancel()
