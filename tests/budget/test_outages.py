@@ -144,3 +144,23 @@ async def test_two_who_settle_at_once_do_not_refund_twice(server):
     ended = await asyncio.gather(*both, return_exceptions=True)
     assert sorted(type(each).__name__ for each in ended) == ["InputError", "Settlement"]
     assert (await budgets.list())[0].spent == 0
+
+
+@pytest.mark.allow_model_requests
+async def test_a_call_that_is_broken_off_while_it_connects_is_not_booked():
+    accepted = asyncio.Queue()
+    listener = await asyncio.start_server(
+        lambda _, writer: accepted.put_nowait(writer), "127.0.0.1"
+    )
+    # The TLS handshake is never answered.
+    url = f"https://127.0.0.1:{listener.sockets[0].getsockname()[1]}/v1"
+    agent = Agent("a", model=Model(CHAT, base_url=url, api_key="dummy-key"))
+    task = asyncio.create_task(agent.run("Hi", id="broken-off", budget=TEAM))
+    connection = await accepted.get()
+    task.cancel()
+    await asyncio.wait([task])
+    connection.close()
+    listener.close()
+
+    (team,) = await budgets.list()
+    assert (team.spent, team.held, team.calls) == (0, 0, 0)

@@ -129,6 +129,7 @@ class Host:
                 raise
             if not self.is_left:
                 task.cancel()
+                await asyncio.wait([task])
                 raise
         # A caller that has left cancels nothing, so its event loop is ending.
         deadline = task.get_loop().call_later(_EXIT_SECONDS, task.cancel)

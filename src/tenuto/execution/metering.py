@@ -22,7 +22,7 @@ from tenuto.journal.ledger.admission import Paused, Terms
 from tenuto.journal.ledger.holds import Refused
 from tenuto.journal.runs import calls
 from tenuto.messages import Request
-from tenuto.models.backend import CallFailed
+from tenuto.models.backend import CallFailed, Delivery, current_delivery
 from tenuto.models.model import ModelBase
 from tenuto.nodes import Blob, Node, kinds
 from tenuto.pricing import format_usd, to_usd
@@ -146,11 +146,13 @@ def _backoff(tries: int) -> float:
 
 async def _send(scope: Scope, call: Node, candidate: ModelRequest, bound: TokenBound) -> Node:
     report: Callable[[Connection], None] | None = None
+    current_delivery.set(delivery := Delivery())
     try:
         result = await scope.walk.host.request(candidate.send)
     except BaseException as error:
         outcome = error.outcome if isinstance(error, CallFailed) else "unknown"
-        if isinstance(error, Stopped) and not isinstance(error, Aborted):
+        was_not_begun = isinstance(error, Stopped) and not isinstance(error, Aborted)
+        if was_not_begun or not delivery.may_have_left:
             outcome = "unsent"
         call.status, call.error = "failed", describe_failure(error, call.path)
         call.usage = Usage(calls=int(outcome != "unsent"))

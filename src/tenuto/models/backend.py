@@ -3,6 +3,7 @@
 import re
 import weakref
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from itertools import count
 from typing import Literal, Protocol, TypeVar
@@ -44,6 +45,17 @@ class CallFailed(TenutoError):
         self.outcome = outcome
         self.retryable = retryable
         self.retry_after = retry_after
+
+
+@dataclass
+class Delivery:
+    """Tells a caller that has broken off an attempt whether its request had left."""
+
+    may_have_left: bool = True
+
+
+current_delivery: ContextVar[Delivery] = ContextVar("tenuto_delivery")
+"""Set around an attempt. A backend that can tell fills it in, however the attempt ends."""
 
 
 @dataclass(frozen=True)

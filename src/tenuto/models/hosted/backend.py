@@ -16,7 +16,15 @@ from pydantic_ai.settings import ModelSettings
 from pydantic_ai.tools import ToolDefinition
 
 from tenuto.messages import OUTPUT_TOOL, Reply, Request, ToolSpec
-from tenuto.models.backend import CallFailed, Embeddings, OnDelta, Purpose, per_object
+from tenuto.models.backend import (
+    CallFailed,
+    Delivery,
+    Embeddings,
+    OnDelta,
+    Purpose,
+    current_delivery,
+    per_object,
+)
 from tenuto.models.hosted.bodies import is_refusal
 from tenuto.models.hosted.conversion import (
     HistoryConverter,
@@ -227,6 +235,9 @@ async def _call_once(
         try:
             async with asyncio.timeout(timeout):
                 return await call(current)
+        except asyncio.CancelledError:
+            current_delivery.get(Delivery()).may_have_left = current.sent
+            raise
         except Exception as error:
             failure = _classify(name, error, current, timeout)
             if bills_error and failure.outcome == "rejected" and current.status:
