@@ -11,7 +11,7 @@ from tenuto.checks import check_label
 from tenuto.errors import InputError
 from tenuto.execution import sync_version
 from tenuto.journal.database import database
-from tenuto.journal.ledger import accounts, spending
+from tenuto.journal.ledger import accounts, servers, spending
 from tenuto.journal.ledger.accounts import Account
 from tenuto.journal.ledger.spending import Dimension
 from tenuto.journal.runs.settlements import SettlementRecord, settle_estimates, settlements_of
@@ -22,6 +22,7 @@ __all__ = [
     "Settlement",
     "SharedBudget",
     "Spending",
+    "clear_margins",
     "costs",
     "freeze",
     "list",
@@ -195,6 +196,14 @@ async def settlements(name: str | None = None) -> builtins.list[Settlement]:
     return [_settlement(record) for record in await database().read(settlements_of, name)]
 
 
+async def clear_margins() -> int:
+    """Forget that any server has billed past its holds, and return how many had.
+
+    Use it once the fault that raised a model's holds is mended.
+    """
+    return await database().write(servers.clear_margins)
+
+
 async def costs(
     by: Dimension = "model", *, since: date | None = None, until: date | None = None
 ) -> builtins.list[Spending]:
@@ -269,4 +278,5 @@ freeze_sync = sync_version(freeze)
 unfreeze_sync = sync_version(unfreeze)
 settle_sync = sync_version(settle)
 settlements_sync = sync_version(settlements)
+clear_margins_sync = sync_version(clear_margins)
 costs_sync = sync_version(costs)

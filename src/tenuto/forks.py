@@ -45,8 +45,9 @@ class Lock:
         self._holder: int | None = None
 
     def __enter__(self) -> None:
+        thread = threading.get_ident()  # First, since this fails while the interpreter shuts down.
         self._lock.acquire()
-        self._holder = threading.get_ident()
+        self._holder = thread
 
     def __exit__(self, *_: object) -> None:
         if self._holder == threading.get_ident():  # Not so in a child forked inside the block.

@@ -1,4 +1,5 @@
 import asyncio
+import signal
 import threading
 
 import pytest
@@ -116,6 +117,27 @@ async def test_a_script_that_leaves_a_stream_and_ends_still_books_the_real_price
         assert len(process.output.splitlines()) == 1
     run = await runs.load("script")
     assert (run.status, run.cost, run.estimated_cost) == ("cancelled", server.bill, 0)
+
+
+async def read_until_interrupted():
+    async with Agent("a", model=CHAT).stream("Go", id="interrupted") as events:
+        return [event.type async for event in events]
+
+
+async def test_a_second_interrupt_ends_a_script_that_waits_for_an_unseen_call(server):
+    server.respond = lambda seen: Say("a b c", hang=1)
+    with spawned(read_until_interrupted, fresh=True) as process:
+        await process.reaches(lambda: server.requests)
+        process.popen.send_signal(signal.SIGINT)
+        await process.reaches(lambda: runs.list(status="cancelled"))
+
+        async def has_ended():
+            process.popen.send_signal(signal.SIGINT)
+            await asyncio.to_thread(server.abandoned.wait, 3)
+            return server.abandoned.is_set()
+
+        await until(has_ended)
+        assert await process.ended() != 0
 
 
 async def test_text_from_a_cut_attempt_is_retracted_and_both_are_booked(server):

@@ -81,6 +81,20 @@ async def test_an_answer_between_failures_or_a_plain_rejection_pauses_nothing(se
     assert len(server.requests) == 9
 
 
+async def test_a_call_that_hangs_from_before_a_pause_does_not_delay_the_probe(server):
+    agent = Agent("a", model=CHAT)
+    await agent.run("Hi")
+    server.respond = lambda seen: Say("Hi.", hang=1) if seen.prompt == "Hang" else Reject(504)
+    hanging = asyncio.create_task(agent.run("Hang"))
+    await until(lambda: len(server.requests) == 2)
+    await failed_run()
+
+    server.respond = lambda seen: "Back."
+    assert (await Agent("a", model=CHAT, timeout=10).run("Hi")).output == "Back."
+    hanging.cancel()
+    await asyncio.wait([hanging])
+
+
 async def test_a_pause_set_by_a_wrong_clock_is_ignored(server, monkeypatch):
     server.respond = lambda seen: Reject(504)
     with monkeypatch.context() as patch:

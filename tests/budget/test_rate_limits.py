@@ -43,13 +43,13 @@ async def test_each_key_and_address_has_its_own_count_over_all_models(server, mu
     assert "key-of" not in str(await database().read(lambda c: c.execute(select(nodes)).all()))
 
 
-async def test_tokens_count_as_used_and_a_call_above_the_limit_has_its_own_minute(
+async def test_tokens_count_as_used_and_a_large_call_needs_only_half_the_limit_free(
     server, must_wait
 ):
     server.respond = lambda seen: Say("Hi.", input_tokens=100, output_tokens=300)
     model = Model(CHAT, tokens_per_minute=2000)
     assert [await must_wait(model, 1000) for _ in range(4)] == [False, False, False, True]
-    assert await must_wait(model, 5000)
+    assert [await must_wait(model, 5000) for _ in range(3)] == [False, False, True]
 
 
 async def test_a_call_in_flight_counts_at_its_bound(server, monkeypatch):

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tenuto import Agent, Budget, BudgetExceeded, Model, Price, RunFailed
+from tenuto import Agent, Budget, BudgetExceeded, Model, Price, RunFailed, budgets
 from tenuto.pricing.margins import TokenBound, margin_for
 from tenuto.usage import Usage
 from tests.support.ledger import assert_nothing_held, on_held_back
@@ -50,6 +50,22 @@ async def test_a_surprise_costs_one_call_however_many_begin_at_once(server, resp
     assert sum(call.over_hold for call in calls) == 1
     assert Decimal("0.035") < server.bill <= Decimal("0.05")
     await assert_nothing_held()
+
+
+async def test_a_hidden_prompt_that_a_long_first_call_absorbed_still_costs_one_call(server):
+    server.respond = lambda seen: Say("Hi.", input_tokens=5000 + len(seen.prompt) // 4)
+    assert not await is_over_hold(server.url, prompt="word " * 3000)
+    assert sum(await asyncio.gather(*(is_over_hold(server.url) for _ in range(8)))) == 1
+
+
+async def test_a_margin_from_a_faulty_report_can_be_cleared(server):
+    server.respond = lambda seen: Say("Hi.", input_tokens=9_000_000)
+    assert await is_over_hold(server.url)
+    server.respond = lambda seen: "Hi."
+    with pytest.raises(BudgetExceeded, match="clear-margins"):
+        await is_over_hold(server.url)
+    assert await budgets.clear_margins() == 1
+    assert not await is_over_hold(server.url)
 
 
 async def test_other_processes_hold_for_what_one_has_learnt_of_that_model_and_address(server):

@@ -2,7 +2,7 @@ import pytest
 
 from tenuto import Agent, Budget, BudgetExceeded, Price, RunFailed, runs
 from tenuto.testing import FakeModel
-from tests.support.provider_server import MODELS, Reject
+from tests.support.provider_server import MODELS, Reject, Say
 
 TEAM = Budget(2, name="team[bold]", per="day")
 
@@ -61,3 +61,9 @@ def test_settle_replaces_estimates_and_says_who_did(tenuto, server):
     assert (shown["spent"], shown["estimated"]) == ("0.001", "0")
     assert (done["by"], done["calls"], done["cost"]) == ("[b]ana", 3, "0.001")
     assert "settled by [b]ana" in tenuto("show", runs.list_sync()[0].id).out
+
+
+def test_clear_margins(tenuto, server):
+    server.respond = lambda seen: Say("Hi.", input_tokens=5000)
+    Agent("a", model=MODELS["chat"]).run_sync("Hi")
+    assert tenuto("budgets", "clear-margins").out == "Margins cleared: 1.\n"

@@ -113,7 +113,7 @@ async def call_user_code(
     scope.runs_user_code = True
     try:
         if is_async(function):
-            async with scope.walk.host.abortable():
+            async with scope.walk.host.abortable(is_work=True):
                 result = await function(*args, **kwargs)
         else:
             result = await await_uncancelled(start_thread(function, *args, **kwargs))

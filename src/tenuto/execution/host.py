@@ -55,6 +55,7 @@ class Host:
     is_stopping: bool = False
     _is_aborted: bool = False
     _work: set[asyncio.Timeout] = field(default_factory=set)
+    _waits: set[asyncio.Timeout] = field(default_factory=set)
     _pauses: set[asyncio.Timeout] = field(default_factory=set)
 
     @property
@@ -74,12 +75,13 @@ class Host:
         """`drain`, for a caller that does not wait for what is under way."""
         self.is_left = True
         self.drain()
+        _expire(self._waits)
 
     def abort(self) -> None:
         """Also break off requests and async code. A thread cannot be, and runs to its end."""
         self._is_aborted = True
         self.drain()
-        _expire(self._work)
+        _expire(self._work | self._waits)
 
     def check(self) -> None:
         """Raise `Stopped` unless something new may begin."""
@@ -100,34 +102,34 @@ class Host:
         self.check()
 
     @contextlib.asynccontextmanager
-    async def abortable(self) -> AsyncIterator[None]:
-        """A block that `abort` breaks off, with `Aborted`."""
-        if self._is_aborted:
+    async def abortable(self, *, is_work: bool = False) -> AsyncIterator[None]:
+        """A block that `abort` breaks off, with `Aborted`. So does `leave`, unless it `is_work`."""
+        if self._is_aborted or (self.is_left and not is_work):
             raise Stopped
-        work = asyncio.timeout(None)
+        work, blocks = asyncio.timeout(None), self._work if is_work else self._waits
         try:
             async with work:
-                self._work.add(work)
+                blocks.add(work)
                 yield
         except TimeoutError:
             if not work.expired():
                 raise
             raise Aborted from None
         finally:
-            self._work.discard(work)
+            blocks.discard(work)
 
     async def request(self, send: Callable[[], Coroutine[Any, Any, T]]) -> T:
         """Make a paid request. `abort` breaks it off, unless the caller has left it to finish."""
-        task: asyncio.Task[T] | None = None
+        task: _OutlastingTask[T] | None = None
         try:
-            async with self.abortable():
+            async with self.abortable(is_work=True):
                 if not self.may_be_left:
                     return await send()
                 return await asyncio.shield(task := _OutlastingTask(send()))
         except (asyncio.CancelledError, Aborted):
             if task is None:
                 raise
-            if not self.is_left:
+            if not (self.is_left or task.is_outlasting):
                 task.cancel()
                 await asyncio.wait([task])
                 raise
@@ -142,8 +144,13 @@ class Host:
 class _OutlastingTask(asyncio.Task[T]):
     """Ignores the cancellation that `asyncio.run` gives every task, once its loop has stopped."""
 
+    is_outlasting = False
+
     def cancel(self, msg: Any = None) -> bool:
-        return self.get_loop().is_running() and super().cancel(msg)
+        if self.get_loop().is_running():
+            return super().cancel(msg)
+        self.is_outlasting = True
+        return False
 
 
 def _expire(timeouts: set[asyncio.Timeout]) -> None:

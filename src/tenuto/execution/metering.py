@@ -149,6 +149,8 @@ async def _send(scope: Scope, call: Node, candidate: ModelRequest, bound: TokenB
     current_delivery.set(delivery := Delivery())
     try:
         result = await scope.walk.host.request(candidate.send)
+    except GeneratorExit:  # Its event loop is gone. The hold is booked as after a crash.
+        raise
     except BaseException as error:
         outcome = error.outcome if isinstance(error, CallFailed) else "unknown"
         was_not_begun = isinstance(error, Stopped) and not isinstance(error, Aborted)
@@ -198,7 +200,8 @@ async def _hold(
         walk.host.check()
         call.open_hold = call.hold = margin.hold(bound, candidate.price)
         call.held_tokens, call.started_at = margin.tokens(bound), time.time()
-        terms = Terms(*limits, destination.is_known, margin, probe_delay)
+        input_tokens = bound.input + margin.input_tokens
+        terms = Terms(*limits, destination.is_known, input_tokens, margin, probe_delay)
         match obstacle := await walk.write(calls.open_call, call, terms, content):
             case None:
                 scope.tree.add(call)
@@ -268,8 +271,13 @@ def _refusal(account: Account, call: Node, margin: Margin, can_shrink: bool) -> 
     left, whole, needed = (
         format_usd(to_usd(n)) for n in (max(cap - account.spent, 0), cap, call.hold)
     )
-    why = "" if margin == NO_MARGIN else ", since its server has billed more than expected"
+    advice = f"{fix}, or lower max_tokens." if can_shrink else f"{fix}."
+    if margin != NO_MARGIN:
+        advice += (
+            " The model's server has billed more than expected, so its holds are larger. If that "
+            "was a fault which is now mended, run `tenuto budgets clear-margins`."
+        )
     return (
         f"{holder} has {left} of {whole} left, and the next call to {call.model} could cost up "
-        f"to {needed}{why}. {fix}{', or lower max_tokens' if can_shrink else ''}."
+        f"to {needed}. {advice}"
     )

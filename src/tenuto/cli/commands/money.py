@@ -22,7 +22,7 @@ def register(app: typer.Typer) -> None:
     group = typer.Typer(rich_markup_mode=None)
     group.callback(invoke_without_command=True)(budgets)
     group.command("raise")(raise_cap)
-    for command in (reset, freeze, unfreeze, settle, settlements):
+    for command in (reset, freeze, unfreeze, settle, settlements, clear_margins):
         group.command()(command)
     app.add_typer(group, name="budgets")
     app.command()(costs)
@@ -104,6 +104,11 @@ def settlements(
         _show_settlements(found)
     else:
         note("No estimates have been settled.")
+
+
+def clear_margins() -> None:
+    """Stop adding to holds for what servers have billed past them."""
+    typer.echo(f"Margins cleared: {tenuto.budgets.clear_margins_sync()}.")
 
 
 def costs(

@@ -1,5 +1,7 @@
 """Whether a call may begin now, money aside: by its server's state, and by its rate limits."""
 
+import json
+import operator
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +12,7 @@ from tenuto.journal.db.dialects import lock_name
 from tenuto.journal.db.tables import nodes
 from tenuto.journal.ledger import servers
 from tenuto.journal.ledger.holds import Crowded
+from tenuto.journal.ledger.servers import Server
 from tenuto.nodes import Node
 from tenuto.pricing.margins import Margin
 
@@ -30,6 +33,8 @@ class Terms:
     per_minute: int | None
     tokens_per_minute: int | None
     is_known_server: bool
+    input_tokens: int
+    """The most that are held for."""
     margin: Margin
     """The server's margin as the caller last saw it, by which it has worked out the hold."""
     probe_delay: float
@@ -53,18 +58,36 @@ def _check_server(conn: Connection, call: Node, terms: Terms) -> Margin | Paused
     if call.server is None:
         return None
     server = servers.find(conn, call.server)
-    if call.hold and (server.is_failing or not (server.has_answered or terms.is_known_server)):
-        server = servers.lock(conn, call.server)
-        is_busy = _sum(conn, func.count(), IS_OPEN, nodes.c.server == call.server) > 0
-        if server.is_failing:
-            left = server.paused_until - time.time()
-            # A pause that ends further off than any can was set by a wrong clock.
-            left = left + terms.probe_delay if left <= servers.LONGEST_PAUSE else 0
-            if is_busy or left > 0:
-                return Paused(max(left, 0))
-        elif is_busy and not (server.has_answered or terms.is_known_server):
-            return Crowded()
-    return None if server.margin == terms.margin else server.margin
+    if call.hold and (server.is_failing or _may_surprise(server, terms)):
+        server = servers.lock(conn, call.server)  # Its last probe may be ending just now.
+    if server.margin != terms.margin:
+        return server.margin
+    if not (call.hold and (server.is_failing or _may_surprise(server, terms))):
+        return None
+    is_probed = _has_open_probe(conn, server)
+    if server.is_failing:
+        left = server.paused_until - call.started_at
+        # A pause that ends further off than any can was set by a wrong clock.
+        left = left + terms.probe_delay if left <= 2 * servers.LONGEST_PAUSE else 0
+        if is_probed or left > 0:
+            return Paused(max(left, 0))
+    elif is_probed:
+        return Crowded()
+    servers.change(conn, call.server, probe=json.dumps([call.run_id, call.path, call.attempt]))
+    return None
+
+
+def _may_surprise(server: Server, terms: Terms) -> bool:
+    """Whether an unknown server has yet to show that a prompt of its own fits this call's hold."""
+    is_shown = server.least_input is not None and server.least_input <= terms.input_tokens
+    return not (terms.is_known_server or is_shown)
+
+
+def _has_open_probe(conn: Connection, server: Server) -> bool:
+    if server.probe is None:
+        return False
+    is_probe = map(operator.eq, nodes.c["run_id", "path", "attempt"], json.loads(server.probe))
+    return _sum(conn, func.count(), IS_OPEN, *is_probe) > 0
 
 
 def _check_rate(conn: Connection, call: Node, terms: Terms) -> Crowded | None:
@@ -74,14 +97,14 @@ def _check_rate(conn: Connection, call: Node, terms: Terms) -> Crowded | None:
     # Another machine's clock may be a little ahead. A call from further on had a wrong one.
     now = time.time()
     is_recent = nodes.c.started_at.between(now - 60, now + 60) & nodes.c.model.is_not(None)
+    # A bound is loose, and a call that needed nearly all of a minute would never get its turn.
+    tokens = min(call.held_tokens or 0, (terms.tokens_per_minute or 0) // 2 + 1)
     for limit, measure, counted, needed in (
         (terms.max_concurrent, func.count(), IS_OPEN, 1),
         (terms.per_minute, func.count(), is_recent, 1),
-        (terms.tokens_per_minute, func.sum(_TOKENS), is_recent, call.held_tokens or 0),
+        (terms.tokens_per_minute, func.sum(_TOKENS), is_recent, tokens),
     ):
-        used = limit and _sum(conn, measure, counted, nodes.c.quota == call.quota)
-        # A call that is larger than the limit has a minute to itself.
-        if limit and used and used + needed > limit:
+        if limit and _sum(conn, measure, counted, nodes.c.quota == call.quota) + needed > limit:
             return Crowded()
     return None
 

@@ -6,7 +6,6 @@ from typing import Any
 
 from sqlalchemy import (
     BigInteger,
-    Boolean,
     Column,
     Connection,
     Double,
@@ -14,6 +13,8 @@ from sqlalchemy import (
     Table,
     Text,
     bindparam,
+    case,
+    or_,
     select,
     update,
 )
@@ -30,7 +31,8 @@ servers = Table(
     "tenuto_servers",
     metadata,
     Column("key", Text, primary_key=True),
-    required("has_answered", Boolean),
+    Column("least_input", BigInteger),
+    Column("probe", Text),
     required("failures", Integer),
     required("pause", Double),
     required("paused_until", Double),
@@ -45,7 +47,10 @@ servers = Table(
 class Server:
     """One model at one address and price."""
 
-    has_answered: bool = False
+    least_input: int | None = None
+    """The fewest input tokens that it has reported. No prompt of its own can be longer."""
+    probe: str | None = None
+    """The last call that was let go alone, as JSON: its run, path and attempt."""
     failures: int = 0
     """How many calls in a row have had an unknown outcome."""
     pause: float = 0
@@ -60,39 +65,49 @@ class Server:
 
 _this = servers.c.key == bindparam("server")
 _FIND = Prepared(lambda _: select(*list(servers.c)[1:]).where(_this))
+_reported = bindparam("reported", type_=BigInteger)
+_is_least = servers.c.least_input.is_(None) | (servers.c.least_input > _reported)
+_least = case((_is_least, _reported), else_=servers.c.least_input)
 _ANSWERED = Prepared(
     lambda _: (
         update(servers)
-        .where(_this, (servers.c.failures > 0) | ~servers.c.has_answered)
-        .values(has_answered=True, failures=0, pause=0)
+        .where(_this, _is_least | (servers.c.failures > 0))
+        .values(least_input=_least, failures=0, pause=0)
     )
 )
 
 
 def find(conn: Connection, key: str) -> Server:
-    for has_answered, failures, pause, until, *margin in _FIND.rows(conn, {"server": key}):
-        return Server(bool(has_answered), failures, pause, until, Margin(*margin))
+    for least_input, probe, failures, pause, until, *margin in _FIND.rows(conn, {"server": key}):
+        return Server(least_input, probe, failures, pause, until, Margin(*margin))
     return Server()
 
 
-def record_answer(conn: Connection, key: str) -> None:
-    """Note an answer. This changes and locks nothing unless the server was new or failing."""
-    _ANSWERED.changes(conn, {"server": key})
+def record_answer(conn: Connection, key: str, input_tokens: int) -> None:
+    """Note an answer. This changes and locks nothing unless there is something to learn."""
+    _ANSWERED.changes(conn, {"server": key, "reported": input_tokens})
+
+
+def clear_margins(conn: Connection) -> int:
+    """Forget what all servers have billed, and return how many had a margin."""
+    has_margin = or_(*(servers.c[name] > 0 for name in asdict(NO_MARGIN)))
+    cleared = update(servers).where(has_margin).values(least_input=None, **asdict(NO_MARGIN))
+    return conn.execute(cleared).rowcount
 
 
 def widen_margin(conn: Connection, key: str, margin: Margin) -> None:
-    _change(conn, key, **asdict(lock(conn, key).margin | margin))
+    change(conn, key, **asdict(lock(conn, key).margin | margin))
 
 
 def record_failure(conn: Connection, key: str, began: float, first_pause: float) -> None:
     """Count an unknown outcome. After a few the server is paused, for twice as long per probe."""
     server, now = lock(conn, key), time.time()
     failures, pause, until = server.failures + 1, server.pause, server.paused_until
-    was_probe = server.is_failing and not began < until <= now + LONGEST_PAUSE
+    was_probe = server.is_failing and not began < until <= now + 2 * LONGEST_PAUSE
     if was_probe or failures == FAILURES_BEFORE_PAUSE:
         pause = min(max(2 * pause, first_pause), LONGEST_PAUSE)
         until = now + pause
-    _change(conn, key, failures=failures, pause=pause, paused_until=until)
+    change(conn, key, failures=failures, pause=pause, paused_until=until)
 
 
 def lock(conn: Connection, key: str) -> Server:
@@ -103,5 +118,5 @@ def lock(conn: Connection, key: str) -> Server:
     return find(conn, key)
 
 
-def _change(conn: Connection, key: str, **values: Any) -> None:
+def change(conn: Connection, key: str, **values: Any) -> None:
     conn.execute(update(servers).where(servers.c.key == key).values(values))

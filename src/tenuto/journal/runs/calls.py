@@ -87,7 +87,7 @@ def _close(conn: Connection, batch: Batch, call: Node) -> list[Event]:
     outcome = {name: row[name] for name in _OUTCOME}
     events: list[Event] = []
     if call.server and call.status == "completed":
-        servers.record_answer(conn, call.server)
+        servers.record_answer(conn, call.server, call.usage.input_tokens)
     if _CLOSE.changes(conn, {**_identity(call), **outcome}):
         events += _settle(conn, batch.run, call)
     elif not _correct(conn, batch.run, call, outcome) and call.output:

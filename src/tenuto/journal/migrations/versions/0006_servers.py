@@ -15,7 +15,8 @@ def upgrade() -> None:
     op.create_table(
         "tenuto_servers",
         sa.Column("key", sa.Text, primary_key=True),
-        sa.Column("has_answered", sa.Boolean, nullable=False),
+        sa.Column("least_input", sa.BigInteger),
+        sa.Column("probe", sa.Text),
         sa.Column("failures", sa.Integer, nullable=False),
         sa.Column("pause", sa.Double, nullable=False),
         sa.Column("paused_until", sa.Double, nullable=False),
