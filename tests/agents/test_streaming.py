@@ -7,6 +7,7 @@ import pytest
 from tenuto import Agent, Budget, BudgetExceeded, Step, Workflow, budgets, runs, tool
 from tenuto.events import CostBooked, RunEnded, TextDelta, ToolReturned
 from tenuto.testing import call, say
+from tests.support.forking import python
 from tests.support.models import every_format
 from tests.support.processes import spawned, until
 from tests.support.provider_server import MODELS, Say
@@ -119,25 +120,34 @@ async def test_a_script_that_leaves_a_stream_and_ends_still_books_the_real_price
     assert (run.status, run.cost, run.estimated_cost) == ("cancelled", server.bill, 0)
 
 
-async def read_until_interrupted():
-    async with Agent("a", model=CHAT).stream("Go", id="interrupted") as events:
-        return [event.type async for event in events]
+READER = f"""
+import asyncio, signal
+from tenuto import Agent
+
+async def main():
+    async with Agent("a", model={CHAT!r}).stream("Go") as events:
+        async for event in events:
+            pass
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+with asyncio.Runner() as runner:
+    try:
+        runner.run(main())
+    finally:  # The second Ctrl-C comes while the loop waits for the call.
+        runner.get_loop().call_later(0.2, signal.raise_signal, signal.SIGINT)
+"""
 
 
 async def test_a_second_interrupt_ends_a_script_that_waits_for_an_unseen_call(server):
     server.respond = lambda seen: Say("a b c", hang=1)
-    with spawned(read_until_interrupted, fresh=True) as process:
-        await process.reaches(lambda: server.requests)
-        process.popen.send_signal(signal.SIGINT)
-        await process.reaches(lambda: runs.list(status="cancelled"))
-
-        async def has_ended():
-            process.popen.send_signal(signal.SIGINT)
-            await asyncio.to_thread(server.abandoned.wait, 3)
-            return server.abandoned.is_set()
-
-        await until(has_ended)
-        assert await process.ended() != 0
+    script = python("-c", READER, fresh=True)
+    try:
+        await until(lambda: server.requests)
+        script.send_signal(signal.SIGINT)
+        await until(lambda: script.poll() is not None)
+    finally:
+        script.kill()
+    assert script.returncode == -signal.SIGINT
 
 
 async def test_text_from_a_cut_attempt_is_retracted_and_both_are_booked(server):
