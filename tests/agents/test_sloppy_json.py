@@ -29,7 +29,7 @@ READ = {
     "{'seats': [{'row': 4, 'note': 'it\\'s \"True\"', 'aisle': True}]}": Seat(
         row=4, note='it\'s "True"', aisle=True
     ),
-    '{seats: [{row: 4, /* front */ note: "a//b"}]} // done': Seat(row=4, note="a//b"),
+    '{seats: [{row: 4, note: "a//b"}]}': Seat(row=4, note="a//b"),
     '{"seats": [{"row": 4, "aisle": "null", "note": "[1]"}]}': Seat(row=4, note="[1]"),
 }
 SENT_BACK = [
@@ -45,6 +45,20 @@ SENT_BACK = [
     '{"seats": [{"row": 4, "note": "C:\\new\\dir"}]}',
     '{"seats": [{"row": 4, "note": front}]}',
     'It is not {"seats": []}',
+    '{"seats": [{"row": 4}, // and 48 more\n]}',
+    '{"seats": [{"row": 4} /* rest omitted */]}',
+    '{"seats": [{"row": 100 // 4\n}]}',
+    '{"seats": [{"row": "100 // 4"}]}',
+    '{"seats": [{"row": "12//31//2026"}]}',
+    '{"seats": [{"row": "`json50`"}]}',
+    '{"seats": [{"row": 4, "aisle": "None"}]}',
+    '{"seats": [{"row": 4, "note": NaN}]}',
+    '{"seats": [{"row": 4, "note": 1e999}]}',
+    '{"seats": [{"row": 4, 1e3: 0}]}',
+    '{"seats": [{"row": 4, None: 0}]}',
+    '{"seats": [{"row": 4, "note": "cd\ndir C:\\new"}]}',
+    r"""{"seats": [{"row": 4, "note": "s/\'/x/"}]}""",
+    r"{'seats': [{'row': 4, 'note': 'a\/b'}]}",
 ]
 
 
@@ -119,6 +133,27 @@ async def test_a_list_is_read_as_a_string_or_without_its_wrapper(fake, text):
     fake(agent, ToolCall(OUTPUT_TOOL, text))
 
     assert (await agent.run("One tree")).output == ["oak"]
+
+
+@pytest.mark.parametrize(
+    ("annotation", "texts", "value"),
+    [
+        (int, ["```json\n50\n```"], 50),
+        (int, ["```json50```"], 99),
+        (int, ["7 // 2"], 99),
+        (int, ['{"result": 7}', '{"result":7}'], 7),
+        (int, ['{"result": 7}', '{"result": 8}'], 99),
+        (int | None, ["None"], 99),
+        (int, ['"{\\"result\\": 7}"'], 7),
+        (int | str, ['"{\\"result\\": 7}"'], 99),
+    ],
+)
+async def test_an_answer_with_two_readings_is_asked_for_again(fake, annotation, texts, value):
+    agent = Agent("counter", output=annotation)
+    answers = [ToolCall(OUTPUT_TOOL, text) for text in texts]
+    fake(agent, answers, ToolCall(OUTPUT_TOOL, '{"result": 99}'))
+
+    assert (await agent.run("Count")).output == value
 
 
 async def test_an_approver_sees_what_the_tool_gets(fake):

@@ -9,6 +9,7 @@ from tenuto.agents import sloppy_json
 from tenuto.errors import ConfigError
 from tenuto.messages import OUTPUT_TOOL, Message, Prompt, Reply, ToolResult
 from tenuto.values import Codec, explain
+from tenuto.values.comparing import difference
 
 WRAPPER = "FinalAnswer"
 """The title of the object around an output type that is not itself one."""
@@ -58,7 +59,10 @@ class Output:
             raise BadReply("Your reply was empty. Give your answer.")
         if self.is_text:
             return reply.text
-        return self._parse(answers[0] if answers else reply.text)
+        first, *others = map(self._parse, dict.fromkeys(answers or [reply.text]))
+        if any(difference(first, other) is not None for other in others):
+            raise BadReply("You gave answers that differ. Give one.")
+        return first
 
     def _parse(self, text: str) -> Any:
         try:
@@ -78,6 +82,12 @@ class Output:
             decoded = sloppy_json.decode_strings(data, schema)
             if self._is_wrapped and not isinstance(decoded, dict):
                 decoded = sloppy_json.decode_strings({"result": decoded}, schema)
+            elif (
+                self._is_wrapped
+                and isinstance(data, str)
+                and sloppy_json.allows_text(schema, "result")
+            ):
+                raise  # It may be the text itself, or the wrapper encoded twice.
             if decoded == data:
                 raise
         return self._sent.read(decoded)

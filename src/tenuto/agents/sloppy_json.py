@@ -4,6 +4,7 @@ Nothing is ever completed, dropped or chosen: what is cut off or ambiguous stays
 """
 
 import json
+import math
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -13,15 +14,17 @@ from tenuto.values import jsonable
 
 Schema = dict[str, Any]
 
-_FENCED = re.compile(r"(`{3,}|`)(?:json[5c]?|javascript|js|python)?(.*?)\1", re.DOTALL | re.I)
+_FENCED = re.compile(
+    r"(`{3,}|`)(?:json[5c]?|javascript|js|python)?[ \t\r]*(?=[\n{\[])(.*?)\1", re.DOTALL | re.I
+)
 _TOKEN = re.compile(
     r"""(?P<text>"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+')"""
-    r"|(?P<comment>//[^\n]*|/\*.*?(?:\*/|\Z))"
     r"|(?P<word>[\w$.+-]+)"
-    r"|(?P<quote>[\"'].*)"  # One that is never closed.
+    r"|[\"'].*"  # A quote that is never closed.
     r"|\S",
     re.DOTALL,
 )
+_KEY = re.compile(r"(?!\d)[\w$]+|0|[1-9][0-9]*")
 _PYTHON = {"True": "true", "False": "false", "None": "null"}
 _REQUOTED = {"\\'": "'", '"': '\\"'}
 _TYPES: dict[type, set[str]] = {
@@ -39,17 +42,20 @@ _MOST_REFERENCES = 32
 def parse(text: str) -> Any:
     """The data that the text stands for. Raises `ValueError` unless there is one reading.
 
-    Beyond JSON, it takes a code fence, trailing commas, raw newlines in strings, single quotes,
-    unquoted keys, comments, and Python's `True`, `False` and `None`.
+    Beyond JSON, it takes a code fence and, in an object or array, trailing commas, raw newlines in
+    strings, single quotes, unquoted keys, and Python's `True`, `False` and `None`. It takes no
+    comments, since one may say that the data is partial or wrong.
     """
     text = text.strip().removeprefix("\ufeff")
     if fenced := _FENCED.fullmatch(text):
-        text = fenced[2]
+        text = fenced[2].strip()
     try:
         try:
-            data = json.loads(text, strict=False, object_pairs_hook=_object)
+            data = _load(text)
         except json.JSONDecodeError:
-            data = json.loads(_as_json(text), strict=False, object_pairs_hook=_object)
+            if not text.startswith(("{", "[")):
+                raise
+            data = _load(_as_json(text), strict=False)
         return jsonable(data)
     except RecursionError:
         raise ValueError("It is nested too deeply.") from None
@@ -63,6 +69,23 @@ def decode_strings(data: Any, schema: Schema) -> Any:
         return data
 
 
+def allows_text(schema: Schema, key: str) -> bool:
+    """Whether this property of an object may be a string."""
+    return any(_allows(option, "") for option in _options(_property(schema, key), schema))
+
+
+def _load(text: str, *, strict: bool = True) -> Any:
+    return json.loads(
+        text, strict=strict, object_pairs_hook=_object, parse_float=_finite, parse_constant=_finite
+    )
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError("A number is not finite.")
+    return number
+
+
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found = dict(pairs)
     if len(found) < len(pairs) and any(repr(found[key]) != repr(value) for key, value in pairs):
@@ -71,24 +94,33 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _as_json(text: str) -> str:
-    tokens = []
-    for token in _TOKEN.finditer(text):
-        is_remark = token["comment"] and not re.search(r"\.\.\.|…", token[0])  # Not "and so on".
-        if not is_remark or (token[0].startswith("/*") and not token[0].endswith("*/")):
-            tokens.append(token)
+    tokens = list(_TOKEN.finditer(text))
     words = ["", *(token[0] for token in tokens), ""]
     written = []
     for before, token, after in zip(words, tokens, words[2:], strict=False):
         word = token[0]
         if token["text"]:
-            inner = re.sub(r'\\.|"', lambda m: _REQUOTED.get(m[0], m[0]), word[1:-1])
-            word = f'"{inner}"'
-        elif token["word"]:
-            word = f'"{word}"' if after == ":" else _PYTHON.get(word, word)
+            word = _requoted(word)
+        elif token["word"] and after != ":":
+            word = _PYTHON.get(word, word)
+        elif _KEY.fullmatch(word) and word not in _PYTHON:
+            word = f'"{word}"'
         elif word == "," and after in ("]", "}") and before not in ("[", "{", ","):
             continue
         written.append(word)
     return " ".join(written)
+
+
+def _requoted(literal: str) -> str:
+    """A string in double quotes. Raises `ValueError` if a backslash may stand for itself."""
+    quote, inner = literal[0], literal[1:-1]
+    escaped = set(re.findall(r"\\(.)", inner, re.DOTALL)) - {quote}
+    is_raw = re.search(r"[\x00-\x1f]", inner)  # So its writer may have escaped nothing but quotes.
+    if (escaped and is_raw) or (quote == "'" and "/" in escaped):  # Python keeps that backslash.
+        raise ValueError("A backslash has two readings.")
+    if quote == "'":
+        inner = re.sub(r'\\.|"', lambda found: _REQUOTED.get(found[0], found[0]), inner)
+    return f'"{inner}"'
 
 
 def _decoded(data: Any, schemas: list[Any], root: Schema) -> Any:
@@ -110,10 +142,7 @@ def _from_string(text: str, options: list[Schema], root: Schema) -> Any:
     with suppress(ValueError):
         value: Any = text
         while isinstance(value, str):
-            inner = parse(value)
-            if inner == value:
-                return text
-            value = inner
+            value = parse(value)
         if any(_allows(option, value) for option in options):
             return _decoded(value, options, root)
     return text
