@@ -43,6 +43,14 @@ def build(log: Path) -> MCPServer:
         answer = await ctx.elicit(f"For how many, {name}?", Party)
         return f"{name} {answer.data.size}"
 
+    @server.tool()
+    async def quote(ctx: Context, prices: list[int]) -> str:
+        price = prices[len(arrived)]
+        arrived.append(price)
+        party = await ctx.elicit(f"How many at {price}?", Party)
+        children = await ctx.elicit("How many are children?", Party)
+        return f"{party.data.size} at {price}, {children.data.size}"
+
     return server
 
 

@@ -18,6 +18,10 @@ def error(code, message, **more):
     return {"error": {"code": code, "message": message, **more}}
 
 
+def with_status(status, message):
+    return lambda id: JSONResponse({"jsonrpc": "2.0", "id": id, **message}, status)
+
+
 class PlainServer:
     def __init__(self):
         self.pages = {None: {"tools": [{"name": "act", "inputSchema": {"type": "object"}}]}}
@@ -26,6 +30,8 @@ class PlainServer:
         self.calls = []
         self.sessions = set()
         self.lost_status = 404
+        self.lost_names_id = False
+        self.pong = with_status(200, {"result": {}})
         self.token = None
         self.issued = 0
 
@@ -82,11 +88,14 @@ class PlainServer:
             }
             return reply({"result": result}, **{"mcp-session-id": session})
         if request.headers.get("mcp-session-id") not in self.sessions:
-            return reply(error(-32000, "No valid session"), self.lost_status)
+            unnamed = {} if self.lost_names_id else {"id": None}
+            return reply(error(-32000, "No valid session") | unnamed, self.lost_status)
         if not body.keys() >= {"id", "method"}:
             return Response(status_code=202)
         if body["method"] == "tools/list" and self.pages:
             return reply({"result": self.pages[body.get("params", {}).get("cursor")]})
+        if body["method"] == "ping":
+            return self.pong(body["id"])
         if body["method"] != "tools/call":
             return reply(error(-32601, "No such method"))
         self.calls.append(body["params"])

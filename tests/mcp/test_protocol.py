@@ -6,13 +6,14 @@ import os
 
 import pytest
 from mcp.client.oauth import BearerAuth, ClientCredentialsAuth
+from mcp.types import HEADER_MISMATCH
 from starlette.responses import Response
 
 from tenuto import Agent, AnswerRefused, ConfigError, Model, RunFailed, runs
 from tenuto.mcp import MCPServer
 from tenuto.messages import ToolCall
 from tenuto.testing import call
-from tests.mcp.plain_server import PlainServer, error, text
+from tests.mcp.plain_server import PlainServer, error, text, with_status
 from tests.support.provider_server import MODELS
 
 pytestmark = pytest.mark.sqlite_only
@@ -57,8 +58,9 @@ def events(*messages):
 
 
 @pytest.mark.parametrize("status", [404, 400])
-async def test_a_lost_session_is_renewed_with_one_call(plain, use, status):
-    plain.lost_status = status
+@pytest.mark.parametrize("names_id", [False, True])
+async def test_a_lost_session_is_renewed_with_one_call(plain, use, status, names_id):
+    plain.lost_status, plain.lost_names_id = status, names_id
 
     _, told = await use(after(plain.sessions.clear))
 
@@ -107,13 +109,62 @@ async def test_failures_are_sorted(plain, use):
 
     for reply, said in [
         (Response(status_code=504), "HTTP 504"),
-        (error(-32001, "Upstream timed out"), "Upstream timed out"),
+        (error(-32001, "Request timed out"), "Request timed out"),
+        (error(-32000, "Connection closed"), "Connection closed"),
+        (with_status(504, error(-32603, "Upstream") | {"id": None}), "HTTP 504"),
+        (with_status(500, error(-32603, "Oops") | {"id": None}), "HTTP 500"),
+        (with_status(200, error(-32603, "Oops") | {"id": None}), "Oops"),
+        (with_status(400, error(-32000, "No valid session") | {"id": None}), "HTTP 400"),
+        (Response(status_code=404), "HTTP 404"),
+        (Response(status_code=202), "202"),
+        (Response("<p>", media_type="text/html"), "text/html"),
+        (Response("data: {\n\n", media_type="text/event-stream"), "Failed to parse"),
         (Response("{", media_type="application/json"), "Failed to parse"),
         (Response("", media_type="text/event-stream"), "without a response"),
     ]:
         plain.replies, plain.calls = [reply], []
         [wait] = (await use())[0].waits
         assert (wait.kind, said in wait.reason, len(plain.calls)) == ("outcome", True, 1)
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "said"),
+    [
+        (404, -32602, "Order not found"),
+        (400, -32602, "Charged card, but checkout session cs_1 has expired"),
+        (400, HEADER_MISMATCH, "A code of the tool's own"),
+        (403, -32000, "Step 2 of 2 is forbidden"),
+        (429, -32000, "Sent 5 of 10 mails"),
+        (500, -32603, "The disk is full"),
+        (200, -32001, "Resource not found"),
+        (200, -32000, "Connection closed by database"),
+    ],
+)
+async def test_an_answered_error_is_told_after_one_call(plain, use, status, code, said):
+    plain.replies = [with_status(status, error(code, said))]
+
+    run, told = await use()
+
+    assert (run.output, told.is_error, len(plain.calls)) == ("Done.", True, 1)
+    assert said in told.content
+    assert "not run" not in told.content
+
+
+async def test_a_session_lost_after_a_call_does_not_show_that_it_never_ran(plain, use):
+    plain.replies = [lambda _: plain.sessions.clear() or Response(status_code=404)]
+
+    run, _ = await use()
+
+    assert ([wait.kind for wait in run.waits], len(plain.calls)) == (["outcome"], 1)
+
+
+async def test_an_error_that_every_session_gives_to_a_ping_is_an_answer(plain, use):
+    plain.pong = with_status(404, error(-32601, "Nothing there"))
+    plain.replies = [plain.pong]
+
+    _, told = await use()
+
+    assert (told.content, len(plain.calls)) == ("HTTP 404 Not Found (Nothing there)", 1)
 
 
 async def test_a_call_may_be_in_doubt_twice(plain, use):

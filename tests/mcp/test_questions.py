@@ -140,3 +140,23 @@ async def test_a_mid_call_question_works_over_http(url, fake, answer, told):
     await (await agent.run("A table")).resume(answer)
 
     assert told in model.tool_results[0].content
+
+
+@pytest.mark.parametrize(
+    ("prices", "asked", "told"),
+    [
+        ([5, 5, 6, 6, 6], ["at 5?", "at 6?", "are children?"], "2 at 6, 3"),
+        ([5, 5, 6, 7, 8], ["at 5?", "at 6?"], "a different question each time"),
+    ],
+)
+async def test_a_question_that_changes_is_asked_once_more(url, fake, prices, asked, told):
+    agent = host(url=url, idempotent=True)  # Its first call only finds that it needs a handshake.
+    model = fake(agent, call("inn_quote", prices=prices), "Done.")
+
+    run = await agent.run("A table")
+    for size, question in enumerate(asked, 1):
+        assert run.waits[0].reason == f"How many {question}"
+        run = await run.resume({"size": size})
+
+    assert run.output == "Done."
+    assert told in model.tool_results[0].content

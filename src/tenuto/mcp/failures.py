@@ -1,4 +1,7 @@
-"""Sorting a failed call: it never ran, it was answered with an error, or nobody knows."""
+"""Sorting a failed call: it never ran, it was answered with an error, or nobody knows.
+
+That a call never ran is never taken from the words of a message, which may be the tool's own.
+"""
 
 import re
 
@@ -6,7 +9,7 @@ import httpx2
 from mcp import MCPError, types
 from mcp.client.auth import OAuthFlowError
 from mcp.client.oauth import OAuthError
-from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
+from mcp.shared.exceptions import ConnectionClosedError, RequestTimeoutError
 from pydantic import ValidationError
 
 from tenuto.errors import TenutoError, ToolError
@@ -16,12 +19,17 @@ from tenuto.values import explain
 
 _UNSENT = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout)
 _LONGEST_PAUSE = 10
+_DENIED = (401, 403, 407)
+# Statuses that refuse a request for its address, headers or size, whatever it asks for.
+_TURNED_AWAY = (*_DENIED, 307, 308, 405, 406, 411, 413, 414, 415, 421, 431)
 # The SDK makes up these errors where it has no answer, and gives them no class of their own.
 _ONLY_A_STATUS = ("Server returned an error response", "Not Found", "Session terminated")
-_NO_ANSWER = re.compile(
-    "Connection closed|SSE stream|Failed to parse (SSE message|JSON response)"
-    "|Unexpected content type|server answered a request with 202"
-)
+# The same, and what the SDKs send in a tool's place when they shut down or give up on it.
+_NO_ANSWER = {
+    types.PARSE_ERROR: "Failed to parse SSE message: .*",
+    types.CONNECTION_CLOSED: "SSE stream failed: .*|Connection closed",
+    types.REQUEST_TIMEOUT: "Request ('.*' )?timed out",
+}
 
 
 class NeverRan(TenutoError):
@@ -43,38 +51,44 @@ def sort(error: BaseException, request: Request) -> NeverRan | ToolError | InDou
     """What the SDK's error says of the call. A `ToolError` is the server's own answer."""
     error, response = innermost(error), request.response
     cause, status = cause_of(error, request), response.status_code if response else 0
-    if status in (401, 403, 407) or (isinstance(error, OAuthError | OAuthFlowError) and not status):
+    if isinstance(error, MCPError) and _is_answer(error, request):
+        # Protocol 2026-07-28 has a server check these headers before anything else.
+        has_headers = response and status == 400 and "mcp-method" in response.request.headers
+        if has_headers and error.code == types.HEADER_MISMATCH:
+            return NeverRan(cause)
+        return ToolError(cause)
+    if status in _TURNED_AWAY or (isinstance(error, OAuthError | OAuthFlowError) and not status):
         return NeverRan(cause, pause=None)
     if isinstance(error, ValidationError):
         return ToolError(f"The tool ran, but its result cannot be read: {explain(error, 3)}.")
-    if not isinstance(error, MCPError):
-        return InDoubt(cause)
     if isinstance(error.__cause__, _UNSENT) and not 200 <= status < 300:
         return NeverRan(cause, pause=0.5, renew=True)
-    if isinstance(error, SessionNotFoundError) or _is_session_refused(error, response):
-        return NeverRan(cause, renew=True)
     if response and status == 429:
         after = response.headers.get("Retry-After", "")
         seconds = int(after) if after.isdecimal() else 1
         return NeverRan(cause, pause=seconds if seconds <= _LONGEST_PAUSE else None)
-    if error.code == types.HEADER_MISMATCH:
-        return NeverRan(cause)
-    if status >= 400 and error.message in _ONLY_A_STATUS:
-        # A gateway may give up on a call that the server goes on with.
-        is_unknown = status >= 500 or status in (408, 499)
-        return InDoubt(cause) if is_unknown else NeverRan(cause, pause=None)
-    is_lost = isinstance(error, ConnectionClosedError) or error.code == types.REQUEST_TIMEOUT
-    if is_lost or _NO_ANSWER.match(error.message):
-        return InDoubt(cause)
-    return ToolError(redact(error.message))
+    return InDoubt(cause)
 
 
-def _is_session_refused(error: MCPError, response: httpx2.Response | None) -> bool:
-    """Many servers answer a forgotten session with 400, where the protocol has 404."""
-    if not response or response.status_code != 400:
+def _is_answer(error: MCPError, request: Request) -> bool:
+    if isinstance(error, ConnectionClosedError | RequestTimeoutError):
         return False
-    is_named = "session" in error.message.lower() or error.message in _ONLY_A_STATUS
-    return is_named and "mcp-session-id" in response.request.headers
+    if error.code in _NO_ANSWER and re.fullmatch(_NO_ANSWER[error.code], error.message, re.DOTALL):
+        return False
+    if (response := request.response) is None:  # Over stdio, the SDK has matched the id.
+        return True
+    is_stream = response.headers.get("content-type", "").lower().startswith("text/event-stream")
+    if is_stream and response.status_code == 200:
+        return True
+    # A gateway may give up on a call that the server goes on with.
+    return request.is_answered_by_id and response.status_code not in (408, 504)
+
+
+def may_be_session_refusal(request: Request) -> bool:
+    """The protocol has 404 for a forgotten session, and many servers use 400. So do tools."""
+    if not (response := request.response):
+        return False
+    return response.status_code in (400, 404) and "mcp-session-id" in response.request.headers
 
 
 def cause_of(error: BaseException, request: Request) -> str:

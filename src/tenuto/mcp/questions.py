@@ -34,6 +34,8 @@ class Questions:
     """The server would not begin the call until the user had visited a page."""
     needs_own_session: bool = False
     """Its questions cannot be heard on the shared session."""
+    changes: int = 0
+    """How many times in a row it began again and did not ask the question last answered."""
 
     @classmethod
     def load(cls, scope: Scope) -> "Questions":

@@ -5,6 +5,7 @@ Before protocol 2026-07-28, a tool asks by a request of its own, which does not 
 
 import asyncio
 import contextlib
+import json
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -21,7 +22,7 @@ class Request:
     saved_answer: Callable[[types.ElicitRequestParams], types.ElicitResult | None] = lambda _: None
     """Gives the answer to a question that the user has already been asked."""
     response: httpx2.Response | None = None
-    """Its HTTP response, of which only the status and headers may be read."""
+    """Its HTTP response, whose body is left for the SDK to read."""
     is_call: bool = False
     """It calls a tool."""
     question: types.ElicitRequestParams | None = None
@@ -30,6 +31,17 @@ class Request:
     """It was interrupted at a question that may have been another call's."""
     is_abandoned: bool = False
     """It ended with no word from the server, which may still be at work on it."""
+
+    @property
+    def is_answered_by_id(self) -> bool:
+        """Whether the HTTP response is a JSON-RPC error that names this very request."""
+        if self.response is None:
+            return False
+        try:  # The SDK puts the request's id on any error, so only the body can tell.
+            sent, body = json.loads(self.response.request.content), self.response.json()
+            return str(body["id"]) == str(sent["id"]) and bool(types.ErrorData(**body["error"]))
+        except (httpx2.StreamError, ValueError, LookupError, TypeError):
+            return False
 
 
 current_request: ContextVar[Request | None] = ContextVar("mcp_request", default=None)

@@ -20,7 +20,7 @@ from tenuto.mcp.connection import SharedConnection, abortable
 from tenuto.mcp.content import read_result
 from tenuto.mcp.failures import InDoubt, NeverRan
 from tenuto.mcp.questions import Questions, as_result
-from tenuto.mcp.requests import Interrupted, Request
+from tenuto.mcp.requests import Interrupted, Request, tracking
 from tenuto.mcp.transport import CannotConnect, Link
 from tenuto.messages import ToolSpec
 from tenuto.nodes import Node
@@ -30,7 +30,8 @@ logger = logging.getLogger("tenuto")
 
 _MOST_TRIES = 3
 _MOST_ROUNDS = 100
-_STALE = re.compile("state|expired", re.IGNORECASE)
+_MOST_CHANGES = 1
+_STALE = re.compile("request.?state", re.IGNORECASE)
 
 
 class MCPTool(BaseTool):
@@ -166,6 +167,7 @@ class MCPTool(BaseTool):
             result = await call_user_code(scope, send)
         except Interrupted:
             if request.question:
+                self._check_progress(questions, attempt)
                 questions.ask(request.question)
             else:
                 questions.needs_own_session = True
@@ -179,6 +181,16 @@ class MCPTool(BaseTool):
             questions.expect(self._questions_in(result), result.request_state)
         return None
 
+    def _check_progress(self, questions: Questions, attempt: Questions) -> None:
+        """Raise if the tool keeps asking something new in place of what was last answered."""
+        has_changed = questions.asked and len(questions.asked) - 1 not in attempt.used
+        questions.changes = questions.changes + 1 if has_changed else 0
+        if questions.changes > _MOST_CHANGES:
+            raise ToolError(
+                f"{self.name} did not finish: it asks the user a different question each time it "
+                "is called, so no answer can reach it. Whatever it did before asking stands."
+            )
+
     def _questions_in(self, result: types.InputRequiredResult) -> dict[str, Any]:
         requests = result.input_requests or {}
         for request in requests.values():
@@ -189,6 +201,8 @@ class MCPTool(BaseTool):
     async def _sorted(self, error: Exception, request: Request, link: Link) -> Exception:
         """The error to raise for a failed request, once its session is fit for another."""
         failure = failures.sort(error, request)
+        if await self._was_session_refused(error, request, link):
+            return NeverRan(str(failure))
         if isinstance(error, MCPError) and error.code == types.HEADER_MISMATCH:
             with suppress(Exception):  # The SDK learns from the list which headers to send.
                 await link.list_tools()
@@ -200,6 +214,29 @@ class MCPTool(BaseTool):
         if isinstance(failure, NeverRan) and failure.renew:
             self._connection.discard(link)
         return failure
+
+    async def _was_session_refused(self, error: Exception, request: Request, link: Link) -> bool:
+        """Whether a ping gets the call's very error on its session, and not on a new one."""
+        if not await _refuses_ping_alike(link, error, request):
+            return False
+        self._connection.discard(link)
+        with suppress(CannotConnect):
+            async with self._connection.use() as renewed:
+                return not await _refuses_ping_alike(renewed, error, request)
+        return not request.is_answered_by_id
+
+
+async def _refuses_ping_alike(link: Link, error: Exception, request: Request) -> bool:
+    if not failures.may_be_session_refusal(request):
+        return False
+    ping = Request()
+    async with abortable():
+        try:
+            with tracking(ping):
+                await link.client.session.send_ping()
+        except Exception as refusal:
+            return failures.cause_of(refusal, ping) == failures.cause_of(error, request)
+    return False
 
 
 def _calls_for_more(error: MCPError, questions: Questions) -> bool:
