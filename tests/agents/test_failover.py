@@ -4,7 +4,7 @@ import time
 import pytest
 from sqlalchemy import select
 
-from tenuto import Agent, Model, RunFailed
+from tenuto import Agent, Attachment, Model, RunFailed, tool
 from tenuto.journal.database import database
 from tenuto.journal.db.tables import metadata
 from tenuto.testing import FakeModel, call, fail
@@ -95,3 +95,35 @@ async def test_a_key_reaches_neither_errors_nor_logs_nor_the_journal(server, fak
     tables = metadata.tables.values()
     rows = await database().read(lambda conn: [conn.execute(select(t)).all() for t in tables])
     assert key not in str([tuple(row) for table in rows for row in table]) + caplog.text
+
+
+def refuse_files(seen):
+    if any(message.files for message in seen.messages):
+        return Reject(400, message="This model takes only text.")
+    return Say(
+        calls=[("screenshot", {}) if seen.turn == 1 else ("publish", {})] * (seen.turn < 3),
+        text="Done.",
+    )
+
+
+async def test_a_tools_file_that_the_provider_refuses_becomes_a_note(server):
+    def screenshot() -> Attachment:
+        return Attachment(b"\x89PNG", "image/png")
+
+    @tool(approval=True)
+    def publish() -> str:
+        return "Published."
+
+    server.respond = refuse_files
+    run = await Agent("a", model=SECOND, tools=[screenshot, publish]).run("Look")
+    run = await run.approve()
+
+    assert (run.output, run.cost) == ("Done.", server.bill)
+    assert any("cannot be shown" in message.text for message in server.requests[-1].messages)
+
+
+async def test_the_users_own_file_is_never_left_out(server):
+    server.respond = refuse_files
+    with pytest.raises(RunFailed, match="only text"):
+        await Agent("a", model=SECOND).run(Attachment(b"\x89PNG", "image/png"))
+    assert len(server.requests) == 1

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any, Literal
 
 from tenuto.agents.middleware import Middleware, call_through
+from tenuto.errors import ModelError
 from tenuto.events import ReasoningDelta, TextDelta
 from tenuto.execution import Runnable, Scope
 from tenuto.execution.executor import execute
@@ -22,13 +23,18 @@ from tenuto.messages import (
     Reply,
     Request,
 )
-from tenuto.models.backend import OnDelta, sanitize
+from tenuto.models.backend import CallFailed, OnDelta, sanitize
 from tenuto.models.model import Model
 from tenuto.nodes import Blob, Node, kinds, paths
 from tenuto.nodes.details import ModelCallDetail
 from tenuto.pricing.bounds import Anchor, is_text
 from tenuto.pricing.margins import TokenBound
 from tenuto.values import Saved, clean_text, jsonable
+
+_FILES_LEFT_OUT = Prompt(
+    ("The files in these results cannot be shown to you: your provider refused them.",),
+    is_from_loop=True,
+)
 
 
 @dataclass(frozen=True)
@@ -58,6 +64,7 @@ class ModelCalls:
         self._anchors: dict[str | None, Anchor] = {}
         self._known: dict[int, tuple[Message, Blob]] = {}
         self._unsaved: set[Blob] = set()
+        self._refused: list[Message] = []
 
     def reuse_output(self, message: Message, node: Node | None) -> None:
         """Note that this message is already stored as that node's output."""
@@ -65,6 +72,23 @@ class ModelCalls:
             self._known[id(message)] = message, node.output
 
     async def call(self, scope: Scope, path: str, request: Request) -> Reply:
+        """If a provider refuses a request that has files from tools, it is sent without them."""
+        try:
+            return await self._call(scope, path, self._without_refused(request))
+        except ModelError as error:
+            files = [m for m in request.messages if _is_tool_files(m) and m not in self._refused]
+            if not (files and isinstance(error.__cause__, CallFailed)):
+                raise
+        self._refused += files
+        return await self._call(scope, path, self._without_refused(request))
+
+    def _without_refused(self, request: Request) -> Request:
+        if not self._refused:
+            return request
+        messages = (_FILES_LEFT_OUT if m in self._refused else m for m in request.messages)
+        return replace(request, messages=tuple(messages))
+
+    async def _call(self, scope: Scope, path: str, request: Request) -> Reply:
         stored = self._store(request)
         unsaved = list(self._unsaved)
         node = scope.tree.get(path)
@@ -132,6 +156,12 @@ class ModelCalls:
         return await send_metered(
             scope, path, candidates, describe, caller=self._agent, content=unsaved, request=request
         )
+
+
+def _is_tool_files(message: Message) -> bool:
+    if not (isinstance(message, Prompt) and message.is_from_loop):
+        return False
+    return any(isinstance(item, Attachment) for item in message.content)
 
 
 def _preamble_of(request: Request) -> dict[str, object]:

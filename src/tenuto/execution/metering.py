@@ -99,11 +99,15 @@ async def send_metered(
         caller: The name of the agent or knowledge base that pays.
         content: The blobs that the call refers to, and that are not stored yet.
         request: For traces, where the call is a chat.
+
+    Raises:
+        ModelError: No model answered. Its cause is a provider's refusal of the request, if any.
     """
     ready_at = dict.fromkeys(candidates, 0.0)
     tries = dict.fromkeys(candidates, 0)
     paused_since: dict[ModelRequest, float] = {}
     problems: dict[str, str] = {}
+    refusal: CallFailed | None = None
     while ready_at:
         candidate = min(ready_at, key=ready_at.__getitem__)
         model = candidate.model
@@ -127,11 +131,13 @@ async def send_metered(
         except CallFailed as failure:
             tried = tries[candidate] = tries[candidate] + 1
             problems[model.name] = f"{model.name} (try {tried}): {failure}"
+            if failure.outcome == "rejected" and not failure.retryable:
+                refusal = failure
             delay = max(_backoff(tried), failure.retry_after or 0)
             ready_at[candidate] = time.monotonic() + delay
             if not failure.retryable or tried > model.retries or delay > _LONGEST_RETRY_AFTER:
                 del ready_at[candidate]
-    raise ModelError(f"No model answered. {' '.join(problems.values())}")
+    raise ModelError(f"No model answered. {' '.join(problems.values())}") from refusal
 
 
 def _patience(candidate: ModelRequest) -> float:
