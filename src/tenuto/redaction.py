@@ -28,6 +28,7 @@ _SECRET_ENDING = re.compile(
 _PLAIN_TOKENS = {"bos", "continuation", "eos", "next", "pad", "page", "per", "stop"}
 _QUALIFIERS = {"b", "base", "dev", "hash", "json", "live", "prod", "production", "staging", "value"}
 _SECRET_HEADER = re.compile("auth|key|token|secret|passw|cookie|signature", re.IGNORECASE)
+_SECRET_PARAMETERS = {"code", "jwt", "key", "sig", "signature"}  # Azure Functions uses `code`.
 
 # Database drivers take a password with "/", "?" or "#" in it, though no other URL parser does.
 _URL_PASSWORD = re.compile(
@@ -96,7 +97,8 @@ def keep_url_secrets(url: str) -> None:
         basic_auth = b64encode(f"{user}:{password}".encode(errors="replace")).decode()
         _secrets.update(_spellings(password), _spellings(basic_auth))
     for name, value in parse_qsl(url.partition("?")[2]):
-        if is_secret_name(name) or name.lower() in ("key", "sig", "signature"):
+        is_opaque = _is_mixed(value) and re.fullmatch(r"[A-Za-z\d+/=]{16,}", value)
+        if is_secret_name(name) or name.lower() in _SECRET_PARAMETERS or is_opaque:
             _secrets.update(_spellings(value))
 
 

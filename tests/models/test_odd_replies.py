@@ -67,6 +67,8 @@ def reporting(**usage):
         ({"total_tokens": 64, "completion_tokens_details": {"reasoning_tokens": 4}}, 50, 14),
         ({"total_tokens": 60, "completion_tokens_details": {"reasoning_tokens": 4}}, 50, 10),
         ({"completion_tokens_details": {"reasoning_tokens": 90}}, 50, 100),
+        ({"total_tokens": 60, "completion_tokens_details": {"reasoning_tokens": 11}}, 50, 10),
+        ({"total_tokens": 60, "completion_tokens_details": {"reasoning_tokens": 90}}, 50, 100),
         ({"total_tokens": 150}, 50, 100),
         ({"total_tokens": 0, "prompt_tokens_details": "none"}, 50, 10),
         ({"total_tokens": 90, "cache_read_input_tokens": 30}, 80, 10),
@@ -342,3 +344,142 @@ async def test_an_error_in_a_stream_is_free_only_if_nothing_began(
 
     server.respond = lambda seen: Say("Hello.", edit=fail)
     assert (await failure_of(model.send(ask(), ignore))).outcome == outcome
+
+
+def piece(arguments, id="a", name="pay", index=0):
+    call = {"index": index, "id": id, "function": {"name": name, "arguments": arguments}}
+    return delta(tool_calls=[call])
+
+
+def delta(**fields):
+    return {"object": "chat.completion.chunk", "choices": [{"index": 0, "delta": fields}]}
+
+
+def restating(**message):
+    return {"choices": [{"index": 0, "message": message, "finish_reason": "stop"}]}
+
+
+FINISH = {"choices": [{"index": 0, "delta": {}, "finish_reason": "stop"}]}
+USAGE = {"choices": [], "usage": {"prompt_tokens": 50, "completion_tokens": 10}}
+ONE, TWO = '{"n": 1}', '{"n": 2}'
+
+
+def streaming(*chunks):
+    def replace_all(sent):
+        sent[:] = chunks
+
+    return Say("Hello.", edit=replace_all)
+
+
+@pytest.mark.parametrize(
+    ("pieces", "paid"),
+    [
+        ([piece(""), piece(ONE, None, None), piece(ONE)], [1]),
+        ([piece(ONE), piece(ONE, index=1)], [1]),
+        ([piece(ONE, None), piece(ONE, None)], [1]),
+        ([piece(ONE), piece("", "b")], [1]),
+        ([piece("{}"), piece(ONE)], [1]),
+        ([piece("{}", None), piece(ONE, None)], [1]),
+        ([piece({}), piece('{"n"', None, None), piece(": 1}", None, None)], [1]),
+        ([piece(ONE), piece("{}")], [1]),
+        ([piece("{}"), restating(**piece(ONE)["choices"][0]["delta"])], [1]),
+        ([piece("{}"), piece(ONE), piece("{}", "b"), piece(TWO, "b")], [1, 2]),
+        ([piece(ONE), FINISH, piece(TWO, "b")], [1, 2]),
+        ([piece(ONE), piece(ONE, "b")], [1, 1]),
+        ([piece(ONE), piece(TWO, index=1)], [1, 2]),
+        ([piece("{}")], [0]),
+        ([piece(ONE), piece(TWO)], []),
+    ],
+)
+async def test_a_streamed_call_runs_once_with_its_real_arguments(server, model, pieces, paid):
+    ran = []
+
+    def pay(n: int = 0) -> str:
+        """Pay an invoice."""
+        ran.append(n)
+        return "Paid."
+
+    said = iter([streaming(*pieces, FINISH, USAGE, "[DONE]"), "Done."])
+    server.respond = lambda seen: next(said)
+    async with Agent("a", model=model, tools=[pay]).stream("Pay.") as stream:
+        run = [event async for event in stream][-1].run
+    assert (sorted(ran), run.output) == (paid, "Done.")
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        {"object": "error", "message": "It died.", "code": 500},
+        {"type": "error", "message": "It died."},
+        {"detail": "It died."},
+        {"choices": [{"index": 0, "delta": {}, "error": {"message": "It died."}}]},
+        {"object": "error", "message": "It died.", "code": 429},
+    ],
+)
+@pytest.mark.parametrize("begun", [delta(content="It is"), piece(ONE)])
+async def test_an_error_partway_through_a_stream_is_no_answer(server, model, begun, error):
+    server.respond = lambda seen: streaming(begun, error, "[DONE]")
+    assert (await failure_of(model.send(ask(), ignore))).outcome == "unknown"
+
+
+async def test_an_event_named_error_is_no_answer(server, model, monkeypatch):
+    events = [
+        Event(delta(content="It is"), None),
+        Event({"why": "?"}, "error"),
+        Event(FINISH, None),
+    ]
+    monkeypatch.setattr(chat, "stream", lambda outcome: events)
+    assert (await failure_of(model.send(ask(), ignore))).outcome == "unknown"
+
+
+@pytest.mark.parametrize(
+    ("whole", "text"), [("Hello", "Hello"), ("Hello.", "Hello."), (" Hello", "Hello")]
+)
+async def test_a_last_chunk_that_restates_the_reply_doubles_nothing(server, model, whole, text):
+    chunks = delta(content="He"), delta(content="llo"), restating(content=whole)
+    server.respond = lambda seen: streaming(*chunks, USAGE, "[DONE]")
+    answer = await model.send(ask(), ignore)
+    assert (answer.reply.text, answer.cost) == (text, 70_000)
+
+
+@pytest.mark.parametrize("ending", [[], ["[DONE]"]])
+@pytest.mark.parametrize("made", [0, 1])
+async def test_usage_from_before_the_output_is_not_believed(server, model, made, ending):
+    early = {"choices": [], "usage": {"prompt_tokens": 50, "completion_tokens": made}}
+    server.respond = lambda seen: streaming(early, delta(content="Hello."), FINISH, *ending)
+    answer = await model.send(ask(), ignore)
+    assert (answer.reply.text, answer.cost) == ("Hello.", None)
+
+
+@streamed_or_not
+@pytest.mark.parametrize(
+    ("kind", "outcome", "retryable"),
+    [
+        ("overloaded_error", "rejected", True),
+        ("invalid_request_error", "rejected", False),
+        ("authentication_error", "rejected", False),
+        ("api_error", "unknown", True),
+    ],
+)
+async def test_anthropics_errors_inside_a_200_are_known_by_name(
+    server, monkeypatch, on_delta, kind, outcome, retryable
+):
+    body = {"type": "error", "error": {"type": kind, "message": "Not now."}}
+    monkeypatch.setattr(anthropic, "error", lambda *arguments: body)
+    server.respond = lambda seen: Reject(200)
+    failure = await failure_of(Model(MODELS["anthropic"]).send(ask(), on_delta))
+    assert (failure.outcome, failure.retryable) == (outcome, retryable)
+    assert str(failure).endswith("Not now.")
+
+
+async def test_ollama_stays_free_whatever_cost_it_states(server):
+    edit = reporting(prompt_tokens=10, completion_tokens=10, cost=4)
+    server.respond = lambda seen: Say("Hi.", edit=edit)
+    assert (await Model("ollama:llama3").send(ask())).cost == 0
+
+
+@pytest.mark.parametrize("query", ["code=leak-of-a-key", "t=leak0123456789abcdef"])
+async def test_a_key_in_the_query_is_masked_when_a_server_echoes_it(server, query):
+    server.respond = lambda seen: Reject(404, message=f"No route for ?{query}&v=2024-10-21")
+    model = Model(MODELS["chat"], base_url=f"{server.url}/v1?{query}&v=2024-10-21")
+    assert str(await failure_of(model.send(ask()))).endswith("=[redacted]&v=2024-10-21")

@@ -256,7 +256,11 @@ def _classify(name: str, error: Exception, current: Attempt, timeout: float) -> 
         message = f"Could not connect to {name}: {_detail(current.connect_error)}"
         return CallFailed(message, "unsent", retryable=True)
     timed_out = isinstance(error, TimeoutError)
-    detail = f"no full answer within {timeout:g} seconds" if timed_out else _detail(error)
+    detail = (
+        f"no full answer within {timeout:g} seconds"
+        if timed_out
+        else _detail(error, current.reader.error)
+    )
     if not current.sent:
         message = f"Could not send to {name}: {detail}"
         return CallFailed(message, "unsent", retryable=timed_out)
@@ -264,7 +268,8 @@ def _classify(name: str, error: Exception, current: Attempt, timeout: float) -> 
     worth_retrying = not isinstance(error, ModelQuotaExceededError)
     retry_after = error.retry_after if isinstance(error, ModelAPIError) else None
     status = current.status or (current.response.status_code if current.response else 200)
-    has_begun = current.has_output or current.reader.bill.is_reported
+    reader = current.reader
+    has_begun = current.has_output or reader.completion.has_output or reader.bill.is_reported
     if status < 300 and isinstance(error, ModelHTTPError) and not has_begun:
         status = error.status_code if is_refusal(error.status_code) else status
     if status < 300:
@@ -295,9 +300,9 @@ def _error_code(error: Exception) -> str | None:
     return None if code is None else str(code)
 
 
-def _detail(error: Exception) -> str:
+def _detail(error: Exception, in_body: Any = None) -> str:
     """The provider's own message for an error, or else the exception's, without secrets."""
-    body = error.body if isinstance(error, ModelAPIError) else None
+    body = in_body or (error.body if isinstance(error, ModelAPIError) else None)
     while isinstance(body, dict) and (inner := body.get("error") or body.get("message")):
         body = inner
     text = body if isinstance(body, str) and body else str(error) or type(error).__name__

@@ -8,6 +8,7 @@ from typing import Any
 from tenuto.usage import Usage
 
 _TICKS_PER_DOLLAR = 10**10
+_ESTIMATE_ERROR = 1.5  # Some routers estimate reasoning from its text, with another tokenizer.
 
 
 class Bill:
@@ -29,15 +30,19 @@ class Bill:
         if not isinstance(report, dict):
             return
         usage, earlier = _reconcile(report), self.usage
+        self._counts_output |= bool(usage.output_tokens) or any(
+            report.get(name) == 0 for name in ("completion_tokens", "output_tokens")
+        )
         if earlier and usage.input_tokens:  # A running total, which replaces the last.
             usage = replace(usage, output_tokens=max(usage.output_tokens, earlier.output_tokens))
         elif earlier:
             usage += earlier
         self.usage = usage
-        self._counts_output |= bool(usage.output_tokens) or any(
-            report.get(name) == 0 for name in ("completion_tokens", "output_tokens")
-        )
         self.stated_cost = _stated_cost(report) or self.stated_cost
+
+    def outdate(self) -> None:
+        """Note that the model has written more than the reports so far have counted."""
+        self._counts_output = False
 
 
 def _reconcile(report: dict[str, Any]) -> Usage:
@@ -67,7 +72,9 @@ def _reconcile(report: dict[str, Any]) -> Usage:
     total = count("total_tokens")
     if cached + written > sent or cached + written == total - sent - made != reasoning:
         sent += cached + written
-    if reasoning > made:
+    if total == sent + made and made < reasoning <= made * _ESTIMATE_ERROR:
+        reasoning = made
+    elif reasoning > made:
         made += reasoning
     if sent:  # Tokens that only the total shows are taken for output, the dearer kind.
         made = max(made, total - sent)

@@ -11,7 +11,19 @@ from tenuto.models.hosted.completions import CompletionReader, Json, is_failed_g
 
 _JSON = "application/json"
 _LONGEST_ERROR = 16_384
-_ERROR_STATUSES = {"rate_limit_exceeded": 429, "rate_limit_error": 429, "insufficient_quota": 429}
+_ERROR_STATUSES = {
+    "invalid_request_error": 400,
+    "authentication_error": 401,
+    "billing_error": 402,
+    "permission_error": 403,
+    "not_found_error": 404,
+    "request_too_large": 413,
+    "insufficient_quota": 429,
+    "rate_limit_error": 429,
+    "rate_limit_exceeded": 429,
+    "overloaded_error": 529,
+}
+_REPLY_FIELDS = ("choices", "output", "candidates", "content")
 _ABOUT_THE_BODY = (b"content-encoding", b"content-length", b"content-type", b"transfer-encoding")
 
 
@@ -26,6 +38,8 @@ class BodyReader:
         self.bill = Bill()
         """Filled in for OpenAI's two formats only."""
         self.completion = CompletionReader(self.bill, max_tokens)
+        self.error: Any = None
+        """The error that a successful response held in place of a reply, if any."""
 
     async def read(self, response: httpx2.Response, *, streamed: bool) -> httpx2.Response:
         """Return the response that the SDK is to see."""
@@ -35,33 +49,39 @@ class BodyReader:
             if streamed and not response.headers.get("content-type", "").startswith(_JSON):
                 return response
         elif streamed and response.is_success:
-            events = _Events(response, self._chat_event if is_chat else self._responses_event)
+            rewrite = self._chat_event if is_chat else self._responses_event
+            events = _Events(response, rewrite, self._chat_ending)
             return _copy(response, 200, "text/event-stream", stream=events)
         content = await response.aread()
         if not (is_chat or is_responses or len(content) < _LONGEST_ERROR):
             return response
         data = _parse(content)
+        if response.is_success:
+            data = _with_error(data)
+            self.error = None if any(map(data.get, _REPLY_FIELDS)) else data.get("error")
         if is_chat and streamed and is_failed_generation(data):
-            return _copy(response, 200, "text/event-stream", content=self._chat_event(content))
+            content = self._chat_event(content) + self._chat_ending()
+            return _copy(response, 200, "text/event-stream", content=content)
         if is_chat and data and (response.is_success or is_failed_generation(data)):
             data = self.completion.whole(data)
             if not data.get("error"):
                 return _copy(response, 200, _JSON, content=_encode(data))
         elif is_responses and response.is_success:
             self.bill.read(data.get("usage"))
-        if response.is_success and not self.bill.is_reported and (status := _error_status(data)):
+        if not self.bill.is_reported and (status := _error_status(self.error)):
             return _copy(response, status, _JSON, content=content)
         return response
 
     def _chat_event(self, payload: bytes) -> bytes:
         if payload.startswith(b"[DONE]"):
-            last = self.completion.last_chunk()
-            return (_event(_encode(last)) if last else b"") + _event(payload)
-        if not (data := _parse(payload)):
+            return self._chat_ending(is_closed=True) + _event(payload)
+        if not (data := _with_error(_parse(payload))):
             return _event(payload)
         choices = data.get("choices")
         first = choices[0] if isinstance(choices, list) and choices else None
-        if isinstance(first, dict) and "message" in first and "delta" not in first:
+        is_whole = isinstance(first, dict) and "message" in first and "delta" not in first
+        is_piece = self.completion.has_output or data.get("object") == "chat.completion.chunk"
+        if is_whole and not (is_piece or data.get("error")):
             data = self.completion.whole(data)  # The server does not stream.
             data["object"] = "chat.completion.chunk"
             for choice in data["choices"]:
@@ -71,6 +91,10 @@ class BodyReader:
             return _event(_encode(data))
         return _event(_encode(self.completion.chunk(data)))
 
+    def _chat_ending(self, *, is_closed: bool = False) -> bytes:
+        last = self.completion.last_chunk(is_closed=is_closed)
+        return _event(_encode(last)) if last else b""
+
     def _responses_event(self, payload: bytes) -> bytes:
         if b'"usage"' in payload and isinstance(whole := _parse(payload).get("response"), dict):
             self.bill.read(whole.get("usage"))
@@ -78,24 +102,38 @@ class BodyReader:
 
 
 class _Events(httpx2.AsyncByteStream):
-    """Passes the data of each server-sent event through `rewrite`."""
+    """Passes the data of each server-sent event through `rewrite`, and then adds `ending()`."""
 
-    def __init__(self, response: httpx2.Response, rewrite: Callable[[bytes], bytes]) -> None:
-        self._response, self._rewrite = response, rewrite
+    def __init__(
+        self,
+        response: httpx2.Response,
+        rewrite: Callable[[bytes], bytes],
+        ending: Callable[[], bytes],
+    ) -> None:
+        self._response, self._rewrite, self._ending = response, rewrite, ending
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         data: list[bytes] = []
         is_plain_json = False  # Such as an error, sent in place of a stream.
+        is_error = False
         async for line in self._lines():
             is_plain_json = is_plain_json or line.startswith(b"{")
-            if is_plain_json or line.startswith(b"data:"):
+            name, _, value = line.partition(b":")
+            if is_plain_json:
                 data.append(line.removeprefix(b"data:").strip())
-            elif data and not line:
-                yield self._rewrite(b" ".join(data))
-                data = []
-        rest = b" ".join(data)
+            elif name in (b"data", b"error"):  # llama.cpp has a field of its own for errors.
+                data.append(value.strip())
+                is_error |= name == b"error"
+            elif name == b"event":
+                is_error |= value.strip() == b"error"
+            elif not line:
+                if data or is_error:
+                    yield self._rewrite(_payload(data, is_error))
+                data, is_error = [], False
+        rest = _payload(data, is_error)
         if rest.startswith(b"[DONE]") or _parse(rest):
             yield self._rewrite(rest)
+        yield self._ending()
 
     async def _lines(self) -> AsyncIterator[bytes]:
         """Split as bytes, since text would also split at separators that JSON leaves unescaped."""
@@ -111,15 +149,36 @@ class _Events(httpx2.AsyncByteStream):
         await self._response.aclose()
 
 
-def _error_status(data: Json) -> int | None:
-    """The status that an error belongs under, if the body is an error and nothing else."""
-    error = data.get("error")
-    if not isinstance(error, dict) or any(map(data.get, ("choices", "output", "candidates"))):
-        return None
-    for mark in (str(error.get(key)) for key in ("code", "status", "type")):
-        status = int(mark) if mark.isdecimal() else _ERROR_STATUSES.get(mark)
-        if status and is_refusal(status):
-            return status
+def _payload(lines: list[bytes], is_error: bool) -> bytes:
+    payload = b" ".join(lines)
+    if not is_error or (data := _parse(payload)).get("error"):
+        return payload
+    return _encode({"error": data or {"message": payload.decode(errors="replace")}})
+
+
+def _with_error(data: Json) -> Json:
+    """Put an error under `error`, where SDKs look for it. vLLM and others send it bare."""
+    if data.get("error") or any(map(data.get, _REPLY_FIELDS)):
+        return data
+    is_labelled = "error" in (data.get("object"), data.get("type"))
+    is_complaint = (
+        "choices" not in data
+        and "usage" not in data
+        and (data.get("detail") or (isinstance(data.get("message"), str) and data["message"]))
+    )
+    return {"error": data} if is_labelled or is_complaint else data
+
+
+def _error_status(error: Any) -> int | None:
+    """The status that an error belongs under, if it says that the model never began."""
+    for key in ("code", "status", "type") if isinstance(error, dict) else ():
+        mark = str(error.get(key))
+        if (
+            status := int(mark)
+            if len(mark) == 3 and mark.isdecimal()
+            else _ERROR_STATUSES.get(mark)
+        ):
+            return status if is_refusal(status) else None
     return None
 
 

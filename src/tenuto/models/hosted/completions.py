@@ -8,6 +8,7 @@ import json
 from typing import Any
 
 from tenuto.models.hosted.billing import Bill
+from tenuto.models.hosted.streamed_calls import Call, StreamedCalls
 
 Json = dict[str, Any]
 
@@ -20,6 +21,7 @@ _FINISHES = {
 _BREAKDOWNS = {"error", "abort", "insufficient_system_resource"}
 _FAILED_GENERATIONS = {"tool_use_failed", "json_validate_failed", "output_parse_failed"}
 _GROWING = ("text", "summary")
+_TEXTS = ("content", "refusal", "reasoning", "reasoning_content")
 
 
 class CompletionReader:
@@ -38,9 +40,11 @@ class CompletionReader:
         self.breakdown: str | None = None
         """What the server stopped with, if it failed partway."""
         self._bill, self._max_tokens = bill, max_tokens
-        self._has_choice = self._is_finished = False
-        self._calls: list[Json] = []
-        self._positions: dict[str, int] = {}
+        self.has_output = False
+        """Whether a stream has carried any text, reasoning or call."""
+        self._has_choice = self._is_finished = self._has_deltas = False
+        self._calls = StreamedCalls()
+        self._streamed: dict[str, list[str]] = {name: [] for name in _TEXTS}
 
     def whole(self, data: Json) -> Json:
         """The standard form of a whole reply."""
@@ -55,25 +59,65 @@ class CompletionReader:
         return _envelope(data, "chat.completion", message=message, finish_reason=finish)
 
     def chunk(self, data: Json) -> Json:
-        """The standard form of one event of a stream."""
-        self._bill.read(data.get("usage") or _object(data.get("x_groq")).get("usage"))
+        """The standard form of one event of a stream, less its tool calls, which come last."""
         choice = self._choice(data, "delta")
+        delta = self._delta(choice) if choice else {}
+        self._bill.read(data.get("usage") or _object(data.get("x_groq")).get("usage"))
         if not choice:
             return data if data.get("error") else _envelope(data, "chat.completion.chunk")
         self._has_choice = True
-        delta = self._message(_object(choice.get("delta")), streamed=True)
         finish = self._finish(reason) if (reason := choice.get("finish_reason")) else None
         return _envelope(data, "chat.completion.chunk", delta=delta, finish_reason=finish)
 
-    def last_chunk(self) -> Json | None:
-        """The finish reason that is missing from a stream which was properly closed, if any."""
-        if self._is_finished or not self._has_choice:
+    def last_chunk(self, *, is_closed: bool) -> Json | None:
+        """What ends a stream: its calls, and a finish reason if it was closed without one."""
+        if self.has_output and self._bill.usage and not self._bill.usage.output_tokens:
+            self._bill.outdate()
+        delta = {"tool_calls": calls} if (calls := self._calls.take()) else {}
+        lacks_finish = is_closed and self._has_choice and not self._is_finished
+        if not (delta or lacks_finish):
             return None
-        return _envelope({}, "chat.completion.chunk", delta={}, finish_reason=self._finish(None))
+        finish = self._finish(None) if lacks_finish else None
+        return _envelope({}, "chat.completion.chunk", delta=delta, finish_reason=finish)
+
+    def _delta(self, choice: Json) -> Json:
+        given = _object(choice.get("delta"))
+        if _says_something(given):
+            self._has_deltas = True
+        elif message := _object(choice.get("message")):
+            given = self._news_in(message, is_last=bool(choice.get("finish_reason")))
+        if _says_something(given):
+            self.has_output = True
+            self._bill.outdate()
+        delta = self._message(given, streamed=True)
+        for name, pieces in self._streamed.items():
+            if delta.get(name):
+                pieces.append(delta[name])
+        return delta
+
+    def _news_in(self, message: Json, *, is_last: bool) -> Json:
+        """What an event's `message` adds. It may restate the reply so far, or be a piece of it."""
+        news = dict(message)
+        for name, pieces in self._streamed.items():
+            before, text = "".join(pieces), _text(message.get(name))
+            restates = text.startswith(before) and (is_last or text != before)
+            if before and (restates or self._has_deltas):
+                news[name] = text[len(before) :] if restates else ""
+        if self._has_deltas:
+            if self.reasoning_details:
+                news.pop("reasoning_details", None)
+            if calls := _objects(news.pop("tool_calls", None)):
+                self.has_output, self._calls = True, StreamedCalls()
+                for index, call in enumerate(calls):
+                    self._calls.add(_call({**call, "index": index}))
+        return news
 
     def _choice(self, data: Json, key: str) -> Json | None:
         if not data.get("error"):
-            return next(iter(_objects(data.get("choices"))), None)
+            choice = next(iter(_objects(data.get("choices"))), None)
+            if choice and choice.get("error"):
+                self.breakdown = "an error"
+            return choice
         if not is_failed_generation(data):
             self.breakdown = "an error"
             return None
@@ -103,41 +147,12 @@ class CompletionReader:
             self._add_detail(detail, streamed)
         if notes := [n for note in _objects(given.get("annotations")) if (n := _citation(note))]:
             message["annotations"] = notes
-        if calls := [self._call(call, streamed) for call in _objects(given.get("tool_calls"))]:
-            message["tool_calls"] = calls
+        for call in map(_call, _objects(given.get("tool_calls"))):
+            if streamed:
+                self._calls.add(call)
+            else:
+                message.setdefault("tool_calls", []).append(call.as_json())
         return message
-
-    def _call(self, given: Json, streamed: bool) -> Json:
-        function = _object(given.get("function"))
-        name, arguments = _text(function.get("name")), function.get("arguments")
-        if not isinstance(arguments, str):
-            arguments = "" if arguments is None else json.dumps(arguments, ensure_ascii=False)
-        call: Json = {"type": "function", "id": _text(given.get("id"))}
-        if streamed:
-            call["index"] = self._position(given.get("index"), call["id"], name, arguments)
-            known = self._calls[call["index"]]
-            name = "" if name == known["name"] else name  # Repeated, it would be doubled.
-            known["name"] += name
-            known["arguments"].append(arguments)
-            call["id"] = known["id"] = known["id"] or call["id"]
-        if extra := given.get("extra_content"):  # Gemini's thought signature.
-            call["extra_content"] = extra
-        return {**call, "function": {"name": name, "arguments": arguments}}
-
-    def _position(self, index: Any, call_id: str, name: str, arguments: str) -> int:
-        """Which call a piece belongs to. Some servers give every call index 0, or none."""
-        position = self._positions.get(str(index))
-        if position is not None and call_id and call_id != self._calls[position]["id"]:
-            position = next((n for n, c in enumerate(self._calls) if c["id"] == call_id), position)
-        if position is not None and _starts_another(
-            self._calls[position], call_id, name, arguments
-        ):
-            position = None
-        if position is None:
-            position = len(self._calls)
-            self._calls.append({"id": "", "name": "", "arguments": []})
-        self._positions[str(index)] = position
-        return position
 
     def _add_detail(self, detail: Json, streamed: bool) -> None:
         """A stream sends a block's text in pieces, and then its signature."""
@@ -192,22 +207,17 @@ def _citation(note: Json) -> Json | None:
     return {"type": "url_citation", "url_citation": {**fields, **span}}
 
 
-def _starts_another(call: Json, call_id: str, name: str, arguments: str) -> bool:
-    """Some servers repeat the name with every piece of one call, and some change its id."""
-    if not name:
-        return False
-    has_new_id = bool(call_id and call["id"] and call_id != call["id"])
-    if _is_json(call["arguments"]):
-        return has_new_id or name != call["name"] or bool(arguments.strip())
-    return has_new_id and (name != call["name"] or not (any(call["arguments"]) or arguments))
+def _call(given: Json) -> Call:
+    function = _object(given.get("function"))
+    name, arguments = _text(function.get("name")), function.get("arguments")
+    if not isinstance(arguments, str):
+        arguments = "" if arguments is None else json.dumps(arguments, ensure_ascii=False)
+    index, call_id = str(given.get("index")), _text(given.get("id"))
+    return Call(index, call_id, name, [arguments], given.get("extra_content"))
 
 
-def _is_json(pieces: list[str]) -> bool:
-    text = "".join(pieces).rstrip()
-    try:
-        return text.endswith("}") and json.loads(text) is not None
-    except ValueError:
-        return False
+def _says_something(message: Json) -> bool:
+    return any(map(message.get, (*_TEXTS, "tool_calls")))
 
 
 def _text(value: Any) -> str:
