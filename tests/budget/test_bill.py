@@ -19,7 +19,7 @@ from tests.support.clouds import cloud_model, every_route
 from tests.support.ledger import assert_nothing_held, shared
 from tests.support.models import every_format
 from tests.support.processes import spawned, until
-from tests.support.provider_server import DIALECTS, MODELS, Reject, Say
+from tests.support.provider_server import DIALECTS, MODELS, UNLISTED_RATES, Reject, Say
 
 
 def search(query: str) -> str:
@@ -52,14 +52,20 @@ async def exhausted_streaming(agent, budget):
 
 
 @pytest.mark.sqlite_only
-@every_format
-async def test_an_orchestrator_of_three_looping_sub_agents(server, name):
-    server.respond = runaway
-    cap = to_usd(10 * Model(name).worst_case(2500, 400))
-    children = [looper(f"child{n}", name, max_steps=3) for n in range(3)]
-    run = await exhausted(Agent("lead", model=name, tools=children, max_tokens=400), cap)
+@pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.parametrize("name", [*MODELS.values(), "ollama:llama3", "house"])
+async def test_an_orchestrator_of_three_looping_sub_agents(server, name, streamed):
+    server.respond, model = runaway, Model(name)
+    if name not in MODELS.values():
+        price = Price(input=UNLISTED_RATES.input, output=UNLISTED_RATES.output)
+        model = Model(name, base_url=f"{server.url}/v1", price=price)
+    cap = to_usd(10 * model.worst_case(2500, 400))
+    children = [looper(f"child{n}", model, max_steps=3) for n in range(3)]
+    lead = Agent("lead", model=model, tools=children, max_tokens=400)
+    run = await (exhausted_streaming if streamed else exhausted)(lead, cap)
 
     print(f"{name}: ${server.bill} of ${cap} in {len(server.requests)} calls")
+    assert {seen.stream for seen in server.requests} == {streamed}
     assert max(node.hold for node in run.snapshot.tree.below()) <= cap * 10**9 / 10
     assert cap * Decimal("0.8") <= server.bill <= cap
     assert run.cost == server.bill

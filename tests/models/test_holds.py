@@ -1,5 +1,6 @@
 """Holds and costs where a name, a file or an option hides what a call will be billed for."""
 
+from decimal import Decimal
 from io import BytesIO
 
 import pytest
@@ -128,3 +129,98 @@ async def test_safe_keys_in_extra_body_are_sent(server, name):
 def test_an_option_that_could_defeat_the_bound_is_refused(options):
     with pytest.raises(ConfigError, match=r"extra_body|service_tier|chat_template_kwargs"):
         Model(MODELS["anthropic"], options=options)
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        "X-Vertex-AI-LLM-Shared-Request-Type",
+        "X-Amzn-Bedrock-Service-Tier",
+        "X-Amzn-Bedrock-PerformanceConfig-Latency",
+        "X-Amzn-Bedrock-GuardrailIdentifier",
+        "x-ms-service-tier",
+        "x-ms-spillover-deployment",
+        "x-anthropic-beta",
+        "anthropic_beta",
+    ],
+)
+def test_a_header_that_can_raise_the_price_is_refused(header):
+    with pytest.raises(ConfigError, match=f"Remove the {header.lower()} header"):
+        Model("house", base_url="http://localhost/v1", options={"extra_headers": {header: "on"}})
+
+
+async def test_other_headers_are_sent(server):
+    headers = {"x-title": "Shop", "x-amzn-bedrock-request-metadata": "{}"}
+    await Model(MODELS["chat"], options={"extra_headers": headers}).send(ask())
+    assert headers.items() <= {k.lower(): v for k, v in server.requests[0].headers.items()}.items()
+
+
+@pytest.mark.parametrize("maker", ["anthropic", "openai"])
+async def test_such_a_header_is_refused_in_an_sdks_variable(server, monkeypatch, maker):
+    monkeypatch.setenv(f"{maker.upper()}_CUSTOM_HEADERS", "x-service-tier: priority")
+    with pytest.raises(ConfigError, match="Remove the x-service-tier header"):
+        Model(MODELS["anthropic" if maker == "anthropic" else "chat"]).prepare()
+    await Model("ollama:llama3").send(ask())
+
+
+@pytest.mark.parametrize("base_model", ["gpt-4o", "openai:gpt-4o"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "openrouter:openai/gpt-4o:online",
+        "openrouter:openrouter/auto",
+        "openrouter:perplexity/sonar",
+        "groq:groq/compound",
+        "xai:grok-4.20-multi-agent",
+        "azure:Grok-4.20-Multi-Agent",
+        "openai-chat:gpt-4o-search-preview",
+    ],
+)
+def test_a_base_model_does_not_let_an_unbounded_model_through(name, base_model):
+    with pytest.raises(ConfigError, match=r"No budget could hold|bills for searches"):
+        Model(name, base_model=base_model).worst_case(1, 1)
+
+
+@pytest.mark.parametrize("name", ["xai:grok-4.3", "openai:gpt-5.5"])
+def test_a_base_model_lowers_no_hold_of_the_name_that_is_sent(name):
+    plain, based = Model(name), Model(name, base_model="openai:gpt-4o-mini")
+    assert based.worst_case(1000, 100) == plain.worst_case(1000, 100)
+    assert based.bound(ask()) == plain.bound(ask())
+
+
+@pytest.mark.parametrize("name", ["prod", "openai-chat:prod"])
+@pytest.mark.parametrize(
+    ("base_model", "region", "rate"),
+    [
+        ("azure:gpt-4o", None, "14"),
+        ("azure:gpt-4o", "global", "10"),
+        ("bedrock:us.anthropic.claude-haiku-4-5-20251001-v1:0", "us-east-1", "5.5"),
+        ("vertex:gemini-3.5-flash", "europe-west4", "9.9"),
+    ],
+)
+async def test_a_gateway_to_a_cloud_has_the_clouds_price(server, name, base_model, region, rate):
+    model = Model(name, base_url=f"{server.url}/v1", base_model=base_model, region=region)
+    answer = await model.send(ask())
+    usage = answer.reply.usage
+    assert to_usd(model.worst_case(0, 10**6)) == Decimal(rate)
+    assert model.worst_case(0, usage.output_tokens) < answer.cost
+    assert answer.cost <= model.worst_case(usage.input_tokens, usage.output_tokens)
+
+
+def test_a_gateway_to_a_cloud_does_not_take_the_local_region(monkeypatch):
+    monkeypatch.setenv("GOOGLE_CLOUD_LOCATION", "global")
+    model = Model("prod", base_url="http://localhost/v1", base_model="vertex:gemini-3.5-flash")
+    with pytest.raises(ConfigError, match="Pass region="):
+        model.worst_case(1, 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "rate"), [("vertex:claude-opus-4-1@20250805", 75), ("vertex:gemini-2.5-pro", 10)]
+)
+def test_vertex_has_its_own_price(name, rate):
+    assert to_usd(Model(name, region="global").worst_case(0, 10**6)) == rate
+
+
+def test_an_alias_is_not_held_for_models_that_only_transcribe():
+    held = Model("google:gemini-flash-lite-latest").worst_case(0, 1000)
+    assert held < Model("google:gemini-3.5-transcribe-live").worst_case(0, 1000)

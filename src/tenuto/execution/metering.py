@@ -23,7 +23,7 @@ from tenuto.journal.ledger.holds import Refused
 from tenuto.journal.runs import calls
 from tenuto.messages import Request
 from tenuto.models.backend import CallFailed, Delivery, current_delivery
-from tenuto.models.model import ModelBase
+from tenuto.models.base import ModelBase
 from tenuto.nodes import Blob, Node, kinds
 from tenuto.pricing import format_usd, to_usd
 from tenuto.pricing.margins import NO_MARGIN, Margin, TokenBound, margin_for

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
@@ -27,6 +28,7 @@ _FINE_TUNE = re.compile(r"(ft:[^:]+):.*")
 _SIZES = {"nano", "mini", "lite", "flash", "small", "medium", "large", "pro"}
 _LINES = _SIZES | {"haiku", "sonnet", "opus", "fable", "mythos", "cyber"}
 """Words that set a maker's models apart, so that an alias never moves from one to another."""
+_OTHER_USES = {"audio", "image", "live", "realtime", "robotics", "transcribe", "translate", "tts"}
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,14 @@ def look_up_served(
     return look_up(provider, asked, region, tier) if is_same_family else None
 
 
+def searches_or_draws(provider: Provider, name: str) -> bool:
+    """Whether the table lists this very model as one that bills for more than text."""
+    model = _find(provider, name) if provider.vendor else None
+    return bool(
+        model and _is_same_model(name, model) and _bills_extras(model, model.get_prices(now()))
+    )
+
+
 def embedding_price(provider: Provider, name: str) -> Price | None:
     """An embedding model's price, or None if the table does not list it as one."""
     if not (provider.vendor and (model := _find(provider, name))):
@@ -104,6 +114,8 @@ def _look_up(
     today = datetime.fromtimestamp(day * _DAY, UTC)
 
     def tariff_of(model: ModelInfo, moment: datetime = today) -> Tariff | None:
+        if provider.cloud:
+            moment = min(moment, provider.cloud.priced_as_of.get(model.id, moment))
         rates = model.get_prices(moment, {"service_tier": tier} if tier else None)
         factor = provider.cloud.price_factor(model.id, region) if provider.cloud else Decimal(1)
         if factor is None or not _bills_only_text(model, rates):
@@ -141,6 +153,7 @@ def _successors(provider: Provider, name: str, today: ModelInfo) -> list[ModelIn
         for model in get_snapshot().find_provider(None, provider.vendor, None).models
         if (parts := _bare(model.id).split("-"))[0] == brand
         and _LINES.intersection(parts) in (line, set())
+        and _OTHER_USES.intersection(parts) <= set(alias.split("-"))
         and not model.deprecated
     ]
 
@@ -158,13 +171,26 @@ def _family(name: str) -> list[str]:
 def _is_same_model(name: str, model: ModelInfo) -> bool:
     """Reject a match by prefix alone, which would price a new `x-pro` as the cheaper `x`."""
     matched_by_prefix = model.is_match(f"{name}-unlisted")
-    return not matched_by_prefix or _family(name) == _family(model.id)
+    return not matched_by_prefix or _family(name) in map(_family, (model.id, *_names(model.match)))
+
+
+def _names(clause: object) -> Iterator[str]:
+    """The names that a rule of the table spells out, since one entry may price several models."""
+    for inner in getattr(clause, "or_", None) or getattr(clause, "and_", ()):
+        yield from _names(inner)
+    for kind in ("equals", "starts_with", "contains"):
+        if name := getattr(clause, kind, None):
+            yield name
 
 
 def _bills_only_text(model: ModelInfo, rates: ModelPrice) -> bool:
-    """Whether token rates bound the bill, as they do not for a model that searches or draws."""
     priced = rates.input_mtok is not None and rates.output_mtok is not None
-    return priced and rates.output_image_mtok is None and "search" not in model.id
+    return priced and not _bills_extras(model, rates)
+
+
+def _bills_extras(model: ModelInfo, rates: ModelPrice) -> bool:
+    """Token rates do not bound the bill of a model that searches or draws."""
+    return rates.output_image_mtok is not None or "search" in model.id
 
 
 def _tariff(rates: ModelPrice) -> Tariff:

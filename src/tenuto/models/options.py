@@ -1,6 +1,7 @@
 """Which settings a user may pass to a provider: those that cannot take a bill past its hold."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -73,6 +74,14 @@ _BODY_KEYS = {
     "user",
 }
 _LONGEST_TEMPLATE_ARGUMENTS = 100
+# Gateways need headers of any name, so these cannot be a list of the safe ones.
+_PRICED_HEADERS = {
+    "anthropicbeta": "turn on features that change a call's price",
+    "servicetier|sharedrequesttype|performanceconfig": "buy a dearer tier",
+    "bedrockguardrail": "add a guardrail, which is billed apart",
+    "spilloverdeployment|modeldeployment|meshmodelname": "send the call to a dearer model",
+    "amznbedrock(?!requestmetadata|trace|accept|contenttype)": "change what Bedrock bills",
+}
 
 
 def check_options(options: Mapping[str, Any], provider: Provider) -> None:
@@ -90,8 +99,7 @@ def check_options(options: Mapping[str, Any], provider: Provider) -> None:
         isinstance(text, str) for pair in headers.items() for text in pair
     ):
         raise ConfigError("The option 'extra_headers' must map header names to strings.")
-    if any(name.lower() == "anthropic-beta" for name in headers):
-        raise ConfigError("Remove the anthropic-beta header: betas can change a call's price.")
+    _check_headers(headers, "'extra_headers'")
     keep_secret_headers(headers)
     _check_body(options.get("extra_body", {}))
     tiers = ("default", "flex") if provider.vendor == "openai" else ("default",)
@@ -106,10 +114,23 @@ def as_settings(options: Mapping[str, Any], model: Any) -> dict[str, Any]:
     """Checked options, as the settings for one of Pydantic AI's models."""
     if options.get("extra_body") and "extra_body" in model.unsupported_settings:
         raise ConfigError(f"The client for {model.model_name} cannot send 'extra_body'. Remove it.")
+    sdk_headers = getattr(getattr(model, "client", None), "default_headers", {})
+    _check_headers(sdk_headers, "ANTHROPIC_CUSTOM_HEADERS or OPENAI_CUSTOM_HEADERS")
     settings = dict(options)
     if settings.pop("service_tier", None) == "flex":
         settings["openai_service_tier"] = "flex"  # It wins over the standard tier that we ask for.
     return settings
+
+
+def _check_headers(headers: Mapping[str, Any], source: str) -> None:
+    for name, value in headers.items():
+        letters = re.sub("[^a-z]", "", name.lower())
+        for pattern, effect in _PRICED_HEADERS.items():
+            if isinstance(value, str) and re.search(pattern, letters):
+                raise ConfigError(
+                    f"Remove the {name.lower()} header from {source}. It can {effect}, "
+                    "and so take a call past its hold."
+                )
 
 
 def _check_body(body: Any) -> None:

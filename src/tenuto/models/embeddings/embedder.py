@@ -7,8 +7,8 @@ from tenuto.checks import check_count, check_limit, check_type
 from tenuto.errors import ConfigError
 from tenuto.models import catalog
 from tenuto.models.backend import EmbeddingBackend, Embeddings, Purpose
+from tenuto.models.base import ModelBase
 from tenuto.models.embeddings import local
-from tenuto.models.model import ModelBase
 from tenuto.models.providers import LOCAL
 from tenuto.pricing import Price, Tariff
 from tenuto.pricing.prices import FREE

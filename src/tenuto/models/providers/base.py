@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from datetime import datetime
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -71,6 +72,8 @@ class Cloud:
     """Gives a region's address, if all accounts share one."""
     token_header: str = "authorization"
     """The header in which its SDK sends a token that it fetched."""
+    priced_as_of: Mapping[str, datetime] = field(default_factory=dict)
+    """By a model's id, the last day on which the table's price was also this cloud's."""
 
 
 @dataclass(frozen=True, eq=False)

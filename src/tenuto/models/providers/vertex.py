@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
+from datetime import UTC, datetime
 from decimal import Decimal
 from typing import Any
 
@@ -14,6 +15,10 @@ _HOST = r"(?:([\w-]+)-aiplatform|aiplatform(?:\.(\w+)\.rep)?)\.googleapis\.com"
 _SCOPE = "https://www.googleapis.com/auth/cloud-platform"
 _ONE_PRICE_EVERYWHERE = re.compile(r"gemini-[12]\.|claude-(3|4-|opus-4-1)")
 _REGIONAL_FACTOR = Decimal("1.1")
+# After this day the Gemini API serves these names with newer models, whose prices the table gives.
+_REROUTED = dict.fromkeys(
+    ("gemini-2.5-pro", "gemini-2.5-flash"), datetime(2026, 11, 30, tzinfo=UTC)
+)
 
 
 def _region(given: str | None, url: str | None) -> str:
@@ -97,6 +102,7 @@ VERTEX = Provider(
         region_variables=("GOOGLE_CLOUD_LOCATION",),
         url=_url,
         price_factor=_price_factor,
+        priced_as_of=_REROUTED,
     ),
     open_chat=_open_chat,
 )

@@ -19,7 +19,7 @@ def _open_chat(endpoint: Endpoint, options: Mapping[str, Any]) -> ChatClient:
 
 def why_unbounded(model: str, price: Price | None) -> str | None:
     """Why not even its context window bounds one of xAI's models, if it does not."""
-    if "grok" in model and "multi-agent" in model:
+    if "grok" in model.lower() and "multi-agent" in model.lower():
         return "one request runs several agents, with no limit on their tokens. Use another model"
     return None
 
