@@ -97,6 +97,10 @@ async def test_a_key_reaches_neither_errors_nor_logs_nor_the_journal(server, fak
     assert key not in str([tuple(row) for table in rows for row in table]) + caplog.text
 
 
+def screenshot() -> list[Attachment]:
+    return [Attachment(b"\x89PNG", "image/png"), Attachment(b"TOTAL=991", "text/plain")]
+
+
 def refuse_files(seen):
     if any(message.files for message in seen.messages):
         return Reject(400, message="This model takes only text.")
@@ -107,9 +111,6 @@ def refuse_files(seen):
 
 
 async def test_a_tools_file_that_the_provider_refuses_becomes_a_note(server):
-    def screenshot() -> Attachment:
-        return Attachment(b"\x89PNG", "image/png")
-
     @tool(approval=True)
     def publish() -> str:
         return "Published."
@@ -119,7 +120,23 @@ async def test_a_tools_file_that_the_provider_refuses_becomes_a_note(server):
     run = await run.approve()
 
     assert (run.output, run.cost) == ("Done.", server.bill)
-    assert any("cannot be shown" in message.text for message in server.requests[-1].messages)
+    said = "".join(message.text for message in server.requests[-1].messages)
+    assert "cannot be shown" in said
+    assert "TOTAL=991" in said
+
+
+@pytest.mark.parametrize("statuses", [(401, 401), (400, 503)])
+async def test_a_tools_file_is_kept_where_it_is_not_to_blame(server, statuses):
+    def respond(seen):
+        if seen.turn == 1:
+            return Say(calls=[("screenshot", {})])
+        return Reject(statuses[seen.format == "chat"])
+
+    server.respond = respond
+    models = [Model(name, retries=0) for name in (FIRST, SECOND)]
+    with pytest.raises(RunFailed):
+        await Agent("a", model=models, tools=[screenshot]).run("Look")
+    assert len(server.requests) == 3
 
 
 async def test_the_users_own_file_is_never_left_out(server):

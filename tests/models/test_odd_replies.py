@@ -199,6 +199,32 @@ async def test_pieces_that_repeat_the_name_under_new_ids_are_one_call(server, mo
     assert (call.name, call.arguments) == ("lookup", '{"id": 1}')
 
 
+@pytest.mark.parametrize("first", ["", "{}", '{"id": 1}', "{'id': 2}"])
+async def test_calls_that_one_event_names_are_distinct(server, model, first):
+    def edit(sent):
+        given = [{"function": {"name": "lookup", "arguments": a}} for a in (first, '{"id": 1}')]
+        messages(sent)[0]["tool_calls"] = given
+
+    server.respond = lambda seen: Say("Looking.", edit=edit)
+    reply = (await model.send(ask(tools=(LOOKUP,)), ignore)).reply
+    assert [call.arguments for call in reply.tool_calls] == [first, '{"id": 1}']
+
+
+async def test_a_stream_that_is_closed_after_a_calls_name_was_cut(server, model):
+    def edit(sent):
+        messages(sent)[0]["tool_calls"] = [{"function": {"name": "lookup", "arguments": ""}}]
+        sent[1:] = ["[DONE]"]
+
+    server.respond = lambda seen: Say("Looking.", edit=edit)
+    assert (await failure_of(model.send(ask(tools=(LOOKUP,)), ignore))).outcome == "unknown"
+
+
+async def test_a_keep_alive_with_a_message_is_no_error(server, model):
+    ping = {"type": "ping", "message": "Still here."}
+    server.respond = lambda seen: Say("Hello.", edit=lambda sent: sent.insert(1, ping))
+    assert (await model.send(ask(), ignore)).reply.text == "Hello."
+
+
 async def test_a_server_that_does_not_stream_is_read(server, model):
     def respond(seen):
         seen.stream = False

@@ -31,10 +31,7 @@ from tenuto.pricing.bounds import Anchor, is_text
 from tenuto.pricing.margins import TokenBound
 from tenuto.values import Saved, clean_text, jsonable
 
-_FILES_LEFT_OUT = Prompt(
-    ("The files in these results cannot be shown to you: your provider refused them.",),
-    is_from_loop=True,
-)
+_FILE_LEFT_OUT = "A file in these results cannot be shown to you: your provider refused it."
 
 
 @dataclass(frozen=True)
@@ -85,7 +82,7 @@ class ModelCalls:
     def _without_refused(self, request: Request) -> Request:
         if not self._refused:
             return request
-        messages = (_FILES_LEFT_OUT if m in self._refused else m for m in request.messages)
+        messages = (_without_media(m) if m in self._refused else m for m in request.messages)
         return replace(request, messages=tuple(messages))
 
     async def _call(self, scope: Scope, path: str, request: Request) -> Reply:
@@ -161,7 +158,17 @@ class ModelCalls:
 def _is_tool_files(message: Message) -> bool:
     if not (isinstance(message, Prompt) and message.is_from_loop):
         return False
-    return any(isinstance(item, Attachment) for item in message.content)
+    return any(map(_is_media, message.content))
+
+
+def _is_media(item: str | Attachment) -> bool:
+    return isinstance(item, Attachment) and not is_text(item)
+
+
+def _without_media(message: Message) -> Message:
+    assert isinstance(message, Prompt)
+    content = tuple(_FILE_LEFT_OUT if _is_media(item) else item for item in message.content)
+    return replace(message, content=content)
 
 
 def _preamble_of(request: Request) -> dict[str, object]:

@@ -32,6 +32,7 @@ from tenuto.usage import Usage
 
 _LONGEST_RETRY_AFTER = 120
 _LONGEST_BACKOFF = 30
+_CONTENT_REFUSALS = (400, 404, 413, 415, 422)
 _LONGEST_POLL = 0.25
 _PAUSED_POLL = 2
 _OUTAGE = f"Its last {servers.FAILURES_BEFORE_PAUSE} calls or more had no known outcome."
@@ -101,13 +102,14 @@ async def send_metered(
         request: For traces, where the call is a chat.
 
     Raises:
-        ModelError: No model answered. Its cause is a provider's refusal of the request, if any.
+        ModelError: No model answered. It has a cause only if the request's content may be to
+            blame, and waiting would not help.
     """
     ready_at = dict.fromkeys(candidates, 0.0)
     tries = dict.fromkeys(candidates, 0)
     paused_since: dict[ModelRequest, float] = {}
     problems: dict[str, str] = {}
-    refusal: CallFailed | None = None
+    failures: dict[ModelRequest, CallFailed] = {}
     while ready_at:
         candidate = min(ready_at, key=ready_at.__getitem__)
         model = candidate.model
@@ -131,13 +133,15 @@ async def send_metered(
         except CallFailed as failure:
             tried = tries[candidate] = tries[candidate] + 1
             problems[model.name] = f"{model.name} (try {tried}): {failure}"
-            if failure.outcome == "rejected" and not failure.retryable:
-                refusal = failure
+            failures[candidate] = failure
             delay = max(_backoff(tried), failure.retry_after or 0)
             ready_at[candidate] = time.monotonic() + delay
             if not failure.retryable or tried > model.retries or delay > _LONGEST_RETRY_AFTER:
                 del ready_at[candidate]
-    raise ModelError(f"No model answered. {' '.join(problems.values())}") from refusal
+    may_pass = any(each not in failures or failures[each].retryable for each in candidates)
+    refusals = (failure for failure in failures.values() if failure.status in _CONTENT_REFUSALS)
+    cause = None if may_pass else next(refusals, None)
+    raise ModelError(f"No model answered. {' '.join(problems.values())}") from cause
 
 
 def _patience(candidate: ModelRequest) -> float:

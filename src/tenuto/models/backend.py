@@ -31,6 +31,7 @@ class CallFailed(TenutoError):
             the provider may bill the call.
         retryable: Whether the same model is worth trying again.
         retry_after: The seconds that the provider asked the caller to wait.
+        status: The HTTP status of the provider's error, if it answered with one.
     """
 
     def __init__(
@@ -40,11 +41,13 @@ class CallFailed(TenutoError):
         *,
         retryable: bool,
         retry_after: float | None = None,
+        status: int | None = None,
     ) -> None:
         super().__init__(message)
         self.outcome = outcome
         self.retryable = retryable
         self.retry_after = retry_after
+        self.status = status
 
 
 @dataclass

@@ -280,6 +280,7 @@ def _classify(name: str, error: Exception, current: Attempt, timeout: float) -> 
         "unknown" if status in _GATEWAY_TIMEOUTS else "rejected",
         retryable=worth_retrying and (status in _TRANSIENT_STATUSES or status >= 500),
         retry_after=retry_after,
+        status=status,
     )
 
 

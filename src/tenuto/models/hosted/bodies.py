@@ -10,6 +10,7 @@ from tenuto.models.hosted.billing import Bill
 from tenuto.models.hosted.completions import CompletionReader, Json, is_failed_generation
 
 _JSON = "application/json"
+_KEEP_ALIVES = ("ping", "heartbeat", "keepalive", "keep-alive", "keep_alive")
 _LONGEST_ERROR = 16_384
 _ERROR_STATUSES = {
     "invalid_request_error": 400,
@@ -164,6 +165,7 @@ def _with_error(data: Json) -> Json:
     is_complaint = (
         "choices" not in data
         and "usage" not in data
+        and data.get("type") not in _KEEP_ALIVES
         and (data.get("detail") or (isinstance(data.get("message"), str) and data["message"]))
     )
     return {"error": data} if is_labelled or is_complaint else data

@@ -43,6 +43,7 @@ class CompletionReader:
         self.has_output = False
         """Whether a stream has carried any text, reasoning or call."""
         self._has_choice = self._is_finished = self._has_deltas = False
+        self._events = 0
         self._calls = StreamedCalls()
         self._streamed: dict[str, list[str]] = {name: [] for name in _TEXTS}
 
@@ -60,6 +61,7 @@ class CompletionReader:
 
     def chunk(self, data: Json) -> Json:
         """The standard form of one event of a stream, less its tool calls, which come last."""
+        self._events += 1
         choice = self._choice(data, "delta")
         delta = self._delta(choice) if choice else {}
         self._bill.read(data.get("usage") or _object(data.get("x_groq")).get("usage"))
@@ -74,7 +76,9 @@ class CompletionReader:
         if self.has_output and self._bill.usage and not self._bill.usage.output_tokens:
             self._bill.outdate()
         delta = {"tool_calls": calls} if (calls := self._calls.take()) else {}
-        lacks_finish = is_closed and self._has_choice and not self._is_finished
+        # With no usage either, a last call that has only a name was more likely cut than finished.
+        is_cut = calls and not (calls[-1]["function"]["arguments"] or self._bill.is_reported)
+        lacks_finish = is_closed and self._has_choice and not (self._is_finished or is_cut)
         if not (delta or lacks_finish):
             return None
         finish = self._finish(None) if lacks_finish else None
@@ -149,6 +153,7 @@ class CompletionReader:
             message["annotations"] = notes
         for call in map(_call, _objects(given.get("tool_calls"))):
             if streamed:
+                call.event = self._events
                 self._calls.add(call)
             else:
                 message.setdefault("tool_calls", []).append(call.as_json())

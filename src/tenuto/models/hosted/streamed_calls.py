@@ -21,6 +21,8 @@ class Call:
     pieces: list[str] = field(default_factory=list)
     extra_content: Any = None
     """Gemini's thought signature."""
+    event: int | None = None
+    """The number of the event that it came in. Calls that one event names are distinct."""
 
     @property
     def arguments(self) -> str:
@@ -76,6 +78,10 @@ class StreamedCalls:
         return [{**call.as_json(), "index": n} for n, call in enumerate(distinct)]
 
 
+def _came_together(one: Call, other: Call) -> bool:
+    return one.event is not None and one.event == other.event
+
+
 def _absorb(call: Call, piece: Call) -> None:
     call.pieces += piece.pieces
     call.id, call.extra_content = call.id or piece.id, piece.extra_content or call.extra_content
@@ -88,7 +94,7 @@ def _starts_another(call: Call, piece: Call) -> bool:
     is_renamed = piece.name != call.name
     if piece.id and piece.id == call.id and not is_renamed:
         return False
-    if _objects_in("".join(call.pieces)):
+    if _came_together(call, piece) or _objects_in("".join(call.pieces)):
         return True
     has_new_id = bool(piece.id and call.id and piece.id != call.id)
     return has_new_id and (is_renamed or not any((*call.pieces, *piece.pieces)))
@@ -96,7 +102,7 @@ def _starts_another(call: Call, piece: Call) -> bool:
 
 def _repeats(earlier: Call, call: Call) -> bool:
     """Whether two calls are one, which was sent twice or first with placeholder arguments."""
-    if earlier.name != call.name:
+    if earlier.name != call.name or _came_together(earlier, call):
         return False
     texts = earlier.arguments.strip(), call.arguments.strip()
     if not (call.id and call.id == earlier.id):
