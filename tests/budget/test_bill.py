@@ -75,6 +75,7 @@ async def test_an_orchestrator_of_three_looping_sub_agents(server, name, streame
 @pytest.mark.sqlite_only
 @pytest.mark.parametrize("streamed", [False, True])
 @pytest.mark.parametrize("name", DIALECTS.values(), ids=DIALECTS)
+@pytest.mark.exhaustive
 async def test_looping_sub_agents_on_providers_that_bill_in_their_own_ways(server, name, streamed):
     def respond(seen):
         say = runaway(seen, reasoning="Where is it?")
@@ -98,6 +99,7 @@ async def test_looping_sub_agents_on_providers_that_bill_in_their_own_ways(serve
 @pytest.mark.sqlite_only
 @pytest.mark.parametrize("streamed", [False, True])
 @every_route
+@pytest.mark.exhaustive
 async def test_looping_sub_agents_on_a_cloud(clouds, route, streamed):
     clouds.respond, model = runaway, cloud_model(route)
     cap = to_usd(10 * model.worst_case(2500, 400))
@@ -125,6 +127,7 @@ async def eight_runs(folder, number):
     return sum(run.cost for run in runs)
 
 
+@pytest.mark.exhaustive
 async def test_32_runs_in_4_processes_on_one_shared_budget(server, tmp_path):
     server.respond = lambda seen: runaway(seen, delay=0.1)
     with ExitStack() as stack:

@@ -23,6 +23,7 @@ async def failed_run(model=CHAT, budget=TEAM, **settings):
     return failed.value.run
 
 
+@pytest.mark.exhaustive
 async def test_30_runs_through_a_minute_of_504s_book_at_most_15_holds(server, monkeypatch):
     agent = Agent("a", model=CHAT)
     hold = (await agent.run("Hi")).tree.children[0].node.hold

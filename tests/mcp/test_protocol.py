@@ -231,6 +231,7 @@ async def test_a_schema_that_python_cannot_check_is_left_to_the_server(plain, us
 
 
 @pytest.mark.parametrize("model", [*MODELS.values(), "qwen-3-coder", "llama-4"])
+@pytest.mark.exhaustive
 async def test_odd_schemas_can_be_sent_to_every_provider(plain, server, model):
     plain.offer("act", properties=ODD | {"any": True}, definitions={"word": {"type": "string"}})
     server.respond = lambda request: "Done."
