@@ -113,33 +113,29 @@ async def test_a_failed_handshake_costs_nothing():
         assert (await failure_of(model_at(url).send(ask()))).outcome == "unsent"
 
 
-async def test_a_reply_that_is_not_http_is_not_reported_as_a_400():
+async def failure_on_hearing(response: bytes):
     async def serve(reader, writer):
         await reader.readuntil(b"\r\n\r\n")
-        writer.write(b"nonsense\r\n\r\n")
+        writer.write(response)
         await reader.read()
         writer.close()
 
     async with await asyncio.start_server(serve, "127.0.0.1", 0) as gateway:
         url = f"http://127.0.0.1:{gateway.sockets[0].getsockname()[1]}/v1"
+        return await failure_of(model_at(url).send(ask()))
 
-        failure = await failure_of(model_at(url).send(ask()))
+
+async def test_a_reply_that_is_not_http_is_not_reported_as_a_400():
+    failure = await failure_on_hearing(b"nonsense\r\n\r\n")
 
     assert failure.outcome == "unknown"
     assert "400," not in str(failure)
 
 
 async def test_a_refusal_whose_status_line_is_in_latin_1_costs_nothing():
-    async def serve(reader, writer):
-        await reader.readuntil(b"\r\n\r\n")
-        writer.write(b"HTTP/1.1 401 Refus\xe9\r\nconnection: close\r\ncontent-length: 0\r\n\r\n")
-        await reader.read()
-        writer.close()
-
-    async with await asyncio.start_server(serve, "127.0.0.1", 0) as gateway:
-        url = f"http://127.0.0.1:{gateway.sockets[0].getsockname()[1]}/v1"
-
-        failure = await failure_of(model_at(url).send(ask()))
+    failure = await failure_on_hearing(
+        b"HTTP/1.1 401 Refus\xe9\r\nconnection: close\r\ncontent-length: 0\r\n\r\n"
+    )
 
     assert (failure.outcome, failure.retryable) == ("rejected", False)
 

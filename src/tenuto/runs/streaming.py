@@ -4,17 +4,16 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from itertools import pairwise
-from typing import Any, TypeVar
+from typing import Any
 
 from tenuto.errors import InputError, RunFailed
 from tenuto.events import Event, Retracted, RunEnded, TextDelta, ToolCalled, ToolReturned
 from tenuto.execution import Host
+from tenuto.execution.concurrency.blocking import keep_until_done
 from tenuto.execution.hooks import HookDispatcher
 from tenuto.journal.database import Database, database
 from tenuto.journal.runs import RunRecord, feed, lifecycle
 from tenuto.nodes import paths
-
-T = TypeVar("T")
 
 _unawaited: set[asyncio.Future[Any]] = set()
 
@@ -59,25 +58,12 @@ async def stream_of(
     try:
         yield events()
     finally:
-        _keep(task)
+        keep_until_done(task, _unawaited)
         if not task.done():
             if cancels and host.run_id:
                 host.leave()
             # Shielded, because a web server cancels a dropped request's task again and again.
-            await asyncio.shield(_keep(asyncio.create_task(leave())))
-
-
-def _keep(task: asyncio.Future[T]) -> asyncio.Future[T]:
-    """Keep a task that nobody may await from being collected, and its failure from being logged."""
-
-    def forget(_: object) -> None:
-        _unawaited.discard(task)
-        if not task.cancelled():
-            task.exception()
-
-    _unawaited.add(task)
-    task.add_done_callback(forget)
-    return task
+            await asyncio.shield(keep_until_done(asyncio.create_task(leave()), _unawaited))
 
 
 async def relay(db: Database, run: RunRecord, host: Host, after: int) -> int:

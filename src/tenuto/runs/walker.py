@@ -11,7 +11,12 @@ from tenuto.events import RunResumed, RunStarted
 from tenuto.execution import Host, Scope, compatibility, current_scope
 from tenuto.execution.branches import Forking
 from tenuto.execution.concurrency import processes, queues, threads
-from tenuto.execution.concurrency.blocking import blocked_call, walk_loop, winding_down
+from tenuto.execution.concurrency.blocking import (
+    blocked_call,
+    keep_until_done,
+    walk_loop,
+    winding_down,
+)
 from tenuto.execution.executor import execute
 from tenuto.execution.functions import build_deps
 from tenuto.execution.halts import (
@@ -56,16 +61,9 @@ async def run_shielded(
         return await asyncio.shield(task)
     except asyncio.CancelledError:
         host.abort()
-        winding_down.add(task)
-        task.add_done_callback(_forget)
+        keep_until_done(task, winding_down)
         await asyncio.wait([task], timeout=_WIND_DOWN_SECONDS)
         raise
-
-
-def _forget(task: asyncio.Task[Any]) -> None:
-    winding_down.discard(task)
-    if not task.cancelled():
-        task.exception()
 
 
 def check_definition(host: Host, snapshot: Snapshot) -> None:

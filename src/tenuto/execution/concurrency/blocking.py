@@ -100,6 +100,19 @@ os.register_at_fork(after_in_child=_threads.cache_clear)
 os.register_at_fork(after_in_child=_background_loop.cache_clear)
 
 
+def keep_until_done(task: asyncio.Future[T], kept: set[Any]) -> asyncio.Future[T]:
+    """Hold a task that nobody may await in `kept`, and keep its failure from being logged."""
+
+    def forget(_: object) -> None:
+        kept.discard(task)
+        if not task.cancelled():
+            task.exception()
+
+    kept.add(task)
+    task.add_done_callback(forget)
+    return task
+
+
 def running_loop() -> asyncio.AbstractEventLoop | None:
     try:
         return asyncio.get_running_loop()

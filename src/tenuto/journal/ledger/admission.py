@@ -58,11 +58,11 @@ def _check_server(conn: Connection, call: Node, terms: Terms) -> Margin | Paused
     if call.server is None:
         return None
     server = servers.find(conn, call.server)
-    if call.hold and (server.is_failing or _may_surprise(server, terms)):
+    if _must_go_alone(call, server, terms):
         server = servers.lock(conn, call.server)  # Its last probe may be ending just now.
     if server.margin != terms.margin:
         return server.margin
-    if not (call.hold and (server.is_failing or _may_surprise(server, terms))):
+    if not _must_go_alone(call, server, terms):
         return None
     is_probed = _has_open_probe(conn, server)
     if server.is_failing:
@@ -77,10 +77,10 @@ def _check_server(conn: Connection, call: Node, terms: Terms) -> Margin | Paused
     return None
 
 
-def _may_surprise(server: Server, terms: Terms) -> bool:
-    """Whether an unknown server has yet to show that a prompt of its own fits this call's hold."""
+def _must_go_alone(call: Node, server: Server, terms: Terms) -> bool:
+    """Whether a priced call's server is failing, or may add a prompt that the hold lacks."""
     is_shown = server.least_input is not None and server.least_input <= terms.input_tokens
-    return not (terms.is_known_server or is_shown)
+    return bool(call.hold) and (server.is_failing or not (terms.is_known_server or is_shown))
 
 
 def _has_open_probe(conn: Connection, server: Server) -> bool:
