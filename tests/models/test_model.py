@@ -14,7 +14,7 @@ from tenuto.models import catalog
 from tenuto.models.model import Model, as_model
 from tenuto.pricing.prices import Price
 from tenuto.usage import Usage
-from tests.support.models import ask, every_format, total
+from tests.support.models import ask, every_format, keep_connections, total
 from tests.support.provider_server import MODELS
 
 
@@ -187,7 +187,8 @@ gc.collect()
 
 
 @every_format
-def test_threads_share_a_model_and_each_loop_reuses_its_connection(server, name):
+def test_threads_share_a_model_and_each_loop_reuses_its_connection(server, name, monkeypatch):
+    keep_connections(monkeypatch)
     model = Model(name)
 
     async def converse():

@@ -6,12 +6,13 @@ import gzip
 import json
 import os
 import socket
+from contextlib import asynccontextmanager, suppress
 
 import pytest
 
 from tenuto import Model, Price
 from tenuto.models.hosted.http import _proxy_for
-from tests.support.models import ask, failure_of, streamed_or_not
+from tests.support.models import ask, failure_of, keep_connections, streamed_or_not, total
 from tests.support.provider_server import MODELS, Say
 
 COMPLETION = {
@@ -24,6 +25,9 @@ COMPLETION = {
     ],
     "usage": {"prompt_tokens": 3, "completion_tokens": 2, "total_tokens": 5},
 }
+END_OF_BODY = b"0\r\n\r\n"
+
+openais_formats = pytest.mark.parametrize("name", [MODELS["chat"], MODELS["responses"]])
 
 
 def model_at(url):
@@ -111,6 +115,66 @@ async def test_a_failed_handshake_costs_nothing():
         url = f"https://127.0.0.1:{plain.sockets[0].getsockname()[1]}/v1"
 
         assert (await failure_of(model_at(url).send(ask()))).outcome == "unsent"
+
+
+@asynccontextmanager
+async def relay(server, end_body):
+    """Relays to `server`, but leaves the end of each chunked body to `end_body(writer)`."""
+    tasks = []
+
+    async def forward(reader, writer, last=None):
+        with suppress(ConnectionError):
+            while data := await reader.read(65536):
+                is_last = last and data.endswith(last)
+                writer.write(data.removesuffix(last) if is_last else data)
+                if is_last:
+                    await end_body(writer)
+        writer.close()
+
+    async def serve(reader, writer):
+        tasks.append(asyncio.current_task())
+        answers, requests = await asyncio.open_connection(*server.url[7:].split(":"))
+        with suppress(asyncio.CancelledError):
+            await asyncio.gather(forward(reader, requests), forward(answers, writer, END_OF_BODY))
+        requests.close()
+        writer.close()
+
+    async with await asyncio.start_server(serve, "127.0.0.1", 0) as listener:
+        yield f"http://127.0.0.1:{listener.sockets[0].getsockname()[1]}/v1"
+        for task in tasks:
+            task.cancel()
+
+
+@openais_formats
+async def test_a_connection_is_reused_though_the_body_ends_after_the_last_event(
+    server, name, monkeypatch
+):
+    async def end_late(writer):
+        await asyncio.sleep(0.15)
+        writer.write(END_OF_BODY)
+
+    keep_connections(monkeypatch)
+    async with relay(server, end_late) as url:
+        for _ in range(2):
+            await Model(name, base_url=url).send(ask(), lambda *_: None)
+
+    assert server.connections == 1
+
+
+@openais_formats
+@pytest.mark.parametrize("is_dropped", [False, True], ids=["left open", "dropped"])
+async def test_a_finished_reply_stands_though_its_body_never_ends(server, name, is_dropped):
+    has_text = asyncio.Event()
+
+    async def never_end(writer):
+        await has_text.wait()
+        if is_dropped:
+            writer.close()
+
+    async with relay(server, never_end) as url:
+        answer = await Model(name, base_url=url).send(ask(), lambda *_: has_text.set())
+
+    assert (answer.reply.text, total(answer)) == ("Hello.", server.bill)
 
 
 async def failure_on_hearing(response: bytes):

@@ -35,6 +35,12 @@ async def failure_of(sending) -> CallFailed:
     return caught.value
 
 
+def keep_connections(monkeypatch):
+    """Lift the time limits on reusing a connection, which a loaded machine can exceed."""
+    monkeypatch.setattr("tenuto.models.hosted.bodies._DRAIN_SECONDS", 600)
+    monkeypatch.setattr("tenuto.models.hosted.http._IDLE_SECONDS", 600)
+
+
 @contextmanager
 def serving(monkeypatch):
     with ProviderServer() as server:

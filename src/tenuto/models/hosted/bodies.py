@@ -1,7 +1,9 @@
 """Reads a response's body on its way to an SDK, for its bill and for errors sent as successes."""
 
+import asyncio
 import json
 from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
 from typing import Any
 
 import httpx2
@@ -9,8 +11,10 @@ import httpx2
 from tenuto.models.hosted.billing import Bill
 from tenuto.models.hosted.completions import CompletionReader, Json, is_failed_generation
 
+_DRAIN_SECONDS = 0.25  # About what a new connection would take.
 _JSON = "application/json"
 _KEEP_ALIVES = ("ping", "heartbeat", "keepalive", "keep-alive", "keep_alive")
+_LAST_EVENTS = ("response.completed", "response.incomplete")
 _LONGEST_ERROR = 16_384
 _ERROR_STATUSES = {
     "invalid_request_error": 400,
@@ -41,6 +45,7 @@ class BodyReader:
         self.completion = CompletionReader(self.bill, max_tokens)
         self.error: Any = None
         """The error that a successful response held in place of a reply, if any."""
+        self._events: _Events | None = None
 
     async def read(self, response: httpx2.Response, *, streamed: bool) -> httpx2.Response:
         """Return the response that the SDK is to see."""
@@ -51,8 +56,8 @@ class BodyReader:
                 return response
         elif streamed and response.is_success:
             rewrite = self._chat_event if is_chat else self._responses_event
-            events = _Events(response, rewrite, self._chat_ending)
-            return _copy(response, 200, "text/event-stream", stream=events)
+            self._events = _Events(response, rewrite, self._chat_ending)
+            return _copy(response, 200, "text/event-stream", stream=self._events)
         content = await response.aread()
         if not (is_chat or is_responses or len(content) < _LONGEST_ERROR):
             return response
@@ -72,6 +77,14 @@ class BodyReader:
         if not self.bill.is_reported and (status := _error_status(self.error)):
             return _copy(response, status, _JSON, content=content)
         return response
+
+    async def drain(self) -> None:
+        """Wait briefly for the end of a finished stream's body, so its connection can be reused."""
+        if self._events and self._events.is_finished:
+            with suppress(TimeoutError, httpx2.RequestError):
+                async with asyncio.timeout(_DRAIN_SECONDS):
+                    async for _ in self._events.lines:
+                        pass
 
     def _chat_event(self, payload: bytes) -> bytes:
         if payload.startswith(b"[DONE]"):
@@ -103,7 +116,10 @@ class BodyReader:
 
 
 class _Events(httpx2.AsyncByteStream):
-    """Passes the data of each server-sent event through `rewrite`, and then adds `ending()`."""
+    """Passes the data of each server-sent event through `rewrite`, and then adds `ending()`.
+
+    It stops at a reply's last event, and leaves the response open for `BodyReader.drain`.
+    """
 
     def __init__(
         self,
@@ -112,12 +128,16 @@ class _Events(httpx2.AsyncByteStream):
         ending: Callable[[], bytes],
     ) -> None:
         self._response, self._rewrite, self._ending = response, rewrite, ending
+        self.lines = self._lines()
+        self.is_finished = False
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
+        if self.is_finished:  # OpenAI's SDK iterates again, to drain the body.
+            return
         data: list[bytes] = []
         is_plain_json = False  # Such as an error, sent in place of a stream.
         is_error = False
-        async for line in self._lines():
+        async for line in self.lines:
             is_plain_json = is_plain_json or line.startswith(b"{")
             name, _, value = line.partition(b":")
             if is_plain_json:
@@ -129,7 +149,11 @@ class _Events(httpx2.AsyncByteStream):
                 is_error |= value.strip() == b"error"
             elif not line:
                 if data or is_error:
-                    yield self._rewrite(_payload(data, is_error))
+                    payload = _payload(data, is_error)
+                    self.is_finished = _is_last(payload)
+                    yield self._rewrite(payload)
+                    if self.is_finished:
+                        return
                 data, is_error = [], False
         rest = _payload(data, is_error)
         if rest.startswith(b"[DONE]") or _parse(rest):
@@ -147,7 +171,14 @@ class _Events(httpx2.AsyncByteStream):
         yield pending
 
     async def aclose(self) -> None:
-        await self._response.aclose()
+        if not self.is_finished:
+            await self._response.aclose()
+
+
+def _is_last(payload: bytes) -> bool:
+    return payload.startswith(b"[DONE]") or (
+        b'"response"' in payload and _parse(payload).get("type") in _LAST_EVENTS
+    )
 
 
 def _payload(lines: list[bytes], is_error: bool) -> bytes:

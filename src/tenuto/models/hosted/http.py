@@ -135,6 +135,7 @@ async def attempt(
     token = _attempt.set(current)
     try:
         yield current
+        await current.reader.drain()  # Out here, where the call's deadline cannot lose the reply.
     finally:
         _attempt.reset(token)
         if current.response is not None and not current.response.is_closed:
