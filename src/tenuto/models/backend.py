@@ -22,6 +22,29 @@ Purpose = Literal["query", "document"]
 """What a text is embedded as. Some models embed the two differently."""
 
 
+@dataclass(frozen=True)
+class Window:
+    """How many tokens a model takes in one call."""
+
+    tokens: int
+    includes_output: bool = False
+    """Whether the server refuses or truncates when input plus the output limit passes `tokens`."""
+    drops_silently: bool = False
+    """Whether the server would cut a longer prompt and not say so."""
+
+
+@dataclass(frozen=True)
+class Overflow:
+    """What a provider said when it refused a request as too long."""
+
+    window: int | None
+    """The limit in tokens, if the error states it."""
+    tokens: int | None
+    """The request's input tokens, without its output limit, if the error states them."""
+    includes_output: bool = False
+    """Whether the error shows that the output limit counted towards the window."""
+
+
 class CallFailed(TenutoError):
     """One attempt to call a model gave no reply.
 
@@ -32,6 +55,7 @@ class CallFailed(TenutoError):
         retryable: Whether the same model is worth trying again.
         retry_after: The seconds that the provider asked the caller to wait.
         status: The HTTP status of the provider's error, if it answered with one.
+        overflow: Set if the request was refused as too long for the model's context window.
     """
 
     def __init__(
@@ -42,12 +66,14 @@ class CallFailed(TenutoError):
         retryable: bool,
         retry_after: float | None = None,
         status: int | None = None,
+        overflow: Overflow | None = None,
     ) -> None:
         super().__init__(message)
         self.outcome = outcome
         self.retryable = retryable
         self.retry_after = retry_after
         self.status = status
+        self.overflow = overflow
 
 
 @dataclass
@@ -93,7 +119,11 @@ class Embeddings:
 
 
 class Backend(Protocol):
-    """Answers for a `Model`. It may also have `async count(request)`, to count input tokens."""
+    """Answers for a `Model`.
+
+    It may also have `async count(request)`, to count input tokens, and `async window(given)`,
+    which gets the user's `context_window` and returns a `Window` if it knows better than the table.
+    """
 
     async def send(self, request: Request, on_delta: OnDelta | None) -> Reply:
         """Make exactly one attempt, streamed if `on_delta` is given. Raises `CallFailed`."""

@@ -37,10 +37,16 @@ class Listing:
 
     tariff: Tariff
     context_window: int | None
+    """As the table states it."""
     successors: tuple[Tariff, ...] = ()
     """For an alias such as `gemini-flash-latest`, those of the models that it may move to."""
     by_half_hour: tuple[Tariff, ...] = ()
     """Where the rates depend on the time of day, those from 00:00 UTC on. `tariff` is the peak."""
+
+    @property
+    def most_tokens(self) -> int | None:
+        """A bound on the window. The table rounds some down, as from 1,048,576 to a million."""
+        return self.context_window and self.context_window * 21 // 20
 
     def tariff_at(self, moment: datetime) -> Tariff:
         """The rates that apply at a time in UTC."""
@@ -127,10 +133,8 @@ def _look_up(
     hourly = _varies_by_hour(model)
     day_long = [tariff_of(model, today + n * _HALF_HOUR) or tariff for n in range(48 * hourly)]
     peak = max(day_long, key=lambda each: each.worst_case(1000, 1000), default=tariff)
-    # The table rounds some windows down, as from 1,048,576 to a million.
-    window = model.context_window and model.context_window * 21 // 20
     successors = filter(None, map(tariff_of, _successors(provider, name, model)))
-    return Listing(peak, window, tuple(dict.fromkeys(successors)), tuple(day_long))
+    return Listing(peak, model.context_window, tuple(dict.fromkeys(successors)), tuple(day_long))
 
 
 def _varies_by_hour(model: ModelInfo) -> bool:

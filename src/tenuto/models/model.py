@@ -2,16 +2,18 @@
 
 import asyncio
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from tenuto import forks
 from tenuto.checks import check_limit, check_type
 from tenuto.errors import ConfigError
 from tenuto.messages import Request
 from tenuto.models import catalog
-from tenuto.models.backend import Answer, Backend, CallFailed, OnDelta, per_object, sanitize
+from tenuto.models.backend import Answer, Backend, CallFailed, OnDelta, Window, per_object, sanitize
 from tenuto.models.base import ModelBase
+from tenuto.models.limits import output_limits, window_of
 from tenuto.models.options import as_settings, check_options
 from tenuto.models.providers import LOCAL
 from tenuto.models.rates import Rates, unknown_provider
@@ -41,8 +43,9 @@ class Model(ModelBase):
             which is the dearest and the default. For a gateway, that of its `base_model`.
         price: Replaces the price table's entry. It is required for a model that the table lacks,
             except that `ollama:` and `local:` models are free by default.
-        context_window: The most input tokens that estimates assume for one call. By default, the
-            price table's figure. A longer request is still held in full.
+        context_window: The model's window in tokens. Agents compact their history to fit it, and
+            estimates assume no longer call. By default, what an Ollama server or a `local:` model
+            reports, or else the price table's figure. A longer request is still held in full.
         options: Settings for the provider under Pydantic AI's names, such as `temperature`. Any
             that could take a bill past its hold is refused.
         retries: Further attempts after a failure that may pass. Each has its own hold.
@@ -99,6 +102,26 @@ class Model(ModelBase):
         self._environment = self._provider.environment()
         if self._provider is not LOCAL:  # Its backend has options of its own.
             check_options(self.options, self._provider)
+        self._output = output_limits(self._base_name, self.options, prefix=self._provider.prefix)
+
+    @property
+    def default_max_tokens(self) -> int:
+        """The output limit of an agent that sets none: 4,096, or 16,384 if the model reasons.
+
+        It is higher where the options name a thinking budget that needs it, and never above
+        `most_output`.
+        """
+        return self._output.default
+
+    @property
+    def least_output(self) -> int:
+        """The lowest `Request.max_tokens` that the provider accepts with this model's options."""
+        return self._output.least
+
+    @property
+    def most_output(self) -> int | None:
+        """The highest `Request.max_tokens` that the model accepts, if that is known."""
+        return self._output.most
 
     def prepare(self) -> None:
         """Check the price and the key, and import the provider's SDK or load the weights.
@@ -112,7 +135,7 @@ class Model(ModelBase):
             if not self.ready:
                 vars(self).pop("_region", None)  # Its variable may have changed since an estimate.
                 self.worst_case(1, 1)
-                self._rates.window()
+                self._rates.most_input()
                 self._environment = self._provider.environment()
                 self.backend = self.connect()
                 self.ready = True
@@ -138,7 +161,8 @@ class Model(ModelBase):
             # Pydantic AI picks a profile by the name that it sends. Keep the base model's.
             _ = client.model.profile
             vars(client.model)["_model_name"] = self._provider_name
-        return HostedBackend(self.name, client, as_settings(self.options, client.model))
+        ask_window = self._provider.ask_window(endpoint, self._provider_name)
+        return HostedBackend(self.name, client, as_settings(self.options, client.model), ask_window)
 
     def worst_case(self, input_tokens: int, max_tokens: int, *, cache: bool = True) -> int:
         """Return the most that one call can cost, in nano-dollars. It needs no key.
@@ -174,7 +198,24 @@ class Model(ModelBase):
         Args:
             tokens: The size of a request, as an estimate assumes it.
         """
-        return min(tokens, self._rates.window() or tokens)
+        return min(tokens, self._rates.most_input() or tokens)
+
+    async def window(self) -> Window | None:
+        """Return the model's context window, or None if that is unknown.
+
+        It is `context_window` if that was given, and otherwise the price table's figure. Ollama
+        and `local:` models are asked, and their answer stands unless `context_window` is smaller.
+        Asking Ollama makes it load the model.
+        """
+        listed = None
+        with suppress(ConfigError):  # A call will report it, and a replay needs no key.
+            await self._prepare_in_thread()
+        ask = getattr(self.backend, "window", None) if self.ready else None
+        if ask and (found := await ask(self.context_window)):
+            return cast(Window, found)
+        with suppress(ConfigError):
+            listed = self._rates.listed_window()
+        return window_of(self._base_name, self.context_window, listed)
 
     async def count(self, request: Request) -> int | None:
         """Ask the provider to count a request's input tokens, for a tighter figure than `bound`.

@@ -115,23 +115,28 @@ class Rates:
         by_tokens = max(tariff.cost(reply.usage, regional=regional) for tariff in tariffs)
         return reconcile_cost(by_tokens, stated, may_be_lower=is_trusted)
 
-    def window(self) -> int | None:
-        """The context window that the user gave, or else the table's."""
+    def listed_window(self) -> int | None:
+        """The context window as the table states it."""
+        listing = self._listing()
+        return listing.context_window if listing else None
+
+    def most_input(self) -> int | None:
+        """The context window that the user gave, or else a bound on the table's."""
         if self._context_window is None and (listing := self._listing()):
-            return listing.context_window
+            return listing.most_tokens
         return self._context_window
 
     def pdf_tokens(self, pdf: Attachment) -> int:
         """The most tokens that a PDF can be billed as."""
         listing = self._listing()
-        window = (listing and listing.context_window) or LARGEST_WINDOW
+        window = (listing and listing.most_tokens) or LARGEST_WINDOW
         most = max(window, self._context_window or 0)
         per_page = PAGE_TOKENS + (IMAGE_TOKENS if "gpt-4o-mini" in self.base_name else 0)
         return min(pages * per_page, most) if (pages := count_pages(pdf)) else most
 
     def _most_output(self) -> int:
         """For a model that the output cap does not bound."""
-        listed = (each.context_window for each in (self._listing(), self._sent_listing()) if each)
+        listed = (each.most_tokens for each in (self._listing(), self._sent_listing()) if each)
         if most := max(filter(None, (*listed, self._context_window)), default=0):
             return most
         raise ConfigError(

@@ -3,6 +3,7 @@
 import re
 import zlib
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from types import TracebackType
 from typing import Any, Self
 
@@ -84,7 +85,11 @@ class Fakes:
         self._problems: list[AssertionError] = []
 
     def __call__(
-        self, agent: Agent[Any] | str, *replies: Any, price: Price | None = None
+        self,
+        agent: Agent[Any] | str,
+        *replies: Any,
+        price: Price | None = None,
+        context_window: int | None = None,
     ) -> FakeModel:
         """Script one agent, wherever in a run it is used.
 
@@ -92,12 +97,15 @@ class Fakes:
             agent: The agent, or its name.
             *replies: Its model's replies, in order. `FakeModel` says what a reply can be.
             price: What its tokens cost, to test a budget. By default they are free.
+            context_window: The most input tokens that the fake accepts, to test compaction.
 
         Returns:
-            The fake model, which records what it is asked.
+            The fake model, which records what it is asked. It takes the output limits of the
+            agent's real model, such as `default_max_tokens`.
         """
         name = agent if isinstance(agent, str) else agent.name
-        fake = self._scripts[name] = FakeModel(*replies, name=f"fake:{name}", price=price)
+        fake = FakeModel(*replies, name=f"fake:{name}", price=price, context_window=context_window)
+        self._scripts[name] = fake
         fake._problems = self._problems
         return fake
 
@@ -134,8 +142,10 @@ class Fakes:
         """The models that the agent named `caller` is to use. `real` gives its own."""
         if caller == EMBEDDINGS:
             return [self._embedder_for(real()[0])]
-        if caller in self._scripts:
-            return [self._scripts[caller]]
+        if fake := self._scripts.get(caller):
+            with suppress(ConfigError):  # A scripted agent needs no model.
+                fake._stand_in_for(real()[0])
+            return [fake]
         if self.allow_requests:
             return real()
         try:

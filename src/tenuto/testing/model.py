@@ -24,7 +24,7 @@ from tenuto.messages import (
     ToolCall,
     ToolResult,
 )
-from tenuto.models.backend import CallFailed, OnDelta
+from tenuto.models.backend import CallFailed, OnDelta, Overflow, Window
 from tenuto.models.model import Model
 from tenuto.pricing import Price
 from tenuto.runs.definition import Definition
@@ -32,6 +32,7 @@ from tenuto.usage import Usage
 from tenuto.values import as_text, is_record, jsonable, materialized
 from tenuto.values.unions import member_name
 
+_CHARACTERS_PER_TOKEN = 4
 _ARRAYS = (list, tuple, set, frozenset)
 Named = str | Definition[Any] | Callable[..., Any]
 """An agent, workflow, tool or function, or its name."""
@@ -93,6 +94,8 @@ def fail(message: str = "Overloaded.", *, retryable: bool = True) -> CallFailed:
 class FakeModel(Model):
     """A model that gives scripted replies in order, and records what it was asked.
 
+    A reply that passes the request's `max_tokens` is cut there, as a provider would cut it.
+
     Args:
         *replies: Each is text, a value of the agent's output type, a `call`, a list of calls, a
             `say`, an exception, or a function from the `Request` to one of those. A function in
@@ -100,14 +103,22 @@ class FakeModel(Model):
         name: The model's name in runs and reports.
         price: What its tokens cost, at about four characters to a token. By default they are free.
         retries: How many times a request is sent again after a retryable `fail`.
+        context_window: The most input tokens that it accepts. It refuses a longer request as a
+            provider would, which uses up no reply.
     """
 
     def __init__(
-        self, *replies: Any, name: str = "fake", price: Price | None = None, retries: int = 2
+        self,
+        *replies: Any,
+        name: str = "fake",
+        price: Price | None = None,
+        retries: int = 2,
+        context_window: int | None = None,
     ) -> None:
-        super().__init__(name, price=price or Price(input=0, output=0), retries=retries)
+        price = price or Price(input=0, output=0)
+        super().__init__(name, price=price, retries=retries, context_window=context_window)
         self.requests: list[Request] = []
-        """Every request that the model has been sent, in order."""
+        """Every request that the model has been sent, in order, except those that were too long."""
         self._problems: list[AssertionError] = []
         self._replies = replies
         self.prepare()
@@ -153,6 +164,9 @@ class FakeModel(Model):
         __tracebackhide__ = True
         self.assert_prompted(containing, times=0)
 
+    def _stand_in_for(self, real: Model) -> None:
+        self._output = real._output
+
     def _next_reply(self, request: Request) -> Any:
         self.requests.append(request)
         if len(self.requests) <= len(self._replies):
@@ -175,7 +189,15 @@ class _Scripted:
     def __init__(self, model: FakeModel) -> None:
         self._model = model
 
+    async def window(self, given: int | None) -> Window | None:
+        return Window(given) if given else None
+
     async def send(self, request: Request, on_delta: OnDelta | None) -> Reply:
+        window = self._model.context_window
+        read = _input_tokens(request, in_full=window is not None)
+        if window and read > window:
+            message = f"The request has {read:,} tokens, and {self._model.name} takes {window:,}."
+            raise CallFailed(message, "rejected", retryable=False, overflow=Overflow(window, read))
         scripted = self._model._next_reply(request)
         if callable(scripted):
             scripted = scripted(request)
@@ -186,11 +208,17 @@ class _Scripted:
         reply = _as_reply(scripted, request)
         parts = (p.for_request(request) if isinstance(p, _Call) else p for p in reply.parts)
         reply = replace(reply, parts=tuple(parts))
+        if reply.usage is None:
+            written = as_text([getattr(part, "text", None) or part for part in reply.parts])
+            needed = len(written) // _CHARACTERS_PER_TOKEN
+            reply = replace(reply, usage=Usage(read, min(needed, request.max_tokens), calls=1))
+            if needed > request.max_tokens:
+                reply = _cut(reply, request.max_tokens * _CHARACTERS_PER_TOKEN)
         for part in reply.parts:
             if on_delta and not isinstance(part, ToolCall):
                 for word in re.findall(r"\S+\s*|\s+", part.text):
                     on_delta(part.kind, word)
-        return replace(reply, usage=reply.usage or _usage(request, reply))
+        return reply
 
 
 def _as_reply(scripted: Any, request: Request) -> Reply:
@@ -212,12 +240,25 @@ def _content(message: Message) -> Any:
     return message.content if isinstance(message, ToolResult) else message.text
 
 
-def _usage(request: Request, reply: Reply) -> Usage:
-    """A request's and reply's usage, at about four characters to a token."""
-    said = list(map(_content, request.messages))
-    written = as_text([getattr(part, "text", None) or part for part in reply.parts])
-    output = min(len(written) // 4, request.max_tokens)
-    return Usage(len(request.instructions + as_text(said)) // 4 + 1, output, calls=1)
+def _input_tokens(request: Request, *, in_full: bool) -> int:
+    """The tokens of a request's text, and with `in_full` those of its tools and tool calls too."""
+    size = len(request.instructions + as_text(list(map(_content, request.messages))))
+    if in_full:
+        calls = (call for m in request.messages if isinstance(m, Reply) for call in m.tool_calls)
+        size += sum(len(call.name + call.arguments) for call in calls)
+        size += sum(len(t.name + t.description + as_text(t.parameters)) for t in request.tools)
+    return size // _CHARACTERS_PER_TOKEN + 1
+
+
+def _cut(reply: Reply, room: int) -> Reply:
+    """The start of a reply that reached the output limit: `room` characters, and no tool call."""
+    parts = []
+    for part in reply.parts:
+        if isinstance(part, ToolCall) or room <= 0:
+            break
+        parts.append(replace(part, text=part.text[:room]))
+        room -= len(part.text)
+    return replace(reply, parts=tuple(parts), finish="length")
 
 
 def _as_model_json(value: Any, schema: dict[str, Any], root: dict[str, Any] | None = None) -> Any:

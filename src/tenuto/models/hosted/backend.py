@@ -8,7 +8,12 @@ from typing import Any, TypeVar, cast
 
 from pydantic_ai.direct import model_request, model_request_stream
 from pydantic_ai.embeddings import EmbeddingModel, EmbeddingSettings
-from pydantic_ai.exceptions import ModelAPIError, ModelHTTPError, ModelQuotaExceededError
+from pydantic_ai.exceptions import (
+    ModelAPIError,
+    ModelContextWindowExceededError,
+    ModelHTTPError,
+    ModelQuotaExceededError,
+)
 from pydantic_ai.messages import InstructionPart, ModelResponse, ToolCallPart
 from pydantic_ai.models import ModelRequestParameters
 from pydantic_ai.output import OutputObjectDefinition
@@ -21,7 +26,9 @@ from tenuto.models.backend import (
     Delivery,
     Embeddings,
     OnDelta,
+    Overflow,
     Purpose,
+    Window,
     current_delivery,
     per_object,
 )
@@ -33,7 +40,8 @@ from tenuto.models.hosted.conversion import (
     read_reply,
 )
 from tenuto.models.hosted.http import Attempt, attempt
-from tenuto.models.providers.base import ChatClient
+from tenuto.models.hosted.overflow import read_overflow
+from tenuto.models.providers.base import AskWindow, ChatClient
 from tenuto.pricing.bounds import preamble_tokens
 from tenuto.redaction import redact
 from tenuto.values import clean_text
@@ -60,7 +68,14 @@ class IncompleteReply(Exception):
 class HostedBackend:
     """The `Backend` for a provider's chat model."""
 
-    def __init__(self, name: str, client: ChatClient, options: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        name: str,
+        client: ChatClient,
+        options: Mapping[str, Any],
+        ask_window: AskWindow | None = None,
+    ) -> None:
+        self._ask_window = ask_window
         self._name, self._client, self._model = name, client, client.model
         self._history = HistoryConverter(name, self._model.model_name, self._model.system)
         self._settings = {"framing_announcement": "never", **options, **client.settings}
@@ -104,6 +119,10 @@ class HostedBackend:
                 # Many servers cannot force a tool, or not while the model reasons. Only offer it.
                 self._may_force_tool, failure.retryable = False, True
             raise
+
+    async def window(self, given: int | None) -> Window | None:
+        """The server's own context window, if it is one that has to be asked."""
+        return await self._ask_window(given) if self._ask_window else None
 
     async def count(self, request: Request) -> int | None:
         """The provider's count of input tokens, or None if it has no counter or that fails."""
@@ -272,6 +291,10 @@ def _classify(name: str, error: Exception, current: Attempt, timeout: float) -> 
     has_begun = current.has_output or reader.completion.has_output or reader.bill.is_reported
     if status < 300 and isinstance(error, ModelHTTPError) and not has_begun:
         status = error.status_code if is_refusal(error.status_code) else status
+    if not has_begun and (overflow := _overflow(error, current, status, detail)):
+        message = f"The request is too long for {name}: {detail}"
+        refusal = status if status >= 400 else None
+        return CallFailed(message, "rejected", retryable=False, status=refusal, overflow=overflow)
     if status < 300:
         message = f"The call to {name} broke off: {detail}"
         return CallFailed(message, "unknown", retryable=worth_retrying, retry_after=retry_after)
@@ -282,6 +305,14 @@ def _classify(name: str, error: Exception, current: Attempt, timeout: float) -> 
         retry_after=retry_after,
         status=status,
     )
+
+
+def _overflow(error: Exception, current: Attempt, status: int, detail: str) -> Overflow | None:
+    body = current.reader.error or (error.body if isinstance(error, ModelAPIError) else None)
+    if status in _GATEWAY_TIMEOUTS or (status < 300 and not isinstance(error, ModelAPIError)):
+        return None
+    is_known = isinstance(error, ModelContextWindowExceededError)
+    return read_overflow(f"{detail}\n{body or ''}", status, is_known=is_known)
 
 
 @per_object

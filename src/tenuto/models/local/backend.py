@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from tenuto.errors import ConfigError
 from tenuto.messages import Reply, Request
-from tenuto.models.backend import CallFailed, OnDelta
+from tenuto.models.backend import CallFailed, OnDelta, Window
 from tenuto.models.local.chat import ReplyReader, chat_for, grammar_for
 from tenuto.values import explain
 
@@ -63,6 +63,11 @@ class LocalBackend:
             from tenuto.models.local.engine import load
 
         self._engine = load(spec)
+
+    async def window(self, given: int | None) -> Window:
+        """The length in the model's configuration, or the user's figure if that is smaller."""
+        tokens = self._engine.window
+        return Window(min(tokens, given or tokens), includes_output=True)
 
     async def send(self, request: Request, on_delta: OnDelta | None) -> Reply:
         chunks = self._engine.generate(

@@ -15,7 +15,7 @@ from typing import Any, Literal, cast
 import mistralrs
 
 from tenuto.errors import ConfigError
-from tenuto.models.backend import CallFailed
+from tenuto.models.backend import CallFailed, Overflow
 from tenuto.models.local.chat import Turn, without_system_turn
 from tenuto.models.local.files import CHOOSE_ANOTHER, REQUIRED, fetch
 from tenuto.usage import Usage
@@ -47,7 +47,8 @@ class Engine:
         self._busy = threading.Lock()
         self._exiting = False
         self._control_token = re.compile("|".join(map(re.escape, control_tokens)) or "(?!)")
-        self._context = runner.max_sequence_length() or 2**20
+        self.window: int = runner.max_sequence_length() or 2**20
+        """The most tokens of prompt and reply together."""
         self._takes_system_turn = self._probe_template()
         atexit.register(self._stop)
 
@@ -55,9 +56,9 @@ class Engine:
         self, chat: list[Turn], grammar: str | None, max_tokens: int, options: Mapping[str, Any]
     ) -> AsyncGenerator[Chunk]:
         """Yield a reply as it is written. Closing the generator stops it. Raises `CallFailed`."""
-        if sum(len(turn.text) for turn in chat) > self._context * _MOST_CHARACTERS_PER_TOKEN:
+        if sum(len(turn.text) for turn in chat) > self.window * _MOST_CHARACTERS_PER_TOKEN:
             raise self._too_long()
-        settings = {**options, "max_tokens": min(max_tokens, self._context)}
+        settings = {**options, "max_tokens": min(max_tokens, self.window)}
         if grammar is not None:
             # A grammar binds from the first token, which leaves no room to think.
             settings.update(grammar=grammar, grammar_type="lark", enable_thinking=False)
@@ -139,10 +140,11 @@ class Engine:
 
     def _too_long(self) -> CallFailed:
         return CallFailed(
-            f"The prompt is longer than the {self._context:,} tokens that {self._name} can read. "
+            f"The prompt is longer than the {self.window:,} tokens that {self._name} can read. "
             "Shorten it, or choose a model with a longer context.",
             "rejected",
             retryable=False,
+            overflow=Overflow(self.window, None),
         )
 
 

@@ -1,22 +1,25 @@
 """`anthropic:` models, through the Messages API, and the use of Claude that the clouds share."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from decimal import Decimal
+from functools import partial
 from typing import Any
 
 from tenuto.models.providers.base import STANDARD_TIER, ChatClient, Endpoint, Provider
+from tenuto.models.thinking import (
+    LEAST_CLAUDE_BUDGET,
+    budget_for_level,
+    explicit_budget,
+    fit_budget,
+)
 from tenuto.pricing import Price, Tariff
 
 _REGION = re.compile(rb'"inference_geo":\s*"(\w+)"')
 _WITHOUT_REGIONS = re.compile(r"claude-([23v]|\w+-4(-[015])?$)")
 _US_FACTOR = Decimal("1.1")
 _CACHE_WRITE_FACTOR = Decimal("1.25")
-_LEAST_THINKING = 1024
-# The most of the output cap that each level may spend on thinking. The rest is for the answer.
-_THINKING_SHARES = {"minimal": 0.25, "low": 0.5, "medium": 0.625, True: 0.625, "high": 0.75}
-_LARGEST_SHARE = 0.875
 
 
 def is_claude(name: str) -> bool:
@@ -39,7 +42,12 @@ def claude(name: str, sdk: Any, options: Mapping[str, Any]) -> ChatClient:
     by_level = options.get("thinking") and not options.get("anthropic_thinking")
     is_adaptive = model.profile.get("anthropic_supports_adaptive_thinking")
     if by_level and model.profile.get("supports_thinking") and not is_adaptive:
-        _fit_thinking_to_cap(model, options["thinking"], thinking.get("display", "omitted"))
+        shown = {"display": thinking.get("display", "omitted")}
+        _fit_thinking_to_cap(model, shown, partial(budget_for_level, options["thinking"]))
+    elif thinking.get("type") == "enabled" and (budget := explicit_budget(options)):
+        _fit_thinking_to_cap(
+            model, thinking, partial(fit_budget, budget, least=LEAST_CLAUDE_BUDGET)
+        )
     return ChatClient(model, settings, counts="request")
 
 
@@ -54,20 +62,19 @@ def _open_chat(endpoint: Endpoint, options: Mapping[str, Any]) -> ChatClient:
     return replace(client, settings=settings, is_regional=_ran_in_the_us)
 
 
-def _fit_thinking_to_cap(model: Any, level: Any, display: str) -> None:
-    """Patch a model that thinks to a budget, so that a higher level never gets a lower one.
+def _fit_thinking_to_cap(
+    model: Any, thinking: Mapping[str, Any], fit: Callable[[int], int]
+) -> None:
+    """Patch a model that thinks to a budget, so that `fit` gives that from the output cap.
 
-    Pydantic AI cuts a budget that passes the output cap, often to below that of a lower level.
+    The API rejects a budget that is not under the cap. Pydantic AI cuts one only in some cases,
+    and then often to below that of a lower level.
     """
-    from pydantic_ai.profiles.anthropic import ANTHROPIC_THINKING_BUDGET_MAP
-
-    prepare, share = model.prepare_request, _THINKING_SHARES.get(level, _LARGEST_SHARE)
+    prepare = model.prepare_request
 
     def prepare_with_budget(settings: Any, parameters: Any) -> Any:
-        fitted = min(ANTHROPIC_THINKING_BUDGET_MAP[level], int(settings["max_tokens"] * share))
-        budget = max(_LEAST_THINKING, fitted)
-        thinking = {"type": "enabled", "budget_tokens": budget, "display": display}
-        return prepare({**settings, "anthropic_thinking": thinking}, parameters)
+        fitted = {**thinking, "type": "enabled", "budget_tokens": fit(settings["max_tokens"])}
+        return prepare({**settings, "anthropic_thinking": fitted}, parameters)
 
     model.prepare_request = prepare_with_budget
 

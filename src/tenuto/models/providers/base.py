@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any, Literal
 
+from tenuto.models.backend import Window
 from tenuto.pricing import Price, Tariff
 from tenuto.pricing.bounds import IMAGE_TOKENS
 from tenuto.pricing.prices import FREE
@@ -17,6 +18,9 @@ if TYPE_CHECKING:  # These are slow to import.
     from httpx2 import AsyncClient
     from pydantic_ai.embeddings import EmbeddingModel
     from pydantic_ai.models import Model
+
+AskWindow = Callable[[int | None], Awaitable[Window | None]]
+"""Asks a server for a model's context window, given the user's figure for it, if any."""
 
 STANDARD_TIER = {"service_tier": "default"}
 """Left to itself, an account may default to a tier that costs more than the list price."""
@@ -106,6 +110,8 @@ class Provider:
     """Adds what the price table leaves out, given a model's id there and its tariff."""
     open_chat: Callable[[Endpoint, Mapping[str, Any]], ChatClient] | None = None
     """Builds a chat model's client from the user's options, with the SDK's retries off."""
+    ask_window: Callable[[Endpoint, str], AskWindow | None] = lambda endpoint, model: None
+    """Gives the way to learn a model's window, if its server may drop messages silently."""
     open_embedder: Callable[[Endpoint], EmbeddingModel] | None = None
     """Builds an embedding model's client, if the provider hosts any."""
 

@@ -3,9 +3,10 @@
 import os
 from collections.abc import Mapping
 from typing import Any
+from urllib.parse import urlsplit
 
 from tenuto.models.providers import openai
-from tenuto.models.providers.base import ChatClient, Endpoint, Provider
+from tenuto.models.providers.base import AskWindow, ChatClient, Endpoint, Provider
 
 
 def without_openai_headers() -> dict[str, Any]:
@@ -37,9 +38,19 @@ def chat_client(
     return ChatClient(openai.chat_model(endpoint.model, connect(endpoint), profile, adapt=adapt))
 
 
+def _ask_window(endpoint: Endpoint, model: str) -> AskWindow | None:
+    """The server may be Ollama, if its address has the form of Ollama's."""
+    from tenuto.models.hosted.ollama_window import OllamaWindow
+
+    if urlsplit(endpoint.url).path.rstrip("/") not in ("/v1", "/ollama/v1"):
+        return None
+    return OllamaWindow(endpoint, model, is_ollama=False)
+
+
 COMPATIBLE = Provider(
     "",
     open_chat=lambda endpoint, options: chat_client(endpoint, {}),
+    ask_window=_ask_window,
     open_embedder=lambda endpoint: openai.embedding_model(endpoint.model, connect(endpoint)),
 )
 """It takes no address or key from the environment."""

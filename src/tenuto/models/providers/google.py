@@ -4,11 +4,13 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from tenuto.models.providers.base import STANDARD_TIER, ChatClient, Endpoint, Provider
+from tenuto.models.thinking import fit_budget
 
 if TYPE_CHECKING:
     from pydantic_ai.embeddings import EmbeddingModel
     from pydantic_ai.providers.google import GoogleProvider
 
+_LEAST_THINKING = 512  # The lowest budget that every model accepts.
 _ONE_REQUEST = {"automatic_continuation": False, "automatic_function_calling": {"disable": True}}
 
 
@@ -31,7 +33,21 @@ def gemini(name: str, provider: Any) -> ChatClient:
 
 
 def _in_one_request(generate: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *, config, **arguments: generate(config={**config, **_ONE_REQUEST}, **arguments)
+    def generate_once(*, config: dict[str, Any], **arguments: Any) -> Any:
+        return generate(config={**config, **_ONE_REQUEST, **_fitted_thinking(config)}, **arguments)
+
+    return generate_once
+
+
+def _fitted_thinking(config: dict[str, Any]) -> dict[str, Any]:
+    """Gemini accepts a thinking budget above the output cap, and may then spend the cap on it."""
+    thinking = config.get("thinking_config")
+    if not (
+        isinstance(thinking, dict) and isinstance(budget := thinking.get("thinking_budget"), int)
+    ):
+        return {}
+    fitted = fit_budget(budget, config["max_output_tokens"], least=_LEAST_THINKING)
+    return {"thinking_config": {**thinking, "thinking_budget": fitted}}
 
 
 def _open_embedder(endpoint: Endpoint) -> "EmbeddingModel":

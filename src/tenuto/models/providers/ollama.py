@@ -6,7 +6,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from tenuto.models.providers import compatible, openai
-from tenuto.models.providers.base import ChatClient, Endpoint, Provider
+from tenuto.models.providers.base import AskWindow, ChatClient, Endpoint, Provider
 
 
 def _connect(endpoint: Endpoint) -> Any:
@@ -25,6 +25,12 @@ def _open_chat(endpoint: Endpoint, options: Mapping[str, Any]) -> ChatClient:
     return ChatClient(model, obeys_tool_choice=False)
 
 
+def _ask_window(endpoint: Endpoint, model: str) -> AskWindow:
+    from tenuto.models.hosted.ollama_window import OllamaWindow
+
+    return OllamaWindow(endpoint, model, is_ollama=True)
+
+
 OLLAMA = Provider(
     "ollama",
     default_url="http://localhost:11434/v1",
@@ -32,5 +38,6 @@ OLLAMA = Provider(
     key_variables=("OLLAMA_API_KEY",),
     is_free=True,
     open_chat=_open_chat,
+    ask_window=_ask_window,
     open_embedder=lambda endpoint: openai.embedding_model(endpoint.model, _connect(endpoint)),
 )

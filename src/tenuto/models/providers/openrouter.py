@@ -5,13 +5,20 @@ from dataclasses import replace
 from decimal import Decimal
 from typing import Any
 
+from tenuto.models.limits import thinks_to_a_budget
 from tenuto.models.providers import compatible, openai, xai
 from tenuto.models.providers.base import ChatClient, Endpoint, Provider
+from tenuto.models.thinking import budget_for_level
 from tenuto.pricing import Price, Tariff
 
 _CACHE_WRITE_FACTOR = Decimal("1.25")
 # An account can turn search on for all its requests, and a PDF otherwise goes to a paid parser.
-_PLUGINS = [{"id": "web", "enabled": False}, {"id": "file-parser", "pdf": {"engine": "native"}}]
+# Compression, which is the default for small windows, drops the middle of a prompt unannounced.
+_PLUGINS = [
+    {"id": "web", "enabled": False},
+    {"id": "file-parser", "pdf": {"engine": "native"}},
+    {"id": "context-compression", "enabled": False},
+]
 
 
 def _open_chat(endpoint: Endpoint, options: Mapping[str, Any]) -> ChatClient:
@@ -24,6 +31,11 @@ def _open_chat(endpoint: Endpoint, options: Mapping[str, Any]) -> ChatClient:
         rates = {"prompt": price.input, "completion": price.output, "request": price.per_request}
         limit = {name: float(rate) for name, rate in rates.items()}
         body.update(provider={**body.get("provider", {}), "max_price": limit}, plugins=_PLUGINS)
+        if (level := options.get("thinking")) and thinks_to_a_budget(endpoint.model):
+            # Given a level, OpenRouter takes a share of the cap, so each new cap loses the cache.
+            reasoning = {k: v for k, v in body.get("reasoning", {}).items() if k != "effort"}
+            budget = budget_for_level(level, arguments["max_tokens"])
+            body["reasoning"] = {**reasoning, "max_tokens": budget}
 
     model = openai.chat_model(
         endpoint.model,
