@@ -5,8 +5,10 @@ It shares no code with Tenuto, so that its bill is an independent check on the l
 
 from .billing import MODELS, RATES, UNLISTED_RATES
 from .dialects import DIALECTS
+from .ollama import Ollama
 from .script import Call, Heard, Reject, Result, Say, Seen
 from .server import ProviderServer
+from .window import Window
 
 __all__ = [
     "DIALECTS",
@@ -15,9 +17,11 @@ __all__ = [
     "UNLISTED_RATES",
     "Call",
     "Heard",
+    "Ollama",
     "ProviderServer",
     "Reject",
     "Result",
     "Say",
     "Seen",
+    "Window",
 ]

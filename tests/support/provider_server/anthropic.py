@@ -17,6 +17,9 @@ _ERRORS = {
 
 def read(path: str, body: dict) -> Seen:
     require("max_tokens" in body or "count_tokens" in path, "max_tokens: Field required")
+    if (budget := body.get("thinking", {}).get("budget_tokens")) is not None:
+        require(budget >= 1024, "budget_tokens must be at least 1024")
+        require(budget < body.get("max_tokens", 2**31), "max_tokens must be above budget_tokens")
     messages: list[Heard] = []
     for item in body["messages"]:
         require(item["content"], "messages: content must not be empty")
@@ -93,6 +96,7 @@ def write(outcome: Outcome) -> dict:
     if say.no_usage:
         usage = dict.fromkeys(usage, 0)
     stop = "max_tokens" if outcome.truncated else "tool_use" if outcome.calls else "end_turn"
+    stop = "model_context_window_exceeded" if say.fills_window else stop
     return {
         "id": f"msg_{outcome.id}",
         "type": "message",

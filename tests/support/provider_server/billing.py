@@ -1,10 +1,12 @@
 """The server's own token rule and rates."""
 
 import json
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from decimal import Decimal
 from itertools import count
+from math import ceil
 from typing import NamedTuple
 
 from .script import OUTPUT_TOOL, Call, Heard, Say, Seen
@@ -28,6 +30,7 @@ class Rates(NamedTuple):
 
 RATES = {
     "amazon.nova-pro-v1:0": Rates("0.8", "3.2", "0.2", "0.8"),
+    "gemini-3-pro-preview": Rates("2", "12", "0.2", "2"),
     "phi-4": Rates("0.125", "0.5", "0.125", "0.125"),
     "anthropic/claude-haiku-4.5": Rates("1", "5", "0.1", "1.25"),
     "deepseek-flash": Rates("0.15", "0.6", "0.003", "0.15"),
@@ -50,7 +53,6 @@ _LONG_CONTEXT_RATES = {
     "gpt-6-sol": Rates("4", "15", "0.4", "5"),
 }
 
-_BYTES_PER_TOKEN = 4
 _ids = count(1)
 
 
@@ -99,8 +101,9 @@ class Outcome:
         return total * self.factor * Decimal("1.1" if self.say.us_region else 1) / 1_000_000
 
 
-def tokens(text: str) -> int:
-    return -(-len(text.encode("utf-8", "surrogatepass")) // _BYTES_PER_TOKEN)
+def tokens(text: str, bytes_per_token: float = 4) -> int:
+    size = len(text) if text.isascii() else len(text.encode("utf-8", "surrogatepass"))
+    return ceil(size / bytes_per_token)
 
 
 def as_json(arguments: object) -> str:
@@ -108,29 +111,43 @@ def as_json(arguments: object) -> str:
 
 
 def input_tokens(seen: Seen) -> int:
+    per_token = seen.bytes_per_token
+    return preamble_tokens(seen) + sum(message_tokens(m, per_token) for m in seen.messages)
+
+
+def preamble_tokens(seen: Seen) -> int:
     schemas = [*seen.schemas.items(), *([seen.native_schema] if seen.native_schema else [])]
-    tools = 300 + tokens(json.dumps(schemas)) if schemas else 0
-    return 3 + tokens(seen.instructions) + tools + sum(map(_message_tokens, seen.messages))
+    tools = 300 + tokens(json.dumps(schemas), seen.bytes_per_token) if schemas else 0
+    return 3 + tokens(seen.instructions, seen.bytes_per_token) + tools
 
 
-def _message_tokens(message: Heard) -> int:
-    return (
-        4
-        + tokens(message.text)
-        + sum(8 + tokens(call.name + as_json(call.arguments)) for call in message.calls)
-        + sum(8 + tokens(result.content) for result in message.results)
-        + sum(_file_tokens(*file) for file in message.files)
-    )
+def message_tokens(message: Heard, per_token: float) -> int:
+    return sum(size for _, size in block_tokens(message, per_token))
 
 
-def _file_tokens(media_type: str, data: bytes) -> int:
+def block_tokens(message: Heard, per_token: float) -> Iterator[tuple[Hashable, int]]:
+    """Each block of a message's content, in order, with its tokens."""
+    yield message.role, 4
+    for result in message.results:
+        yield result, 8 + tokens(result.content, per_token)
+    if message.text:
+        yield message.text, tokens(message.text, per_token)
+    for call in message.calls:
+        written = call.name + as_json(call.arguments)
+        yield (call.id, written), 8 + tokens(written, per_token)
+    for file in message.files:
+        yield file, _file_tokens(*file, per_token)
+
+
+def _file_tokens(media_type: str, data: bytes, per_token: float) -> int:
     if media_type == "application/pdf":
         return 1500 * max(1, data.count(b"/Page"))
-    return 1000 if media_type.startswith("image/") else -(-len(data) // _BYTES_PER_TOKEN)
+    return 1000 if media_type.startswith("image/") else ceil(len(data) / per_token)
 
 
-def settle(seen: Seen, say: Say) -> Outcome:
-    number = next(_ids)
+def settle(seen: Seen, say: Say, cache_use: tuple[int, int] = (0, 0)) -> Outcome:
+    """`cache_use` is the tokens read and written, unless `say` gives its own."""
+    number, per_token = next(_ids), seen.bytes_per_token
     text = say.text if isinstance(say.chunks, int) else "".join(say.chunks)
     calls = [Call(*call) for call in say.calls]
     if say.output is not None and OUTPUT_TOOL in seen.schemas:
@@ -142,17 +159,18 @@ def settle(seen: Seen, say: Say) -> Outcome:
         for n, call in enumerate(calls)
     ]
 
-    reasoning = tokens(say.reasoning) + say.hidden_reasoning
-    needed = reasoning + tokens(text) + sum(tokens(c.name + as_json(c.arguments)) for c in calls)
+    reasoning = tokens(say.reasoning, per_token) + say.hidden_reasoning
+    written = text, *(call.name + as_json(call.arguments) for call in calls)
+    needed = reasoning + sum(tokens(part, per_token) for part in written)
     wanted = max(1, needed) if say.output_tokens is None else say.output_tokens
     uncapped = reasoning if seen.dialect == "xai" else 0
     billed = min(wanted, (seen.max_tokens or wanted) + uncapped)
     if billed < wanted and billed < needed:
-        text, calls = text[: max(0, billed - reasoning) * _BYTES_PER_TOKEN], []
+        text, calls = text[: int(max(0, billed - reasoning) * per_token)], []
 
     read = input_tokens(seen) if say.input_tokens is None else say.input_tokens
     read += 190 if seen.dialect == "xai" else 0  # Its own system prompt.
-    cached = min(say.cached_tokens, read)
+    cached = min(say.cached_tokens or cache_use[0], read)
     return Outcome(
         say=say,
         id=number,
@@ -164,7 +182,7 @@ def settle(seen: Seen, say: Say) -> Outcome:
         output_tokens=billed,
         reasoning_tokens=min(reasoning, billed),
         cached_tokens=cached,
-        cache_write_tokens=min(say.cache_write_tokens, read - cached),
+        cache_write_tokens=min(say.cache_write_tokens or cache_use[1], read - cached),
         dialect=seen.dialect,
         factor=_factor(seen),
     )

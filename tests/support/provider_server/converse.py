@@ -63,12 +63,14 @@ def write(outcome: Outcome) -> dict:
         for call in outcome.calls
     ]
     stop = "max_tokens" if outcome.truncated else "tool_use" if outcome.calls else "end_turn"
+    stop = "model_context_window_exceeded" if outcome.say.fills_window else stop
     return {
         "output": {"message": {"role": "assistant", "content": content}},
         "stopReason": stop,
         "usage": {
             "inputTokens": outcome.fresh_tokens,
             "cacheReadInputTokens": outcome.cached_tokens,
+            "cacheWriteInputTokens": outcome.cache_write_tokens,
             "outputTokens": outcome.output_tokens,
             "totalTokens": outcome.input_tokens + outcome.output_tokens,
         },

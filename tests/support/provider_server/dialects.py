@@ -36,6 +36,13 @@ def check(dialect: str, body: dict) -> None:
         require(all(re.fullmatch("[A-Za-z0-9]{9}", id) for id in ids), "An id has 9 characters.")
         roles = " ".join(message["role"] for message in body["messages"])
         require("tool user" not in roles, "A user's message cannot follow a tool's.")
+    if (
+        dialect == "openrouter"
+        and "claude" in body["model"]
+        and body.get("reasoning", {}).get("enabled")
+    ):
+        budget = body["reasoning"].get("max_tokens", 1024)
+        require(1024 <= budget < body["max_tokens"], "The thinking budget does not fit the cap.")
     if dialect == "deepseek":
         require(body.get("tool_choice", "auto") in ("auto", "none"), "No forcing while thinking.")
         require(all("reasoning_content" in r for r in callers), "Send the reasoning back.")

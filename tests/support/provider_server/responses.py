@@ -20,6 +20,7 @@ error = openai_error
 
 
 def read(path: str, body: dict) -> Seen:
+    require(body.get("max_output_tokens", 16) >= 16, "max_output_tokens must be at least 16.")
     instructions, messages = Heard("user", body.get("instructions") or ""), []
     for item, following in pairwise([*body["input"], {"role": "user"}]):
         match item.get("type", "message"):

@@ -55,6 +55,7 @@ class Seen:
     """The path and the query."""
     dialect: str = ""
     """Whose version of Chat Completions it was sent to, if not OpenAI's."""
+    bytes_per_token: float = 4
 
     @property
     def prompt(self) -> str:
@@ -107,6 +108,8 @@ class Say:
     """With `cut`, end the HTTP body properly, as a proxy does."""
     no_usage: bool = False
     filtered: bool = False
+    fills_window: bool = False
+    """Claude's formats only: stopped because the context window was full."""
     model: str | None = None
     """The model that answers and is billed, if not the one asked for."""
     us_region: bool = False

@@ -11,8 +11,11 @@ from typing import Any, Self
 
 from . import anthropic, chat, clouds, dialects, embeddings, gemini, responses
 from .billing import Outcome, input_tokens, settle
+from .cache import PrefixCache
+from .ollama import Ollama
 from .rules import Event, check_history
 from .script import BadRequest, Reject, Say, Seen
+from .window import Window, refusal
 
 _FORMATS = {"/messages": anthropic, "/responses": responses, "/chat/": chat, "/models/": gemini}
 _COUNTERS = ("/count_tokens", "/input_tokens", ":countTokens")
@@ -25,11 +28,33 @@ class ProviderServer:
 
     `respond` runs on the server's event loop, so one that waits must be async. If it raises, the
     client gets a 400 and the `with` block raises the error on exit. An answer is billed in full
-    as soon as `respond` returns it, whether or not the client stays to read it.
+    as soon as `respond` returns it, whether or not the client stays to read it. One that needs
+    more than the request's output limit is cut there.
+
+    Args:
+        respond: The script.
+        window: A longer request is refused, and `respond` does not see it.
+        cache: Whether to keep a prefix cache, and bill its reads and writes.
+        ollama: Answer Ollama's own routes, and drop messages as it does.
+        bytes_per_token: How text is counted.
+        record: Whether to fill `requests`, which for long histories takes much memory.
     """
 
-    def __init__(self, respond: Callable[[Seen], Any] = lambda seen: "Hello.") -> None:
-        self.respond = respond
+    def __init__(
+        self,
+        respond: Callable[[Seen], Any] = lambda seen: "Hello.",
+        *,
+        window: Window | None = None,
+        cache: bool = False,
+        ollama: Ollama | None = None,
+        bytes_per_token: float = 4,
+        record: bool = True,
+    ) -> None:
+        self.respond, self.window, self.ollama = respond, window, ollama
+        self.cache = PrefixCache() if cache else None
+        self.bytes_per_token, self.record = bytes_per_token, record
+        self.overflows = 0
+        """How many requests were refused as too long."""
         self.requests: list[Seen] = []
         """Every valid request for an answer, rejected ones included."""
         self.counted: list[Seen] = []
@@ -99,6 +124,8 @@ class ProviderServer:
         path = target.partition("?")[0]
         if path == clouds.TOKEN_ROUTE:
             return _send_json(writer, 200, clouds.ENTRA_TOKEN)
+        if self.ollama and path.startswith("/api/"):
+            return _send_json(writer, 200, self.ollama.answer(path[5:], json.loads(body or "{}")))
         if path.endswith(embeddings.ROUTES):
             return await self._answer_embeddings(writer, path, headers, body)
         wire = next((module for mark, module in _FORMATS.items() if mark in path), None)
@@ -107,20 +134,24 @@ class ProviderServer:
         try:
             seen = wire.read(path, json.loads(body))
             seen.headers, seen.target = headers, target
+            seen.bytes_per_token = self.bytes_per_token
             seen.model = clouds.DEPLOYMENTS.get(seen.model, seen.model)
             check_history(seen)
         except (BadRequest, KeyError, ValueError) as error:
             return _send_json(writer, 400, wire.error(400, repr(error), None))
         if path.endswith(_COUNTERS):
-            self.counted.append(seen)
+            self.counted += [seen] if self.record else []
             return _send_json(writer, 200, wire.counted(input_tokens(seen)))
 
-        self.requests.append(seen)
-        said = await self._ask_script(self.respond, seen)
+        self.requests += [seen] if self.record else []
+        if self.ollama:
+            self.ollama.trim(seen)
+        too_long = self.window and refusal(seen, self.window)
+        self.overflows += bool(too_long)
+        said = too_long or await self._ask_script(self.respond, seen)
         if isinstance(said, Reject):
-            refusal = wire.error(said.status, said.message, said.code)
-            return _send_json(writer, said.status, refusal, said.retry_after)
-        outcome = settle(seen, said)
+            return _send_rejection(writer, wire, said)
+        outcome = settle(seen, said, self.cache.use(seen) if self.cache else (0, 0))
         outcome.factor *= clouds.surcharge(path)
         if self.has_flex and seen.body.get("service_tier") == "flex":
             wire, outcome.factor = clouds.in_flex_tier(wire), outcome.factor / 2
@@ -150,8 +181,7 @@ class ProviderServer:
         self.embedded.append(asked)
         said = await self._ask_script(self.embed, asked)
         if isinstance(said, Reject):
-            refusal = wire.error(said.status, said.message, said.code)
-            return _send_json(writer, said.status, refusal, said.retry_after)
+            return _send_rejection(writer, wire, said)
         self.bill += asked.price
         self.embeddings_bill += asked.price
         return _send_json(writer, 200, embeddings.write(asked, said))
@@ -182,6 +212,11 @@ def _send_json(
         head += f"\r\nretry-after: {retry_after:g}"
     writer.write(f"{head}\r\n\r\n".encode() + body)
     return True
+
+
+def _send_rejection(writer: asyncio.StreamWriter, wire: Any, said: Reject) -> bool:
+    error = wire.error(said.status, said.message, said.code)
+    return _send_json(writer, said.status, error, said.retry_after)
 
 
 async def _stream(writer: asyncio.StreamWriter, wire: Any, outcome: Outcome) -> None:
