@@ -28,7 +28,7 @@ from tenuto.messages import (
     ToolResult,
     ToolSpec,
 )
-from tenuto.models.backend import CallFailed
+from tenuto.models.backend import CallFailed, Window
 from tenuto.models.local.backend import LocalBackend
 from tenuto.models.local.chat import chat_for
 from tenuto.models.local.engine import load
@@ -204,6 +204,12 @@ async def test_a_prompt_beyond_the_context_is_rejected(backend, words):
     with pytest.raises(CallFailed, match="longer than the 8,192 tokens") as failed:
         await backend.send(ask("word " * words), None)
     assert (failed.value.outcome, failed.value.retryable) == ("rejected", False)
+    assert failed.value.overflow.window == 8192
+
+
+@pytest.mark.parametrize(("given", "tokens"), [(None, 8192), (100_000, 8192), (2000, 2000)])
+async def test_the_window_is_at_most_the_configurations(backend, given, tokens):
+    assert await backend.window(given) == Window(tokens, includes_output=True)
 
 
 @pytest.mark.parametrize("media_type", ["image/png", "image/svg+xml", "application/pdf"])

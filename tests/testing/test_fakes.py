@@ -1,7 +1,19 @@
 import pytest
 
 from tenuto import Agent, RunFailed, Workflow
-from tenuto.testing import Fakes, ModelRequestForbidden, assert_steps, call, fail, steps_of
+from tenuto.messages import Prompt, Reply, Request
+from tenuto.models.backend import Window
+from tenuto.testing import (
+    FakeModel,
+    Fakes,
+    ModelRequestForbidden,
+    assert_steps,
+    call,
+    fail,
+    say,
+    steps_of,
+)
+from tests.support.models import failure_of
 
 agent = Agent("clerk", model="anthropic:claude-haiku-4-5")
 
@@ -65,3 +77,28 @@ def test_a_misspelt_name_shows_beside_the_right_one(fake):
     with pytest.raises(RunFailed):
         agent.run_sync("Go")
     assert "'clerk' would call a real model (scripted: clrek)" in str(fake.take_problem())
+
+
+async def test_a_reply_is_cut_at_the_output_limit_and_loses_its_calls():
+    model, pieces = FakeModel(say("word " * 100, call("lookup"), reasoning="Hm. ")), []
+    request = Request((Prompt(("Go",)),), max_tokens=6)
+    reply = (await model.send(request, lambda kind, text: pieces.append(text))).reply
+    assert (reply.text, reply.finish, reply.usage.output_tokens) == ("word " * 4, "length", 6)
+    assert not reply.tool_calls
+    assert "".join(pieces) == "Hm. " + reply.text
+
+
+async def test_a_request_beyond_the_window_is_refused_and_uses_no_reply():
+    model = FakeModel("First.", context_window=100)
+    assert await model.window() == Window(100)
+    long_call = Reply((call("write", text="word " * 100),))
+    failure = await failure_of(model.send(Request((Prompt(("Go",)), long_call))))
+    assert (failure.outcome, failure.retryable, failure.overflow.window) == ("rejected", False, 100)
+    assert failure.overflow.tokens > 125
+    assert (await model.send(Request((Prompt(("Go",)),)))).reply.text == "First."
+
+
+async def test_a_fake_takes_the_output_limits_of_the_model_that_it_replaces(fake):
+    model = fake("thinker", "Done.")
+    await Agent("thinker", model="openai:gpt-5.5").run("Go")
+    assert (model.default_max_tokens, model.most_output) == (16_384, 128_000)

@@ -43,7 +43,7 @@ _MOST_OUTPUT = {
     r"^gpt-5|claude-(?:[a-z]+-4-[6-8]|[a-z]+-5)": _GPT_OUTPUT,
 }
 """The first pattern that matches applies."""
-_THINKS_TO_A_BUDGET = re.compile(r"claude-(?:3|4-|[a-z]+-4(?:$|-[015]|-\d{8}))")
+_THINKS_TO_A_BUDGET = re.compile(r"claude-(?:[23v]|4-|[a-z]+-4(?:$|-[015]|-\d{8}))")
 
 
 @dataclass(frozen=True)

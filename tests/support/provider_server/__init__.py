@@ -4,6 +4,7 @@ It shares no code with Tenuto, so that its bill is an independent check on the l
 """
 
 from .billing import MODELS, RATES, UNLISTED_RATES
+from .cache import PrefixCache
 from .dialects import DIALECTS
 from .ollama import Ollama
 from .script import Call, Heard, Reject, Result, Say, Seen
@@ -18,6 +19,7 @@ __all__ = [
     "Call",
     "Heard",
     "Ollama",
+    "PrefixCache",
     "ProviderServer",
     "Reject",
     "Result",

@@ -31,6 +31,7 @@ class Rates(NamedTuple):
 RATES = {
     "amazon.nova-pro-v1:0": Rates("0.8", "3.2", "0.2", "0.8"),
     "gemini-3-pro-preview": Rates("2", "12", "0.2", "2"),
+    "coder": Rates("2", "12", "0.2", "2"),
     "phi-4": Rates("0.125", "0.5", "0.125", "0.125"),
     "anthropic/claude-haiku-4.5": Rates("1", "5", "0.1", "1.25"),
     "deepseek-flash": Rates("0.15", "0.6", "0.003", "0.15"),

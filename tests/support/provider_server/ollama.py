@@ -15,6 +15,10 @@ class Ollama:
     """Whether `num_ctx` is the model's own setting, and not the server's."""
     is_old: bool = False
     """Whether its list of loaded models leaves out their windows."""
+    is_remote: bool = False
+    """Whether its models run in Ollama's cloud."""
+    is_busy: bool = False
+    """Whether its own routes answer 503."""
     loaded: dict[str, int] = field(default_factory=dict)
     """The window of each model in memory."""
     asked: list[str] = field(default_factory=list)
@@ -26,7 +30,8 @@ class Ollama:
         self.asked.append(route)
         if route == "show":
             settings = "stop  <end>" + (f"\nnum_ctx   {self.num_ctx}" if self.in_modelfile else "")
-            return {"parameters": settings, "model_info": {"llama.context_length": self.trained}}
+            shown = {"parameters": settings, "model_info": {"llama.context_length": self.trained}}
+            return shown | ({"remote_host": "https://cloud.invalid"} if self.is_remote else {})
         if route == "generate":
             self._load(body["model"])
             return {"model": body["model"], "response": "", "done": True, "done_reason": "load"}

@@ -143,6 +143,17 @@ def stream(outcome: Outcome):
     yield event(whole["status"], response=whole)
 
 
+def failed(error: dict) -> list[Event]:
+    """A stream that opens, and then reports an error in place of any output."""
+    response = {"id": "resp_0", "object": "response", "created_at": 1_700_000_000, "output": []}
+    steps = {
+        "response.created": {"response": {**response, "model": "", "status": "in_progress"}},
+        "error": error,
+        "response.failed": {"response": {**response, "status": "failed", **error}},
+    }
+    return [Event({"type": kind, **data}, kind) for kind, data in steps.items()]
+
+
 def _in_pieces(item: dict, outcome: Outcome) -> tuple[dict, list[tuple[str, dict]]]:
     if item["type"] == "function_call":
         return {"arguments": ""}, [("function_call_arguments.delta", {"delta": item["arguments"]})]

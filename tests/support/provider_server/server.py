@@ -125,7 +125,8 @@ class ProviderServer:
         if path == clouds.TOKEN_ROUTE:
             return _send_json(writer, 200, clouds.ENTRA_TOKEN)
         if self.ollama and path.startswith("/api/"):
-            return _send_json(writer, 200, self.ollama.answer(path[5:], json.loads(body or "{}")))
+            answer = self.ollama.answer(path.removeprefix("/api/"), json.loads(body or "{}"))
+            return _send_json(writer, 503 if self.ollama.is_busy else 200, answer)
         if path.endswith(embeddings.ROUTES):
             return await self._answer_embeddings(writer, path, headers, body)
         wire = next((module for mark, module in _FORMATS.items() if mark in path), None)
@@ -148,6 +149,8 @@ class ProviderServer:
             self.ollama.trim(seen)
         too_long = self.window and refusal(seen, self.window)
         self.overflows += bool(too_long)
+        if too_long and seen.stream and self.window.in_stream:
+            return _stream_rejection(writer, wire, too_long)
         said = too_long or await self._ask_script(self.respond, seen)
         if isinstance(said, Reject):
             return _send_rejection(writer, wire, said)
@@ -217,6 +220,17 @@ def _send_json(
 def _send_rejection(writer: asyncio.StreamWriter, wire: Any, said: Reject) -> bool:
     error = wire.error(said.status, said.message, said.code)
     return _send_json(writer, said.status, error, said.retry_after)
+
+
+def _stream_rejection(writer: asyncio.StreamWriter, wire: Any, said: Reject) -> bool:
+    error = wire.error(said.status, said.message, said.code)
+    events = [Event(error, "error" if wire is anthropic else None)]
+    if wire is responses:
+        events = responses.failed(error)
+    data = b"".join(map(_frame, events))
+    writer.write(_STREAM_HEAD % b"text/event-stream" + b"%x\r\n%b\r\n" % (len(data), data))
+    writer.write(_STREAM_END)
+    return True
 
 
 async def _stream(writer: asyncio.StreamWriter, wire: Any, outcome: Outcome) -> None:

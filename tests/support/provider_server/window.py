@@ -11,6 +11,8 @@ class Window:
     tokens: int
     shared: bool = False
     """Whether the request's output limit counts too."""
+    in_stream: bool = False
+    """Whether a streamed request is refused by an event, after HTTP 200."""
 
 
 def refusal(seen: Seen, window: Window) -> Reject | None:

@@ -17,13 +17,14 @@ def _any_of(*patterns: str) -> re.Pattern[str]:
 _SAYS_SO = _any_of(
     r"(?:prompt|input) (?:is )?too long",  # Anthropic, Bedrock, Ollama's cloud
     r"context[ _]?(?:length|window|size)[ _]?(?:has been )?exceed",  # OpenAI's code, LiteLLM
-    r"(?:exceed\w*|(?:longer|greater) than) [\w' ]{0,30}(?:context|model length|model token limit)",
+    r"(?:exceed\w*|(?:longer|greater) than) [\w' ]{0,30}(?:context|model) (?:length|window|size|limit)",
+    r"exceeded model token limit",  # Moonshot
     r"exceed_context_size|context the overflows",  # llama.cpp, LM Studio
     r"maximum (?:context|prompt|allowed input) length",  # OpenAI, vLLM, Mistral, xAI and others
     r"(?:input|prompt) token(?:s| count) .{0,30}exceeds? the (?:max|limit|configured)",  # Gemini
     r"input token count is \d+ but model only supports",  # Vertex
     r"reduce the length of the messages",  # Groq
-    r"too many input tokens",  # Bedrock
+    r"too many input tokens(?! per)",  # Bedrock
     r"`inputs` tokens \+ `max_new_tokens` must be",  # Text Generation Inference
 )
 # Groq answers 413 to a request that passes a limit on tokens per minute.
@@ -67,7 +68,8 @@ def read_overflow(text: str, status: int, *, is_known: bool = False) -> Overflow
     is_too_large = status == _TOO_LARGE and not _RATE_LIMIT.search(text)
     if not (is_known or is_too_large or _SAYS_SO.search(text)):
         return None
-    tokens = _number(_INPUT, text)
+    # vLLM may stop counting at the limit, and then gives only a lower bound.
+    tokens = None if "contains at least" in text else _number(_INPUT, text)
     return Overflow(
         window=_number(_WINDOW, text),
         tokens=tokens and tokens + (_number(_TOOLS, text) or 0),
