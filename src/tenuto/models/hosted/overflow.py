@@ -17,7 +17,8 @@ def _any_of(*patterns: str) -> re.Pattern[str]:
 _SAYS_SO = _any_of(
     r"(?:prompt|input) (?:is )?too long",  # Anthropic, Bedrock, Ollama's cloud
     r"context[ _]?(?:length|window|size)[ _]?(?:has been )?exceed",  # OpenAI's code, LiteLLM
-    r"(?:exceed\w*|(?:longer|greater) than) [\w' ]{0,30}(?:context|model) (?:length|window|size|limit)",
+    r"(?:exceed\w*|(?:longer|greater) than) [\w' ]{0,30}"
+    r"(?:context|model) (?:length|window|size|limit)",
     r"exceeded model token limit",  # Moonshot
     r"exceed_context_size|context the overflows",  # llama.cpp, LM Studio
     r"maximum (?:context|prompt|allowed input) length",  # OpenAI, vLLM, Mistral, xAI and others
