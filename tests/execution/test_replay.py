@@ -25,6 +25,7 @@ from tenuto import (
     Context,
     DefinitionChanged,
     RunFailed,
+    TenutoError,
     ToolError,
     Worker,
     Workflow,
@@ -37,6 +38,7 @@ from tenuto import (
 )
 from tenuto.testing import call
 from tests.support.ledger import CENT_A_TOKEN, costing
+from tests.support.processes import until
 
 pytestmark = pytest.mark.sqlite_only
 both = pytest.mark.parametrize("tenuto_database_url", ["sqlite", "postgres"], indirect=True)
@@ -669,6 +671,42 @@ async def test_a_retry_leaves_a_failure_for_which_a_fallback_has_acted():
 
     assert (await failed.value.run.retry()).output == "fallback"
     assert service.calls == ["fetch 1", "fallback"]
+
+
+@pytest.mark.parametrize("in_thread", [False, True], ids=["task", "thread"])
+async def test_what_a_retrys_first_pass_left_running_cannot_act_in_its_second(in_thread):
+    service, passes, refused = Service(), [], []
+    began_again = threading.Event()
+
+    async def straggle():
+        await until(began_again.is_set)
+        try:
+            await service.audit("once")
+        except TenutoError as error:
+            refused.append(str(error))
+
+    async def work():
+        if passes == ["failed"]:
+            left = asyncio.to_thread(asyncio.run, straggle()) if in_thread else straggle()
+            passes.append(asyncio.create_task(left))
+        elif passes:
+            began_again.set()
+            await passes[-1]
+        else:
+            passes.append("failed")
+            await asyncio.gather(service.fetch(1), return_exceptions=True)
+            await service.audit("caught")
+            raise ValueError("A bug further down.")
+        await service.fetch(1)
+        return await service.audit("once")
+
+    with pytest.raises(RunFailed) as failed:
+        await flow(work).run()
+    service.is_down = False
+
+    assert (await failed.value.run.retry()).output == "once"
+    assert service.calls == ["fetch 1", "caught", "fetch 1", "once"]
+    assert "after its step or tool had ended" in refused[0]
 
 
 @both

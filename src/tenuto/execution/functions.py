@@ -4,7 +4,8 @@ import asyncio
 import functools
 import inspect
 import re
-from collections.abc import AsyncIterable, Callable, Iterator
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterator
+from copy import copy
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, get_origin, get_type_hints
@@ -13,6 +14,7 @@ from pydantic import ValidationError
 
 from tenuto.errors import ConfigError, InputError
 from tenuto.execution.concurrency.blocking import await_uncancelled, is_async, start_thread
+from tenuto.execution.concurrency.threads import current_scope
 from tenuto.execution.runnable import DepsFactory, Runnable
 from tenuto.execution.scope import Context, Scope
 from tenuto.values import Codec, Saved, explain, imports
@@ -181,18 +183,15 @@ async def result_of(
         value = function(*args, **kwargs)
         return value if inspect.isawaitable(value) or _is_only_async(value) else finish(value)
 
-    call = functools.partial(call_user_code, scope, blocking)
-    if is_async(function):
-        call = functools.partial(call_user_code, scope, function, *args, **kwargs)
+    def call(within: Scope) -> Awaitable[Any]:
+        if is_async(function):
+            return call_user_code(within, function, *args, **kwargs)
+        return call_user_code(within, blocking)
+
     scope.nested.code = function
     scope.nested.can_restart = not any(map(is_generator, (*args, *kwargs.values())))
     with imports.watching(function):
-        try:
-            result = await call()
-        except Exception as error:
-            if not await scope.nested.restart(error):
-                raise
-            result = await call()
+        result = await (_with_restart(scope, call) if scope.nested.may_restart else call(scope))
         if isinstance(result, Returned):
             return result
         if isinstance(result, AsyncIterable):
@@ -201,6 +200,21 @@ async def result_of(
             await call_user_code(scope, finish, result) if is_generator(result) else finish(result)
         )
     return returned
+
+
+async def _with_restart(scope: Scope, call: Callable[[Scope], Awaitable[Any]]) -> Any:
+    """Call the code, and once more if it fails on failures that were only replayed."""
+    # The tasks and threads that the first pass leaves behind keep this copy, which is then closed.
+    token = current_scope.set(first := copy(scope))
+    try:
+        return await call(first)
+    except Exception as error:
+        if not (fresh := await scope.nested.restart(error)):
+            raise
+    finally:
+        current_scope.reset(token)
+    scope.nested = fresh
+    return await call(scope)
 
 
 def _is_only_async(value: Any) -> bool:

@@ -254,9 +254,7 @@ class NestedCalls:
     async def close(self) -> BaseException | None:
         """Wait for the calls under way, refuse any more, and return the halt if there is one."""
         await self._wait_for_threads()
-        self.is_closed = True
-        for run_thread in list(self.threads):
-            run_thread.stay_if_busy()
+        self._refuse_calls()
         await self._wait_for_calls()
         if self._replay:
             self._replay.end()
@@ -278,26 +276,38 @@ class NestedCalls:
         suspects = [] if raised or self._is_restartable else self._failed
         return [*sorted(self._unhandled), *(call.path for call in (*raised, *suspects))]
 
-    async def restart(self, error: BaseException) -> bool:
-        """Whether to call the code again, having reopened the failures that it had caught.
+    @property
+    def may_restart(self) -> bool:
+        return self._node.attempt > 1 and self._is_restartable
+
+    async def restart(self, error: BaseException) -> "NestedCalls | None":
+        """If the code is to be called again, reopen the failures that it had caught.
 
         A retry first replays those, so that a fallback which has acted is not joined by the call
         that it stood in for. Only if the code then fails again were they the cause.
+
+        Returns:
+            What takes the next pass's calls. This pass can make no more, since that one will.
         """
-        if self._node.attempt == 1 or not self._is_restartable:
-            return False
         await self._wait_for_threads()
         await self._wait_for_calls()
         replayed = [call for call in self._failed if call in self.replay.saved]
         is_fresh = any(call not in replayed for call in self._raised_in(error))
         if self.halt or is_fresh or not (replayed or self.replay.timeouts):
-            return False
+            return None
+        self._refuse_calls()
+        self.replay.order.stop_waiting()
         self.replay.forget_timeouts()
         for call in replayed:
             self._reopen(call)
-        self._failed, self._unhandled, self.unawaited = [], set(), []
-        self._replay, self._began = None, time.monotonic()
-        return True
+        fresh = NestedCalls(self._walk, self._node)
+        fresh.code, fresh.can_restart = self.code, self.can_restart
+        return fresh
+
+    def _refuse_calls(self) -> None:
+        self.is_closed = True
+        for run_thread in list(self.threads):
+            run_thread.stay_if_busy()
 
     @property
     def _is_restartable(self) -> bool:
