@@ -2,6 +2,7 @@
 
 from tenuto import budgets, conversations, events, runs
 from tenuto.agents.agent import Agent
+from tenuto.agents.compaction.options import Compaction
 from tenuto.agents.middleware import Middleware, ToolInput
 from tenuto.agents.tools.delegation import Delegate
 from tenuto.agents.tools.function import Tool, tool
@@ -44,6 +45,7 @@ __all__ = [
     "Budget",
     "BudgetExceeded",
     "Citation",
+    "Compaction",
     "ConfigError",
     "Context",
     "DatabaseError",

@@ -2,9 +2,11 @@
 
 import builtins
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, date, datetime
 from decimal import Decimal
+from functools import partial
 from typing import get_args
 
 from tenuto.checks import check_label
@@ -17,6 +19,7 @@ from tenuto.journal.ledger.spending import Dimension
 from tenuto.journal.runs.settlements import SettlementRecord, settle_estimates, settlements_of
 from tenuto.pricing import dollars, to_nanos, to_usd
 from tenuto.pricing.limits import Dollars
+from tenuto.runs import funding
 
 __all__ = [
     "Settlement",
@@ -29,6 +32,7 @@ __all__ = [
     "set_cap",
     "settle",
     "settlements",
+    "top_up",
     "unfreeze",
 ]
 
@@ -44,7 +48,7 @@ class SharedBudget:
     per: str
     """The period after which it starts afresh: "day", "month", or "total" for never."""
     cap: Decimal | None
-    """The cap in force, or None if it has no limit in dollars."""
+    """The cap in force, top-ups included, or None if it has no limit in dollars."""
     is_overridden: bool
     """Whether the cap was set by `set_cap`, and so wins over the figure in code."""
     frozen: bool
@@ -54,7 +58,7 @@ class SharedBudget:
     estimated: Decimal
     """The part of `spent` that stands for calls whose real price is unknown."""
     held: Decimal
-    """What is reserved for calls in flight."""
+    """What is held for calls in flight, and kept back for agents' last answers."""
     left: Decimal | None
     """The cap less `spent` and `held`, and never below zero. None if there is no cap."""
     calls: int
@@ -121,7 +125,28 @@ async def set_cap(name: str, usd: Dollars | None) -> SharedBudget:
     Raises:
         InputError: If no run has used a budget of this name.
     """
-    return await _change(name, stored_cap=None if usd is None else to_nanos(dollars(usd, "A cap")))
+    cap = None if usd is None else to_nanos(dollars(usd, "A cap"))
+    return await _change(name, partial(accounts.store_cap, cap=cap))
+
+
+async def top_up(
+    name: str, usd: Dollars = 0, *, calls: int = 0, by: str | None = None
+) -> SharedBudget:
+    """Add to a shared budget, for its current day or month if it has one, and return it.
+
+    The runs that wait for it are woken.
+
+    Args:
+        name: The shared budget's name.
+        usd: The dollars to add.
+        calls: The model calls to add.
+        by: Who added them, for the record of each run that was waiting.
+
+    Raises:
+        InputError: If no run has used a budget of this name.
+    """
+    added = funding.checked_top_up(usd, calls, by)
+    return await _change(name, partial(accounts.top_up, amount=added.amount, calls=added.calls), by)
 
 
 async def freeze(name: str) -> SharedBudget:
@@ -135,7 +160,7 @@ async def freeze(name: str) -> SharedBudget:
     Raises:
         InputError: If no run has used a budget of this name.
     """
-    return await _change(name, frozen=True)
+    return await _change(name, partial(accounts.change, frozen=True))
 
 
 async def unfreeze(name: str) -> SharedBudget:
@@ -147,7 +172,7 @@ async def unfreeze(name: str) -> SharedBudget:
     Raises:
         InputError: If no run has used a budget of this name.
     """
-    return await _change(name, frozen=False)
+    return await _change(name, partial(accounts.change, frozen=False))
 
 
 async def settle(
@@ -183,7 +208,9 @@ async def settle(
     account = await database().read(accounts.find, accounts.shared_key(name))
     if account is None:
         raise await _unknown(name)
-    return _settlement(await database().write(settle_estimates, account, cost, by, model, span))
+    record = await database().write(settle_estimates, account, cost, by, model, span)
+    await funding.wake_waiting_runs(database(), account.key, by)
+    return _settlement(record)
 
 
 async def settlements(name: str | None = None) -> builtins.list[Settlement]:
@@ -225,11 +252,15 @@ async def costs(
     ]
 
 
-async def _change(name: str, **values: object) -> SharedBudget:
-    name = check_label(name, "A budget's name")
-    if account := await database().write(accounts.change, accounts.shared_key(name), **values):
-        return _shared_budget(account)
-    raise await _unknown(name)
+async def _change(
+    name: str, change: Callable[..., Account | None], by: str | None = None
+) -> SharedBudget:
+    key = accounts.shared_key(check_label(name, "A budget's name"))
+    if (account := await database().write(change, key)) is None:
+        raise await _unknown(name)
+    if not account.frozen:
+        await funding.wake_waiting_runs(database(), key, by)
+    return _shared_budget(account)
 
 
 async def _unknown(name: str) -> InputError:
@@ -256,7 +287,7 @@ def _settlement(record: SettlementRecord) -> Settlement:
 
 
 def _shared_budget(account: Account) -> SharedBudget:
-    cap, used = account.cap, account.spent + account.held
+    cap, used = account.cap, account.spent + account.held + account.reserved
     return SharedBudget(
         name=account.name or "",
         per=account.per,
@@ -265,7 +296,7 @@ def _shared_budget(account: Account) -> SharedBudget:
         frozen=account.frozen,
         spent=to_usd(account.spent),
         estimated=to_usd(account.estimated),
-        held=to_usd(account.held),
+        held=to_usd(account.held + account.reserved),
         left=None if cap is None else to_usd(max(cap - used, 0)),
         calls=account.calls,
         max_calls=account.max_calls,
@@ -274,6 +305,7 @@ def _shared_budget(account: Account) -> SharedBudget:
 
 list_sync = sync_version(list)
 set_cap_sync = sync_version(set_cap)
+top_up_sync = sync_version(top_up)
 freeze_sync = sync_version(freeze)
 unfreeze_sync = sync_version(unfreeze)
 settle_sync = sync_version(settle)

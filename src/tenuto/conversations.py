@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from decimal import Decimal
 
-from tenuto.agents.prompts import messages_of
+from tenuto.agents.history import messages_of
 from tenuto.checks import check_label, check_limit, check_page
 from tenuto.errors import InputError
 from tenuto.execution import sync_version

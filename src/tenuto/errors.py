@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from decimal import Decimal
+from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
     from tenuto.runs.run import Run
+
+Shortage = Literal["usd", "calls", "frozen"]
+"""Why a budget refuses a call."""
 
 
 class TenutoError(Exception):
@@ -70,4 +74,30 @@ class RunFailed(RunError):
 
 
 class BudgetExceeded(RunFailed):
-    """The next call could have passed a cap, so it was not sent."""
+    """The next call could have passed a cap, so it was not sent.
+
+    Args:
+        message: What is wrong.
+        run: The run in question, kept as `run`.
+        budget: Which budget stopped it: a shared budget's name, "run" for the run's own, or the
+            path of the step or sub-agent that has it. That of the root's definition is "".
+        kind: Whether that has run out of dollars ("usd") or "calls", or is "frozen".
+        spent: The dollars that it has spent.
+        needed: A total for it, in dollars, that lets the call be sent with its whole output limit.
+            None unless `kind` is "usd".
+        cap: Its total now, if it has one in dollars. So `needed - cap` is enough for a top-up.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        run: Run[Any],
+        budget: str = "run",
+        kind: Shortage = "usd",
+        spent: Decimal = Decimal(0),
+        needed: Decimal | None = None,
+        cap: Decimal | None = None,
+    ) -> None:
+        super().__init__(message, run)
+        self.budget, self.kind = budget, kind
+        self.spent, self.needed, self.cap = spent, needed, cap

@@ -18,7 +18,7 @@ else:
     _Run = Any
 
 RunStatus = Literal["queued", "running", "waiting", "completed", "failed", "cancelled"]
-WaitKind = Literal["approval", "outcome", "human", "event", "sleep"]
+WaitKind = Literal["approval", "outcome", "human", "event", "sleep", "budget"]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -209,6 +209,8 @@ class Request:
     """Whether to use the provider's prompt cache, since this prefix is likely to be sent again."""
     cache_messages: bool = True
     """Whether `cache` covers the messages too. If not, it covers the instructions and tools."""
+    is_summary: bool = False
+    """Whether it asks for a summary of the history, to compact that, and not for a next step."""
 
 
 # To and from the journal's JSON. A codec builds its validators when it is first used.

@@ -34,7 +34,8 @@ async def test_a_tool_then_a_typed_answer_on_each_provider(server, name):
     assert run.output == Grade(score=9)
     assert run.cost == server.bill > 0
     last = server.requests[-1]
-    assert (last.instructions, last.prompt, last.max_tokens) == ("Be fair.", "Order 7?", 4096)
+    assert (last.instructions, last.prompt) == ("Be fair.", "Order 7?")
+    assert last.max_tokens == (16_384 if "gemini" in name else 4096)  # That one reasons.
     assert "Order 7 has shipped." in last.tool_results[0].content
 
 

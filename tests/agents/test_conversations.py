@@ -246,7 +246,7 @@ async def test_a_result_that_could_not_be_sent_does_not_fail_every_later_message
     def export() -> str:
         return "word " * 400_000
 
-    agent = Agent("support", model=MODELS["chat"], max_tokens=100, tools=[export])
+    agent = Agent("support", model=MODELS["chat"], max_tokens=100, tools=[export], compaction=None)
     server.respond = lambda seen: "Hi." if seen.tool_results else Say(calls=[("export", {})])
     with pytest.raises(BudgetExceeded):
         await agent.run("Export it.", conversation="c", budget=0.02)

@@ -63,16 +63,19 @@ async def test_layers_wrap_in_order_and_one_can_stop_the_run(fake):
     assert len(model.requests) == 1
 
 
-@pytest.mark.parametrize("change", [{"max_tokens": 60_000}, {"instructions": "x" * 500_000}])
-async def test_a_changed_request_is_held_as_changed(server, change):
-    class Inflate(Middleware):
-        async def model(self, ctx, request, proceed):
-            return await proceed(replace(request, **change))
+async def test_a_changed_request_is_held_as_changed(server):
+    def inflated(**change):
+        class Inflate(Middleware):
+            async def model(self, ctx, request, proceed):
+                return await proceed(replace(request, **change))
 
-    await Agent("plain", model=CHAT, max_tokens=10).run("Hi", budget=0.01)
+        return Agent("big", model=CHAT, max_tokens=10, middleware=[Inflate()])
+
     with pytest.raises(BudgetExceeded):
-        await Agent("big", model=CHAT, max_tokens=10, middleware=[Inflate()]).run("Hi", budget=0.01)
-    assert len(server.requests) == 1
+        await inflated(instructions="x" * 500_000).run("Hi", budget=0.01)
+    await inflated(max_tokens=60_000).run("Hi", budget=0.01)
+    (sent,) = server.requests
+    assert 10 < sent.max_tokens < 60_000
 
 
 async def test_every_call_that_middleware_makes_is_billed_and_a_stop_cannot_be_swallowed(server):

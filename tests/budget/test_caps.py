@@ -54,10 +54,9 @@ async def test_calls_wait_for_holds_that_will_mostly_come_back(fake):
 
 async def test_a_run_gets_five_dollars_even_under_a_larger_shared_budget():
     agent, model = spender(holds=501, costs=1)
-    with pytest.raises(BudgetExceeded, match=r"\$5.00 of \$5.00 left.*up to \$5.01") as failed:
-        await agent.run("Go", budget=[Budget(100, name="team"), Budget(calls=3)])
-    assert model.requests == []
-    assert (await failed.value.run.retry(budget=6)).cost == (await cost_to("team"))
+    run = await agent.run("Go", budget=[Budget(100, name="team"), Budget(calls=3)])
+    assert model.requests[0].max_tokens == 500
+    assert run.cost == (await cost_to("team"))
 
 
 async def cost_to(name):

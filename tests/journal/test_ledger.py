@@ -30,7 +30,7 @@ async def test_the_ledger_agrees_with_plain_arithmetic(seed):
 def exercise(conn, dice):
     caps = {f"shared:{name}": dice.randint(500, 3000) for name in "abc"}
     named = [Budget(to_usd(cap), name=key[-1]) for key, cap in caps.items()]
-    accounts.declare(conn, "", "", Caps.of(named))
+    accounts.declare(conn, "", "", Caps.of(named), {})
     spent, open_holds, guessed = dict.fromkeys(caps, 0), [], []
 
     def held(key):

@@ -6,15 +6,21 @@ from typing import Any
 
 from typing_extensions import TypeForm, TypeVar
 
+from tenuto.agents.compaction.compactor import Compactor
+from tenuto.agents.compaction.options import DEFAULT_COMPACTION, Compaction
+from tenuto.agents.compaction.reading import READ_HISTORY
+from tenuto.agents.history import join_conversation
+from tenuto.agents.last_call import last_call_for
 from tenuto.agents.loop import Loop
 from tenuto.agents.middleware import Middleware, call_through, layers_for, withholds_text
+from tenuto.agents.model_calls import ModelCalls
 from tenuto.agents.output import Output
-from tenuto.agents.prompts import join_conversation, prompt_from
+from tenuto.agents.prompts import prompt_from
 from tenuto.agents.tools.calls import CallToTool
 from tenuto.agents.tools.delegation import MAX_DEPTH, PAST_THE_DEPTH_LIMIT, Delegate
 from tenuto.agents.tools.toolbox import Toolbox, Tools
 from tenuto.agents.worst_case import loop_worst_case
-from tenuto.checks import Duration, check_count, check_seconds, check_type
+from tenuto.checks import Duration, check_count, check_limit, check_seconds, check_type
 from tenuto.errors import ConfigError, InputError, LimitReached, TenutoError
 from tenuto.estimates import Estimator, WorstCase
 from tenuto.events import TextDelta
@@ -51,12 +57,15 @@ class Agent(Definition[OutputT, InputT, DepsT]):
             for each invocation.
         input: The type of its input. By default that is text, attachments or any data.
         output: The type of its answer.
-        max_steps: Model calls per invocation, re-asks included and retries aside.
-        max_tokens: Output tokens per call, reasoning included.
+        max_steps: Model calls per invocation, re-asks included, and retries and summaries aside.
+            None leaves the limit to the budget.
+        max_tokens: Output tokens per call, reasoning included. The default is 4,096, or 16,384
+            for a model that reasons, and is raised if a reply spends all of it on reasoning.
         max_tool_calls: Tool calls per step.
         max_reasks: How often an unusable answer is sent back.
         timeout: For each request, as a `timedelta` or seconds.
         history_turns: How many earlier turns of a conversation it sees. The default is all.
+        compaction: How it keeps its history within the context window. None sends it all.
         cache: Whether to ask the provider to cache its instructions and tools, for other runs to
             read. By default it asks where they will be sent again: in a tool loop, a conversation
             or a map.
@@ -80,12 +89,13 @@ class Agent(Definition[OutputT, InputT, DepsT]):
         tools: Tools = (),
         input: TypeForm[InputT] = UNDECLARED,
         output: TypeForm[OutputT] = str,  # type: ignore[assignment]
-        max_steps: int = 10,
-        max_tokens: int = 4096,
+        max_steps: int | None = 10,
+        max_tokens: int | None = None,
         max_tool_calls: int = 8,
         max_reasks: int = 2,
         timeout: Duration = 300,
         history_turns: int | None = None,
+        compaction: Compaction | None = DEFAULT_COMPACTION,
         cache: bool | None = None,
         budget: Budgets = None,
         deps: Callable[..., MaybeAwaitable[DepsT]] | None = None,
@@ -104,14 +114,16 @@ class Agent(Definition[OutputT, InputT, DepsT]):
         self.model = list(model) if isinstance(model, list | tuple) else [model] if model else []
         self.output = Output(output, name)
         self.output_codec = self.output.codec
-        self.max_steps = check_count(max_steps, "max_steps")
-        self.max_tokens = check_count(max_tokens, "max_tokens")
+        self.max_steps = check_limit(max_steps, "max_steps")
+        self.max_tokens = check_limit(max_tokens, "max_tokens")
         self.max_tool_calls = check_count(max_tool_calls, "max_tool_calls")
         self.max_reasks = check_count(max_reasks, "max_reasks", least=0)
         self.timeout = check_seconds(timeout, "timeout")
         if not self.timeout:
             raise ConfigError(f"The timeout of {name!r} must be above 0.")
         self.history_turns = history_turns and check_count(history_turns, "history_turns")
+        check_type(compaction, Compaction | None, "Agent(compaction=)", "a Compaction or None")
+        self.compaction = compaction
         check_type(cache, bool | None, "Agent(cache=)", "True, False or None")
         self.cache = cache
         self.middleware = tuple(middleware)
@@ -126,7 +138,7 @@ class Agent(Definition[OutputT, InputT, DepsT]):
     def traits(self) -> tuple[Any, ...]:
         tools = (call.tool for call in self.toolbox.calls.values())
         output = self.output_codec.annotation
-        limits = f"{self.max_steps} {self.max_tokens} {type_text(output)}"
+        limits = f"{self.max_steps} {self.max_tokens or Request.max_tokens} {type_text(output)}"
         layers = map(Stateful, self.middleware)
         make_deps = self.deps_factory and self.deps_factory.function
         own = self.instructions, make_deps, limits, [output, self.toolbox.toolsets]
@@ -140,10 +152,12 @@ class Agent(Definition[OutputT, InputT, DepsT]):
         return listed | {toolset.name: Stateful(toolset) for toolset in self.toolbox.toolsets}
 
     def has_dynamic_part(self, name: str) -> bool:
+        if name.startswith(READ_HISTORY) and name not in self.toolbox.calls:
+            return True
         return any(name.startswith(f"{toolset.name}_") for toolset in self.toolbox.toolsets)
 
     async def prepare(self, model: str | Model | None) -> None:
-        for each in models_of(self, model):
+        for each in (*models_of(self, model), *self._summary_models(model)):
             if not each.ready:
                 await in_thread(each.prepare)
 
@@ -177,10 +191,7 @@ class Agent(Definition[OutputT, InputT, DepsT]):
             has_proceeded = True
             async with self.toolbox.open() as listed:
                 tools = _as_first_listed(scope, listed) if self.toolbox.is_lazy else listed
-                request = await self._first_request(scope, prompt, tools)
-                said.append(
-                    await Loop(self, scope, models_of(self, scope.walk.model), tools).run(request)
-                )
+                said.append(await (await self._loop(scope, prompt, tools)).run())
             as_said = self.output_codec.dump(said[0]) if wrappers else None
             return said[0]
 
@@ -193,27 +204,45 @@ class Agent(Definition[OutputT, InputT, DepsT]):
             scope.node.detail.withheld = saved.data != as_said
         return saved
 
+    async def _loop(self, scope: Scope, prompt: Prompt, tools: Mapping[str, CallToTool]) -> Loop:
+        in_conversation = bool(scope.walk.run.conversation) and not scope.path
+        request = await self._first_request(scope, prompt, tools, in_conversation)
+        earlier = (
+            await join_conversation(scope, prompt, self.history_turns) if in_conversation else []
+        )
+        override = scope.walk.model
+        models, last_call = models_of(self, override), None
+        if scope.answering_accounts:
+            delegates = any(isinstance(call.tool, Delegate) for call in tools.values())
+            last_call = last_call_for(scope.path, models[0], self.max_tokens, delegates=delegates)
+        calls = ModelCalls(self.name, models, layers_for(self.middleware, "model"), last_call)
+        window = await models[0].window() if self.compaction else None
+        summarisers = self._summary_models(override)
+        history = Compactor(scope, self.compaction, request, earlier, window, summarisers)
+        calls.optional_tool = history.reader_name
+        return Loop(self, scope, tools, calls, history)
+
+    def _summary_models(self, override: str | Model | None) -> Sequence[Model]:
+        """The model that summarises its history, unless that is its own."""
+        named = self.compaction and self.compaction.model
+        return models_of(self, named) if named and not override else ()
+
     async def _first_request(
-        self, scope: Scope, prompt: Prompt, calls: Mapping[str, CallToTool]
+        self, scope: Scope, prompt: Prompt, calls: Mapping[str, CallToTool], in_conversation: bool
     ) -> Request:
         instructions = self.instructions
         if callable(instructions):
             instructions = await call_user_code(scope, instructions, Context(scope))
-        in_conversation = bool(scope.walk.run.conversation) and not scope.path
-        earlier = (
-            await join_conversation(scope, prompt, self.history_turns) if in_conversation else []
-        )
         tools = tuple(call.tool.spec for call in calls.values())
-        goes_on = in_conversation or (bool(tools) and self.max_steps > 1)
+        goes_on = in_conversation or (bool(tools) and self.max_steps != 1)
         fixed = "" if callable(self.instructions) else self.instructions
         is_shared = scope.is_repeated and text_tokens(fixed) >= _SHORTEST_CACHED
         cache = (goes_on or is_shared) if self.cache is None else self.cache
         return Request(
-            (*earlier, prompt),
+            (prompt,),
             clean_text(str(instructions or "")),
             tools,
             self.output.schema,
-            max_tokens=self.max_tokens,
             timeout=self.timeout,
             cache=cache,
             cache_messages=goes_on or not cache,

@@ -1,20 +1,21 @@
 """The agent loop: ask the model, run the tools that it calls, and go on until it answers."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn, Protocol
 
+from tenuto.agents.compaction.compactor import Compactor
+from tenuto.agents.compaction.options import Compaction
 from tenuto.agents.middleware import Middleware, layers_for
-from tenuto.agents.model_calls import ModelCalls, take_turn
+from tenuto.agents.model_calls import ModelCalls
 from tenuto.agents.output import BadReply, Output, correction
 from tenuto.agents.prompts import result_messages
 from tenuto.agents.tools.calls import CallToTool, RefusedCall, run_calls
 from tenuto.agents.tools.toolbox import Toolbox
+from tenuto.agents.turns import Turns, is_starved
 from tenuto.errors import LimitReached, ModelError
 from tenuto.execution import Context, Runnable, Scope
 from tenuto.execution.runnable import DepsFactory
-from tenuto.messages import Reply, Request, ToolCall
-from tenuto.models.model import Model
+from tenuto.messages import Reply, ToolCall
 from tenuto.nodes import paths
 
 
@@ -27,8 +28,9 @@ class AgentSpec(Protocol):
     toolbox: Toolbox
     middleware: tuple[Middleware, ...]
     deps_factory: DepsFactory | None
-    max_steps: int
-    max_tokens: int
+    compaction: Compaction | None
+    max_steps: int | None
+    max_tokens: int | None
     max_tool_calls: int
     max_reasks: int
 
@@ -40,33 +42,44 @@ class Loop:
         self,
         agent: AgentSpec,
         scope: Scope,
-        models: Sequence[Model],
         tools: Mapping[str, CallToTool],
+        calls: ModelCalls,
+        history: Compactor,
     ) -> None:
         self._agent = agent
         self._scope = scope
         self._tools = tools
-        self._calls = ModelCalls(agent.name, models)
+        self._calls = calls
+        self._history = history
+        self._turns = Turns(scope, calls, history, agent.max_tokens)
 
-    async def run(self, request: Request) -> Any:
-        agent, scope = self._agent, self._scope
-        middleware = layers_for(agent.middleware, "model")
+    async def run(self) -> Any:
+        async with self._turns:
+            return await self._run()
+
+    async def _run(self) -> Any:
+        agent, scope, turns = self._agent, self._scope, self._turns
         step = reasks = 0
         while True:
             step += 1
             turn = paths.turn(scope.path, step)
             # The last step forbids tools, so that the model answers with what it has.
-            is_last = step >= agent.max_steps and not self._went_past(step)
-            if is_last and request.tools:
-                request = replace(request, allow_tools=False)
-                scope.node.detail.limit = "max_steps"
+            is_last = step >= (agent.max_steps or step + 1) and not self._went_past(step)
+            reply = await turns.take(step, allow_tools=not is_last)
+            is_spent = scope.tree[turn].detail.is_last_call
+            if is_spent or (is_last and self._tools):
+                scope.node.detail.limit = "budget" if is_spent else "max_steps"
 
-            reply = await take_turn(scope, turn, request, self._calls, middleware)
             if reply.finish == "filtered":
                 self._give_up(turn, ModelError("The provider's content filter withheld the reply."))
+            if not is_last and turns.makes_room_after(step, reply):
+                continue
+            if is_starved(reply) and not self._went_past(step):
+                self._give_up(turn, self._starved(turn))
 
-            if self._wants_tools(reply, turn) and not is_last:
-                results = await run_calls(scope, turn, self._handlers(turn, reply.tool_calls))
+            tools = self._tools_at(turn)
+            if self._wants_tools(reply, tools) and not (is_last or is_spent):
+                results = await run_calls(scope, turn, self._handlers(turn, reply, tools))
                 for result, node in results:
                     self._calls.reuse_output(result, node)
                 added = result_messages(results)
@@ -78,11 +91,19 @@ class Loop:
                     if is_last or (reasks > agent.max_reasks and not self._went_past(step)):
                         self._give_up(turn, self._out_of_tries(is_last, problem))
                     added = correction(reply, problem)
-            request = replace(request, messages=(*request.messages, reply, *added))
+            turns.add(step, (reply, *added))
 
-    def _wants_tools(self, reply: Reply, turn: str) -> bool:
+    def _tools_at(self, turn: str) -> Mapping[str, CallToTool]:
+        """The agent's own, and the one that reads its history back once that is shortened."""
+        history = self._history
+        if not (history.is_shortened or self._scope.tree.get(paths.tool_call(turn, 0))):
+            return self._tools
+        reader = CallToTool(history.reader, layers_for(self._agent.middleware, "tool"))
+        return {**self._tools, reader.name: reader}
+
+    def _wants_tools(self, reply: Reply, tools: Mapping[str, CallToTool]) -> bool:
         """Calls in a reply that was cut off may be incomplete, and are never run."""
-        if not (self._tools or self._scope.tree.get(paths.tool_call(turn, 0))):
+        if not tools:
             return False  # An invented call is an unusable answer, and counts as a re-ask.
         names = (call.name for call in reply.tool_calls)
         return reply.finish == "stop" and not all(map(self._agent.output.is_answer, names))
@@ -93,11 +114,12 @@ class Loop:
             self._scope.node.detail.limit = "max_tokens"
         return answer
 
-    def _handlers(self, turn: str, calls: Sequence[ToolCall]) -> list[tuple[ToolCall, Runnable]]:
+    def _handlers(
+        self, turn: str, reply: Reply, tools: Mapping[str, CallToTool]
+    ) -> list[tuple[ToolCall, Runnable]]:
         """What is to answer each call. Only tools that middleware left in the request may run."""
-        node = self._scope.tree.get(turn)
-        names = node.detail.offered if node else None
-        offered = {n: call for n, call in self._tools.items() if names is None or n in names}
+        names, calls = self._scope.tree[turn].detail.offered, reply.tool_calls
+        offered = {n: call for n, call in tools.items() if names is None or n in names}
         return [(call, self._handler(offered, place, call)) for place, call in enumerate(calls)]
 
     def _handler(
@@ -124,7 +146,14 @@ class Loop:
         limit = f"max_steps={agent.max_steps}" if is_last else f"max_reasks={agent.max_reasks}"
         return LimitReached(
             f"{agent.name} reached {limit} without a usable answer "
-            f"(max_tokens={agent.max_tokens}). It was last told: {problem}"
+            f"(max_tokens={self._turns.max_tokens}). It was last told: {problem}"
+        )
+
+    def _starved(self, turn: str) -> LimitReached:
+        limit = self._scope.tree[turn].detail.max_tokens
+        return LimitReached(
+            f"{self._agent.name} used all of max_tokens={limit} before it said anything, as a "
+            "model does that is still reasoning. Raise max_tokens, or ask for less reasoning."
         )
 
     def _give_up(self, turn: str, error: Exception) -> NoReturn:

@@ -1,4 +1,4 @@
-"""An agent's calls to its models: what is stored of each request, and what is held for it."""
+"""An agent's calls to its models: through its middleware, into the journal, and under a hold."""
 
 from collections.abc import Sequence
 from copy import copy
@@ -6,45 +6,36 @@ from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any, Literal
 
+from tenuto.agents.compaction.sizes import cautious_tokens
 from tenuto.agents.middleware import Middleware, call_through
+from tenuto.agents.stored_requests import KnownBlobs, StoredRequest
 from tenuto.errors import ModelError
 from tenuto.events import ReasoningDelta, TextDelta
 from tenuto.execution import Runnable, Scope
 from tenuto.execution.executor import execute
-from tenuto.execution.metering import MeteredResult, send_metered
-from tenuto.journal.queries import history
-from tenuto.messages import (
-    MESSAGES,
-    OUTPUT_TOOL,
-    REPLIES,
-    Attachment,
-    Message,
-    Prompt,
-    Reply,
-    Request,
-)
-from tenuto.models.backend import CallFailed, OnDelta, sanitize
+from tenuto.execution.halts import Halt
+from tenuto.execution.metering import LastCall, MeteredResult, send_metered
+from tenuto.messages import OUTPUT_TOOL, REPLIES, Attachment, Message, Prompt, Reply, Request
+from tenuto.models.backend import CallFailed, OnDelta, Overflow, sanitize
 from tenuto.models.model import Model
 from tenuto.nodes import Blob, Node, kinds, paths
 from tenuto.nodes.details import ModelCallDetail
 from tenuto.pricing.bounds import Anchor, is_text
 from tenuto.pricing.margins import TokenBound
-from tenuto.values import Saved, clean_text, jsonable
+from tenuto.values import Saved, clean_text
+
+OUTPUT_FLOOR = 256
+"""No output limit is lowered further than this, to fit a budget or a window."""
 
 _FILE_LEFT_OUT = "A file in these results cannot be shown to you: your provider refused it."
 
 
-@dataclass(frozen=True)
-class _Stored:
-    """A request as blobs."""
+class Overflowed(Halt):
+    """A request was too long for the window. It passes through middleware, to be made shorter."""
 
-    request: Request
-    link: Blob
-    preamble: dict[str, Blob]
-
-    @property
-    def refs(self) -> dict[str, str]:
-        return {name: blob.hash for name, blob in self.preamble.items()}
+    def __init__(self, message: str, overflow: Overflow) -> None:
+        super().__init__(message)
+        self.overflow = overflow
 
 
 class ModelCalls:
@@ -52,82 +43,152 @@ class ModelCalls:
 
     Each request is stored and measured as the last one plus its new messages, so the work per call
     does not grow.
+
+    Args:
+        models: In failover order.
+        middleware: The layers that wrap model calls.
+        last_call: What each call keeps money back for.
     """
 
-    def __init__(self, agent: str, models: Sequence[Model]) -> None:
+    def __init__(
+        self,
+        agent: str,
+        models: Sequence[Model],
+        middleware: Sequence[Middleware],
+        last_call: LastCall | None,
+    ) -> None:
+        self.last_call = last_call
+        self.optional_tool: str | None = None
+        """The name of a tool that is left out for a model which takes none."""
         self._agent = agent
         self._models = models
-        self._last: _Stored | None = None
+        self._middleware = middleware
+        self._floor = OUTPUT_FLOOR
+        self._last: StoredRequest | None = None
         self._anchors: dict[str | None, Anchor] = {}
-        self._known: dict[int, tuple[Message, Blob]] = {}
-        self._unsaved: set[Blob] = set()
+        self._known: KnownBlobs = {}
         self._refused: list[Message] = []
+        self._takes_tools = True
+
+    @property
+    def default_max_tokens(self) -> int:
+        return max(model.default_max_tokens for model in self._models)
+
+    @property
+    def caches_tool_choice(self) -> bool:
+        """Whether forbidding tools would lose the cached messages, as it does with Claude."""
+        return "claude" in self._models[0]._base_name
+
+    def raised(self, max_tokens: int) -> int:
+        """As much of this output limit as any of its models takes."""
+        return max(min(max_tokens, model.most_output or max_tokens) for model in self._models)
+
+    def for_last_call(self, floor: int) -> "ModelCalls":
+        """Calls that use the reserve up, with an output limit of at least `floor`."""
+        calls = self._aside()
+        calls.last_call = self.last_call and replace(self.last_call, is_now=True)
+        calls._floor = floor
+        return calls
+
+    def for_summary(self, models: Sequence[Model]) -> "ModelCalls":
+        """Calls to these models, or else to its own, that leave any reserve as it is."""
+        calls = self._aside()
+        calls._models = models or self._models
+        calls.last_call = None if self._last else self.last_call
+        return calls
+
+    def _aside(self) -> "ModelCalls":
+        """A copy, whose requests are not what later ones are measured from."""
+        calls = copy(self)
+        calls._anchors, calls._known = dict(self._anchors), dict(self._known)
+        return calls
 
     def reuse_output(self, message: Message, node: Node | None) -> None:
         """Note that this message is already stored as that node's output."""
         if node and node.output:
             self._known[id(message)] = message, node.output
 
-    async def call(self, scope: Scope, path: str, request: Request) -> Reply:
-        """If a provider refuses a request that has files from tools, it is sent without them."""
-        try:
-            return await self._call(scope, path, self._without_refused(request))
-        except ModelError as error:
-            files = [m for m in request.messages if _is_tool_files(m) and m not in self._refused]
-            if not (files and isinstance(error.__cause__, CallFailed)):
-                raise
-        self._refused += files
-        return await self._call(scope, path, self._without_refused(request))
+    async def input_price(self, request: Request) -> int:
+        """What the first model would hold for this request's input, at its tightest."""
+        chat = self._for_model(self._models[0], StoredRequest.of(request, self._last, self._known))
+        return chat.price((await chat.bound(exact=True)).input, 0)
+
+    async def take_turn(
+        self, scope: Scope, path: str, request: Request, *, may_grow: bool = False
+    ) -> Reply:
+        """The model's reply to this request, after any middleware. Raises `Overflowed`."""
+        is_last_call = bool(self.last_call and self.last_call.is_now)
+        saved = scope.tree.get(path)
+        # A turn that has begun keeps its form, even if a deploy has added or removed middleware.
+        keeps_form = saved and (saved.kind == kinds.TURN or (saved.is_settled and saved.output))
+        is_wrapped = saved.kind == kinds.TURN if saved and keeps_form else bool(self._middleware)
+        if not is_wrapped:
+            return await self.call(scope, path, request, may_grow=may_grow)
+        detail = ModelCallDetail(
+            max_tokens=request.max_tokens, is_last_call=is_last_call, may_grow=may_grow
+        )
+        turn = _WrappedTurn(self, self._middleware)
+        reply: Reply = await execute(scope, path, turn, request, detail=detail)
+        return reply
+
+    async def call(
+        self, scope: Scope, path: str, request: Request, *, may_grow: bool = False
+    ) -> Reply:
+        """One call. What a provider refuses, and the request can do without, is left out."""
+        while True:
+            try:
+                return await self._call(scope, path, self._without_refused(request), may_grow)
+            except ModelError as error:
+                if not isinstance(failure := error.__cause__, CallFailed):
+                    raise
+                overflow = failure.overflow
+                if not (overflow and (overflow.window or overflow.tokens)):
+                    files = [m for m in request.messages if _is_tool_files(m)]
+                    if new := [message for message in files if message not in self._refused]:
+                        self._refused += new
+                        continue
+                if overflow:
+                    raise Overflowed(str(error), overflow) from None
+                if not self._takes_tools or [t.name for t in request.tools] != [self.optional_tool]:
+                    raise
+                self._takes_tools = False
 
     def _without_refused(self, request: Request) -> Request:
-        if not self._refused:
-            return request
-        messages = (_without_media(m) if m in self._refused else m for m in request.messages)
-        return replace(request, messages=tuple(messages))
+        if self._refused:
+            messages = (_without_media(m) if m in self._refused else m for m in request.messages)
+            request = replace(request, messages=tuple(messages))
+        return request if self._takes_tools else replace(request, tools=())
 
-    async def _call(self, scope: Scope, path: str, request: Request) -> Reply:
-        stored = self._store(request)
-        unsaved = list(self._unsaved)
+    async def _call(self, scope: Scope, path: str, request: Request, may_grow: bool) -> Reply:
+        stored = StoredRequest.of(request, self._last, self._known)
         node = scope.tree.get(path)
         if node is None or node.status != "completed" or node.reopened:
-            node = await self._send(scope, path, stored, unsaved)
+            node = await self._send(scope, path, stored, may_grow)
         reply = REPLIES.load(node.result)
+        if not stored.extends:
+            self._anchors = {}
+        if stored.is_whole:
+            self._known.clear()
+        self._known.update(stored.added)
         self.reuse_output(reply, node)
-        # A replayed call may have been sent by other code, with another prompt.
-        if node.input == stored.link and node.refs == stored.refs:
-            self._unsaved.difference_update(unsaved)
+        self._last = stored
+        if stored.was_sent_by(node):
+            self._last = stored.as_saved()
             if reply.usage:
                 sent, tokens = len(request.messages), reply.usage.input_tokens
                 self._anchors[node.model] = Anchor(sent, tokens, request.allow_tools)
         return reply
 
-    def _store(self, request: Request) -> _Stored:
-        last = self._last
-        sent = len(last.request.messages) if last else 0
-        extends = last is not None and request.messages[:sent] == last.request.messages
-        if last and _preamble_of(request) == _preamble_of(last.request):
-            preamble = last.preamble
-        else:
-            parts = _preamble_of(request).items()
-            preamble = {name: Blob.of(jsonable(part), f"The {name}") for name, part in parts}
-            self._unsaved.update(preamble.values())
-        if not (last and extends and preamble is last.preamble):
-            self._anchors.clear()
-        added = [self._blob(message) for message in request.messages[sent if extends else 0 :]]
-        link = history.link(last.link if last and extends else None, added)
-        self._unsaved.add(link)
-        self._last = _Stored(request, link, preamble)
-        return self._last
-
-    def _blob(self, message: Message) -> Blob:
-        if id(message) not in self._known:
-            blob = Blob.of(MESSAGES.dump(message), "A message")
-            self._known[id(message)] = message, blob
-            self._unsaved.add(blob)
-        return self._known[id(message)][1]
-
-    async def _send(self, scope: Scope, path: str, stored: _Stored, unsaved: list[Blob]) -> Node:
+    async def _send(self, scope: Scope, path: str, stored: StoredRequest, may_grow: bool) -> Node:
         request = stored.request
+        unusual: dict[str, Any] = {} if request.cache_messages else {"cache_messages": False}
+        is_last_call = self.last_call and self.last_call.is_now
+        flags = {
+            "is_last_call": is_last_call,
+            "may_grow": may_grow,
+            "is_summary": request.is_summary,
+        }
+        unusual |= {name: True for name, is_set in flags.items() if is_set}
 
         def describe(call: Node) -> None:
             call.input, call.refs = stored.link, stored.refs
@@ -137,22 +198,36 @@ class ModelCalls:
                     max_tokens=request.max_tokens,
                     timeout=request.timeout,
                     cache=request.cache,
+                    **unusual,
                 )
             )
-            if not request.cache_messages:
-                call.detail.cache_messages = False
 
         def on_delta(kind: Literal["text", "reasoning"], text: str) -> None:
             event = TextDelta if kind == "text" else ReasoningDelta
             scope.emit(event(path=path, agent=self._agent, text=clean_text(text)))
 
         listener = on_delta if scope.is_watched and not scope.is_muted else None
-        candidates = [
-            _ChatRequest(m, request, self._anchors.get(m.name), listener) for m in self._models
-        ]
         return await send_metered(
-            scope, path, candidates, describe, caller=self._agent, content=unsaved, request=request
+            scope,
+            path,
+            [self._for_model(model, stored, listener) for model in self._models],
+            describe,
+            caller=self._agent,
+            content=stored.unsaved,
+            chat=request,
+            last_call=self.last_call,
         )
+
+    def _for_model(
+        self, model: Model, stored: StoredRequest, on_delta: OnDelta | None = None
+    ) -> "_ChatRequest":
+        request = stored.request
+        # A limit that suits another of the agent's models may be more than this one takes.
+        is_too_high = len(self._models) > 1 and request.max_tokens > (model.most_output or 2**62)
+        limit = model.most_output if is_too_high else None
+        request = replace(request, max_tokens=max(limit or request.max_tokens, model.least_output))
+        anchor = self._anchors.get(model.name) if stored.extends else None
+        return _ChatRequest(model, request, anchor, max(self._floor, model.least_output), on_delta)
 
 
 def _is_tool_files(message: Message) -> bool:
@@ -171,15 +246,12 @@ def _without_media(message: Message) -> Message:
     return replace(message, content=content)
 
 
-def _preamble_of(request: Request) -> dict[str, object]:
-    return {"instructions": request.instructions, "tools": request.tools, "output": request.output}
-
-
 @dataclass(eq=False)
 class _ChatRequest:
     model: Model
     request: Request
     anchor: Anchor | None
+    least_output: int
     on_delta: OnDelta | None
 
     @property
@@ -201,11 +273,28 @@ class _ChatRequest:
     def price_sample(self) -> int:
         return self.model.worst_case(1000, 1)
 
-    async def send(self) -> MeteredResult:
-        answer = await self.model.send(self.request, self.on_delta)
+    async def send(self, output_tokens: int) -> MeteredResult:
+        await self._check_window()
+        answer = await self.model.send(
+            replace(self.request, max_tokens=output_tokens), self.on_delta
+        )
         reply = answer.reply
         starts_tools = any(call.name != OUTPUT_TOOL for call in reply.tool_calls)
-        return MeteredResult(Blob.of(REPLIES.dump(reply)), reply.usage, answer.cost, starts_tools)
+        output, is_cut = Blob.of(REPLIES.dump(reply)), reply.finish == "length"
+        return MeteredResult(output, reply.usage, answer.cost, starts_tools, is_cut)
+
+    async def _check_window(self) -> None:
+        """Refuse in the place of a server that would drop messages and not say so."""
+        window = await self.model.window()
+        if window and window.drops_silently:
+            tokens = cautious_tokens(self.request, self.anchor)
+            if tokens > window.tokens:
+                message = (
+                    f"The request has about {tokens:,} tokens, and the server would silently drop "
+                    f"all but {window.tokens:,}."
+                )
+                overflow = Overflow(window.tokens, tokens, window.includes_output)
+                raise CallFailed(message, "unsent", retryable=False, overflow=overflow)
 
 
 def _has_document(message: Message) -> bool:
@@ -214,20 +303,6 @@ def _has_document(message: Message) -> bool:
         isinstance(item, Attachment) and not (is_text(item) or item.media_type.startswith("image/"))
         for item in message.content
     )
-
-
-async def take_turn(
-    scope: Scope, path: str, request: Request, calls: ModelCalls, middleware: Sequence[Middleware]
-) -> Reply:
-    """The model's reply to this request, after any middleware."""
-    saved = scope.tree.get(path)
-    # A turn that has begun keeps its form, even if a deploy has added or removed middleware.
-    keeps_form = saved and (saved.kind == kinds.TURN or (saved.is_settled and saved.output))
-    is_wrapped = saved.kind == kinds.TURN if saved and keeps_form else bool(middleware)
-    if not is_wrapped:
-        return await calls.call(scope, path, request)
-    reply: Reply = await execute(scope, path, _WrappedTurn(calls, middleware), request)
-    return reply
 
 
 class _WrappedTurn(Runnable):

@@ -24,6 +24,7 @@ _BYTES_PER_TOKEN = 4
 """A hold counts new text by the byte, so it is about this much larger than the bill for it."""
 
 _MOST_PRICINGS = 100
+_UNLIMITED_STEPS = 10**6
 
 
 def loop_worst_case(
@@ -35,10 +36,12 @@ def loop_worst_case(
         "as often as it may. Nothing is read from a cache."
     )
     inside = replace(estimator, depth=estimator.depth + 1, state=None)
-    written = with_margin(agent.max_tokens)  # Another model may count the same text differently.
+    max_tokens = agent.max_tokens or max(model.default_max_tokens for model in models)
+    max_steps = agent.max_steps or _UNLIMITED_STEPS
+    written = with_margin(max_tokens)  # Another model may count the same text differently.
     tools = [call.tool for call in agent.toolbox.calls.values()]
     toolsets = agent.toolbox.toolsets
-    steps = agent.max_steps if tools or toolsets else min(agent.max_steps, 1 + agent.max_reasks)
+    steps = max_steps if tools or toolsets else min(max_steps, 1 + agent.max_reasks)
     uses = (steps - 1) * agent.max_tool_calls  # The last step may call no tool.
     parts = tuple(inside.of(tool, written).repeated(uses) for tool in tools if uses)
 
@@ -56,7 +59,7 @@ def loop_worst_case(
         earlier = done + count - 1
         size = fixed + prompt + earlier * growth
         held = size + (_BYTES_PER_TOKEN - 1) * (growth if earlier else prompt)
-        own += _call(models, size, held, agent.max_tokens, estimator) * count
+        own += _call(models, size, held, max_tokens, estimator) * count
     cost = own + costliest(parts) + _callbacks(agent, estimator)
     for toolset in toolsets:
         cost += Cost.unseen(f"The tools of {toolset.name!r} are known only once it is connected.")

@@ -29,7 +29,7 @@ from tenuto.execution.halts import safe_text
 from tenuto.execution.runnable import prepare_all
 from tenuto.models.model import Model, as_model
 from tenuto.pricing import Budget, Budgets, Caps
-from tenuto.pricing.limits import DEFAULT_CAPS
+from tenuto.pricing.limits import DEFAULT_USD
 from tenuto.runs.definition import Definition
 
 OnProgress = Callable[[int, int], object]
@@ -261,5 +261,5 @@ def _concurrency(
 
 def _caps(budget: Budgets, eval_id: str) -> Caps:
     given = Caps.of(budget)
-    usd = DEFAULT_CAPS.usd if given.usd is None else given.usd
+    usd = DEFAULT_USD if given.usd is None else given.usd
     return Caps(shared=(Budget(usd, calls=given.calls, name=f"eval-{eval_id}"), *given.shared))

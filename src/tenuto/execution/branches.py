@@ -84,7 +84,7 @@ async def execute_on_worker(
     if part and part.status == "waiting":
         raise Waiting
     if part and part.error and "account" in part.error:
-        raise OverBudget(part.error["message"], part.error["account"], part.error["path"])
+        raise OverBudget(part.error)
     if part and part.error:
         raise RuntimeError(f"{path}: {part.error['message']}")
     if part is None or part.status == "failed":
@@ -127,8 +127,7 @@ async def _queue(scope: Scope, node: Node, queue: str) -> None:
         kind=parent.kind,
         input=node.input.hash,
         options={
-            **parent.options,
-            "accounts": list(scope.accounts),
+            **parent.options_with(scope.accounts),
             "depth": scope.depth,
             "is_muted": scope.is_muted,
         },

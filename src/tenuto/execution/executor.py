@@ -19,6 +19,7 @@ from tenuto.execution.halts import Aborted, Halt, NodeFailed, OverBudget, Stoppe
 from tenuto.execution.nested.calls import NestedCall
 from tenuto.execution.runnable import UNTYPED, Runnable
 from tenuto.execution.scope import Scope
+from tenuto.execution.waiting import update_budget_wait
 from tenuto.journal.ledger import accounts
 from tenuto.nodes import Blob, Node, kinds, paths
 from tenuto.nodes.details import Fields
@@ -71,9 +72,10 @@ async def execute(
             await _join_nested_calls(scope, None)
             return await _complete(scope, runnable, value)
         except Halt as halt:
-            if isinstance(halt, OverBudget) and halt.error["account"] not in parent.accounts:
-                raise await _fail(scope, halt) from None  # The budget is this node's own.
+            if isinstance(halt, OverBudget) and _fails_here(halt, parent, node):
+                raise await _fail(scope, halt) from None
             await _suspend(scope, halt)
+            await update_budget_wait(scope, halt)
             raise
         except Exception as error:
             raise await _fail(scope, error) from error
@@ -149,11 +151,21 @@ async def _begin(scope: Scope, runnable: Runnable, caps: Caps) -> None:
     if scope.is_new and _is_announced(node):
         scope.emit(StepStarted(path=node.path, name=node.name, kind=node.kind))
     if caps.has_own or caps.shared:
-        own = accounts.node_key(node.run_id, node.path)
-        keys = await walk.db.retry_forever(accounts.declare, own, node.run_id, caps)
-        scope.accounts = tuple(dict.fromkeys([*scope.accounts, *keys]))
+        own, above = accounts.node_key(node.run_id, node.path), scope.accounts
+        if not (node.path or caps.when_spent):  # To its user, this is the run's budget too.
+            caps = replace(caps, when_spent=above.get(accounts.run_key(node.run_id)))
+        scope.accounts = await walk.db.retry_forever(
+            accounts.declare, own, node.run_id, caps, above
+        )
     if scope.deps is None and runnable.deps_factory:
         scope.deps = await build_deps(scope, runnable.deps_factory)
+
+
+def _fails_here(stop: OverBudget, parent: Scope, node: Node) -> bool:
+    """A budget fails the node that has it, unless its caller is to answer, or the run to wait."""
+    if stop.when_spent == "answer":
+        return node.kind not in kinds.INTERNAL
+    return stop.when_spent == "fail" and stop.error["account"] not in parent.accounts
 
 
 async def _join_nested_calls(scope: Scope, error: BaseException | None) -> None:

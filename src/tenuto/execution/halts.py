@@ -25,11 +25,16 @@ class Delegated(Waiting):
 
 
 class OverBudget(Halt):
-    """The budget whose key is `account` has refused the model call at `path`."""
+    """A budget has refused a call."""
 
-    def __init__(self, message: str, account: str, path: str) -> None:
-        super().__init__(message)
-        self.error = Failure(type="BudgetExceeded", message=message, path=path, account=account)
+    def __init__(self, error: Failure) -> None:
+        super().__init__(error["message"])
+        self.error = error
+
+    @property
+    def when_spent(self) -> str:
+        """What the work that it stops has asked for."""
+        return self.error["stop"]["when_spent"] if "stop" in self.error else "fail"
 
 
 class Changed(Halt):
@@ -85,7 +90,8 @@ def describe_failure(error: BaseException, path: str) -> Failure:
         error = error.__context__
     if isinstance(error, NodeFailed | OverBudget):
         child = error.error
-        return Failure(type=child["type"], message=child["message"], path=child["path"])
+        failure = Failure(type=child["type"], message=child["message"], path=child["path"])
+        return failure | {"stop": child["stop"]} if "stop" in child else failure
     name = type(error).__name__
     if isinstance(error, TenutoError):
         return Failure(type=name, message=safe_text(str(error)), path=path)

@@ -12,6 +12,7 @@ from tenuto.events import Event
 from tenuto.execution.host import Listener
 from tenuto.execution.nested.calls import NestedCalls
 from tenuto.execution.walk import Walk
+from tenuto.journal.ledger.accounts import Accounts
 from tenuto.messages import Citation
 from tenuto.nodes import Kind, Node, Tree, digest, paths
 from tenuto.values import jsonable
@@ -23,8 +24,8 @@ class Scope:
 
     walk: Walk
     node: Node
-    accounts: tuple[str, ...]
-    """The keys of the budgets above it, outermost first."""
+    accounts: Accounts
+    """The budgets above it."""
     depth: int = 0
     """How many agents it is inside."""
     deps: Any = None
@@ -73,6 +74,11 @@ class Scope:
     def is_reported(self) -> bool:
         """Whether anyone is told of its results, which must then be saved first."""
         return self.is_watched or self.walk.run.options.get("has_hooks", False)
+
+    @property
+    def answering_accounts(self) -> list[str]:
+        """The keys of those budgets that want an answer when they are spent."""
+        return [key for key, when_spent in self.accounts.items() if when_spent == "answer"]
 
     def path_to(self, segment: str) -> str:
         """The path of one of its children."""

@@ -2,6 +2,7 @@
 
 import time
 from copy import copy
+from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any
 
@@ -9,10 +10,11 @@ from pydantic import ValidationError
 
 from tenuto.errors import InputError, ToolError
 from tenuto.events import WaitOpened
-from tenuto.execution.halts import Stopped, Waiting
+from tenuto.execution.halts import Halt, OverBudget, Stopped, Waiting
 from tenuto.execution.runnable import Runnable
 from tenuto.execution.scope import Scope
-from tenuto.journal.runs import waits
+from tenuto.journal.ledger import accounts
+from tenuto.journal.runs import top_ups, waits
 from tenuto.nodes import Node, digest, kinds, paths
 from tenuto.nodes.details import WaitDetail
 from tenuto.settings import settings
@@ -71,6 +73,27 @@ async def wait_for(
         wait = await _open(scope, path, asker.name, wait.deadline, again)
 
 
+async def update_budget_wait(scope: Scope, halt: Halt) -> None:
+    """Raise `Waiting` if this node is the one to wait for the budget that has stopped it.
+
+    That is the node that has the budget, or the root for a run's or a shared one, so that a budget
+    has one wait however many calls it refuses. A wait that no longer holds the node up is closed.
+    """
+    wait, stop = scope.child(paths.BUDGET_WAIT), None
+    if isinstance(halt, OverBudget) and halt.when_spent == "wait":
+        stop = halt.error["stop"]
+    is_here = stop is not None and (accounts.path_of(stop["account"]) or "") == scope.path
+    if wait and wait.status == "waiting":
+        if stop and wait.detail.stop and wait.detail.stop["account"] == stop["account"]:
+            raise Waiting from None
+        if is_here or type(halt) is Waiting:
+            scope.walk.withdraw_waits(wait.path)
+    if stop and is_here:
+        question = WaitDetail(kind="budget", reason=str(halt), stop=stop)
+        await _open(scope, scope.path_to(paths.BUDGET_WAIT), "budget", None, question)
+        raise Waiting from None
+
+
 async def _open(
     scope: Scope, path: str, name: str, deadline: float | None, question: WaitDetail
 ) -> Node:
@@ -94,12 +117,13 @@ async def _open(
         arguments=question.arguments,
         deadline=to_datetime(deadline),
     )
-    wait = await scope.walk.write(waits.open_wait, wait, opened)
+    save = top_ups.open_wait if question.stop else waits.open_wait
+    wait = await scope.walk.write(save, wait, opened)
     scope.tree.add(wait)
     if wait.status == "waiting":
         scope.walk.waits.append(wait)
         scope.walk.dispatcher.wake()
-        scope.publish(opened)
+        scope.publish(replace(opened, deadline=to_datetime(wait.deadline)))
     return wait
 
 

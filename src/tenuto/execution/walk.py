@@ -47,6 +47,10 @@ class Walk:
         self._stored = {blob.hash for node in saved for blob in (node.input, node.output) if blob}
         self.finished_calls = max((node.detail.order for node in saved), default=0)
         """Numbers the nested calls in the order in which they finish."""
+        self.reserving: set[str] = set()
+        """The paths of the agents at work that keep money back for a last call."""
+        self.stalled: set[str] = set()
+        """The paths of the agents that wait for some of that money, to begin."""
         self.dispatcher = dispatcher
         self._nodes: dict[Node, None] = {}
         self._blobs: list[Blob] = []

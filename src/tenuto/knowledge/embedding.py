@@ -43,7 +43,11 @@ class Batch:
     def price_sample(self) -> int:
         return self.price(1000, 0)
 
-    async def send(self) -> MeteredResult:
+    @property
+    def least_output(self) -> int:
+        return 0
+
+    async def send(self, output_tokens: int = 0) -> MeteredResult:
         answer = await self.model.embed(self.texts, self.purpose)
         kept = await self.keep(await in_thread(self._unit_vectors, answer))
         usage = None if answer.tokens is None else Usage(answer.tokens, calls=1)

@@ -1,9 +1,26 @@
 """What each kind of node records beyond its input and output, in one JSON column."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, dataclass_transform
+from typing import Any, Literal, TypedDict, dataclass_transform
 
+from tenuto.errors import Shortage
 from tenuto.events import WaitKind
+
+
+class BudgetStop(TypedDict):
+    """Why a budget refused a call. Money is in nano-dollars."""
+
+    account: str
+    when_spent: str
+    kind: Shortage
+    spent: int
+    cap: int | None
+    needed: int | None
+    """A cap under which the call would have been sent in full."""
+    hold: int
+    """The smallest hold that the call could have done with."""
+    room: int
+    """What was left for that hold."""
 
 
 @dataclass_transform(kw_only_default=True)
@@ -29,7 +46,7 @@ class CommonDetail(Fields):
 
 
 class AgentDetail(Fields):
-    limit: Literal["max_steps", "max_tokens"] | None = None
+    limit: Literal["max_steps", "max_tokens", "budget"] | None = None
     """The limit that cut its answer short."""
     tools: Sequence[str] | None = None
     """The names that its `tools=` function listed when it began."""
@@ -46,6 +63,13 @@ class ModelCallDetail(Fields):
     cache: bool = False
     cache_messages: bool = True
     """With the four before it, the settings of a chat's `Request`."""
+    lowered_from: int | None = None
+    """The output limit that was wanted, where a budget left room only for `max_tokens`."""
+    is_last_call: bool = False
+    """On a turn or its call: the agent was told that its money is nearly gone."""
+    may_grow: bool = False
+    """On a turn: the window lowered its output limit, and a compaction could make more room."""
+    is_summary: bool = False
     embeds: Literal["query", "document"] | None = None
     texts: int = 0
     """How many texts an embedder was sent."""
@@ -82,6 +106,8 @@ class WaitDetail(Fields):
     """Why the previous answer was turned down."""
     id: str | None = None
     """That of the wait which this one reopens."""
+    stop: BudgetStop | None = None
+    """The refusal that it waits to see lifted."""
 
 
 class NestedCallDetail(Fields):

@@ -25,12 +25,14 @@ TOOL = Kind("tool")
 WAIT = Kind("wait")
 DECISION = Kind("decision")
 """A choice made by the user's code, saved so that a replay goes the same way."""
+COMPACTION = Kind("compaction")
+"""A shortening of an agent's history, with any model calls that summarise it."""
 PARALLEL = Kind("parallel")
 """The control step whose branches' outputs count among those of its workflow."""
 
 DEFINITIONS = (AGENT, WORKFLOW)
 TOOLS = (TOOL, TOOL_CALL)
-INTERNAL = (MODEL, TURN, WAIT, DECISION)
+INTERNAL = (MODEL, TURN, WAIT, DECISION, COMPACTION)
 """What a node does on its way, as against something that its definition names."""
 UNANNOUNCED = (DECISION, TOOL_CALL, TURN)
 """Those that give no `StepStarted` or `StepFinished` event."""

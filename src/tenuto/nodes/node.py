@@ -11,7 +11,7 @@ from typing import Any, Literal, NotRequired, Self, TypedDict
 from tenuto.errors import InputError
 from tenuto.messages import MAX_MESSAGE_BYTES
 from tenuto.nodes import kinds, paths
-from tenuto.nodes.details import Detail
+from tenuto.nodes.details import BudgetStop, Detail
 from tenuto.nodes.kinds import Kind
 from tenuto.usage import Usage
 from tenuto.values import Saved
@@ -36,7 +36,8 @@ class Failure(TypedDict):
     causes: NotRequired[list[str]]
     """The children that `retry` must try afresh."""
     account: NotRequired[str]
-    """The budget that refused."""
+    """The budget that refused, if it is above the nodes of the run or branch that has failed."""
+    stop: NotRequired[BudgetStop]
     traceback: NotRequired[str]
 
 

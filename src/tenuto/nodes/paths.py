@@ -14,6 +14,8 @@ TURN, TOOL = "turn", "tool"
 """The labels of an agent's turns, and of the tool calls under each."""
 TOOL_CALL_DEPTH = 2
 """How far below an agent its own tool calls are."""
+BUDGET_WAIT = "budget:1"
+"""The segment of a node's wait for more money."""
 CHOICE = "decision:1"
 """The segment under which a step saves which of its branches it took."""
 
@@ -53,6 +55,11 @@ def numbered(label: str, number: int | str) -> str:
 def turn(agent: str, number: int) -> str:
     """The path of a turn, counted from 1, of the agent at this path."""
     return join(agent, numbered(TURN, number))
+
+
+def compaction(agent: str, step: int, number: int) -> str:
+    """The path of a compaction before this step of an agent. A step may need several."""
+    return join(agent, numbered("compaction", step if number == 1 else f"{step}-{number}"))
 
 
 def tool_call(turn: str, position: int) -> str:

@@ -3,11 +3,11 @@
 Money is whole nano-dollars in the database, and `Decimal` dollars outside it.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal, InvalidOperation
-from typing import Literal
+from typing import Literal, get_args
 
 from tenuto.checks import check_count, check_label
 from tenuto.errors import ConfigError
@@ -48,6 +48,12 @@ def format_usd(usd: Decimal) -> str:
 
 
 Period = Literal["total", "day", "month"]
+WhenSpent = Literal["fail", "answer", "wait"]
+Counting = Literal["all", "default", "free"]
+"""Which calls a limit counts. "default" is all, until the run gets a dollar figure of its own."""
+
+DEFAULT_USD = Decimal(5)
+DEFAULT_CALLS = 250
 
 
 @dataclass(frozen=True, init=False)
@@ -60,6 +66,9 @@ class Budget:
         name: Stores the budget in the database, where every run that names it shares it.
         per: For a named budget, "day" or "month" starts the count again each UTC day or month.
             "total" never does.
+        when_spent: What happens when the next call does not fit. "fail" raises `BudgetExceeded`.
+            "answer" keeps back enough for each agent to give a last answer, without tools. "wait"
+            opens a wait, which `run.top_up` answers.
 
     Raises:
         ConfigError: Neither `usd` nor `calls` is given, or an argument is invalid.
@@ -69,6 +78,7 @@ class Budget:
     calls: int | None
     name: str | None
     per: Period
+    when_spent: WhenSpent
 
     def __init__(
         self,
@@ -77,6 +87,7 @@ class Budget:
         calls: int | None = None,
         name: str | None = None,
         per: Period = "total",
+        when_spent: WhenSpent = "fail",
     ) -> None:
         if usd is None and calls is None:
             raise ConfigError("A Budget needs usd=, calls= or both.")
@@ -84,11 +95,16 @@ class Budget:
             raise ConfigError(f"A budget's per= is 'total', 'day' or 'month', not {per!r}.")
         if per != "total" and name is None:
             raise ConfigError(f"A budget per {per} is shared between runs: give it a name=.")
+        if when_spent not in get_args(WhenSpent):
+            raise ConfigError(
+                f"A budget's when_spent= is 'fail', 'answer' or 'wait', not {when_spent!r}."
+            )
         vars(self).update(
             usd=None if usd is None else dollars(usd, "A budget"),
             calls=None if calls is None else check_count(calls, "A budget's calls", least=0),
             name=None if name is None else check_label(name, "A budget's name"),
             per=per,
+            when_spent=when_spent,
         )
 
 
@@ -103,6 +119,9 @@ class Caps:
     usd: Decimal | None = None
     calls: int | None = None
     shared: tuple[Budget, ...] = ()
+    when_spent: WhenSpent | None = None
+    """For its own limits. None where they were given as plain dollars, which do not say."""
+    counting: Counting = "all"
 
     @classmethod
     def of(cls, budgets: Budgets) -> "Caps":
@@ -120,6 +139,7 @@ class Caps:
             min((budget.usd for budget in own if budget.usd is not None), default=None),
             min((budget.calls for budget in own if budget.calls is not None), default=None),
             tuple(shared),
+            _agreed(b.when_spent for b in budgets if isinstance(b, Budget) and b.name is None),
         )
 
     @property
@@ -130,7 +150,8 @@ class Caps:
     def under(self, given: "Caps") -> "Caps":
         """Combine with `given`: the lower of each figure, and the named budgets of both."""
         own = [Budget(c.usd, calls=c.calls) for c in (self, given) if c.has_own]
-        return Caps.of([*own, *self.shared, *given.shared])
+        both = Caps.of([*own, *self.shared, *given.shared])
+        return replace(both, when_spent=given.when_spent or self.when_spent)
 
     def filled_from(self, other: "Caps") -> "Caps":
         """Take from `other` each figure that is unset here, but none of its named budgets."""
@@ -138,10 +159,23 @@ class Caps:
             other.usd if self.usd is None else self.usd,
             other.calls if self.calls is None else self.calls,
             self.shared,
+            self.when_spent or other.when_spent,
         )
 
+    def with_defaults(self) -> "Caps":
+        """A whole run's caps. Its own dollars limit priced calls, so only free ones are counted."""
+        filled = self.filled_from(Caps(DEFAULT_USD, DEFAULT_CALLS))
+        if self.calls is not None:
+            return filled
+        return replace(filled, counting="default" if self.usd is None else "free")
 
-DEFAULT_CAPS = Caps(usd=Decimal(5), calls=250)
+
+def _agreed(choices: Iterable[WhenSpent]) -> WhenSpent | None:
+    """Unnamed budgets that are given together become one, so they must not contradict."""
+    given = set(choices)
+    if given >= {"answer", "wait"}:
+        raise ConfigError("One budget says when_spent='answer' and another 'wait'. Choose one.")
+    return next(iter(given - {"fail"} or given), None)
 
 
 def period_around(moment: float, per: str) -> tuple[float, float | None]:

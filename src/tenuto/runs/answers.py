@@ -22,6 +22,7 @@ _HOW_TO_ANSWER = {
     "human": "a question that needs resume",
     "event": "an event that needs send",
     "sleep": "a sleep, which takes no answer",
+    "budget": "a spent budget that needs top_up",
 }
 
 

@@ -19,7 +19,6 @@ from tenuto.journal.runs.records import Options
 from tenuto.models.model import Model
 from tenuto.nodes import Blob, kinds
 from tenuto.pricing import Budgets, Caps
-from tenuto.pricing.limits import DEFAULT_CAPS
 from tenuto.runs import callers, conversations
 from tenuto.values import Codec, Saved, as_text, traits
 
@@ -121,6 +120,7 @@ class Launch:
             began["definition"] = [conversations.token_of(definition), digests[identity.DEFINITION]]
         if parent:
             began["detached_from"], began["accounts"] = parent.run_id, list(parent.shared_accounts)
+            began["when_spent"] = dict(parent.shared_accounts)
         if trace := tracing.traceparent():
             began["trace"] = trace
         run_id = options.get("id") or default_id or secrets.token_hex(8)
@@ -143,7 +143,7 @@ class Launch:
 
 def caps_for(definition: Runnable, budget: Budgets) -> Caps:
     """A run's caps: those given, else its definition's, else the defaults."""
-    return Caps.of(budget).filled_from(definition.caps).filled_from(DEFAULT_CAPS)
+    return Caps.of(budget).filled_from(definition.caps).with_defaults()
 
 
 def _check_readable_by_worker(definition: Runnable, input: Saved) -> None:

@@ -20,12 +20,14 @@ from tenuto.execution import Host, Scope, queueing, sync_version
 from tenuto.execution.hooks import HookDispatcher
 from tenuto.execution.runnable import prepare_all
 from tenuto.journal.database import Database
+from tenuto.journal.ledger import accounts
 from tenuto.journal.queries import history
-from tenuto.journal.runs import RunRecord, Snapshot, lifecycle, records, waits
+from tenuto.journal.runs import RunRecord, Snapshot, lifecycle, records, top_ups, waits
 from tenuto.messages import REQUESTS, Citation, Reply, Request
 from tenuto.nodes import Blob, Failure, Kind, Node, kinds, paths
 from tenuto.pricing import Budgets, Caps, to_usd
-from tenuto.runs import answers, callers, driver, following, views, walker
+from tenuto.pricing.limits import Dollars
+from tenuto.runs import answers, callers, driver, following, funding, views, walker
 from tenuto.runs.following import read_current
 from tenuto.runs.views import Progress, ToolUse, TreeNode, Wait
 from tenuto.usage import Usage
@@ -161,7 +163,7 @@ class Run(Generic[T]):
 
     @property
     def waits(self) -> list[Wait]:
-        """The approvals, questions, events and sleeps that the run is now waiting for."""
+        """The approvals, questions, events, sleeps and top-ups that the run is now waiting for."""
         return [
             views.wait_of(node) for node in self._latest(kinds.WAIT) if node.status == "waiting"
         ]
@@ -176,7 +178,10 @@ class Run(Generic[T]):
 
     @property
     def limits_reached(self) -> dict[str, str]:
-        """By agent's path: "max_steps" if it was made to answer, "max_tokens" if it was cut off."""
+        """By agent's path, what cut its answer short.
+
+        That is "max_steps" or "budget" if it was made to answer, or "max_tokens" if it was cut off.
+        """
         return {n.path: n.detail.limit for n in self._latest(kinds.AGENT) if n.detail.limit}
 
     @property
@@ -313,6 +318,41 @@ class Run(Generic[T]):
         record = await self._db.read(records.get, self.id)
         return await self._continue(proceed and record.status == "queued")
 
+    async def top_up(
+        self,
+        usd: Dollars = 0,
+        *,
+        calls: int = 0,
+        wait: str | Wait | None = None,
+        by: str | None = None,
+        proceed: bool = True,
+    ) -> Run[T]:
+        """Add to the budget that has stopped the run, and go on, whether it waits or has failed.
+
+        If no budget has stopped it, this adds to the run's own. A shared budget gains for its
+        current day or month, and the other runs that wait for it are woken too.
+
+        Args:
+            usd: The dollars to add.
+            calls: The model calls to add.
+            wait: The wait, or its id or path. It may be left out if only one is for a budget.
+            by: Who added it, for the record.
+            proceed: If false, save the top-up without continuing the run.
+        """
+        top_up = funding.checked_top_up(usd, calls, by)
+        snapshot = await self._read_to_change()
+        is_waiting = snapshot.record.status != "failed" and any(
+            each.kind == "budget" for run in (self, self._at(snapshot)) for each in run.waits
+        )
+        found = None
+        if wait or is_waiting:
+            found = answers.find_wait(self.snapshot, snapshot, wait, ("budget",))
+        key = await self._db.write(top_ups.apply, self.id, found, top_up)
+        if accounts.is_shared(key):
+            await funding.wake_waiting_runs(self._db, key, by)
+        record = await self._db.read(records.get, self.id)
+        return await self._continue(proceed and (record.status == "queued" or record.parked))
+
     async def retry(self, *, budget: Budgets = None, proceed: bool = True) -> Run[T]:
         """Go on from a failure or a crash. What has finished is not repeated.
 
@@ -374,6 +414,7 @@ class Run(Generic[T]):
     rerun_sync = sync_version(rerun)
     supply_sync = sync_version(supply)
     send_sync = sync_version(send)
+    top_up_sync = sync_version(top_up)
     retry_sync = sync_version(retry)
     cancel_sync = sync_version(cancel)
     join_sync = sync_version(join)
@@ -510,9 +551,11 @@ def raise_if_failed(run: Run[T]) -> Run[T]:
 def error_of(run: Run[Any]) -> RunFailed:
     """What `run()` raises for this failed run."""
     failure = run._failure or Failure(type="", message="It is being retried.", path="")
-    kind = BudgetExceeded if failure["type"] == "BudgetExceeded" else RunFailed
     where = f" at {failure['path']!r}" if failure["path"] else ""
-    return kind(f"Run {run.id} failed{where}: {failure['message']}", run)
+    message = f"Run {run.id} failed{where}: {failure['message']}"
+    if stop := failure.get("stop"):
+        return BudgetExceeded(message, run, kind=stop["kind"], **views.budget_fields(stop))
+    return (BudgetExceeded if failure["type"] == "BudgetExceeded" else RunFailed)(message, run)
 
 
 def _checked_name(by: str | None) -> str | None:

@@ -14,8 +14,10 @@ from tenuto.events import WaitKind
 from tenuto.execution import Runnable, compatibility
 from tenuto.execution.halts import Changed
 from tenuto.execution.waiting import to_datetime, wait_id
+from tenuto.journal.ledger import accounts
 from tenuto.messages import REPLIES, Reply, Text
 from tenuto.nodes import Node, Tree, kinds, paths
+from tenuto.nodes.details import BudgetStop
 from tenuto.pricing import to_usd
 from tenuto.usage import Usage
 from tenuto.values import as_text
@@ -32,7 +34,7 @@ class Wait:
     path: str
     """Where in the run's tree it is."""
     kind: WaitKind
-    """What answers it: `approve` or `deny`, `rerun` or `supply`, `resume`, `send`, or time."""
+    """What answers it: `approve`/`deny`, `rerun`/`supply`, `resume`, `send`, `top_up` or time."""
     name: str
     """The name of the step or tool that opened it."""
     reason: str
@@ -57,6 +59,25 @@ class Wait:
     """When it was answered or timed out."""
     timed_out: bool = False
     """Its deadline passed with no answer."""
+    budget: str | None = None
+    """For a wait of kind "budget", which one is spent. This and the rest are as in
+    `BudgetExceeded`."""
+    spent: Decimal | None = None
+    """The dollars that it had spent."""
+    needed: Decimal | None = None
+    """A total for it that lets the run go on."""
+    cap: Decimal | None = None
+    """Its total then, so `needed - cap` is enough for a top-up."""
+
+
+def budget_fields(stop: BudgetStop) -> dict[str, Any]:
+    """What `Wait` and `BudgetExceeded` both say of the budget that stopped a run."""
+    return {
+        "budget": accounts.label_of(stop["account"]),
+        "spent": to_usd(stop["spent"]),
+        "needed": None if stop["needed"] is None else to_usd(stop["needed"]),
+        "cap": None if stop["cap"] is None else to_usd(stop["cap"]),
+    }
 
 
 def wait_of(node: Node) -> Wait:
@@ -78,6 +99,7 @@ def wait_of(node: Node) -> Wait:
         by=outcome.get("by"),
         answered_at=to_datetime(node.ended_at),
         timed_out=outcome.get("timed_out", False),
+        **(budget_fields(node.detail.stop) if node.detail.stop else {}),
     )
 
 

@@ -158,9 +158,8 @@ async def _release(walk: Walk, outcome: Outcome, error: Failure | None) -> RunRe
 
 def _scope(walk: Walk, node: Node) -> Scope:
     options, host = walk.run.options, walk.host
-    accounts, depth = tuple(options["accounts"]), options.get("depth", 0)
-    is_muted = options.get("is_muted", False)
-    return Scope(walk, node, accounts, depth, host.deps, None, host.listeners, is_muted)
+    depth, is_muted = options.get("depth", 0), options.get("is_muted", False)
+    return Scope(walk, node, walk.run.accounts, depth, host.deps, None, host.listeners, is_muted)
 
 
 async def _root_scope(walk: Walk, input: Blob | None) -> Scope:

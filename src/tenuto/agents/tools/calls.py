@@ -7,11 +7,17 @@ from typing import Any
 from tenuto.agents import sloppy_json
 from tenuto.agents.middleware import Middleware, ToolInput, call_through
 from tenuto.agents.tools.base import BaseTool
-from tenuto.errors import InputError, TenutoError, ToolError
+from tenuto.errors import BudgetExceeded, InputError, TenutoError, ToolError
 from tenuto.events import ToolCalled, ToolReturned
 from tenuto.execution import Runnable, Scope, branches
 from tenuto.execution.executor import execute
-from tenuto.execution.halts import safe_text, text_for_model
+from tenuto.execution.halts import (
+    NodeFailed,
+    OverBudget,
+    describe_failure,
+    safe_text,
+    text_for_model,
+)
 from tenuto.execution.waiting import Asker
 from tenuto.messages import MAX_MESSAGE_BYTES, TOOL_RESULTS, ToolCall, ToolResult
 from tenuto.nodes import Blob, Node, kinds, paths
@@ -60,11 +66,21 @@ class CallToTool(_ModelsCall):
         _announce(scope)
         arguments = scope.node.given
         is_wrapped = self._middleware and isinstance(arguments, dict)
-        invoke = self._through_middleware if is_wrapped else self.tool.invoke
+        invoke = self._through_middleware if is_wrapped else self._invoke
         try:
             return _result(scope, input, _plain(await invoke(scope, arguments)))
         except ToolError as error:
             return _result(scope, input, text_for_model(str(error)), is_error=True)
+
+    async def _invoke(self, scope: Scope, arguments: Any) -> Any:
+        """An agent that is to answer when its money is spent outlives a tool that ran out."""
+        try:
+            return await self.tool.invoke(scope, arguments)
+        except (OverBudget, NodeFailed, BudgetExceeded) as error:
+            stop = describe_failure(error, scope.path).get("stop")
+            if not (stop and stop["when_spent"] == "answer"):
+                raise
+        raise ToolError(f"{self.name} did not finish, because the money is nearly gone.")
 
     async def _through_middleware(self, scope: Scope, arguments: Any) -> Any:
         node = scope.node
@@ -77,7 +93,7 @@ class CallToTool(_ModelsCall):
             has_proceeded = True
             # Saved at once, so that middleware which then waits or fails cannot cause a rerun.
             if node.output is None:
-                result = _plain(await self.tool.invoke(scope, jsonable(call.arguments)))
+                result = _plain(await self._invoke(scope, jsonable(call.arguments)))
                 node.output, node.acting = Blob.of(_within_limit(result)), False
                 scope.stage()
                 await scope.walk.save()

@@ -20,6 +20,7 @@ from tenuto.execution.concurrency.threads import (
 )
 from tenuto.execution.scope import Scope
 from tenuto.journal.ledger import accounts
+from tenuto.pricing.limits import WhenSpent
 
 _POOL_METHODS = "apply_async map map_async starmap starmap_async imap imap_unordered"
 
@@ -30,14 +31,14 @@ class Parent:
 
     run_id: str
     path: str
-    shared_accounts: tuple[str, ...]
+    shared_accounts: dict[str, WhenSpent]
     metadata: dict[str, Any]
     walk: str
     """Tells this call of the parent's code from its replays."""
 
     @classmethod
     def of(cls, scope: Scope) -> "Parent":
-        shared = tuple(key for key in scope.accounts if accounts.is_shared(key))
+        shared = {key: policy for key, policy in scope.accounts.items() if accounts.is_shared(key)}
         metadata = scope.walk.run.metadata
         return cls(scope.node.run_id, scope.path, shared, metadata, scope.nested.token)
 

@@ -155,8 +155,24 @@ budgets = Table(
     required("estimated", BigInteger),
     required("held", BigInteger),
     required("calls", BigInteger),
+    *(
+        Column(name, BigInteger, nullable=False, server_default="0")
+        for name in ("extra", "extra_calls", "reserved", "reserved_calls")
+    ),
+    Column("counting", Text, nullable=False, server_default="all"),
     Index("tenuto_budgets_by_run", "run_id"),
     sqlite_with_rowid=False,
+)
+
+# What the agent at `path` keeps back for its last call. A budget's `reserved` is the sum of these.
+reserves = Table(
+    "tenuto_reserves",
+    metadata,
+    Column("run_id", Text, primary_key=True),
+    Column("path", Text, primary_key=True),
+    Column("account", Text, primary_key=True),
+    required("amount", BigInteger),
+    required("calls", Integer),
 )
 
 # The lease of each process that walks runs.

@@ -1,22 +1,27 @@
 """The ledger: one row per budget, with its cap and what is spent and held against it."""
 
 import time
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import Connection, Row, select, update
+from sqlalchemy import ColumnElement, Connection, Row, func, select, update
 
-from tenuto.errors import ConfigError
+from tenuto.errors import ConfigError, Shortage
 from tenuto.journal.db.dialects import upsert
-from tenuto.journal.db.tables import budgets, runs
+from tenuto.journal.db.tables import budgets, nodes, runs
 from tenuto.journal.ledger import periods
 from tenuto.pricing import Budget, Caps, to_nanos
-from tenuto.pricing.limits import period_around
+from tenuto.pricing.limits import Counting, WhenSpent, period_around
 
 _RUN, _NODE, _SHARED = "run:", "node:", "shared:"
 
 IS_RUNS_BUDGET = budgets.c.key == _RUN + runs.c.id
 """Joins a row of `runs` to its own budget."""
+
+Accounts = Mapping[str, WhenSpent]
+"""The keys of the budgets that some work draws on, outermost first, and what it does when each is
+spent. That is the user's choice and not the budget's: runs that share one may differ."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +32,7 @@ class Account:
     name: str | None
     per: str
     cap: int | None
-    """An operator's cap if there is one, and otherwise the one in the code."""
+    """An operator's cap if there is one, and otherwise the one in the code, plus top-ups."""
     is_overridden: bool
     max_calls: int | None
     frozen: bool
@@ -36,6 +41,35 @@ class Account:
     estimated: int
     held: int
     calls: int
+    """Those that count towards `max_calls`."""
+    reserved: int
+    """What agents keep back for their last calls."""
+    reserved_calls: int
+    counting: Counting
+    period_end: float | None
+
+    @property
+    def room(self) -> int | None:
+        """The most that a hold can be once the calls in flight have cost nothing."""
+        return None if self.cap is None else self.cap - self.spent - self.reserved
+
+    def counts(self, amount: int) -> bool:
+        """Whether a model call with this hold counts towards `max_calls`."""
+        return self.counting != "free" or not amount
+
+    def shortage(self, amount: int, *, is_call: bool = True) -> Shortage | None:
+        """What keeps it from taking this hold, whatever the calls in flight turn out to cost."""
+        if self.frozen:
+            return "frozen"
+        used = self.calls + self.reserved_calls
+        if (
+            is_call
+            and self.counts(amount)
+            and self.max_calls is not None
+            and used >= self.max_calls
+        ):
+            return "calls"
+        return "usd" if self.room is not None and amount > self.room else None
 
 
 def run_key(run_id: str) -> str:
@@ -66,28 +100,43 @@ def path_of(key: str) -> str | None:
     return key.partition("\n")[2] if key.startswith(_NODE) else None
 
 
-def _account_of(row: Row[Any]) -> Account:
-    """A row's account as of now. A row from another day or month counts as unspent."""
-    current = periods.is_within(time.time(), row.period_start, row.period_end)
-    return Account(
-        key=row.key,
-        name=row.name,
-        per=row.per,
-        cap=row.cap if row.stored_cap is None else row.stored_cap,
-        is_overridden=row.stored_cap is not None,
-        max_calls=row.max_calls,
-        frozen=row.frozen,
-        spent=row.spent if current else 0,
-        estimated=row.estimated if current else 0,
-        held=row.held,
-        calls=row.calls if current else 0,
-    )
+def label_of(key: str) -> str:
+    """How a user knows the budget: by its name, as "run", or by its node's path."""
+    path = path_of(key)
+    return "run" if is_run(key) else key.removeprefix(_SHARED) if path is None else path
 
 
 def account_at(conn: Connection, row: Row[Any], moment: float | None = None) -> Account:
     """A row's account in the day or month of `moment`, which is now by default."""
-    figures: dict[str, Any] = periods.figures_at(conn, row, moment or time.time())
-    return replace(_account_of(row), **figures)
+    moment = moment or time.time()
+    figures = periods.figures_at(conn, row, moment)
+    cap = row.cap if row.stored_cap is None else row.stored_cap
+    return Account(
+        key=row.key,
+        name=row.name,
+        per=row.per,
+        cap=None if cap is None else cap + figures["extra"],
+        is_overridden=row.stored_cap is not None,
+        max_calls=None if row.max_calls is None else row.max_calls + figures["extra_calls"],
+        frozen=row.frozen,
+        spent=figures["spent"],
+        estimated=figures["estimated"],
+        held=row.held,
+        calls=figures["calls"],
+        reserved=row.reserved,
+        reserved_calls=row.reserved_calls,
+        counting=row.counting,
+        period_end=period_around(moment, row.per)[1],
+    )
+
+
+def lock(conn: Connection, keys: Collection[str]) -> dict[str, Account]:
+    """Read these budgets, and lock them in the order that every transaction keeps to."""
+    rows = (
+        conn.execute(select(budgets).where(budgets.c.key == key).with_for_update()).one()
+        for key in sorted(keys)
+    )
+    return {row.key: account_at(conn, row) for row in rows}
 
 
 def find(conn: Connection, key: str) -> Account | None:
@@ -98,18 +147,56 @@ def find(conn: Connection, key: str) -> Account | None:
 def shared(conn: Connection) -> list[Account]:
     """Every shared budget, in order of name."""
     query = select(budgets).where(budgets.c.run_id.is_(None)).order_by(budgets.c.name)
-    return [_account_of(row) for row in conn.execute(query)]
+    return [account_at(conn, row) for row in conn.execute(query).all()]
 
 
 def change(conn: Connection, /, key: str, **values: Any) -> Account | None:
     """Set these columns of a budget and return it, or None if there is no such budget."""
     changed = update(budgets).where(budgets.c.key == key).values(values)
     row = conn.execute(changed.returning(budgets)).first()
-    return _account_of(row) if row else None
+    return account_at(conn, row) if row else None
 
 
-def declare(conn: Connection, own_key: str, run_id: str, caps: Caps) -> list[str]:
-    """Create the budgets in `caps`, or update their limits, and return their keys.
+def store_cap(conn: Connection, key: str, cap: int | None) -> Account | None:
+    """Set an operator's cap, which takes the place of any top-ups too."""
+    periods.switch_to(conn, [key], time.time())
+    return change(conn, key, stored_cap=cap, extra=0)
+
+
+def top_up(conn: Connection, key: str, amount: int, calls: int) -> Account | None:
+    """Add to a budget's limits. One that counts by the day or month gains for this period only."""
+    periods.switch_to(conn, [key], time.time())
+    if amount and is_run(key):
+        _count_only_free_calls(conn, key.removeprefix(_RUN))
+    sums = {"extra": budgets.c.extra + amount, "extra_calls": budgets.c.extra_calls + calls}
+    return change(conn, key, **sums)
+
+
+def replace_caps(conn: Connection, run_id: str, caps: Caps) -> None:
+    """Give a run new totals, which take the place of its top-ups too."""
+    key = run_key(run_id)
+    declare(conn, key, run_id, caps, {})
+    if caps.usd is not None:
+        change(conn, key, extra=0)
+        _count_only_free_calls(conn, run_id)
+    if caps.calls is not None:
+        change(conn, key, extra_calls=0, counting="all", calls=_calls_in(run_id))
+
+
+def _count_only_free_calls(conn: Connection, run_id: str) -> None:
+    """For a run that has been given a dollar figure, if its limit on calls is the default."""
+    has_default = budgets.c.key == run_key(run_id), budgets.c.counting == "default"
+    free = _calls_in(run_id, nodes.c.hold == 0)
+    conn.execute(update(budgets).where(*has_default).values(counting="free", calls=free))
+
+
+def _calls_in(run_id: str, *where: ColumnElement[bool]) -> ColumnElement[int]:
+    total = func.coalesce(func.sum(nodes.c.calls), 0)
+    return select(total).where(nodes.c.run_id == run_id, *where).scalar_subquery()
+
+
+def declare(conn: Connection, own_key: str, run_id: str, caps: Caps, above: Accounts) -> Accounts:
+    """Create the budgets in `caps`, or update their limits, and return them added to `above`.
 
     Args:
         own_key: The key for the unnamed budget, if `caps` has one.
@@ -119,11 +206,22 @@ def declare(conn: Connection, own_key: str, run_id: str, caps: Caps) -> list[str
     if caps.has_own:
         wanted[own_key] = Budget(caps.usd, calls=caps.calls)
     for key, budget in sorted(wanted.items()):
-        _declare(conn, key, None if budget.name else run_id, budget)
-    return list(wanted)
+        is_own = key == own_key
+        _declare(conn, key, run_id if is_own else None, budget, caps.counting if is_own else "all")
+    return joined(above, own_key, caps)
 
 
-def _declare(conn: Connection, key: str, run_id: str | None, budget: Budget) -> None:
+def joined(above: Accounts, own_key: str, caps: Caps) -> Accounts:
+    """`above`, and the budgets in `caps`."""
+    added = {shared_key(budget.name or ""): budget.when_spent for budget in caps.shared}
+    if caps.has_own:
+        added[own_key] = caps.when_spent or above.get(own_key, "fail")
+    return {**above, **added}
+
+
+def _declare(
+    conn: Connection, key: str, run_id: str | None, budget: Budget, counting: Counting
+) -> None:
     given = {"cap": None if budget.usd is None else to_nanos(budget.usd), "max_calls": budget.calls}
     # A figure that is left out stays, so that one caller cannot lift a cap that others rely on.
     figures = {name: figure for name, figure in given.items() if figure is not None}
@@ -137,6 +235,7 @@ def _declare(conn: Connection, key: str, run_id: str | None, budget: Budget) -> 
         period_end=end,
         **figures,
         **{"frozen": False, "spent": 0, "estimated": 0, "held": 0, "calls": 0},
+        counting=counting,
     )
     per = conn.scalar(
         insert.on_conflict_do_update(index_elements=["key"], set_=figures).returning(budgets.c.per)

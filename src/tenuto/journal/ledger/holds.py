@@ -17,6 +17,7 @@ from sqlalchemy import (
     update,
 )
 
+from tenuto.errors import Shortage
 from tenuto.events import ThresholdCrossed
 from tenuto.journal.db.prepared import Prepared
 from tenuto.journal.db.tables import budgets
@@ -26,12 +27,15 @@ from tenuto.pricing import to_usd
 
 THRESHOLD_PERCENTS = (50, 80, 95)
 
+_Change = int | ColumnElement[int]
+
 
 @dataclass(frozen=True)
 class Refused:
     """A hold was refused by a budget that is spent or frozen, so waiting cannot help."""
 
     account: Account
+    shortage: Shortage
 
 
 @dataclass(frozen=True)
@@ -43,7 +47,15 @@ _amount = bindparam("amount", type_=BigInteger)
 _cost = bindparam("cost", type_=BigInteger)
 _estimate = bindparam("estimate", type_=BigInteger)
 _began = bindparam("began", type_=Double[float]())
-_cap = func.coalesce(budgets.c.stored_cap, budgets.c.cap)
+_cap = func.coalesce(budgets.c.stored_cap, budgets.c.cap) + budgets.c.extra
+_count = case(
+    (budgets.c.counting == "free", bindparam("free_count", type_=BigInteger)),
+    else_=bindparam("count", type_=BigInteger),
+)
+_calls_left = (
+    budgets.c.max_calls + budgets.c.extra_calls - budgets.c.calls - budgets.c.reserved_calls
+)
+_committed = budgets.c.spent + budgets.c.held + budgets.c.reserved
 _this = budgets.c.key == bindparam("account")
 _TAKE = Prepared(
     lambda _: (
@@ -51,11 +63,11 @@ _TAKE = Prepared(
         .where(
             _this,
             ~budgets.c.frozen,
-            or_(_cap.is_(None), budgets.c.spent + budgets.c.held + _amount <= _cap),
-            or_(budgets.c.max_calls.is_(None), budgets.c.calls < budgets.c.max_calls),
+            or_(_cap.is_(None), _committed + _amount <= _cap),
+            or_(budgets.c.max_calls.is_(None), _count == 0, _calls_left > 0),
             periods.covers(_began),
         )
-        .values(held=budgets.c.held + _amount, calls=budgets.c.calls + 1)
+        .values(held=budgets.c.held + _amount, calls=budgets.c.calls + _count)
     )
 )
 # A call counts in the period in which it began, and also in a later one that it runs into.
@@ -78,21 +90,29 @@ _SETTLE = Prepared(
 
 
 def take(
-    conn: Connection, keys: Sequence[str], amount: int, began: float | None = None
+    conn: Connection,
+    keys: Sequence[str],
+    amount: int,
+    began: float | None = None,
+    *,
+    is_call: bool = True,
 ) -> Refused | Crowded | None:
     """Hold `amount` against all of these budgets, outermost first, or against none.
 
     `began` is when the call began, which decides its day and month. The default is now.
+    `is_call` says that it is for a model call, which limits on calls count.
     """
     began = began or time.time()
+    counts = {"count": int(is_call), "free_count": int(is_call and not amount)}
+    values = {"amount": amount, "began": began, **counts}
     taken: list[str] = []
     for key in sorted(keys):
-        if not _TAKE.changes(conn, {"account": key, "amount": amount, "began": began}):
+        if not _TAKE.changes(conn, {"account": key, **values}):
             settle(conn, taken, amount, cost=0, began=began)
-            refund_call(conn, taken, began)
+            refund_call(conn, taken if is_call else (), amount, began)
             if periods.switch_to(conn, keys, began):
-                return take(conn, keys, amount, began)
-            return _why_not_taken(conn, keys, amount, began)
+                return take(conn, keys, amount, began, is_call=is_call)
+            return _why_not_taken(conn, keys, amount, began, is_call)
         taken.append(key)
     return None
 
@@ -124,10 +144,11 @@ def settle(
     return crossed
 
 
-def refund_call(conn: Connection, keys: Sequence[str], began: float) -> None:
-    """Take a call that was never sent off these budgets' counts of calls."""
+def refund_call(conn: Connection, keys: Sequence[str], amount: int, began: float) -> None:
+    """Take a call that held `amount`, and was never sent, off these budgets' counts of calls."""
+    change = case((budgets.c.counting == "free", 0), else_=-1) if amount else -1
     for key in sorted(keys):
-        _add_in_own_period(conn, key, began, calls=-1)
+        _add_in_own_period(conn, key, began, calls=change)
 
 
 def correct(conn: Connection, keys: Sequence[str], amount: int, cost: int, began: float) -> None:
@@ -139,7 +160,7 @@ def correct(conn: Connection, keys: Sequence[str], amount: int, cost: int, began
         _add_in_own_period(conn, key, began, spent=cost - amount, estimated=-amount)
 
 
-def _add_in_own_period(conn: Connection, key: str, began: float, **changes: int) -> None:
+def _add_in_own_period(conn: Connection, key: str, began: float, **changes: _Change) -> None:
     this = budgets.c.key == key
     if not _add(conn, this & periods.covers(began), **changes):
         # With the budget's row locked, its period cannot change between the two.
@@ -147,21 +168,17 @@ def _add_in_own_period(conn: Connection, key: str, began: float, **changes: int)
         _add(conn, (this & periods.covers(began)) | periods.archived(key, began), **changes)
 
 
-def _add(conn: Connection, where: ColumnElement[bool], **changes: int) -> int:
+def _add(conn: Connection, where: ColumnElement[bool], **changes: _Change) -> int:
     sums = {name: budgets.c[name] + change for name, change in changes.items()}
     return conn.execute(update(budgets).where(where).values(sums)).rowcount
 
 
 def _why_not_taken(
-    conn: Connection, keys: Sequence[str], amount: int, began: float
+    conn: Connection, keys: Sequence[str], amount: int, began: float, is_call: bool
 ) -> Refused | Crowded:
     rows = conn.execute(select(budgets).where(budgets.c.key.in_(keys))).all()
     for row in sorted(rows, key=lambda row: keys.index(row.key)):
         account = account_at(conn, row, began)
-        if (
-            account.frozen
-            or (account.cap is not None and account.spent + amount > account.cap)
-            or (account.max_calls is not None and account.calls >= account.max_calls)
-        ):
-            return Refused(account)
+        if shortage := account.shortage(amount, is_call=is_call):
+            return Refused(account, shortage)
     return Crowded()

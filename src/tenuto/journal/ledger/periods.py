@@ -13,7 +13,7 @@ from sqlalchemy import ColumnElement, Connection, Row, delete, func, insert, or_
 from tenuto.journal.db.tables import budgets
 from tenuto.pricing.limits import period_around
 
-_FIGURES = ("spent", "estimated", "calls")
+_FIGURES = ("spent", "estimated", "calls", "extra", "extra_calls")
 _ARCHIVE = "\nperiod of "  # Takes the place of a run's id, none of which holds a line break.
 _KEPT_PERIODS = 62
 _KEPT_SECONDS = _KEPT_PERIODS * 86_400
@@ -35,7 +35,7 @@ def archived(key: str, moment: float) -> ColumnElement[bool]:
 
 
 def figures_at(conn: Connection, row: Row[Any], moment: float) -> dict[str, int]:
-    """What a budget has spent, estimated and counted in the period of `moment`."""
+    """What a budget has spent, counted and been topped up with in the period of `moment`."""
     found: Row[Any] | None = row
     if not is_within(moment, row.period_start, row.period_end):
         found = conn.execute(select(budgets).where(archived(row.key, moment))).first()

@@ -95,5 +95,5 @@ def move_to_budgets(conn: Connection, run_id: str, caps: Caps) -> None:
     """Have a run that another eval began draw on this eval's budgets instead."""
     run = records.lock(conn, run_id)
     own = accounts.run_key(run_id)
-    keys = [own, *accounts.declare(conn, own, run_id, caps)]
-    records.change(conn, run, options={**run.options, "accounts": keys})
+    drawn_on = accounts.declare(conn, own, run_id, caps, {own: run.accounts[own]})
+    records.change(conn, run, options=run.options_with(drawn_on))

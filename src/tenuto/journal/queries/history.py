@@ -1,6 +1,6 @@
 """Reading back what was said: exact requests, and the earlier turns of a conversation."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, exists, select
 
@@ -8,6 +8,14 @@ from tenuto.journal.db.tables import nodes as nodes_table
 from tenuto.journal.db.tables import runs
 from tenuto.journal.runs import blobs, nodes
 from tenuto.nodes import Blob, Node, Tree, kinds, paths
+
+
+class PastRun(NamedTuple):
+    """One message of a conversation, and what the agent did about it."""
+
+    number: int
+    prompt: Blob
+    tree: Tree
 
 
 def link(before: Blob | None, messages: list[Blob]) -> Blob:
@@ -34,7 +42,7 @@ def request_of(conn: Connection, call: Node) -> dict[str, Any]:
 
 def turns_of(
     conn: Connection, conversation: str, before: int | None = None, most: int | None = None
-) -> list[tuple[Blob, Tree]]:
+) -> list[PastRun]:
     """The prompt and nodes of each of a conversation's turns that reached a model, oldest first.
 
     Args:
@@ -49,16 +57,18 @@ def turns_of(
     if before is not None:
         turns = turns.where(runs.c.turn < before)
     turns = turns.order_by(runs.c.turn.desc()).limit(most)
-    grouped: dict[str, list[Node]] = {run_id: [] for run_id in reversed(conn.scalars(turns).all())}
+    latest_first = conn.execute(turns.add_columns(runs.c.turn)).all()
+    numbers = {run.id: run.turn for run in reversed(latest_first)}
+    grouped: dict[str, list[Node]] = {run_id: [] for run_id in numbers}
     # What sub-agents said among themselves is no part of the conversation.
     own = nodes_table.c.run_id.in_(turns), nodes.is_no_deeper_than(paths.TOOL_CALL_DEPTH)
     for node in nodes.load(conn, *own):
         if node.run_id in grouped:
             grouped[node.run_id].append(node)
     prompted = [
-        (root.refs["prompt"], tree)
+        (numbers[root.run_id], root.refs["prompt"], tree)
         for tree in map(Tree, grouped.values())
         if (root := tree.get("")) and root.refs
     ]
-    prompts = blobs.fetch(conn, {hash_ for hash_, _ in prompted})
-    return [(prompts[hash_], tree) for hash_, tree in prompted]
+    prompts = blobs.fetch(conn, {hash_ for _, hash_, _ in prompted})
+    return [PastRun(number, prompts[hash_], tree) for number, hash_, tree in prompted]

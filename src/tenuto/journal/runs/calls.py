@@ -11,9 +11,10 @@ from tenuto.events import CostBooked, Event, Retracted
 from tenuto.journal.db.prepared import Prepared
 from tenuto.journal.db.tables import nodes as table
 from tenuto.journal.db.tables import runs as runs_table
-from tenuto.journal.ledger import admission, holds, servers, spending
+from tenuto.journal.ledger import admission, holds, reserves, servers, spending
 from tenuto.journal.ledger.admission import IS_OPEN, Paused, Terms
 from tenuto.journal.ledger.holds import Crowded, Refused
+from tenuto.journal.ledger.reserves import Reserve
 from tenuto.journal.runs import feed, nodes, owners, progress, records
 from tenuto.journal.runs.nodes import is_node
 from tenuto.journal.runs.progress import Batch, Superseded
@@ -36,7 +37,12 @@ _CLOSE = Prepared(lambda _: update(table).where(*_this, IS_OPEN), _OUTCOME)
 
 
 def open_call(
-    conn: Connection, batch: Batch, call: Node, terms: Terms, content: Collection[Blob] = ()
+    conn: Connection,
+    batch: Batch,
+    call: Node,
+    terms: Terms,
+    content: Collection[Blob] = (),
+    reserve: Reserve | None = None,
 ) -> Refused | Crowded | Paused | Margin | None:
     """Hold the call's price and save its start. It may be sent only if this returns None.
 
@@ -45,15 +51,24 @@ def open_call(
     progress.check_owner(conn, batch.run, starting=True)
     obstacle = None
     if not _STATUS.rows(conn, _identity(call)):
-        keys = call.accounts or ()
-        obstacle = admission.check(conn, call, terms) or holds.take(
-            conn, keys, call.hold, call.started_at
-        )
+        obstacle = admission.check(conn, call, terms) or _take(conn, call, reserve)
         if obstacle is None:
             _OPEN.each(conn, [call.row()])
             batch = replace(batch, blobs=list({*batch.blobs, *content}))
     progress.apply(conn, batch)
     return obstacle
+
+
+def _take(conn: Connection, call: Node, reserve: Reserve | None) -> Refused | Crowded | None:
+    if reserve:
+        return reserves.take_with(conn, call, reserve)
+    return holds.take(conn, call.accounts or (), call.hold, call.started_at)
+
+
+def release_reserves(conn: Connection, batch: Batch, path: str) -> None:
+    """End what the agents at or below this path have kept back."""
+    progress.save(conn, batch)
+    reserves.release(conn, batch.run.root_id, path)
 
 
 def close_call(
@@ -86,7 +101,7 @@ def _close(conn: Connection, batch: Batch, call: Node) -> list[Event]:
     row = call.row()
     outcome = {name: row[name] for name in _OUTCOME}
     events: list[Event] = []
-    if call.server and call.status == "completed":
+    if call.server and call.output:
         servers.record_answer(conn, call.server, call.usage.input_tokens)
     if _CLOSE.changes(conn, {**_identity(call), **outcome}):
         events += _settle(conn, batch.run, call)
@@ -128,7 +143,7 @@ def _settle(conn: Connection, run: RunRecord, call: Node) -> list[Event]:
         conn, keys, call.hold, call.cost, estimated=call.estimated, began=call.started_at
     )
     if not call.usage.calls:
-        holds.refund_call(conn, keys, call.started_at)
+        holds.refund_call(conn, keys, call.hold, call.started_at)
     spending.add(conn, run.name, call)
     booked = CostBooked(
         path=call.path,

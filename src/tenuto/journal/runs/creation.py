@@ -44,11 +44,10 @@ def create(conn: Connection, run: RunRecord, input: Blob, caps: Caps, any_input:
         return active
 
     run = _with_position(conn, run)
-    keys = accounts.declare(conn, accounts.run_key(run.id), run.id, caps)
-    inherited = run.options.get("accounts", [])
-    if not all(accounts.find(conn, key) for key in inherited):
+    drawn_on = accounts.declare(conn, accounts.run_key(run.id), run.id, caps, run.accounts)
+    if not all(accounts.find(conn, key) for key in run.accounts):
         raise InputError("A detached run must use the database of the run that it is begun in.")
-    run = replace(run, options={**run.options, "accounts": list(dict.fromkeys(inherited + keys))})
+    run = replace(run, options=run.options_with(drawn_on))
     if run.blocked or run.owner is None:
         run = replace(run, owner=None, ticket=None)
     else:

@@ -8,7 +8,7 @@ from sqlalchemy import Connection, func, select, update
 from tenuto.errors import InputError, RunNotFound
 from tenuto.events import RunEnded, RunResumed, RunStarted
 from tenuto.journal.db.tables import nodes as nodes_table
-from tenuto.journal.ledger import accounts
+from tenuto.journal.ledger import accounts, reserves
 from tenuto.journal.runs import (
     calls,
     creation,
@@ -178,10 +178,11 @@ def retry(conn: Connection, run_id: str, caps: Caps) -> None:
         raise InputError(f"Run {run_id} is {run.status}. Only a failed run can be retried.")
     if run.status == "failed":
         creation.check_can_restart(conn, run)
-    keys = accounts.declare(conn, accounts.run_key(run_id), run_id, caps)
+    accounts.replace_caps(conn, run_id, caps)
     for member in (run, *records.parts_of(conn, run)):
-        drawn_on = list(dict.fromkeys([*member.options["accounts"], *keys]))
-        records.change(conn, member, options={**member.options, "accounts": drawn_on}, error=None)
+        drawn_on = accounts.joined(member.accounts, accounts.run_key(run_id), caps)
+        records.change(conn, member, options=member.options_with(drawn_on), error=None)
+    waits.end_budget_waits(conn, run_id, by=None)
     if run.status == "failed":
         _reopen(conn, Tree(nodes.load(conn, nodes_table.c.run_id == run_id, content=False)), "")
         run = records.change(
@@ -236,6 +237,7 @@ def _end(
 ) -> RunRecord:
     ended = {"ended_at": time.time(), "wake_at": None, "parked": False}
     run = records.change(conn, run, status=status, error=error, **ended)
+    reserves.release(conn, run.root_id, run.path)
     if run.parent_id is None and status != "failed":
         waits.withdraw_all(conn, run)
         parts = [part for part in records.parts_of(conn, run) if not part.is_finished]

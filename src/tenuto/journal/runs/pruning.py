@@ -98,7 +98,8 @@ def delete_blobs(conn: Connection, unused: Collection[tuple[str, float]]) -> Non
 
 
 def _delete(conn: Connection, ids: Collection[str]) -> None:
-    for table in (nodes, tables.labels, tables.mail, tables.feed, tables.notices, tables.budgets):
+    owned = tables.labels, tables.mail, tables.feed, tables.notices, tables.budgets, tables.reserves
+    for table in (nodes, *owned):
         conn.execute(delete(table).where(table.c.run_id.in_(ids)))
     conn.execute(delete(runs).where(runs.c.root_id.in_(ids), runs.c.parent_id.is_not(None)))
     conn.execute(delete(runs).where(runs.c.id.in_(ids)))

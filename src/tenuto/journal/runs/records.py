@@ -11,8 +11,10 @@ from tenuto.errors import RunNotFound
 from tenuto.events import RunStatus
 from tenuto.journal.db.tables import nodes as nodes_table
 from tenuto.journal.db.tables import runs
+from tenuto.journal.ledger.accounts import Accounts
 from tenuto.journal.runs import nodes
 from tenuto.nodes import Failure, Kind, Tree, kinds, paths
+from tenuto.pricing.limits import WhenSpent
 
 UNFINISHED = ("queued", "running", "waiting")
 IS_ROOT: ColumnElement[bool] = runs.c.parent_id.is_(None)
@@ -24,6 +26,8 @@ class Options(TypedDict, total=False):
 
     accounts: list[str]
     """The keys of the budgets that everything in the run draws on."""
+    when_spent: dict[str, WhenSpent]
+    """By key, what the run does when each of those is spent. Without an entry, it fails."""
     depth: int
     """For a queued branch, how deep in delegation its step is."""
     is_muted: bool
@@ -100,6 +104,16 @@ class RunRecord:
     feed_length: int = 0
     created_at: float = field(default_factory=time.time)
     ended_at: float | None = None
+
+    @property
+    def accounts(self) -> Accounts:
+        """The budgets that everything in the run draws on."""
+        chosen = self.options.get("when_spent", {})
+        return {key: chosen.get(key, "fail") for key in self.options.get("accounts", ())}
+
+    def options_with(self, accounts: Accounts) -> Options:
+        """Its options, if it is to draw on these budgets."""
+        return {**self.options, "accounts": list(accounts), "when_spent": dict(accounts)}
 
     @property
     def is_finished(self) -> bool:

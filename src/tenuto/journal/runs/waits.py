@@ -65,7 +65,7 @@ def recheck(conn: Connection, batch: Batch, wait: Node) -> Node:
     progress.start(conn, batch)
     for due in _due(conn, batch.run.root_id):
         if due.path == wait.path:
-            _close(conn, due, {"timed_out": True}, wake=False)
+            close(conn, due, {"timed_out": True}, wake=False)
     return current(conn, wait)
 
 
@@ -75,7 +75,7 @@ def answer(conn: Connection, wait: Node, answer: Answer) -> str | None:
     expire(conn, run)
     wait = current(conn, wait)
     if wait.status == "waiting" and not run.is_finished:
-        _close(conn, wait, answer)
+        close(conn, wait, answer)
         return None
     if wait.output and wait.result.get("ticket") == answer["ticket"]:
         return None
@@ -114,7 +114,7 @@ def send(
     if run.status in ("completed", "cancelled"):
         raise AnswerRefused(f"Run {run_id} is {run.status}, and takes no more events.")
     expire(conn, run)
-    waiting = [wait for wait in _open(conn, run_id) if _awaits(wait, name)]
+    waiting = [wait for wait in open_in(conn, run_id) if _awaits(wait, name)]
     if waiting:
         check(waiting[0])
     row = {"run_id": run_id, "id": event_id, "name": name, "payload": payload.text, "sender": by}
@@ -127,7 +127,7 @@ def expire(conn: Connection, run: RunRecord) -> bool:
     """Time out every wait in the run whose deadline has passed, and say if there were any."""
     due = [] if run.is_finished else _due(conn, run.root_id)
     for wait in due:
-        _close(conn, wait, {"timed_out": True})
+        close(conn, wait, {"timed_out": True})
     return bool(due)
 
 
@@ -145,7 +145,15 @@ def next_deadline(conn: Connection, run: RunRecord) -> float | None:
 
 def only_sleeps(conn: Connection, run_id: str) -> bool:
     """Whether all the run's open waits are sleeps, so that it needs no answer."""
-    return {wait.detail.kind for wait in _open(conn, run_id)} <= {"sleep"}
+    return {wait.detail.kind for wait in open_in(conn, run_id)} <= {"sleep"}
+
+
+def end_budget_waits(conn: Connection, run_id: str, by: str | None, key: str | None = None) -> None:
+    """Have a run that waits for money try its calls again. `key` limits that to one budget."""
+    records.lock(conn, run_id)
+    for wait in open_in(conn, run_id):
+        if (stop := wait.detail.stop) and key in (None, stop["account"]):
+            close(conn, wait, {"value": None, "by": by})
 
 
 def withdraw_all(conn: Connection, run: RunRecord) -> None:
@@ -153,28 +161,39 @@ def withdraw_all(conn: Connection, run: RunRecord) -> None:
     conn.execute(open_waits.values(status="withdrawn", ended_at=time.time()))
 
 
-def _open(conn: Connection, run_id: str) -> list[Node]:
+def open_in(conn: Connection, run_id: str) -> list[Node]:
+    """The run's open waits, oldest first."""
     found = nodes.load(conn, table.c.run_id == run_id, IS_OPEN_WAIT, content=False)
     return sorted(found, key=lambda wait: (wait.started_at, wait.path))
 
 
 def _due(conn: Connection, run_id: str) -> list[Node]:
     now = time.time()
-    return [wait for wait in _open(conn, run_id) if wait.deadline and wait.deadline <= now]
+    return [wait for wait in open_in(conn, run_id) if wait.deadline and wait.deadline <= now]
 
 
 def _awaits(wait: Node, event: str) -> bool:
     return bool(wait.detail.kind == "event" and wait.detail.event == event)
 
 
-def _close(conn: Connection, wait: Node, answer: Answer, *, wake: bool = True) -> None:
+def close(conn: Connection, wait: Node, answer: Answer, *, wake: bool = True) -> None:
+    """Save the answer to an open wait. The caller has locked its run."""
     output = Blob.of(answer, "The answer")
     ended_at = wait.deadline if answer.get("timed_out") else time.time()
     closed = {"status": "completed", "output": output.hash, "ended_at": ended_at}
     conn.execute(update(table).where(is_node(wait)).values(closed))
     blobs.store(conn, [output])
+    if wait.detail.kind == "budget":
+        forget_refusals(conn, records.get(conn, wait.run_id))
     if wake:
         wakeups.wake(conn, records.get(conn, wait.part_id))
+
+
+def forget_refusals(conn: Connection, run: RunRecord) -> None:
+    """Let the queued branches that a budget stopped be queued again."""
+    for part in records.parts_of(conn, run):
+        if part.error and "account" in part.error:
+            records.change(conn, part, error=None)
 
 
 def _deliver_events(conn: Connection, run: RunRecord, waiting: list[Node], *, wake: bool) -> None:
@@ -184,6 +203,6 @@ def _deliver_events(conn: Connection, run: RunRecord, waiting: list[Node], *, wa
         if wait := next((wait for wait in waiting if _awaits(wait, event.name)), None):
             waiting.remove(wait)
             value = Blob("", event.payload, event.exact)
-            _close(conn, wait, answer_with(value, event.sender), wake=wake)
+            close(conn, wait, answer_with(value, event.sender), wake=wake)
             this = mail.c.run_id == run_id, mail.c.id == event.id
             conn.execute(update(mail).where(*this).values(delivered=True))

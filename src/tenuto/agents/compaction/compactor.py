@@ -1,0 +1,245 @@
+"""Makes an agent's requests from its history, and compacts that as a saved node when it must."""
+
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from itertools import chain, count
+from typing import Any
+
+from tenuto.agents.compaction import planning
+from tenuto.agents.compaction.options import Compaction
+from tenuto.agents.compaction.planning import Plan, Room
+from tenuto.agents.compaction.reading import READ_HISTORY, ReadHistory
+from tenuto.agents.compaction.shortening import Shortener
+from tenuto.agents.compaction.sizes import BYTES_PER_TOKEN, Gauge, preamble_size, size_of
+from tenuto.agents.compaction.summaries import Summariser
+from tenuto.agents.compaction.transcript import NOWHERE, Marks, Transcript
+from tenuto.agents.history import Entry, Place, entries_of, own_entries
+from tenuto.agents.model_calls import OUTPUT_FLOOR, ModelCalls
+from tenuto.execution import Runnable, Scope
+from tenuto.execution.executor import execute
+from tenuto.journal.queries.history import PastRun
+from tenuto.messages import Message, Reply, Request
+from tenuto.models.backend import Overflow, Window
+from tenuto.models.model import Model
+from tenuto.nodes import Node, kinds, paths
+from tenuto.values import Codec, Saved
+
+_MARKS, _PLANS = Codec[Marks](Marks), Codec[Plan](Plan)
+
+
+class Compactor:
+    """The history of one invocation of an agent.
+
+    Args:
+        options: None never shortens anything.
+        first: The agent's request, with its prompt as the only message.
+        earlier: The runs before it in its conversation.
+        summary_models: Those that summarise, if not the agent's own.
+    """
+
+    def __init__(
+        self,
+        scope: Scope,
+        options: Compaction | None,
+        first: Request,
+        earlier: Sequence[PastRun],
+        window: Window | None,
+        summary_models: Sequence[Model],
+    ) -> None:
+        self._scope = scope
+        self._options = options
+        self._first = first
+        self._earlier = earlier
+        self._summary_models = summary_models
+        self._run = (not scope.path and scope.walk.run.turn) or 0
+        self._gauge = Gauge(window if options else None)
+        self._preamble_size = preamble_size(first)
+        self._wanted_output = 0
+        taken = {tool.name for tool in first.tools}
+        names = chain([READ_HISTORY], (f"{READ_HISTORY}_{number}" for number in count(2)))
+        self.reader_name = next(name for name in names if name not in taken)
+        marks = _carried_marks(earlier) if options else Marks()
+        self._transcript = Transcript(self._shortener(), marks)
+        for entry in entries_of(earlier):
+            self._transcript.add(entry)
+        self.add(0, first.messages, is_pinned=True)
+
+    @property
+    def is_enabled(self) -> bool:
+        return self._options is not None
+
+    @property
+    def is_shortened(self) -> bool:
+        return self._transcript.is_shortened
+
+    @cached_property
+    def reader(self) -> ReadHistory:
+        return ReadHistory(
+            self.reader_name, self._whole_history, lambda: self._transcript.shortener.page_size
+        )
+
+    def add(self, step: int, messages: Sequence[Message], *, is_pinned: bool = False) -> None:
+        """Add what was said at a step. Pinned messages are always sent whole."""
+        self._transcript.add(Entry(Place(self._run, step), tuple(messages)), is_pinned=is_pinned)
+
+    def request(self, max_tokens: int) -> Request:
+        """The next request, with as much of that output limit as the window has room for."""
+        limit = self._output_limit(self._size(), max_tokens)
+        return replace(self._request_for(self._transcript), max_tokens=limit)
+
+    def fitted(self, request: Request) -> Request:
+        """Any request, with as much of its output limit as the window has room for."""
+        size = preamble_size(request) + size_of(request.messages)
+        return replace(request, max_tokens=self._output_limit(size, request.max_tokens))
+
+    def could_free_more_than(self, output_tokens: int) -> bool:
+        """Whether a compaction could leave a reply clearly more room than this."""
+        room = self._room()
+        return room is not None and self._tokens(room.most_output) > 1.2 * output_tokens
+
+    def want_output(self, tokens: int) -> None:
+        """Have the next compaction leave this much for the reply, if it can."""
+        self._wanted_output = tokens
+
+    def note_reply(self, reply: Reply) -> None:
+        """Note the reply to `request()`, before anything is added."""
+        if reply.usage and reply.usage.input_tokens:
+            self._gauge.note_usage(self._size(), reply.usage.input_tokens)
+        self._wanted_output = 0
+
+    def note_overflow(self, request: Request, overflow: Overflow) -> None:
+        """Note that the provider has refused `request()` as too long."""
+        if self._options:
+            self._gauge.note_overflow(self._size(), request.max_tokens, overflow)
+            self._transcript.shortener = self._shortener()
+            self._transcript.apply(self._transcript.marks)
+
+    async def replay(self, step: int, calls: ModelCalls, *, finish: bool) -> None:
+        """Apply the compactions saved for this step. `finish` goes on with an unfinished one."""
+        saved = self._saved(step) if self._options else []
+        for node in saved:
+            if node.status == "completed" or (finish and node is saved[-1]):
+                await self._compact(node.path, _PLANS.load(node.given), calls)
+
+    async def make_room(self, step: int, max_tokens: int, calls: ModelCalls) -> None:
+        """Compact, if the next request would come close to the window."""
+        room, window = self._room(), self._gauge.window
+        if not (self._options and room and window):
+            return
+        output = 0.0
+        if window.includes_output:
+            size = room.window / window.tokens
+            usual = min(max_tokens * size, (room.window - room.fixed) / 4)
+            output = min(max(usual, self._wanted_output * size), room.most_output)
+        if plan := planning.plan_for_window(self._transcript, room, self._options.at, output):
+            await self._begin(step, await self._with_input_size(plan, room), calls)
+
+    async def clear_to_save(self, step: int, amount: int, calls: ModelCalls) -> bool:
+        """Clear old results if that takes this many nano-dollars off the next hold."""
+        plans = planning.plans_for_budget(self._transcript) if self._options else []
+        most = await calls.input_price(self._request_for(self._transcript)) - amount if plans else 0
+        for plan in plans:
+            trial = self._transcript.copy()
+            trial.apply(replace(trial.marks, cleared=plan.clear))
+            if await calls.input_price(self._request_for(trial)) <= most:
+                await self._begin(step, plan, calls)
+                return True
+        return False
+
+    def _request_for(self, transcript: Transcript) -> Request:
+        tools = self._first.tools + ((self.reader.spec,) if transcript.is_shortened else ())
+        return replace(self._first, messages=transcript.messages, tools=tools)
+
+    def _shortener(self) -> Shortener:
+        window = self._gauge.window
+        return Shortener(self.reader_name, window.tokens * BYTES_PER_TOKEN if window else None)
+
+    def _size(self) -> int:
+        return self._preamble_size + self._transcript.size
+
+    def _tokens(self, size: float) -> float:
+        """At the rate of the request as a whole."""
+        return size * self._gauge.tokens(self._size()) / self._size()
+
+    def _room(self) -> Room | None:
+        if (window := self._gauge.window) is None:
+            return None
+        pinned = sum(each.size for each in self._transcript.shown if each.is_pinned)
+        return Room(window.tokens / self._tokens(1), self._preamble_size, pinned)
+
+    def _output_limit(self, size: int, max_tokens: int) -> int:
+        window = self._gauge.window
+        if not (window and window.includes_output):
+            return max_tokens
+        left = window.tokens - int(1.03 * self._gauge.tokens(size)) - 32
+        return min(max(left, OUTPUT_FLOOR), max_tokens)
+
+    def _whole_history(self) -> Iterator[Entry]:
+        yield from entries_of(self._earlier, abridge_unread=False)
+        yield Entry(Place(self._run, 0), self._first.messages)
+        yield from own_entries(self._scope.tree, self._scope.path, self._run)
+
+    def _saved(self, step: int) -> list[Node]:
+        found: list[Node] = []
+        scope = self._scope
+        while node := scope.tree.get(paths.compaction(scope.path, step, len(found) + 1)):
+            found.append(node)
+        return found
+
+    async def _with_input_size(self, plan: Plan, room: Room) -> Plan:
+        if plan.summarise == NOWHERE:
+            return plan
+        size = room.window
+        if self._summary_models and (other := await self._summary_models[0].window()):
+            size = other.tokens / self._tokens(1)
+        return replace(plan, input_size=int(0.95 * size) - 2 * plan.summary_size)
+
+    async def _begin(self, step: int, plan: Plan, calls: ModelCalls) -> None:
+        number = len(self._saved(step)) + 1
+        await self._compact(paths.compaction(self._scope.path, step, number), plan, calls)
+
+    async def _compact(self, path: str, plan: Plan, calls: ModelCalls) -> None:
+        transcript = self._transcript
+
+        async def work(scope: Scope) -> Marks:
+            marks = replace(transcript.marks, cleared=max(plan.clear, transcript.marks.cleared))
+            if plan.summarise == NOWHERE:
+                return marks
+            summariser = Summariser(
+                calls.for_summary(self._summary_models),
+                replace(self._request_for(transcript), is_summary=True),
+                is_own_model=not self._summary_models,
+            )
+            summary = await summariser.summarise(scope, transcript, plan)
+            return replace(marks, summarised=plan.summarise, summary=summary)
+
+        transcript.apply(await execute(self._scope, path, _Compact(work), plan, is_muted=True))
+
+
+class _Compact(Runnable):
+    kind = name = kinds.COMPACTION
+    output_codec = _MARKS
+
+    def __init__(self, work: Callable[[Scope], Awaitable[Marks]]) -> None:
+        self._work = work
+
+    def accept(self, input: Plan) -> Saved:
+        return Saved(_PLANS.dump(input))
+
+    async def execute(self, scope: Scope, input: Any) -> Marks:
+        return await self._work(scope)
+
+
+def _carried_marks(earlier: Sequence[PastRun]) -> Marks:
+    """Those of the conversation's latest compaction.
+
+    A summary from a run whose answer middleware changed may quote what was withheld.
+    """
+    for run in reversed(earlier):
+        nodes = () if run.tree[""].detail.withheld else run.tree.children("")
+        if done := [n for n in nodes if n.kind == kinds.COMPACTION and n.status == "completed"]:
+            marks = _MARKS.load(done[-1].result)
+            is_in_view = marks.summarised.run >= earlier[0].number
+            return marks if is_in_view else Marks(cleared=marks.cleared)
+    return Marks()

@@ -1,0 +1,106 @@
+"""Deciding when to compact, and how far.
+
+A compaction loses the provider's cache, so each frees much of the window, and the next is far off.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+from tenuto.agents.compaction.sizes import BYTES_PER_TOKEN
+from tenuto.agents.compaction.transcript import NOWHERE, Shown, Transcript
+from tenuto.agents.history import Place
+
+# Shares of the room that the instructions, the tools and the task leave for the rest.
+_RECENT = 0.25
+_CLEARED = 0.35
+_SUMMARY = 0.15
+
+_LONGEST_SUMMARY = 2_000 * BYTES_PER_TOKEN
+_SHORTEST_SUMMARY = 300
+_FULL = 0.95
+_MOST_FOR_OUTPUT = 0.85
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What one compaction is to do. It is the input of its node."""
+
+    reason: str
+    """Whether the "window" or a "budget" called for it."""
+    clear: Place
+    """The last entry to clear."""
+    summarise: Place = NOWHERE
+    """The last entry to summarise."""
+    summary_size: int = 0
+    """The bytes that the summary may take."""
+    input_size: int = 0
+    """The bytes of history that one call for a summary may be sent."""
+
+
+@dataclass(frozen=True)
+class Room:
+    """A window, in the unit of sizes."""
+
+    window: float
+    preamble: int
+    """What the instructions and tools take."""
+    pinned: int
+    """What the task takes."""
+
+    @property
+    def fixed(self) -> int:
+        return self.preamble + self.pinned
+
+    @property
+    def most_output(self) -> float:
+        """What a compaction can free for a reply, where the window holds that as well."""
+        return (self.window - self.fixed) * _MOST_FOR_OUTPUT
+
+
+def plan_for_window(transcript: Transcript, room: Room, at: float, output: float) -> Plan | None:
+    """None if the request fits, or if nothing would help.
+
+    Args:
+        at: The share of the window above which to compact.
+        output: The part of the window to leave for the reply.
+    """
+    full = min(room.window * _FULL, room.window - output)
+    # A task that takes most of the window still leaves its agent some room to work in.
+    limit = min(max(at * room.window, room.fixed + at * (room.window - room.fixed) / 2), full)
+    total, free = room.preamble + transcript.size, limit - room.fixed
+    if total <= limit or room.fixed >= room.window or not (movable := transcript.movable):
+        return None
+
+    old, recent = _split(movable, free * _RECENT)
+    last_old = old[-1].entry.place if old else transcript.marks.summarised
+    kept = room.fixed + sum(each.size for each in recent)
+    saving = _saving(transcript, old)
+    if total - saving <= full and total - saving - kept <= free * _CLEARED:
+        return Plan("window", last_old) if saving else None
+
+    size = int(max(min(free * _SUMMARY, _LONGEST_SUMMARY), _SHORTEST_SUMMARY))
+    if kept + size <= full and not old and total <= full:
+        return None
+    through = last_old if old and kept + size <= full else movable[-1].entry.place
+    return Plan("window", through, through, size)
+
+
+def plans_for_budget(transcript: Transcript) -> list[Plan]:
+    """The ways to make a hold smaller at no cost, the mildest first."""
+    movable = transcript.movable
+    choices = _split(movable, sum(each.size for each in movable) * _RECENT)[0], movable[:-1]
+    places = {old[-1].entry.place for old in choices if _saving(transcript, old)}
+    return [Plan("budget", place) for place in sorted(places)]
+
+
+def _split(entries: Sequence[Shown], most: float) -> tuple[Sequence[Shown], Sequence[Shown]]:
+    """The old entries, and the recent ones that fit in `most`, of which there is at least one."""
+    totals = accumulate(each.size for each in reversed(entries))
+    recent = max(sum(total <= most for total in totals), 1)
+    return entries[:-recent], entries[-recent:]
+
+
+def _saving(transcript: Transcript, old: Sequence[Shown]) -> int:
+    uncleared = (each for each in old if each.entry.place > transcript.marks.cleared)
+    return max(sum(e.size - transcript.show(e.entry, e.entry.place).size for e in uncleared), 0)

@@ -1,0 +1,109 @@
+"""The tool with which a model reads back what has been left out of its history."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from tenuto.agents.compaction.shortening import start_of, text_of
+from tenuto.agents.history import Entry
+from tenuto.agents.tools.approvals import ApprovalPolicy
+from tenuto.agents.tools.base import BaseTool
+from tenuto.errors import ToolError
+from tenuto.execution import Scope
+from tenuto.messages import Attachment, Message, Prompt, Reply, ToolResult, ToolSpec
+from tenuto.pricing.bounds import is_text
+
+READ_HISTORY = "read_history"
+
+_AROUND = 120
+_HIT_SIZE = 2 * _AROUND + 100
+_DESCRIPTION = (
+    "Read messages and tool results that were shortened, cleared or summarised. Give `search` to "
+    "find text in them, or `id` to read one."
+)
+_PARAMETERS = {
+    "type": "object",
+    "properties": {
+        "search": {"type": "string", "description": "A word or exact phrase. Case is ignored."},
+        "id": {"type": "string", "description": "A message's id, from a note or a search."},
+        "start": {"type": "integer", "description": "How many characters or matches to skip."},
+        "length": {"type": "integer", "description": "The most characters to read."},
+    },
+}
+
+
+class _Arguments(BaseModel):
+    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True, defer_build=True)
+
+    search: str | None = Field(None, max_length=1000)
+    id: str | None = None
+    start: int | None = Field(None, ge=0, lt=2**31)
+    length: int | None = Field(None, ge=0)
+
+
+class ReadHistory(BaseTool):
+    """Reads by range or searches, a page at a time."""
+
+    idempotent = True
+
+    def __init__(
+        self, name: str, entries: Callable[[], Iterable[Entry]], page_size: Callable[[], int]
+    ) -> None:
+        self.name = name
+        self.spec = ToolSpec(name, _DESCRIPTION, _PARAMETERS)
+        self.approval_policy = ApprovalPolicy(False, name, {})
+        self._entries = entries
+        self._page_size = page_size
+
+    def _validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        return _Arguments.model_validate(arguments).model_dump()
+
+    async def _perform(self, scope: Scope, values: dict[str, Any]) -> Any:
+        id, search, start = values["id"], values["search"], values["start"] or 0
+        if not (id or search):
+            raise ToolError("Give `search`, `id` or both.")
+        messages: Iterable[tuple[str, Message]]
+        messages = (pair for entry in self._entries() for pair in entry.with_ids())
+        if id:
+            messages = list(islice((pair for pair in messages if pair[0] == id), 1))
+            if not messages:
+                raise ToolError(f"No message has the id {id[:50]!r}. Use `search` to find it.")
+            if not search:
+                return self._read(messages[0][1], start, values["length"])
+        return self._search(messages, search, start)
+
+    def _read(self, message: Message, start: int, length: int | None) -> Any:
+        text, size = text_of(message), self._page_size()
+        page = start_of(text[start : start + min(length or size, size)], size)
+        if start or len(page) < len(text):
+            page += f"\n[Characters {start} to {start + len(page)} of {len(text)}.]"
+        content = message.content if isinstance(message, Prompt) and not start else ()
+        files = [item for item in content if isinstance(item, Attachment) and not is_text(item)]
+        return [page, *files] if files else page
+
+    def _search(self, messages: Iterable[tuple[str, Message]], search: str, start: int) -> str:
+        most = max(min(self._page_size() // (_HIT_SIZE + len(search)), 20), 1)
+        hits = list(islice(self._hits(messages, search), start, start + most + 1))
+        if len(hits) > most:
+            hits[most] = f"[There are more matches, from start={start + most}.]"
+        return "\n\n".join(hits) or "Nothing matches. Try one word, or a shorter phrase."
+
+    def _hits(self, messages: Iterable[tuple[str, Message]], search: str) -> Iterator[str]:
+        pattern = re.compile(re.escape(search), re.IGNORECASE)
+        for id, message in messages:
+            if self._is_own(message):
+                continue
+            text, shown_until = text_of(message), 0
+            while match := pattern.search(text, shown_until):
+                begin, shown_until = max(match.start() - _AROUND, 0), match.end() + _AROUND
+                yield f'id="{id}" start={begin}: {text[begin:shown_until]}'
+
+    def _is_own(self, message: Message) -> bool:
+        """Its own calls and results only repeat what is elsewhere."""
+        if isinstance(message, ToolResult):
+            return message.name == self.name
+        calls = message.tool_calls if isinstance(message, Reply) else ()
+        return {call.name for call in calls} == {self.name}

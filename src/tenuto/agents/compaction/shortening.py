@@ -1,0 +1,146 @@
+"""The shorter forms of a message: a preview while it is recent, and a note once it is cleared."""
+
+import json
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tenuto.agents.history import Entry
+from tenuto.messages import Attachment, Message, Prompt, Reasoning, Reply, ToolCall, ToolResult
+from tenuto.pricing.bounds import is_text, text_tokens
+from tenuto.values import as_text
+
+_SHARE_OF_ONE = 0.25
+_SHARE_OF_STEP = 0.4
+_LONGEST_PREVIEW = 24_000
+_WORTH_CLEARING = 300
+_CLEARED_START = 80
+
+
+def text_of(message: Message) -> str:
+    """All that can be read of a message, apart from reasoning."""
+    if isinstance(message, ToolResult):
+        return as_text(message.content)
+    if isinstance(message, Prompt):
+        return "\n".join(map(_text_of_item, message.content))
+    calls = (f"{call.name}({call.arguments})" for call in message.tool_calls)
+    return "\n".join(filter(None, (message.text, *calls)))
+
+
+def _text_of_item(item: str | Attachment) -> str:
+    if isinstance(item, str):
+        return item
+    return item.data.decode(errors="replace") if is_text(item) else f"[{item.media_type} file]"
+
+
+def start_of(text: str, size: int) -> str:
+    """As much of its start as fits in `size` bytes."""
+    return text[:size].encode()[:size].decode(errors="ignore")
+
+
+def abridged(text: str, size: int, advice: str = "") -> str:
+    """Its start and its end, in about `size` bytes."""
+    if text_tokens(text) <= size:
+        return text
+    head = start_of(text, size * 3 // 4)
+    tail = start_of(text[: -size // 4 - 1 : -1], size // 4)[::-1]
+    gap = f"characters {len(head):,} to {len(text) - len(tail):,} of {len(text):,}"
+    return f"{head}\n[Left out: {gap}.{advice}]\n{tail}"
+
+
+@dataclass(frozen=True)
+class Shortener:
+    """Shortens entries for one window. A message that it leaves alone stays the same object."""
+
+    reader: str
+    """The name of the tool that reads messages back."""
+    window_size: int | None
+    """The window in bytes, if it is known."""
+
+    @property
+    def page_size(self) -> int:
+        """The bytes that are shown at a time of a message that is too large."""
+        return int(min((self.window_size or 2**62) * _SHARE_OF_ONE / 2, _LONGEST_PREVIEW))
+
+    def previewed(self, entry: Entry, size: int) -> tuple[Message, ...]:
+        """Its messages, with a preview of each that is too large. `size` is that of them all."""
+        if self.window_size is None or size <= self.window_size * _SHARE_OF_ONE:
+            return entry.messages
+        sizes = [text_tokens(text_of(message)) for message in entry.messages]
+        most = self.window_size * _SHARE_OF_ONE
+        if sum(min(size, most) for size in sizes) > self.window_size * _SHARE_OF_STEP:
+            large = sum(size > _WORTH_CLEARING for size in sizes) or 1
+            most = max(min(most, self.window_size * _SHARE_OF_STEP / large), _WORTH_CLEARING)
+        shown = int(min(self.page_size, most))
+        return tuple(
+            self._preview(message, id, shown) if size > most else message
+            for (id, message), size in zip(entry.with_ids(), sizes, strict=True)
+        )
+
+    def cleared(self, entry: Entry, shown: tuple[Message, ...]) -> tuple[Message, ...]:
+        """Its messages without their results, files and reasoning. `shown` are their previews."""
+        pairs = zip(entry.with_ids(), shown, strict=True)
+        return tuple(self._clear(message, id) or preview for (id, message), preview in pairs)
+
+    def _call(self, id: str) -> str:
+        return f'{self.reader}(id="{id}")'
+
+    def _preview(self, message: Message, id: str, size: int) -> Message:
+        advice = f" Read or search the rest with {self._call(id)}."
+        if isinstance(message, ToolResult):
+            return replace(message, content=abridged(text_of(message), size, advice))
+        if isinstance(message, Prompt):
+            files = (i for i in message.content if isinstance(i, Attachment) and not is_text(i))
+            return replace(message, content=(abridged(text_of(message), size, advice), *files))
+        each = size // max(sum(not isinstance(part, Reasoning) for part in message.parts), 1)
+        parts = (
+            part
+            if isinstance(part, Reasoning)
+            else _with_short_arguments(part, each, advice)
+            if isinstance(part, ToolCall)
+            else replace(part, text=abridged(part.text, each, advice))
+            for part in message.parts
+        )
+        return replace(message, parts=tuple(parts))
+
+    def _clear(self, message: Message, id: str) -> Message | None:
+        """None for a message that has nothing to clear."""
+        note = f"[Cleared to save space. {self._call(id)} has it.]"
+        if isinstance(message, ToolResult):
+            if len(text := text_of(message)) <= _WORTH_CLEARING:
+                return None
+            return replace(message, content=f"{text[:_CLEARED_START]} {note}")
+        if isinstance(message, Prompt):
+            content = tuple(item if isinstance(item, str) else note for item in message.content)
+            return None if content == message.content else replace(message, content=content)
+        is_long = any(len(call.arguments) > _WORTH_CLEARING for call in message.tool_calls)
+        said = [part for part in message.parts if not isinstance(part, Reasoning)]
+        if not message.tool_calls or not (is_long or len(said) < len(message.parts)):
+            return None
+        advice = f" {self._call(id)} has them."
+        parts = (
+            _with_short_arguments(part, _WORTH_CLEARING, advice)
+            if isinstance(part, ToolCall)
+            else replace(part, text=abridged(part.text, self.page_size, advice))
+            for part in said
+        )
+        # A provider's own ids would refer to the reasoning that is left out.
+        return Reply(tuple(replace(part, native=None) for part in parts))
+
+
+def _with_short_arguments(call: ToolCall, size: int, advice: str) -> ToolCall:
+    """They stay a JSON object, as providers require, with the same names where that is short."""
+    if text_tokens(call.arguments) <= size:
+        return call
+    try:
+        given: dict[str, Any] = dict(json.loads(call.arguments).items())
+    except (ValueError, AttributeError, RecursionError):
+        given = {}
+    if not given or text_tokens("".join(given)) > size // 4:
+        given = {"arguments": call.arguments}
+    each = max(size // (2 * len(given)), _CLEARED_START)
+    texts = {name: as_text(value) for name, value in given.items()}
+    short = {
+        name: abridged(text, each, advice) if text_tokens(text) > 2 * each else given[name]
+        for name, text in texts.items()
+    }
+    return replace(call, arguments=json.dumps(short, ensure_ascii=False))

@@ -1,0 +1,72 @@
+"""What the journal keeps of each request: the one before it, and the messages that it adds."""
+
+from dataclasses import dataclass, field, replace
+
+from tenuto.journal.queries import history
+from tenuto.messages import MESSAGES, Message, Request
+from tenuto.nodes import Blob, Node
+from tenuto.values import jsonable
+
+KnownBlobs = dict[int, tuple[Message, Blob]]
+"""By `id()`, messages that are stored already, or will be with an earlier request."""
+
+
+@dataclass(frozen=True)
+class StoredRequest:
+    """A request as blobs. The work of making one does not grow with the history before it."""
+
+    request: Request
+    link: Blob
+    preamble: dict[str, Blob]
+    extends: bool
+    """Whether it is the request before it, with more messages and no other change."""
+    is_whole: bool
+    """Whether its link lists all its messages, and so owes nothing to the request before it."""
+    unsaved: frozenset[Blob]
+    """What it refers to that the journal may not have yet."""
+    added: KnownBlobs = field(repr=False)
+
+    @classmethod
+    def of(
+        cls, request: Request, last: "StoredRequest | None", known: KnownBlobs
+    ) -> "StoredRequest":
+        """`last` is the request that was answered before it."""
+        parts, unsaved = _preamble_of(request), set[Blob]()
+        if last and parts == _preamble_of(last.request):
+            preamble = last.preamble
+        else:
+            preamble = {
+                name: Blob.of(jsonable(part), f"The {name}") for name, part in parts.items()
+            }
+            unsaved.update(preamble.values())
+        sent = len(last.request.messages) if last else 0
+        before = last if last and request.messages[:sent] == last.request.messages else None
+
+        added: KnownBlobs = {}
+        messages = request.messages[sent if before else 0 :]
+        for message in messages:
+            found = known.get(id(message))
+            added[id(message)] = found or (message, Blob.of(MESSAGES.dump(message), "A message"))
+            if not found:
+                unsaved.add(added[id(message)][1])
+        blobs = [added[id(message)][1] for message in messages]
+        link = history.link(before.link if before else None, blobs)
+        if last:
+            unsaved |= last.unsaved if before else last.unsaved & {*blobs, *preamble.values()}
+        extends = before is not None and preamble is before.preamble
+        return cls(request, link, preamble, extends, not before, frozenset({*unsaved, link}), added)
+
+    @property
+    def refs(self) -> dict[str, str]:
+        return {name: blob.hash for name, blob in self.preamble.items()}
+
+    def was_sent_by(self, call: Node) -> bool:
+        """A replayed call may have been sent by other code, with another prompt."""
+        return call.input == self.link and call.refs == self.refs
+
+    def as_saved(self) -> "StoredRequest":
+        return replace(self, unsaved=frozenset())
+
+
+def _preamble_of(request: Request) -> dict[str, object]:
+    return {"instructions": request.instructions, "tools": request.tools, "output": request.output}

@@ -1,0 +1,156 @@
+"""Getting the reply for each of an agent's steps, within its window and its budgets."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from types import TracebackType
+from typing import Self
+
+from tenuto.agents.compaction.compactor import Compactor
+from tenuto.agents.last_call import last_requests
+from tenuto.agents.model_calls import OUTPUT_FLOOR, ModelCalls, Overflowed
+from tenuto.errors import ModelError
+from tenuto.events import Retracted
+from tenuto.execution import Scope
+from tenuto.execution.halts import OverBudget
+from tenuto.journal.runs.calls import release_reserves
+from tenuto.messages import Message, Reply, Request
+from tenuto.nodes import paths
+
+_MOST_OVERFLOWS = 12
+_STARVED_FACTOR = 4
+
+
+class Turns:
+    """The turns of one invocation. As a context manager, it frees what was kept for a last call.
+
+    Args:
+        max_tokens: The agent's output limit, or None for its models' default.
+    """
+
+    def __init__(
+        self, scope: Scope, calls: ModelCalls, history: Compactor, max_tokens: int | None
+    ) -> None:
+        self._scope = scope
+        self._calls = calls
+        self._history = history
+        self.max_tokens = max_tokens or calls.default_max_tokens
+        self._most_tokens = max_tokens or calls.raised(self.max_tokens * _STARVED_FACTOR)
+        self._answered: Request | None = None
+        self._unsent: list[Message] = []
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(
+        self, kind: object, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        scope = self._scope
+        scope.walk.reserving.discard(scope.path)
+        is_spent = isinstance(error, OverBudget) and error.when_spent == "answer"
+        is_over = is_spent or isinstance(error, Exception | None)
+        if is_over and scope.path and self._calls.last_call:  # The root's ends with the run.
+            await scope.walk.write(release_reserves, scope.path)
+
+    def add(self, step: int, messages: Sequence[Message]) -> None:
+        """Add a step's reply, and what the model is told in return."""
+        self._history.add(step, messages)
+        self._unsent += messages
+
+    async def take(self, step: int, *, allow_tools: bool) -> Reply:
+        """The reply for this step: the saved one, or else a new one."""
+        history, calls = self._history, self._calls
+        saved = self._scope.tree.get(paths.turn(self._scope.path, step))
+        if saved and saved.status == "completed" and not saved.reopened:
+            await history.replay(step, calls, finish=False)
+            if saved.detail.is_last_call:
+                return await self._answer_now(step)
+            return await self._send(step, self._request(allow_tools))
+        try:
+            await history.replay(step, calls, finish=True)
+            return await self._send_within_limits(step, allow_tools)
+        except OverBudget as stop:
+            if stop.when_spent != "answer":
+                raise
+        return await self._answer_now(step)
+
+    def makes_room_after(self, step: int, reply: Reply) -> bool:
+        """Whether this reply was cut off, and the next step is to ask again with a higher limit."""
+        turn = self._scope.tree[paths.turn(self._scope.path, step)]
+        if reply.finish != "length":
+            return False
+        if turn.detail.may_grow:
+            self._history.want_output(2 * (turn.detail.max_tokens or 0))
+            if not self._scope.tree.get(paths.turn(self._scope.path, step + 1)):
+                self._scope.emit(Retracted(path=turn.path))
+            return True
+        has_had_all = (turn.detail.max_tokens or 0) >= self.max_tokens
+        if is_starved(reply) and has_had_all and self.max_tokens < self._most_tokens:
+            self.max_tokens = self._most_tokens
+            return True
+        return False
+
+    def _request(self, allow_tools: bool) -> Request:
+        request = self._history.request(self.max_tokens)
+        return request if allow_tools or not request.tools else replace(request, allow_tools=False)
+
+    async def _send_within_limits(self, step: int, allow_tools: bool) -> Reply:
+        history, calls = self._history, self._calls
+        refusals: list[tuple[Request, Overflowed]] = []
+        while True:
+            await history.make_room(step, self.max_tokens, calls)
+            request = self._request(allow_tools)
+            if refusals and (request == refusals[-1][0] or len(refusals) > _MOST_OVERFLOWS):
+                raise self._too_long(refusals[-1][1])
+            try:
+                return await self._send(step, request)
+            except Overflowed as refused:
+                history.note_overflow(request, refused.overflow)
+                refusals.append((request, refused))
+            except OverBudget as refused:
+                stop = refused.error["stop"]
+                lacking = stop["hold"] - stop["room"]
+                if stop["kind"] != "usd" or not await history.clear_to_save(step, lacking, calls):
+                    raise
+
+    async def _send(self, step: int, request: Request) -> Reply:
+        history, path = self._history, paths.turn(self._scope.path, step)
+        limit = request.max_tokens
+        may_grow = limit < self.max_tokens and history.could_free_more_than(limit)
+        reply = await self._calls.take_turn(self._scope, path, request, may_grow=may_grow)
+        history.note_reply(reply)
+        self._answered, self._unsent = request, []
+        return reply
+
+    async def _answer_now(self, step: int) -> Reply:
+        """Send the fullest last call that leaves room for an answer, or else the cheapest."""
+        scope, path = self._scope, paths.turn(self._scope.path, step)
+        whole = replace(self._request(allow_tools=False), max_tokens=self.max_tokens)
+        requests = list(
+            map(self._history.fitted, last_requests(whole, self._answered, self._unsent))
+        )
+        roomy = self._calls.last_call.output_tokens if self._calls.last_call else OUTPUT_FLOOR
+        for request in requests if len(requests) > 1 else ():
+            try:
+                return await self._calls.for_last_call(roomy).take_turn(scope, path, request)
+            except OverBudget as stop:
+                if stop.when_spent != "answer":
+                    raise
+            except Overflowed:
+                pass
+        try:
+            calls = self._calls.for_last_call(OUTPUT_FLOOR)
+            return await calls.take_turn(scope, path, requests[-1])
+        except Overflowed as refused:
+            raise self._too_long(refused) from None
+
+    def _too_long(self, refused: Overflowed) -> ModelError:
+        if self._history.is_enabled:
+            why = "The instructions, tools and task alone are too long for the model's window."
+        else:
+            why = "The request is too long for the model's window, and compaction is off."
+        return ModelError(f"{why} {refused}")
+
+
+def is_starved(reply: Reply) -> bool:
+    """Whether the output limit was used up before anything was said, as by reasoning."""
+    return reply.finish == "length" and not (reply.text.strip() or reply.tool_calls)

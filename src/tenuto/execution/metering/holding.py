@@ -1,0 +1,192 @@
+"""Taking a call's hold: waiting for others, and shrinking its output limit to what is left."""
+
+import random
+import time
+from bisect import bisect_right
+from collections.abc import Collection
+from dataclasses import replace
+
+from tenuto.execution.halts import OverBudget
+from tenuto.execution.lease import may_judge_others
+from tenuto.execution.metering.refusals import over_budget
+from tenuto.execution.metering.requests import LastCall, ModelRequest
+from tenuto.execution.scope import Scope
+from tenuto.execution.walk import Walk
+from tenuto.journal.ledger.admission import Paused, Terms
+from tenuto.journal.ledger.holds import Refused
+from tenuto.journal.ledger.reserves import Reserve
+from tenuto.journal.runs import calls
+from tenuto.nodes import Blob, Node, paths
+from tenuto.pricing.margins import NO_MARGIN, Margin, TokenBound
+from tenuto.settings import settings
+from tenuto.usage import Usage
+
+LONGEST_POLL = 0.25
+
+_margins: dict[str | None, Margin] = {}
+"""By server, as last seen. Only a guess, which the transaction that takes a hold corrects."""
+
+_MARGIN_ADVICE = (
+    " The model's server has billed more than expected, so its holds are larger. If that was a "
+    "fault which is now mended, run `tenuto budgets clear-margins`."
+)
+
+
+class Backoff:
+    """The pauses of a caller that waits for other calls to end."""
+
+    def __init__(self, walk: Walk) -> None:
+        self._walk = walk
+        self._seconds = 0.005
+
+    async def pause(self) -> None:
+        if self._seconds == LONGEST_POLL:
+            await _free_abandoned_holds(self._walk)
+        await self._walk.host.pause(self._seconds * random.uniform(0.5, 1.5))
+        self._seconds = min(self._seconds * 2, LONGEST_POLL)
+
+
+class Hold:
+    """The hold for one attempt at a model call."""
+
+    def __init__(
+        self, scope: Scope, call: Node, request: ModelRequest, last_call: LastCall | None
+    ) -> None:
+        self._scope = scope
+        self._call = call
+        self._request = request
+        self._last_call = last_call
+        self._margin = NO_MARGIN
+
+    async def take(self, content: Collection[Blob], tries: int) -> TokenBound | Paused:
+        """Wait until the call may begin, and hold its price. Returns the bound that is held for.
+
+        Raises:
+            OverBudget: It does not fit, even with the lowest output limit.
+        """
+        walk, call, request = self._scope.walk, self._call, self._request
+        whole = bound = await request.bound(exact=False)
+        self._describe()
+        backoff, is_exact = Backoff(walk), False
+        while True:
+            walk.host.check()
+            self._price(bound, whole)
+            terms, reserve = self._terms(bound, tries), self._reserve(bound)
+            match obstacle := await walk.write(calls.open_call, call, terms, content, reserve):
+                case None:
+                    self._scope.tree.add(call)
+                    if reserve:
+                        walk.reserving.add(reserve.path)
+                    return bound
+                case Margin():
+                    self._margin = _margins[call.server] = obstacle
+                case Refused(shortage="usd") if not is_exact:
+                    exact, is_exact = await request.bound(exact=True), True
+                    whole = bound = exact if exact.input < bound.input else bound
+                case Refused() if self._may_outlast(obstacle):
+                    await self._stall(backoff)
+                case Refused():
+                    bound = self._fitted(obstacle, whole)
+                case Paused(seconds):
+                    if not seconds:
+                        await _free_abandoned_holds(walk)
+                    return obstacle
+                case _:
+                    await backoff.pause()
+
+    def _describe(self) -> None:
+        call, model = self._call, self._request.model
+        destination = model._destination
+        call.model, call.accounts = model.name, list(self._scope.accounts)
+        call.usage, call.quota = Usage(calls=1), destination.quota
+        # A margin is relative to a price, so a corrected price starts without one.
+        call.server = destination.server and f"{destination.server}:{self._request.price_sample}"
+        self._margin = _margins.get(call.server, NO_MARGIN)
+
+    def _price(self, bound: TokenBound, whole: TokenBound) -> None:
+        call = self._call
+        call.open_hold = call.hold = self._amount(bound)
+        call.held_tokens, call.started_at = self._margin.tokens(bound), time.time()
+        if bound.output < whole.output:
+            call.detail.max_tokens, call.detail.lowered_from = bound.output, whole.output
+
+    def _amount(self, bound: TokenBound) -> int:
+        return self._margin.hold(bound, self._request.price)
+
+    def _terms(self, bound: TokenBound, tries: int) -> Terms:
+        model = self._request.model
+        return Terms(
+            model.max_concurrent,
+            model.per_minute,
+            model.tokens_per_minute,
+            model._destination.is_known,
+            bound.input + self._margin.input_tokens,
+            self._margin,
+            probe_delay=min(tries, 2) * settings().retry_seconds / 2,
+        )
+
+    def _reserve(self, bound: TokenBound) -> Reserve | None:
+        if (last := self._last_call) is None:
+            return None
+        output = max(last.output_tokens, self._request.least_output)
+        amount = self._amount(TokenBound(bound.input + last.added_tokens, output))
+        return Reserve(last.agent, self._scope.answering_accounts, None if last.is_now else amount)
+
+    def _may_outlast(self, refused: Refused) -> bool:
+        """Whether an agent that has not begun can wait for another to end and free its reserve.
+
+        It cannot wait for one that is waiting for it, or for others like it.
+        """
+        walk, last = self._scope.walk, self._last_call
+        if not last or last.agent in walk.reserving or not refused.account.reserved:
+            return False
+        held_up = {path for agent in (last.agent, *walk.stalled) for path in paths.lineage(agent)}
+        return refused.shortage != "frozen" and not walk.reserving <= held_up
+
+    async def _stall(self, backoff: Backoff) -> None:
+        assert self._last_call is not None
+        stalled, agent = self._scope.walk.stalled, self._last_call.agent
+        stalled.add(agent)
+        try:
+            await backoff.pause()
+        finally:
+            stalled.discard(agent)
+
+    def _fitted(self, refused: Refused, whole: TokenBound) -> TokenBound:
+        """The bound with the highest output limit that this budget has room for."""
+        least = min(max(self._request.least_output, 2 * self._longest_cut()), whole.output)
+        limits = range(least, whole.output + 1)
+        room = refused.account.room if refused.shortage == "usd" else None
+        fitting = (
+            0
+            if room is None
+            else bisect_right(
+                limits, room, key=lambda limit: self._amount(replace(whole, output=limit))
+            )
+        )
+        if not fitting:
+            raise self._stop(refused, whole, least)
+        return replace(whole, output=limits[fitting - 1])
+
+    def _longest_cut(self) -> int:
+        """The highest limit that has cut this reply off. One that is barely higher would too."""
+        call = self._call
+        cut = (
+            attempt.detail.max_tokens or 0
+            for attempt in self._scope.tree.attempts(call.path)
+            if attempt.output and attempt.detail.lowered_from and attempt.status == "failed"
+            if attempt.detail.is_last_call == call.detail.is_last_call
+        )
+        return max(cut, default=0)
+
+    def _stop(self, refused: Refused, whole: TokenBound, least: int) -> OverBudget:
+        self._call.hold = self._amount(replace(whole, output=least))
+        advice = "" if self._margin == NO_MARGIN else _MARGIN_ADVICE
+        if cut := self._longest_cut():
+            advice = f" What was left paid for {cut:,} tokens, which cut the reply off.{advice}"
+        return over_budget(refused, self._call, self._scope.accounts, self._amount(whole), advice)
+
+
+async def _free_abandoned_holds(walk: Walk) -> None:
+    if may_judge_others(walk.db):
+        await walk.db.retry_forever(calls.book_abandoned_holds)

@@ -1,0 +1,26 @@
+"""Top-ups, the money that agents keep back for a last call, and limits on free calls."""
+
+import sqlalchemy as sa
+from alembic import op
+
+from tenuto.journal.migrations import schema_of
+
+revision = "0007"
+down_revision = "0006"
+
+
+def upgrade() -> None:
+    schema = schema_of(op.get_bind())
+    for name in "extra", "extra_calls", "reserved", "reserved_calls":
+        column = sa.Column(name, sa.BigInteger, nullable=False, server_default="0")
+        op.add_column("tenuto_budgets", column, schema=schema)
+    counting = sa.Column("counting", sa.Text, nullable=False, server_default="all")
+    op.add_column("tenuto_budgets", counting, schema=schema)
+    op.create_table(
+        "tenuto_reserves",
+        sa.Column("run_id", sa.Text, primary_key=True),
+        sa.Column("path", sa.Text, primary_key=True),
+        sa.Column("account", sa.Text, primary_key=True),
+        sa.Column("amount", sa.BigInteger, nullable=False),
+        sa.Column("calls", sa.Integer, nullable=False),
+    )

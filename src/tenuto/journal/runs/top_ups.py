@@ -1,0 +1,112 @@
+"""Waits for money, and the top-ups that answer them."""
+
+import time
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+
+from sqlalchemy import Connection, func, select
+
+from tenuto.errors import AnswerRefused, InputError
+from tenuto.events import WaitOpened
+from tenuto.journal.db.dialects import json_field_in
+from tenuto.journal.db.tables import nodes as table
+from tenuto.journal.ledger import accounts
+from tenuto.journal.runs import lifecycle, nodes, progress, records, waits, wakeups
+from tenuto.journal.runs.progress import Batch
+from tenuto.journal.runs.records import RunRecord
+from tenuto.journal.runs.waits import Answer
+from tenuto.nodes import Node, kinds, paths
+from tenuto.nodes.details import BudgetStop, WaitDetail
+from tenuto.pricing import Caps, to_usd
+
+
+@dataclass(frozen=True)
+class TopUp:
+    amount: int
+    """In nano-dollars."""
+    calls: int
+    by: str | None
+    ticket: str
+    """Lets one that is repeated after a lost connection recognise itself."""
+
+    @property
+    def answer(self) -> Answer:
+        value = {"usd": f"{to_usd(self.amount):f}", "calls": self.calls}
+        return Answer(value=value, by=self.by, ticket=self.ticket)
+
+
+def open_wait(conn: Connection, batch: Batch, wait: Node, opened: WaitOpened) -> Node:
+    """Save a wait for money, which ends with the budget's period if it has one.
+
+    The budget may have been raised since it refused. The wait is then withdrawn at once, and the
+    run is walked again.
+    """
+    progress.check_owner(conn, batch.run, starting=True)
+    stop = wait.detail.stop
+    assert stop is not None
+    account = accounts.lock(conn, [stop["account"]])[stop["account"]]
+    if account.shortage(stop["hold"], is_call=stop["kind"] == "calls"):
+        end = account.period_end
+        deadline = None if end is None else datetime.fromtimestamp(end, UTC)
+        wait = replace(wait, deadline=end)
+        return waits.open_wait(conn, batch, wait, replace(opened, deadline=deadline))
+    wait = replace(wait, status="withdrawn", ended_at=time.time())
+    progress.apply(conn, batch)
+    nodes.save(conn, [wait.row()])
+    waits.forget_refusals(conn, records.get(conn, wait.run_id))
+    wakeups.wake(conn, records.get(conn, batch.run.id))
+    return wait
+
+
+def apply(conn: Connection, run_id: str, wait: Node | None, top_up: TopUp) -> str:
+    """Add to the budget that has stopped a run, or else to the run's own, and return its key.
+
+    Args:
+        wait: The wait to answer. Without one, the top-up is recorded as an answered wait.
+    """
+    run = records.lock(conn, run_id)
+    waits.expire(conn, run)
+    path = paths.numbered("top_up", top_up.ticket[:12])
+    this = nodes.is_node(wait) if wait else (table.c.run_id == run_id) & (table.c.path == path)
+    saved = next(iter(nodes.load(conn, this)), None)
+    stop = saved.detail.stop if saved else run.error.get("stop") if run.error else None
+    key = stop["account"] if stop else accounts.run_key(run_id)
+    if saved and saved.output and saved.result.get("ticket") == top_up.ticket:
+        return key
+    if saved and (saved.status != "waiting" or run.is_finished):
+        raise AnswerRefused(waits.why_closed(run, saved))
+    if run.status in ("completed", "cancelled"):
+        raise InputError(f"Run {run_id} is {run.status}, and needs no more money.")
+    if stop:
+        _check_helps(stop, top_up)
+    # A definition's figure caps the run as well, so raising one without the other is of no use.
+    whole_run = accounts.run_key(run_id), accounts.node_key(run_id, "")
+    for each in sorted(whole_run) if key in whole_run else [key]:
+        accounts.top_up(conn, each, top_up.amount, top_up.calls)
+    waits.close(conn, saved or _record(conn, run, path, stop), top_up.answer, wake=bool(saved))
+    if run.status == "failed" and stop:
+        lifecycle.retry(conn, run_id, Caps())
+    return key
+
+
+def runs_waiting_for(conn: Connection, key: str) -> list[str]:
+    """The ids of the runs that wait for money in this budget, longest waiting first."""
+    for_money = nodes.IS_OPEN_WAIT, json_field_in(table.c.detail, "kind", "budget")
+    query = select(table.c.run_id, table.c.detail).where(*for_money).order_by(table.c.started_at)
+    return [run for run, detail in conn.execute(query) if detail["stop"]["account"] == key]
+
+
+def _check_helps(stop: BudgetStop, top_up: TopUp) -> None:
+    if stop["kind"] == "calls" and not top_up.calls:
+        raise AnswerRefused("The budget has run out of model calls, not dollars. Add calls.")
+    if stop["kind"] == "usd" and not top_up.amount:
+        raise AnswerRefused("The budget has run out of dollars, not model calls. Add dollars.")
+
+
+def _record(conn: Connection, run: RunRecord, path: str, stop: BudgetStop | None) -> Node:
+    beside = table.c.run_id == run.id, table.c.path != "", nodes.is_no_deeper_than(1)
+    position = conn.scalar(select(func.count(table.c.path.distinct())).where(*beside)) or 0
+    node = Node(run.id, path, 1, run.id, position, kinds.WAIT, "budget", "waiting")
+    node.detail.update(WaitDetail(kind="budget", reason="More money was added.", stop=stop))
+    nodes.save(conn, [node.row()])
+    return node
