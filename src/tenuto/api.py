@@ -16,11 +16,13 @@ from tenuto.errors import (
     RunError,
     RunFailed,
     RunNotFound,
+    StoreConflict,
     TenutoError,
     ToolError,
 )
 from tenuto.estimates.worst_case import Estimate
 from tenuto.execution import Context
+from tenuto.execution.store.mapping import Store
 from tenuto.journal.runs.feed import Notice
 from tenuto.messages import Attachment, Citation
 from tenuto.models.model import Model
@@ -69,6 +71,8 @@ __all__ = [
     "RunNotFound",
     "State",
     "Step",
+    "Store",
+    "StoreConflict",
     "TenutoError",
     "Tool",
     "ToolError",

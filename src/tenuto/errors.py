@@ -44,6 +44,10 @@ class ToolError(TenutoError):
     """Raise this in a tool to tell the model what went wrong, without failing the run."""
 
 
+class StoreConflict(TenutoError):
+    """Calls that ran side by side changed `ctx.store` in ways that cannot both be kept."""
+
+
 class LimitReached(TenutoError):
     """An agent used up one of its own limits without giving an answer."""
 

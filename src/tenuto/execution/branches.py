@@ -11,6 +11,7 @@ from tenuto.execution.executor import execute, open_node
 from tenuto.execution.halts import Delegated, NodeFailed, OverBudget, Waiting, most_urgent
 from tenuto.execution.runnable import Runnable
 from tenuto.execution.scope import Scope
+from tenuto.execution.store import saving
 from tenuto.journal.runs import RunRecord, creation
 from tenuto.nodes import Node, digest
 
@@ -116,6 +117,7 @@ async def _queue(scope: Scope, node: Node, queue: str) -> None:
     part_id = digest(f"{parent.root_id}\n{path}")
     if node.part_id != part_id:
         node.status, node.part_id = "queued", part_id
+        saving.hand_on(walk, node, scope.store)
         walk.stage(node)
     assert node.input is not None
     part = RunRecord(

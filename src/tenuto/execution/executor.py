@@ -19,6 +19,7 @@ from tenuto.execution.halts import Aborted, Halt, NodeFailed, OverBudget, Stoppe
 from tenuto.execution.nested.calls import NestedCall
 from tenuto.execution.runnable import UNTYPED, Runnable
 from tenuto.execution.scope import Scope
+from tenuto.execution.store import saving
 from tenuto.execution.waiting import update_budget_wait
 from tenuto.journal.ledger import accounts
 from tenuto.nodes import Blob, Node, kinds, paths
@@ -51,6 +52,7 @@ async def execute(
     """
     saved = parent.tree.get(path)
     if saved and saved.is_settled:
+        parent.store.child_ended(saved)
         if saved.status == "failed":
             raise NodeFailed(saved)
         return compatibility.restore(runnable, parent.tree, saved)
@@ -59,7 +61,8 @@ async def execute(
     if detail:
         node.detail.update(detail)
     is_new = node is not saved or node.status == "queued"
-    scope = replace(parent, node=node, is_new=is_new, **inherited)
+    store = inherited.pop("store", None) or parent.store.child()
+    scope = replace(parent, node=node, is_new=is_new, store=store, **inherited)
     with tracing.span(scope.walk.run, scope.tree, node):
         token, caller = current_scope.set(scope), blocked_call.set(None)
         try:
@@ -82,6 +85,8 @@ async def execute(
         finally:
             current_scope.reset(token)
             blocked_call.reset(caller)
+            if node.is_settled:
+                parent.store.child_ended(node)
 
 
 async def execute_nested(
@@ -116,8 +121,15 @@ async def execute_nested(
     call = NestedCall(
         runnable, materialized(input), step, deps if own_deps else None, caps, detached
     )
+    inherited["store"] = scope.store.child()
     at_path = partial(execute, scope, runnable=runnable, input=call.input, state=None, **inherited)
-    return await scope.nested.on_walk_loop(scope.nested.make(call, at_path))
+    try:
+        node = await scope.nested.on_walk_loop(scope.nested.make(call, at_path))
+    except NodeFailed as failed:
+        scope.store.call_returned(failed.node)
+        raise
+    scope.store.call_returned(node)
+    return node
 
 
 def open_node(parent: Scope, path: str, runnable: Runnable, input: Any, name: str) -> Node:
@@ -175,6 +187,7 @@ async def _join_nested_calls(scope: Scope, error: BaseException | None) -> None:
         raise halt
     if error is None:
         scope.nested.check_awaited()
+        scope.store.take_remaining()
     else:
         scope.causes += scope.nested.blamed_for(error)
 
@@ -206,6 +219,7 @@ async def _fail(scope: Scope, error: BaseException) -> NodeFailed:
 async def _end(scope: Scope, error: str | None) -> None:
     node, walk = scope.node, scope.walk
     node.ended_at = time.time()
+    saving.save(walk, node, scope.store)
     if paths.is_nested(node.path) and not node.detail.order:
         walk.finished_calls += 1
         node.detail.order = walk.finished_calls

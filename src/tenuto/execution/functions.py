@@ -125,6 +125,7 @@ async def call_user_code(
             raise
         raise RuntimeError(f"The function raised {error!r}.") from error
     scope.nested.check_halt()
+    scope.store.check_unchanged()
     return result
 
 
@@ -190,8 +191,9 @@ async def result_of(
 
     scope.nested.code = function
     scope.nested.can_restart = not any(map(is_generator, (*args, *kwargs.values())))
-    with imports.watching(function):
-        result = await (_with_restart(scope, call) if scope.nested.may_restart else call(scope))
+    with imports.watching(function), scope.store.writable(scope.path) as undo:
+        may_restart = scope.nested.may_restart
+        result = await (_with_restart(scope, call, undo) if may_restart else call(scope))
         if isinstance(result, Returned):
             return result
         if isinstance(result, AsyncIterable):
@@ -202,7 +204,9 @@ async def result_of(
     return returned
 
 
-async def _with_restart(scope: Scope, call: Callable[[Scope], Awaitable[Any]]) -> Any:
+async def _with_restart(
+    scope: Scope, call: Callable[[Scope], Awaitable[Any]], undo_writes: Callable[[], None]
+) -> Any:
     """Call the code, and once more if it fails on failures that were only replayed."""
     # The tasks and threads that the first pass leaves behind keep this copy, which is then closed.
     token = current_scope.set(first := copy(scope))
@@ -214,6 +218,7 @@ async def _with_restart(scope: Scope, call: Callable[[Scope], Awaitable[Any]]) -
     finally:
         current_scope.reset(token)
     scope.nested = fresh
+    undo_writes()
     return await call(scope)
 
 

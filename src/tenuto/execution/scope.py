@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Generic
 
@@ -11,6 +12,8 @@ from typing_extensions import TypeVar
 from tenuto.events import Event
 from tenuto.execution.host import Listener
 from tenuto.execution.nested.calls import NestedCalls
+from tenuto.execution.store.mapping import Store
+from tenuto.execution.store.view import View
 from tenuto.execution.walk import Walk
 from tenuto.journal.ledger.accounts import Accounts
 from tenuto.messages import Citation
@@ -41,6 +44,8 @@ class Scope:
     """Whether this walk began the attempt."""
     has_local_deps: bool = False
     """Its deps were passed to a nested call, so no other process can build them."""
+    store: View = field(kw_only=True)
+    """`ctx.store`, as it sees that."""
     runs_user_code: bool = field(default=False, init=False)
     """It has called the user's code, so the threads that are started under it join the run."""
     causes: list[str] = field(default_factory=list, init=False)
@@ -112,6 +117,9 @@ class Scope:
                 listener(event)
 
 
+scope_variable: ContextVar[Scope | None] = ContextVar("tenuto_scope", default=None)
+"""Behind `current_scope`, which also lets a thread go once its node has ended."""
+
 DepsT = TypeVar("DepsT", default=Any, covariant=True)
 
 
@@ -130,6 +138,18 @@ class Context(Generic[DepsT]):
         """The `deps=` passed to the run, or built by the definition's `deps=` function."""
         deps: DepsT = self._scope.deps
         return deps
+
+    @property
+    def store(self) -> Store:
+        """A dictionary that is saved with the run, and carried on through its conversation."""
+        return Store(self._store_view)
+
+    def _store_view(self) -> View:
+        """A tool may close over its caller's context. What it changes is still its own doing."""
+        current = scope_variable.get()
+        if current and current.walk is self._scope.walk and not current.nested.is_closed:
+            return current.store
+        return self._scope.store
 
     @property
     def run_id(self) -> str:

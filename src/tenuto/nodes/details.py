@@ -140,6 +140,22 @@ class ReplayDetail(Fields):
     """Outdated calls that did not come again."""
 
 
+class StoreDetail(Fields):
+    """A node's part in `ctx.store`. Patches are given by the hashes of their blobs."""
+
+    writes: Sequence[str] = ()
+    """Once it has ended: the patches of all that it and its children changed, in order."""
+    kept_writes: Sequence[str] = ()
+    """The same for a tool that has returned, while middleware or an error holds up its node."""
+    inherited: Sequence[str] = ()
+    """On a conversation's message or a queued branch: the patches that give its first contents."""
+    wrote: Sequence[str] = ()
+    """The first keys that its own function changed, for people to read."""
+
+    def patches(self) -> tuple[str, ...]:
+        return *self.writes, *self.kept_writes, *self.inherited
+
+
 class Detail(
     CommonDetail,
     AgentDetail,
@@ -148,6 +164,7 @@ class Detail(
     WaitDetail,
     NestedCallDetail,
     ReplayDetail,
+    StoreDetail,
 ):
     """All that is recorded on one node."""
 

@@ -19,6 +19,8 @@ from tenuto.events import Event, RunStatus, WaitKind
 from tenuto.execution import Host, Scope, queueing, sync_version
 from tenuto.execution.hooks import HookDispatcher
 from tenuto.execution.runnable import prepare_all
+from tenuto.execution.store import saving
+from tenuto.execution.store.mapping import Store
 from tenuto.journal.database import Database
 from tenuto.journal.ledger import accounts
 from tenuto.journal.queries import history
@@ -407,6 +409,12 @@ class Run(Generic[T]):
             raise InputError(f"Run {self.id} has no model call at {path!r}.")
         return REQUESTS.load(await self._db.read(history.request_of, calls[-1]))
 
+    async def store(self) -> Mapping[str, Any]:
+        """Read `ctx.store` as the calls that have finished left it."""
+        self._root_id()
+        view = await saving.final_view(self._db, self.snapshot.tree)
+        return Store(lambda: view)
+
     refresh_sync = sync_version(refresh)
     resume_sync = sync_version(resume)
     approve_sync = sync_version(approve)
@@ -419,6 +427,7 @@ class Run(Generic[T]):
     cancel_sync = sync_version(cancel)
     join_sync = sync_version(join)
     request_sync = sync_version(request)
+    store_sync = sync_version(store)
 
     @cached_property
     def _top(self) -> Node | None:

@@ -31,6 +31,8 @@ from tenuto.execution.halts import (
 from tenuto.execution.hooks import HookDispatcher
 from tenuto.execution.lease import abandon, lease_of, may_judge_others
 from tenuto.execution.runnable import prepare_all
+from tenuto.execution.store import saving
+from tenuto.execution.store.view import View
 from tenuto.execution.walk import Walk
 from tenuto.journal.database import Database
 from tenuto.journal.runs import RunRecord, Snapshot, blobs, lifecycle, records, waits
@@ -156,10 +158,12 @@ async def _release(walk: Walk, outcome: Outcome, error: Failure | None) -> RunRe
         return walk.run
 
 
-def _scope(walk: Walk, node: Node) -> Scope:
+def _scope(walk: Walk, node: Node, store: View) -> Scope:
     options, host = walk.run.options, walk.host
     depth, is_muted = options.get("depth", 0), options.get("is_muted", False)
-    return Scope(walk, node, walk.run.accounts, depth, host.deps, None, host.listeners, is_muted)
+    return Scope(
+        walk, node, walk.run.accounts, depth, host.deps, None, host.listeners, is_muted, store=store
+    )
 
 
 async def _root_scope(walk: Walk, input: Blob | None) -> Scope:
@@ -168,7 +172,8 @@ async def _root_scope(walk: Walk, input: Blob | None) -> Scope:
     if walk.tree.get("") is None:
         input = input or (await walk.db.retry_forever(blobs.fetch, [run.input]))[run.input]
         walk.tree.add(Node(run.id, "", 1, run.id, 0, run.kind, run.name, input=input))
-    return _scope(walk, walk.tree[""])
+        return _scope(walk, walk.tree[""], await saving.inherit(walk, walk.tree[""]))
+    return _scope(walk, walk.tree[""], await saving.first_view(walk.db, walk.tree))
 
 
 async def _execute_branch(walk: Walk) -> None:
@@ -180,7 +185,7 @@ async def _execute_branch(walk: Walk) -> None:
     if workflow is None:
         raise Changed(f"the workflow {workflow_node.name!r} is not among this worker's modules")
     await prepare_all(workflow, walk.model)
-    scope = _scope(walk, workflow_node)
+    scope = _scope(walk, workflow_node, await saving.first_view(walk.db, walk.tree, path))
     if factory := next((r.deps_factory for r in (*above, workflow) if r and r.deps_factory), None):
         scope.deps = await build_deps(scope, factory)
     forking = compatibility.part_for(workflow, step)

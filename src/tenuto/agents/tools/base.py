@@ -11,6 +11,7 @@ from tenuto.agents.tools.approvals import ApprovalPolicy, Outcome, Verdict
 from tenuto.errors import ToolError
 from tenuto.execution import Scope, save_output
 from tenuto.execution.halts import Stopped
+from tenuto.execution.store import saving
 from tenuto.execution.waiting import Asker
 from tenuto.messages import ToolSpec
 from tenuto.nodes import Node, kinds
@@ -95,6 +96,7 @@ class BaseTool(Asker):
             None if self.idempotent else await approvals.outcome_in_doubt(scope, self, arguments)
         )
         if answer and not (outcome := Outcome.model_validate(self._objects_in(answer))).rerun:
+            saving.restore(scope.tree, scope.node, scope.store)
             return outcome.result
         return await self._perform(scope, values)
 

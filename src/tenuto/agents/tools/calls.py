@@ -1,13 +1,15 @@
 """Running the tool calls of one reply."""
 
+import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from tenuto.agents import sloppy_json
 from tenuto.agents.middleware import Middleware, ToolInput, call_through
 from tenuto.agents.tools.base import BaseTool
-from tenuto.errors import BudgetExceeded, InputError, TenutoError, ToolError
+from tenuto.errors import BudgetExceeded, InputError, StoreConflict, TenutoError, ToolError
 from tenuto.events import ToolCalled, ToolReturned
 from tenuto.execution import Runnable, Scope, branches
 from tenuto.execution.executor import execute
@@ -18,10 +20,13 @@ from tenuto.execution.halts import (
     safe_text,
     text_for_model,
 )
+from tenuto.execution.store import saving
 from tenuto.execution.waiting import Asker
 from tenuto.messages import MAX_MESSAGE_BYTES, TOOL_RESULTS, ToolCall, ToolResult
 from tenuto.nodes import Blob, Node, kinds, paths
 from tenuto.values import Saved, jsonable
+
+logger = logging.getLogger("tenuto")
 
 _LONGEST_NAME = 64
 
@@ -95,8 +100,11 @@ class CallToTool(_ModelsCall):
             if node.output is None:
                 result = _plain(await self._invoke(scope, jsonable(call.arguments)))
                 node.output, node.acting = Blob.of(_within_limit(result)), False
+                saving.keep(scope.walk, node, scope.store)
                 scope.stage()
                 await scope.walk.save()
+            else:
+                saving.restore(scope.tree, node, scope.store)
             return node.result
 
         # What agents say inside the call is held back until middleware has passed its result.
@@ -140,9 +148,32 @@ async def run_calls(
         else:
             groups[-1].append(enter)
     results = []
+    conflicts: dict[str, StoreConflict] = {}
     for group in groups:
-        results += await branches.run_all(scope, group)
-    return list(zip(results, map(scope.tree.get, places), strict=True))
+        with scope.store.side_by_side() as found:
+            results += await branches.run_all(scope, group)
+        conflicts |= found
+    return [
+        _with_conflict(scope, path, result, conflicts[path])
+        if path in conflicts
+        else (result, scope.tree.get(path))
+        for path, result in zip(places, results, strict=True)
+    ]
+
+
+def _with_conflict(
+    scope: Scope, path: str, result: ToolResult, conflict: StoreConflict
+) -> tuple[ToolResult, None]:
+    """The model made the calls together, so it is told. No node has this result as its output."""
+    logger.warning("Run %s: %s", scope.node.run_id, conflict)
+    content = {
+        "result": result.content,
+        "warning": "This call ran, but nothing that it saved was kept, because another call in "
+        "the same step changed the same data. If it is safe to repeat, call it again on its own.",
+    }
+    if (edited := scope.tree[path].detail.edited) is not None:
+        content["approver_changed_arguments_to"] = edited
+    return replace(result, content=content), None
 
 
 def _plain(result: Any) -> Any:

@@ -21,6 +21,7 @@ from tenuto.execution.functions import name_of, result_of, return_codec
 from tenuto.execution.halts import NodeFailed, original_error
 from tenuto.execution.host import must_finish
 from tenuto.execution.nested.calls import ToolArguments
+from tenuto.execution.store import saving
 from tenuto.messages import ToolSpec
 from tenuto.models.schemas import describe_function
 from tenuto.nodes import Blob, Node, kinds
@@ -162,6 +163,7 @@ class Tool(BaseTool, Generic[P, R]):
 
     async def execute(self, scope: Scope, input: Any) -> Saved:
         if recovered := self._recovered(scope.node):
+            saving.restore(scope.tree, scope.node, scope.store)
             return recovered
         node, values = scope.node, None
         if isinstance(input, ToolArguments):
@@ -175,6 +177,7 @@ class Tool(BaseTool, Generic[P, R]):
         context = {self._context: Context(scope)} if self._context else {}
         is_for_model = scope.node.kind == kinds.TOOL_CALL
         save = _for_model if is_for_model else functools.partial(save_output, self)
+        saving.forget_kept(scope.node)
         await begin_side_effect(scope)
         token = must_finish.set(must_finish.get() or not self.idempotent)
         try:
@@ -185,6 +188,7 @@ class Tool(BaseTool, Generic[P, R]):
         if isinstance(returned.outcome, Exception):
             if is_for_model:
                 raise ToolError(f"The tool ran, but its result cannot be read: {returned.outcome}")
+            saving.keep(scope.walk, scope.node, scope.store)
             with suppress(InputError):  # Kept for a retry, in case the annotation is what is wrong.
                 scope.node.output = Blob.of(Codec[Any]().record(materialized(returned.value)))
         return returned.saved()

@@ -54,6 +54,7 @@ def details(node: TreeNode, request: Request | None) -> Iterator[Text]:
     else:
         yield from _section("Input", node.input)
         yield from _section("Output", node.output)
+        yield from _section("Changed in the store", list(node.node.detail.wrote) or None)
     if failure := node.node.error:
         yield from _section("Error", failure["message"])
         yield from _section("Traceback", failure.get("traceback"))

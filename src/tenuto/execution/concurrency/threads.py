@@ -15,14 +15,14 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextvars import ContextVar, Token
+from contextvars import Token
 from typing import Any
 
 from tenuto.execution.concurrency import executors
 from tenuto.execution.concurrency.blocking import BlockedCall, this_thread, walk_loop
 from tenuto.execution.halts import Halt, HaltedInThread
 from tenuto.execution.host import must_finish
-from tenuto.execution.scope import Scope
+from tenuto.execution.scope import Scope, scope_variable
 
 _SUBMITTING_SECONDS = 0.01
 _LONGEST_TURN_SECONDS = 1
@@ -32,7 +32,7 @@ class _CurrentScope:
     """The scope that this code runs in. A thread that has outlived its node has none."""
 
     def __init__(self) -> None:
-        self.variable: ContextVar[Scope | None] = ContextVar("tenuto_scope", default=None)
+        self.variable = scope_variable
 
     def get(self) -> Scope | None:
         if this_thread.run_thread:

@@ -9,7 +9,7 @@ from tenuto.journal.db.dialects import lock_name
 from tenuto.journal.db.tables import nodes, runs
 from tenuto.journal.runs import blobs, calls, owners
 from tenuto.journal.runs.records import IS_ROOT, UNFINISHED, where
-from tenuto.nodes import kinds
+from tenuto.nodes import Detail, kinds
 
 _BATCH = 200
 """How many runs one transaction deletes, so that other writers are not kept waiting."""
@@ -111,9 +111,10 @@ def _references(
     """The hashes that these runs and nodes use, including the messages of their requests."""
     yield from conn.scalars(select(runs.c.input).where(of_runs))
     links: set[str] = set()
-    columns = select(nodes.c.kind, nodes.c.input, nodes.c.output, nodes.c.refs)
-    for kind, given, output, refs in conn.execute(columns.where(of_nodes)):
+    columns = select(nodes.c.kind, nodes.c.input, nodes.c.output, nodes.c.refs, nodes.c.detail)
+    for kind, given, output, refs, detail in conn.execute(columns.where(of_nodes)):
         yield from filter(None, (given, output, *(refs or {}).values()))
+        yield from Detail(detail).patches()
         if kind == kinds.MODEL and refs:
             links.add(given)
     unread = set(links)

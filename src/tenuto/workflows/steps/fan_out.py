@@ -7,9 +7,10 @@ from functools import partial
 from typing import Any
 
 from tenuto.checks import check_label, check_limit
+from tenuto.errors import StoreConflict
 from tenuto.execution import Runnable, Scope, branches, compatibility
 from tenuto.execution.branches import Forking
-from tenuto.execution.halts import NodeFailed
+from tenuto.execution.halts import NodeFailed, safe_text
 from tenuto.nodes import Node, Tree, paths
 from tenuto.workflows.control import Control, state_before
 
@@ -56,10 +57,24 @@ class FanOut(Control, Forking):
             for part in [scope.walk.parts.get(scope.path_to(segment))]
         ]
         begun = len(scope.tree.declared_children(scope.node))
-        results = await branches.run_all(
-            scope, runs, limit=self.concurrency, collect=self.collect_failures, begun=begun
-        )
+        with scope.store.side_by_side() as conflicts:
+            results = await branches.run_all(
+                scope, runs, limit=self.concurrency, collect=self.collect_failures, begun=begun
+            )
+        if conflicts:
+            _report(scope, conflicts)
         return [_failed(r.node) if isinstance(r, NodeFailed) else r for r in results]
+
+
+def _report(scope: Scope, conflicts: dict[str, StoreConflict]) -> None:
+    """Fail once. The branches have finished and are never run again, so a retry must go on."""
+    message = (
+        f"{next(iter(conflicts.values()))} Branches in conflict: {len(conflicts)}. "
+        "retry() goes on without their changes."
+    )
+    failures = (attempt.error for attempt in scope.tree.attempts(scope.path))
+    if not any(failure and failure["message"] == safe_text(message) for failure in failures):
+        raise StoreConflict(message)
 
 
 def _failed(node: Node) -> Failed:

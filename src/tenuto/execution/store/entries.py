@@ -1,0 +1,133 @@
+"""A store's values in their saved form, and the patches that change them."""
+
+import json
+import marshal
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from pydantic import ValidationError
+
+from tenuto.errors import InputError
+from tenuto.execution.runnable import UNTYPED
+from tenuto.execution.store import changes
+from tenuto.execution.store.changes import MISSING, Change, Clash, dumps
+from tenuto.nodes import Blob, digest
+from tenuto.values import Saved, Unreadable, explain
+from tenuto.values.comparing import difference
+
+_TAG = re.compile(r'"\$(?:[^"\\]|\\.)*+":')
+
+
+def name_of(key: str) -> str:
+    """How errors refer to a key."""
+    return f"ctx.store[{key!r:.80}]"
+
+
+@dataclass(frozen=True, eq=False)
+class Entry:
+    """One key's value."""
+
+    tagged: Any
+    classes: dict[str, Any] = field(default_factory=dict)
+    """The user's classes in it, by their labels."""
+
+    @classmethod
+    def of(cls, key: str, value: Any) -> "Entry":
+        """Raises `Unsavable`, naming the key."""
+        saved = UNTYPED.store(value, name_of(key))
+        exact = json.loads(dumps(saved.exact or {}))
+        return cls(exact.get("value", saved.data), exact.get("classes", {}))
+
+    @classmethod
+    def of_plain(cls, value: Any) -> "Entry | None":
+        """`of`, many times faster, for data that JSON keeps as it is. None for any other."""
+        with suppress(ValueError, TypeError, RecursionError):
+            marshal.dumps(value)  # Refuses the subclasses that JSON would take for their bases.
+            entry = cls(json.loads(text := dumps(value)))
+            if entry.tagged == value and not _TAG.search(text):
+                vars(entry)["text"] = text
+                return entry
+        return None
+
+    @cached_property
+    def text(self) -> str:
+        return dumps(self.tagged)
+
+    def is_same(self, other: "Entry") -> bool:
+        return self is other or (ABSENT not in (self, other) and self.text == other.text)
+
+    def read(self, key: str) -> Any:
+        """A new copy of the value."""
+        if not _TAG.search(self.text):
+            return json.loads(self.text)
+        exact = {"type": "Any", "value": self.tagged, "classes": self.classes}
+        try:
+            return UNTYPED.restore(Saved(None, exact))
+        except (Unreadable, ValidationError) as error:
+            problem = explain(error) if isinstance(error, ValidationError) else error
+            raise InputError(f"{name_of(key)} cannot be read: {problem}.") from None
+
+    def updated(self, key: str, value: Any) -> "Entry":
+        """The entry for a copy that `read` gave: this one, unless the copy has been changed."""
+        if plain := self.of_plain(value):
+            return self if plain.text == self.text else plain
+        return self if difference(value, self.read(key)) is None else self.of(key, value)
+
+
+ABSENT = Entry(MISSING)
+
+Contents = dict[str, Entry]
+
+Write = tuple[str, Change, dict[str, Any]]
+"""A key, the change to its value, and the classes in the new value."""
+
+
+def write_of(key: str, old: Entry, new: Entry, *, was_read: bool = True) -> Write:
+    """What turns one entry into the other."""
+    # A deploy may have changed a class, and the two values' parts then mean different things.
+    make = changes.between if was_read and _agree(old.classes, new.classes) else changes.assignment
+    return key, make(old.tagged, new.tagged), new.classes
+
+
+def patch_of(writes: Iterable[Write], place: str = "") -> Blob:
+    """Writes as a blob. Its `place` keeps it apart from an equal patch of another call."""
+    text = dumps({"place": place, "writes": list(writes)})
+    return Blob(digest(text), text)
+
+
+def writes_in(patches: Iterable[Blob]) -> list[Write]:
+    return [write for patch in patches for write in patch.value["writes"]]
+
+
+def written(contents: Mapping[str, Entry], writes: Iterable[Write]) -> Contents:
+    """The entries that these writes give, for `update`. Raises `Clash` with the key."""
+    entries: Contents = {}
+    for key, change, classes in writes:
+        old = entries.get(key) or contents.get(key, ABSENT)
+        known = {} if change[0] == "assign" else old.classes
+        try:
+            tagged = changes.apply(change, old.tagged)
+            if change[0] == "default" and tagged is old.tagged:
+                continue
+            if not _agree(known, classes):
+                raise Clash
+        except Clash:
+            raise Clash(key) from None
+        entries[key] = ABSENT if tagged is MISSING else Entry(tagged, known | classes)
+    return entries
+
+
+def update(contents: Contents, entries: Contents) -> None:
+    for key, entry in entries.items():
+        if entry is ABSENT:
+            contents.pop(key, None)
+        else:
+            contents[key] = entry
+
+
+def _agree(classes: dict[str, Any], others: dict[str, Any]) -> bool:
+    return all(classes[label] == others[label] for label in classes.keys() & others)

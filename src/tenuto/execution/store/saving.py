@@ -1,0 +1,140 @@
+"""A store in the journal.
+
+A node that has ended lists the patches of all that it changed, itself or through its children. A
+conversation's message and a queued branch also list patches that give the contents they began with.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+
+from tenuto.errors import StoreConflict
+from tenuto.execution.store import entries
+from tenuto.execution.store.entries import ABSENT, Contents
+from tenuto.execution.store.view import View
+from tenuto.execution.walk import Walk
+from tenuto.journal.database import Database
+from tenuto.journal.queries import stores
+from tenuto.journal.runs import blobs
+from tenuto.nodes import Blob, Node, Tree, paths
+
+_MOST_KEYS_SHOWN = 50
+
+
+def save(walk: Walk, node: Node, view: View) -> None:
+    """Record the changes of a node that is ending, for the write that saves its result."""
+    if view.log or node.detail.writes:
+        node.detail.writes = _staged(walk, view)
+    if view.own_keys or node.detail.wrote:
+        node.detail.wrote = list(view.own_keys)[:_MOST_KEYS_SHOWN]
+
+
+def keep(walk: Walk, node: Node, view: View) -> None:
+    """Record the changes of a tool that has returned, though its node is not ending well yet."""
+    if view.log or node.detail.kept_writes:
+        node.detail.kept_writes = _staged(walk, view)
+
+
+def forget_kept(node: Node) -> None:
+    """Call this as a tool runs again."""
+    if node.detail.kept_writes:
+        node.detail.kept_writes = []
+
+
+def restore(tree: Tree, node: Node, view: View) -> None:
+    """Make the saved changes of an unfinished node, whose code is not going to run again."""
+    for path, hashes in _changes_within(tree, node):
+        with suppress(StoreConflict):  # They were left out, or would have been.
+            view.take(path, hashes)
+
+
+def hand_on(walk: Walk, branch: Node, view: View) -> None:
+    """Record the contents with which a queued branch is to begin."""
+    if view.keys():
+        walk.stage_blobs(patch := view.checkpoint())
+        branch.detail.inherited = [patch.hash]
+
+
+async def inherit(walk: Walk, root: Node) -> View:
+    """The store of a new run: empty, or as its conversation's last message left it."""
+    run = walk.run
+    if not (run.conversation and run.turn and run.turn > 1):
+        return View({}, {})
+    earlier = await walk.db.retry_forever(stores.previous_message, run.conversation, run.turn)
+    view = await final_view(walk.db, earlier)
+    hashes = earlier[""].detail.inherited if earlier.get("") else ()
+    if layers := _layers([view.patches[each] for each in hashes], view):
+        walk.stage_blobs(*(layer for layer in layers if layer.hash not in hashes))
+        root.detail.inherited = [layer.hash for layer in layers]
+    return View(_after({}, layers), {})
+
+
+async def first_view(db: Database, tree: Tree, path: str = "") -> View:
+    """The store as it was when the run, or its queued branch at `path`, began."""
+    hashes = {each for node in tree.below(path) for each in node.detail.patches()}
+    patches = await db.retry_forever(blobs.fetch, hashes) if hashes else {}
+    return View(_after({}, (patches[each] for each in tree[path].detail.inherited)), patches)
+
+
+async def final_view(db: Database, tree: Tree) -> View:
+    """The store after all that the run has finished."""
+    if (root := tree.get("")) is None:
+        return View({}, {})
+    view = await first_view(db, tree)
+    if root.is_settled:
+        view.take("", root.detail.writes)
+    else:
+        restore(tree, root, view)
+    return view
+
+
+def _staged(walk: Walk, view: View) -> list[str]:
+    walk.stage_blobs(*(view.patches[each] for each in view.log))
+    return list(view.log)
+
+
+def _changes_within(tree: Tree, node: Node) -> Iterator[tuple[str, Sequence[str]]]:
+    if node.detail.kept_writes:
+        yield node.path, node.detail.kept_writes
+        return
+    for child in sorted(tree.children(node.path), key=lambda child: child.detail.order):
+        if not child.is_settled:
+            yield from _changes_within(tree, child)
+            continue
+        yield child.path, child.detail.writes
+        if child.is_turn:  # Its tool calls lie below it, and run after it has ended.
+            for call in tree.children(child.path):
+                if paths.label_of(call.path) != paths.TOOL:
+                    continue
+                if call.is_settled:
+                    yield call.path, call.detail.writes
+                else:
+                    yield from _changes_within(tree, call)
+
+
+def _layers(layers: list[Blob], view: View) -> list[Blob]:
+    """The patches that give the view's contents, reusing those that gave its first contents.
+
+    Each is kept under half the size of the one before, by merging them. So there are always few
+    to read, and what a message adds is rewritten only a few times, however many follow.
+    """
+    if not view.log:
+        return layers
+    stages: list[Contents] = [{}]
+    for layer in layers:
+        stages.append(_after(stages[-1], [layer]))
+    while True:
+        last = _patch_between(stages.pop(), view.keys())
+        if not layers or len(layers[-1].text) > 2 * len(last.text):
+            return [*layers, last]
+        layers = layers[:-1]
+
+
+def _after(contents: Contents, patches: Iterable[Blob]) -> Contents:
+    contents = contents.copy()
+    entries.update(contents, entries.written(contents, entries.writes_in(patches)))
+    return contents
+
+
+def _patch_between(old: Contents, new: Contents) -> Blob:
+    pairs = ((key, old.get(key, ABSENT), new.get(key, ABSENT)) for key in old | new)
+    return entries.patch_of(entries.write_of(k, a, b) for k, a, b in pairs if not a.is_same(b))
