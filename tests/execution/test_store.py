@@ -536,3 +536,12 @@ async def test_code_that_a_retry_calls_twice_writes_once():
         await Workflow("flow").step(careful).run()
     run = await failed.value.run.retry()
     assert (await run.store(), passes) == ({"count": 1, "notes": ["once"]}, [None] * 3)
+
+
+async def test_a_run_that_its_budget_stops_shows_what_was_written():
+    agent = agent_of(call(note, text="a"), call(note, text="b"), "Done.")
+    with pytest.raises(RunFailed) as stopped:
+        await Workflow("flow").step(agent).run("Go.", budget=tenuto.Budget(calls=1))
+    assert await stopped.value.run.store() == {"notes": ["a"]}
+    run = await stopped.value.run.retry(budget=tenuto.Budget(calls=3))
+    assert await run.store() == {"notes": ["a", "b"]}

@@ -212,6 +212,7 @@ async def _fail(scope: Scope, error: BaseException) -> NodeFailed:
     node.status, node.error = "failed", failure
     if scope.has_acted:
         node.detail.unsaved = failure["message"]
+    saving.take_unfinished(scope.tree, node, scope.store)
     await _end(scope, failure["message"])
     return NodeFailed(node)
 

@@ -4,7 +4,7 @@ A node that has ended lists the patches of all that it changed, itself or throug
 conversation's message and a queued branch also list patches that give the contents they began with.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 from tenuto.errors import StoreConflict
@@ -15,7 +15,7 @@ from tenuto.execution.walk import Walk
 from tenuto.journal.database import Database
 from tenuto.journal.queries import stores
 from tenuto.journal.runs import blobs
-from tenuto.nodes import Blob, Node, Tree, paths
+from tenuto.nodes import Blob, Node, Tree, kinds, paths
 
 _MOST_KEYS_SHOWN = 50
 
@@ -41,10 +41,22 @@ def forget_kept(node: Node) -> None:
 
 
 def restore(tree: Tree, node: Node, view: View) -> None:
-    """Make the saved changes of an unfinished node, whose code is not going to run again."""
-    for path, hashes in _changes_within(tree, node):
+    """Make the changes that are saved on a node or, if it has not ended, on those below it."""
+    if node.is_settled or node.detail.kept_writes:
+        hashes = node.detail.writes if node.is_settled else node.detail.kept_writes
         with suppress(StoreConflict):  # They were left out, or would have been.
-            view.take(path, hashes)
+            view.take(node.path, hashes)
+    else:
+        for child in _children(tree, node):
+            restore(tree, child, view)
+
+
+def take_unfinished(tree: Tree, node: Node, view: View) -> None:
+    """An agent or workflow that fails keeps what was finished inside its suspended children."""
+    if node.kind not in (kinds.FUNCTION, *kinds.TOOLS):
+        for child in _children(tree, node):
+            if not child.is_settled:
+                restore(tree, child, view)
 
 
 def hand_on(walk: Walk, branch: Node, view: View) -> None:
@@ -80,10 +92,7 @@ async def final_view(db: Database, tree: Tree) -> View:
     if (root := tree.get("")) is None:
         return View({}, {})
     view = await first_view(db, tree)
-    if root.is_settled:
-        view.take("", root.detail.writes)
-    else:
-        restore(tree, root, view)
+    restore(tree, root, view)
     return view
 
 
@@ -92,23 +101,14 @@ def _staged(walk: Walk, view: View) -> list[str]:
     return list(view.log)
 
 
-def _changes_within(tree: Tree, node: Node) -> Iterator[tuple[str, Sequence[str]]]:
-    if node.detail.kept_writes:
-        yield node.path, node.detail.kept_writes
-        return
+def _children(tree: Tree, node: Node) -> Iterator[Node]:
+    """The nodes that hand it their changes. An agent's tool calls lie below its turns."""
     for child in sorted(tree.children(node.path), key=lambda child: child.detail.order):
-        if not child.is_settled:
-            yield from _changes_within(tree, child)
-            continue
-        yield child.path, child.detail.writes
-        if child.is_turn:  # Its tool calls lie below it, and run after it has ended.
-            for call in tree.children(child.path):
-                if paths.label_of(call.path) != paths.TOOL:
-                    continue
-                if call.is_settled:
-                    yield call.path, call.detail.writes
-                else:
-                    yield from _changes_within(tree, call)
+        yield child
+        if child.is_turn:
+            yield from (
+                c for c in tree.children(child.path) if paths.label_of(c.path) == paths.TOOL
+            )
 
 
 def _layers(layers: list[Blob], view: View) -> list[Blob]:
