@@ -325,8 +325,8 @@ def main() -> None:
         played = []
         for results in pool.map(work, jobs):
             played.append(results)
-            print(f"\rPlayed {len(played)} of {len(jobs)} jobs.", end="", file=sys.stderr)
-    print(file=sys.stderr)
+            if len(played) % 10 == 0:
+                print(f"Played {len(played)} of {len(jobs)} jobs.", file=sys.stderr)
     sys.exit(0 if report(jobs, played) else 1)
 
 

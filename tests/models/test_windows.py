@@ -5,7 +5,7 @@ import socket
 
 import pytest
 
-from tenuto import Model, Price
+from tenuto import Agent, Model, Price
 from tenuto.messages import Prompt
 from tenuto.models.backend import Overflow, Window
 from tests.support import provider_server
@@ -289,3 +289,21 @@ async def test_a_longer_request_reads_the_last_one_from_the_servers_cache(server
     assert first.usage.cached_tokens == edited.usage.cached_tokens == 0
     assert 0 <= first.usage.input_tokens - second.usage.cached_tokens < 128
     assert first.usage.cache_write_tokens == (2507 if "claude" in name else 0)
+
+
+@pytest.mark.parametrize("prefixed", [True, False], ids=["ollama", "compatible"])
+async def test_a_long_job_on_ollama_has_no_message_dropped(server, prefixed):
+    pages = []
+
+    def read_page() -> str:
+        """Read the next page."""
+        pages.append("word " * 400)
+        return pages[-1]
+
+    def respond(seen):
+        return Say(calls=[("read_page",)]) if seen.tools_allowed and len(pages) < 15 else "Done."
+
+    server.ollama, server.respond = Ollama(), respond
+    model = Model("ollama:llama3") if prefixed else compatible(server)
+    run = await Agent("reader", model=model, tools=[read_page], max_steps=None).run("Read it all.")
+    assert (run.output, len(pages), server.ollama.dropped) == ("Done.", 15, 0)
