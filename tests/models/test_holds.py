@@ -78,7 +78,7 @@ async def test_a_higher_level_thinks_more_and_leaves_room_for_the_answer(server)
     for level in "minimal", "low", "medium", "high":
         await Agent("a", model=Model(MODELS["anthropic"], options={"thinking": level})).run("Hi.")
     budgets = [seen.body["thinking"]["budget_tokens"] for seen in server.requests]
-    assert budgets == [1024, 2048, 2560, 3072]
+    assert budgets == [1024, 2048, 10_000, 12_288]
 
 
 async def test_a_gateways_name_takes_the_price_and_window_of_its_base_model(server):
