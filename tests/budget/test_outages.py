@@ -4,6 +4,7 @@ import asyncio
 import time
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
+from functools import cache
 
 import pytest
 
@@ -24,23 +25,37 @@ async def failed_run(model=CHAT, budget=TEAM, **settings):
 
 
 @pytest.mark.exhaustive
-async def test_30_runs_through_a_minute_of_504s_book_at_most_15_holds(server, monkeypatch):
+@pytest.mark.parametrize(
+    ("at_once", "most_holds"), [(None, 15), (8, 15), (30, 37)], ids=["in turn", "8", "30"]
+)
+async def test_30_runs_through_a_minute_of_504s(server, monkeypatch, at_once, most_holds):
     agent = Agent("a", model=CHAT)
     hold = (await agent.run("Hi")).tree.children[0].node.hold
-    configure(retry_seconds=0.5)
+    configure(retry_seconds=0.5, lease_seconds=3600)
     began, real_time, pause, speed = time.time(), time.time, Host.pause, 30
     # A slow machine makes fewer probes in this quickened minute, never more.
     monkeypatch.setattr(time, "time", lambda: began + (real_time() - began) * speed)
     monkeypatch.setattr(Host, "pause", lambda host, seconds: pause(host, seconds / 8))
-    server.respond = lambda seen: Reject(504) if time.time() < began + 60 else "Back."
+    first_request = cache(time.time)
+    server.respond = lambda seen: "Back." if is_over() else Reject(504)
+
+    def is_over():
+        return len(server.requests) > 1 and first_request() + 60 < time.time()
+
+    def is_due(number):
+        # A stall must not turn the later runs into a burst. Three have failed by a seventh request.
+        is_noticed = number < 3 or len(server.requests) >= 7 or is_over()
+        return is_noticed and time.time() >= began + 2 * number
 
     async def arrive(number):
-        await until(lambda: time.time() >= began + 2 * number)
-        return await Agent("a", model=Model(CHAT, retries=9)).run("Hi", budget=TEAM)
+        await until(lambda: at_once or is_due(number))
+        model = Model(CHAT, retries=9, max_concurrent=at_once)
+        return await Agent("a", model=model).run("Hi", budget=TEAM)
 
     assert {run.output for run in await asyncio.gather(*map(arrive, range(30)))} == {"Back."}
     (team,) = await budgets.list()
-    assert 0 < team.estimated * 10**9 <= 15 * hold
+    print(f"{team.estimated * 10**9 / hold:.0f} holds")
+    assert 0 < team.estimated * 10**9 <= most_holds * hold
     await assert_nothing_held()
 
 

@@ -66,9 +66,7 @@ def _check_server(conn: Connection, call: Node, terms: Terms) -> Margin | Paused
         return None
     is_probed = _has_open_probe(conn, server)
     if server.is_failing:
-        left = server.paused_until - call.started_at
-        # A pause that ends further off than any can was set by a wrong clock.
-        left = left + terms.probe_delay if left <= 2 * servers.LONGEST_PAUSE else 0
+        left = server.end_of_pause(call.started_at) + terms.probe_delay - call.started_at
         if is_probed or left > 0:
             return Paused(max(left, 0))
     elif is_probed:

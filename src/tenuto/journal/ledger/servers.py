@@ -25,7 +25,7 @@ from tenuto.journal.db.tables import metadata, required
 from tenuto.pricing.margins import NO_MARGIN, Margin
 
 FAILURES_BEFORE_PAUSE = 3
-LONGEST_PAUSE = 120
+_LONGEST_PAUSE = 120
 
 servers = Table(
     "tenuto_servers",
@@ -61,6 +61,10 @@ class Server:
     @property
     def is_failing(self) -> bool:
         return self.failures >= FAILURES_BEFORE_PAUSE
+
+    def end_of_pause(self, now: float) -> float:
+        """`paused_until`, or 0 if that is so far off that a wrong clock must have set it."""
+        return self.paused_until if self.paused_until <= now + 2 * _LONGEST_PAUSE else 0
 
 
 _this = servers.c.key == bindparam("server")
@@ -102,10 +106,10 @@ def widen_margin(conn: Connection, key: str, margin: Margin) -> None:
 def record_failure(conn: Connection, key: str, began: float, first_pause: float) -> None:
     """Count an unknown outcome. After a few the server is paused, for twice as long per probe."""
     server, now = lock(conn, key), time.time()
-    failures, pause, until = server.failures + 1, server.pause, server.paused_until
-    was_probe = server.is_failing and not began < until <= now + 2 * LONGEST_PAUSE
+    failures, pause, until = server.failures + 1, server.pause, server.end_of_pause(now)
+    was_probe = server.is_failing and began >= until
     if was_probe or failures == FAILURES_BEFORE_PAUSE:
-        pause = min(max(2 * pause, first_pause), LONGEST_PAUSE)
+        pause = min(max(2 * pause, first_pause), _LONGEST_PAUSE)
         until = now + pause
     change(conn, key, failures=failures, pause=pause, paused_until=until)
 
