@@ -415,6 +415,11 @@ def streaming(*chunks):
         ([piece(ONE), piece(TWO, index=1)], [1, 2]),
         ([piece("{}")], [0]),
         ([piece(ONE), piece(TWO)], []),
+        ([piece("{'n': 1}"), piece("{'n': 2}", "b")], [1, 2]),
+        ([piece('{"n": 1,}', None), piece("", None), piece(TWO, None, None)], [1, 2]),
+        ([piece('{"n": ', name="look"), piece(TWO)], [2]),
+        ([piece('{"n"'), piece(": 1}", name=None, index=1)], [1]),
+        ([piece("", name="pa"), piece(ONE, name="y")], [1]),
     ],
 )
 async def test_a_streamed_call_runs_once_with_its_real_arguments(server, model, pieces, paid):
@@ -468,7 +473,18 @@ async def test_a_last_chunk_that_restates_the_reply_doubles_nothing(server, mode
     assert (answer.reply.text, answer.cost) == (text, 70_000)
 
 
-@pytest.mark.parametrize("ending", [[], ["[DONE]"]])
+@pytest.mark.parametrize("tokens", [2**64 - 1, "9" * 5000], ids=["unsigned", "endless"])
+async def test_an_absurd_count_is_booked_as_an_estimate(server, model, tokens):
+    edit = reporting(prompt_tokens=50, completion_tokens=tokens)
+    server.respond = lambda seen: Say("Hi.", edit=edit)
+    run = await Agent("a", model=model).run("Hi.")
+    assert (run.output, run.estimated_cost) == ("Hi.", run.cost)
+
+
+ZEROS = {"choices": [], "usage": {"prompt_tokens": 0, "completion_tokens": 0}}
+
+
+@pytest.mark.parametrize("ending", [[], ["[DONE]"], [ZEROS, "[DONE]"]])
 @pytest.mark.parametrize("made", [0, 1])
 async def test_usage_from_before_the_output_is_not_believed(server, model, made, ending):
     early = {"choices": [], "usage": {"prompt_tokens": 50, "completion_tokens": made}}

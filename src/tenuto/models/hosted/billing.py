@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 from decimal import Decimal
-from math import isfinite
 from typing import Any
 
 from tenuto.usage import Usage
 
 _TICKS_PER_DOLLAR = 10**10
+_ABSURD = 10**13  # Such as an unsigned -1. The ledger could not store its price.
 _ESTIMATE_ERROR = 1.5  # Some routers estimate reasoning from its text, with another tokenizer.
 
 
@@ -30,9 +30,9 @@ class Bill:
         if not isinstance(report, dict):
             return
         usage, earlier = _reconcile(report), self.usage
-        self._counts_output |= bool(usage.output_tokens) or any(
-            report.get(name) == 0 for name in ("completion_tokens", "output_tokens")
-        )
+        says_none = any(report.get(name) == 0 for name in ("completion_tokens", "output_tokens"))
+        # A report of nothing but zeros is a placeholder.
+        self._counts_output |= bool(usage.output_tokens or (says_none and usage.input_tokens))
         if earlier and usage.input_tokens:  # A running total, which replaces the last.
             usage = replace(usage, output_tokens=max(usage.output_tokens, earlier.output_tokens))
         elif earlier:
@@ -92,10 +92,9 @@ def _stated_cost(report: dict[str, Any]) -> Decimal | None:
 
 
 def _number(data: Any, path: str) -> Decimal | None:
-    """The positive number at a dotted path, if there is one."""
+    """The positive, credible number at a dotted path, if there is one."""
     for key in path.split("."):
         data = data.get(key) if isinstance(data, dict) else None
     if isinstance(data, str) and data.isdecimal():
-        data = int(data)
-    is_number = type(data) is int or (type(data) is float and isfinite(data))
-    return Decimal(str(data)) if is_number and data > 0 else None
+        data = float(data)
+    return Decimal(str(data)) if type(data) in (int, float) and 0 < data < _ABSURD else None

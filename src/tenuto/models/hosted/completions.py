@@ -181,7 +181,7 @@ def _failed_generation(error: Json) -> Json:
     written = _text(error.get("failed_generation"))
     try:
         call = _object(json.loads(written))
-    except ValueError:
+    except (ValueError, RecursionError):
         call = {}
     if error["code"] == "tool_use_failed" and _text(call.get("name")) and "arguments" in call:
         return {"tool_calls": [{"index": "failed", "function": call}]}

@@ -5,10 +5,12 @@ back from an SDK, so it is given the calls only once the stream has ended.
 """
 
 import json
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
 _decode = json.JSONDecoder(strict=False).raw_decode
+_STRING = re.compile(r""""(?:[^"\\]|\\.)*+(?:"|$)|'(?:[^'\\]|\\.)*+(?:'|$)""", re.DOTALL)
 
 
 @dataclass
@@ -56,7 +58,7 @@ class StreamedCalls:
     def add(self, piece: Call) -> None:
         """Add a piece to its call. Some servers give every call index 0, or none."""
         call = self._open.get(piece.index)
-        if call and piece.id and piece.id != call.id:
+        if piece.id and (piece.id != call.id if call else not piece.name):
             call = next((other for other in self._calls if other.id == piece.id), call)
         if call is None or _starts_another(call, piece):
             call = piece
@@ -92,12 +94,22 @@ def _starts_another(call: Call, piece: Call) -> bool:
     if not piece.name:
         return False
     is_renamed = piece.name != call.name
+    if is_renamed and call.name and any(call.pieces):  # A name is whole before its arguments begin.
+        return True
     if piece.id and piece.id == call.id and not is_renamed:
         return False
-    if _came_together(call, piece) or _objects_in("".join(call.pieces)):
+    if _came_together(call, piece) or _is_closed("".join(call.pieces)):
         return True
     has_new_id = bool(piece.id and call.id and piece.id != call.id)
     return has_new_id and (is_renamed or not any((*call.pieces, *piece.pieces)))
+
+
+def _is_closed(arguments: str) -> bool:
+    """Whether the text ends by closing every brace that it opens, though its JSON may be sloppy."""
+    if not arguments.rstrip().endswith("}"):
+        return False
+    bare = _STRING.sub("", arguments)
+    return 0 < bare.count("{") == bare.count("}")
 
 
 def _repeats(earlier: Call, call: Call) -> bool:
