@@ -1,3 +1,4 @@
+from decimal import Decimal
 from typing import Annotated, Any, Literal
 
 import pytest
@@ -169,3 +170,36 @@ async def test_an_approver_sees_what_the_tool_gets(fake):
     await run.approve()
 
     assert model.tool_results[0].content == 4
+
+
+LONG = "12345678901234567.123456789012345678"
+
+
+@pytest.mark.parametrize(
+    ("annotation", "written", "read"),
+    [
+        (Decimal, LONG, Decimal(LONG)),
+        (list[Decimal | None], f"[{LONG}, null,]", [Decimal(LONG), None]),
+        (list[Decimal], f'"[{LONG}]"', [Decimal(LONG)]),
+        (int, "9007199254740993.0", 9007199254740993),
+        (float, LONG, float(LONG)),
+        (dict[str, Any], f'{{"a": {LONG}}}', {"a": float(LONG)}),
+        (float | str, "0.30000000000000004", 0.1 + 0.2),
+    ],
+)
+async def test_a_long_number_keeps_the_digits_that_its_type_can(fake, annotation, written, read):
+    got = []
+
+    def pay(amount: annotation) -> None:
+        got.append(amount)
+
+    answer = ToolCall(OUTPUT_TOOL, f'{{"result": {written}}}')
+    fake("clerk", ToolCall("pay", f'{{"amount": {written}}}'), answer)
+    run = await Agent("clerk", tools=[pay], output=annotation).run("Go")
+
+    assert repr([*got, run.output]) == repr([read, read])
+
+
+async def test_a_list_without_its_wrapper_keeps_its_digits(fake):
+    fake("clerk", f"[{LONG}]")
+    assert (await Agent("clerk", output=list[Decimal]).run("Go")).output == [Decimal(LONG)]

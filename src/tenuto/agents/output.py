@@ -45,6 +45,13 @@ class Output:
     def schema(self) -> dict[str, Any] | None:
         return None if self.is_text else self._sent.json_schema(names_required=True)
 
+    @cached_property
+    def _readable(self) -> dict[str, Any] | None:
+        """The schema of what is read, which may lack its wrapper."""
+        if not (self._is_wrapped and (schema := self.schema)):
+            return self.schema
+        return {"anyOf": [schema, schema["properties"]["result"]], "$defs": schema.get("$defs")}
+
     def is_answer(self, call_name: str) -> bool:
         return call_name == OUTPUT_TOOL and not self.is_text
 
@@ -66,7 +73,7 @@ class Output:
 
     def _parse(self, text: str) -> Any:
         try:
-            value = self._read(sloppy_json.parse(text.strip() or "{}"))
+            value = self._read(sloppy_json.parse(text.strip() or "{}", self._readable))
         except ValidationError as error:
             raise BadReply(f"Your answer is not valid: {explain(error)}.") from None
         except (ValueError, RecursionError):

@@ -6,8 +6,10 @@ Nothing is ever completed, dropped or chosen: what is cut off or ambiguous stays
 import json
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from decimal import Decimal
+from functools import partial
 from typing import Any
 
 from tenuto.values import jsonable
@@ -25,6 +27,7 @@ _TOKEN = re.compile(
     re.DOTALL,
 )
 _KEY = re.compile(r"(?!\d)[\w$]+|0|[1-9][0-9]*")
+_MANY_DIGITS = re.compile(r"[0-9.]{17}")
 _PYTHON = {"True": "true", "False": "false", "None": "null"}
 _REQUOTED = {"\\'": "'", '"': '\\"'}
 _TYPES: dict[type, set[str]] = {
@@ -39,13 +42,25 @@ _TYPES: dict[type, set[str]] = {
 _MOST_REFERENCES = 32
 
 
-def parse(text: str) -> Any:
+class _Rounded(float):
+    """A number with more digits than a float holds."""
+
+    written: str
+
+
+def parse(text: str, schema: Schema | None = None) -> Any:
     """The data that the text stands for. Raises `ValueError` unless there is one reading.
 
     Beyond JSON, it takes a code fence and, in an object or array, trailing commas, raw newlines in
     strings, single quotes, unquoted keys, and Python's `True`, `False` and `None`. It takes no
     comments, since one may say that the data is partial or wrong.
+
+    A number that a float would round keeps its digits where `schema` has an integer or a decimal.
     """
+    return _parse(text, [schema], schema or {})
+
+
+def _parse(text: str, schemas: list[Any], root: Schema) -> Any:
     text = text.strip().removeprefix("\ufeff")
     if fenced := _FENCED.fullmatch(text):
         text = fenced[2].strip()
@@ -56,6 +71,9 @@ def parse(text: str) -> Any:
             if not text.startswith(("{", "[")):
                 raise
             data = _load(_as_json(text), strict=False)
+        if _MANY_DIGITS.search(text):
+            with suppress(TypeError, AttributeError):  # A server's schema may be malformed.
+                data = _converted(data, schemas, root, _Rounded, _unrounded)
         return jsonable(data)
     except RecursionError:
         raise ValueError("It is nested too deeply.") from None
@@ -64,7 +82,7 @@ def parse(text: str) -> Any:
 def decode_strings(data: Any, schema: Schema) -> Any:
     """`data`, with each string decoded that holds JSON in a place where no string is allowed."""
     try:
-        return _decoded(data, [schema], schema)
+        return _converted(data, [schema], schema, str, _from_string)
     except (RecursionError, TypeError, AttributeError):  # A server's schema may be malformed.
         return data
 
@@ -83,6 +101,9 @@ def _load(text: str, *, strict: bool = True) -> Any:
 def _finite(text: str) -> float:
     if not math.isfinite(number := float(text)):
         raise ValueError("A number is not finite.")
+    if _MANY_DIGITS.search(text) and number and Decimal(text) != Decimal(repr(number)):
+        number = _Rounded(number)
+        number.written = text
     return number
 
 
@@ -123,17 +144,32 @@ def _requoted(literal: str) -> str:
     return f'"{inner}"'
 
 
-def _decoded(data: Any, schemas: list[Any], root: Schema) -> Any:
-    if not isinstance(data, str | dict | list):
+def _converted(
+    data: Any,
+    schemas: list[Any],
+    root: Schema,
+    kind: type,
+    convert: Callable[[Any, list[Schema], Schema], Any],
+) -> Any:
+    """`data`, with each value of this kind converted by what the schemas offer in its place."""
+    if not isinstance(data, (kind, dict, list)):
         return data
     options = [option for schema in schemas for option in _options(schema, root)]
-    if isinstance(data, str):
-        return _from_string(data, options, root)
+    if not isinstance(data, dict | list):
+        return convert(data, options, root)
+    inner = partial(_converted, root=root, kind=kind, convert=convert)
     options = [option for option in options if _allows(option, data)]
     if isinstance(data, list):
-        return [_decoded(v, [_item(o, i) for o in options], root) for i, v in enumerate(data)]
+        return [inner(v, [_item(o, i) for o in options]) for i, v in enumerate(data)]
     options = [option for option in options if _may_describe(option, data)] or options
-    return {k: _decoded(v, [_property(o, k) for o in options], root) for k, v in data.items()}
+    return {k: inner(v, [_property(o, k) for o in options]) for k, v in data.items()}
+
+
+def _unrounded(number: _Rounded, options: list[Schema], _: Schema) -> Any:
+    types, exact = {str(option.get("type")) for option in options}, Decimal(number.written)
+    if types - {"null"} == {"number", "string"}:  # As Pydantic describes a `Decimal`.
+        return number.written
+    return int(exact) if "integer" in types and exact == int(exact) else float(number)
 
 
 def _from_string(text: str, options: list[Schema], root: Schema) -> Any:
@@ -142,9 +178,9 @@ def _from_string(text: str, options: list[Schema], root: Schema) -> Any:
     with suppress(ValueError):
         value: Any = text
         while isinstance(value, str):
-            value = parse(value)
+            value = _parse(value, options, root)
         if any(_allows(option, value) for option in options):
-            return _decoded(value, options, root)
+            return _converted(value, options, root, str, _from_string)
     return text
 
 

@@ -34,11 +34,12 @@ _LONGEST_NAME = 64
 class _ModelsCall(Asker):
     kind = kinds.TOOL_CALL
     output_codec = TOOL_RESULTS
+    _parameters: sloppy_json.Schema | None = None
 
     def accept(self, input: ToolCall) -> Saved:
         """Blank arguments mean none. Text that is not JSON is kept as it is, and refused later."""
         try:
-            data = sloppy_json.parse(input.arguments.strip() or "{}")
+            data = sloppy_json.parse(input.arguments.strip() or "{}", self._parameters)
         except ValueError:
             return Saved(input.arguments)
         return Saved({} if data in (None, "") else data)
@@ -51,6 +52,7 @@ class CallToTool(_ModelsCall):
         self.name = tool.name
         self.tool = tool
         self._middleware = middleware
+        self._parameters = tool.spec.parameters
 
     def accept(self, input: ToolCall) -> Saved:
         """Decoded before it is saved, so middleware, approvers and the tool all see one thing."""
