@@ -6,6 +6,7 @@ from typing import Annotated
 
 import anyio
 from mcp.server.mcpserver import Context, Elicit, MCPServer, Resolve
+from mcp.types import InputRequiredResult
 from pydantic import BaseModel
 
 
@@ -50,6 +51,12 @@ def build(log: Path) -> MCPServer:
         party = await ctx.elicit(f"How many at {price}?", Party)
         children = await ctx.elicit("How many are children?", Party)
         return f"{party.data.size} at {price}, {children.data.size}"
+
+    @server.tool()
+    def cook(ctx: Context, rounds: int) -> str | InputRequiredResult:
+        done = int(ctx.request_state or 0)
+        note(f"round {done}")
+        return InputRequiredResult(request_state=str(done + 1)) if done < rounds else "served"
 
     return server
 

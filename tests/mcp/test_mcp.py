@@ -119,8 +119,9 @@ async def test_mistakes_are_named_before_any_model_call(url, fake):
         await run_with(MCPServer("gone", command=["no-such-program"]))
     with pytest.raises(ConfigError, match="two tools named 'notes'"):
         await run_with(over_http(url), over_http(url))
-    with pytest.raises(ConfigError, match="lists of names"):
-        over_http(url, approval="add")
+    for options in {"approval": "add"}, {"approval": iter(["add"])}, {"idempotent": len}:
+        with pytest.raises(ConfigError, match="lists of names"):
+            over_http(url, **options)
     assert model.requests == []
 
 

@@ -160,3 +160,15 @@ async def test_a_question_that_changes_is_asked_once_more(url, fake, prices, ask
 
     assert run.output == "Done."
     assert told in model.tool_results[0].content
+
+
+async def test_a_call_that_is_still_at_work_waits_and_is_taken_up(url, log, fake, monkeypatch):
+    monkeypatch.setattr("tenuto.mcp.tools._MOST_ROUNDS", 2)
+    model = fake("host", call("inn_cook", rounds=2), "Done.")
+
+    run = await host(url=url).run("Dinner")
+    assert [(w.kind, "still at work" in w.reason) for w in run.waits] == [("outcome", True)]
+    await run.rerun()
+
+    assert model.tool_results[0].content == "served"
+    assert log.read_text().splitlines() == ["round 0", "round 1", "round 2"]

@@ -64,7 +64,11 @@ class MCPServer(Toolset):
         self.name = check_name(name, "An MCP server")
         if bool(command) == bool(url) or isinstance(command, str):
             raise ConfigError(f'Give {name!r} either command=["program", "argument"] or url=.')
-        if any(isinstance(names, str) for names in (only, approval, idempotent)):
+        lists = [] if only is None else [only]
+        lists += [] if callable(approval) or isinstance(approval, bool) else [approval]
+        lists += [] if isinstance(idempotent, bool) else [idempotent]
+        # A generator would be used up by the first tool, and leave the others unguarded.
+        if any(isinstance(names, str) or not isinstance(names, Collection) for names in lists):
             raise ConfigError(f"only=, approval= and idempotent= of {name!r} take lists of names.")
         if auth is not None and not (url and isinstance(auth, httpx2.Auth)):
             raise ConfigError(

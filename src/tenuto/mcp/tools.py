@@ -91,6 +91,8 @@ class MCPTool(BaseTool):
             if questions.state and not questions.pending:  # The server is still at work.
                 async with abortable():
                     await asyncio.sleep(0.25)
+        if questions.state and not questions.pending:  # Running it again asks after this call.
+            raise InDoubt(f"{self.name} is still at work after {_MOST_ROUNDS} rounds")
         raise ToolError(f"{self.name} gave no result in {_MOST_ROUNDS} rounds.")
 
     def _begin_again(
