@@ -3,12 +3,14 @@
 import asyncio
 import socket
 import traceback
+from functools import cache
 
 import pytest
 
 from tenuto.messages import Attachment, Prompt
 from tenuto.models.hosted.http import OneSendClient, SecondSend, attempt
 from tenuto.models.model import Model
+from tests.support.clocks import ManualTimeout
 from tests.support.models import ask, every_format, failure_of, streamed_or_not
 from tests.support.provider_server import MODELS, Reject, Say, gemini
 
@@ -74,15 +76,16 @@ async def test_a_connection_dropped_before_any_answer_is_unknown(server, name):
 
 
 @every_format
-@streamed_or_not
-async def test_the_timeout_covers_a_reply_that_keeps_trickling(server, name, on_delta):
-    model = Model(name)
-    await model.send(ask(), on_delta)
+@pytest.mark.parametrize("streamed", [False, True])
+async def test_the_timeout_covers_a_reply_that_keeps_trickling(server, name, streamed, monkeypatch):
+    timeout = ManualTimeout(monkeypatch)
+    expire_once = cache(timeout.expire)
     endless = Say("x" * 4000, chunks=4000, chunk_delay=0.05, hang=4000)
-    server.respond = lambda seen: endless
-    failure = await failure_of(model.send(ask(timeout=0.4), on_delta))
+    server.respond = lambda seen: endless if streamed else expire_once() or endless
+    on_delta = (lambda kind, text: expire_once()) if streamed else None
+    failure = await failure_of(Model(name).send(ask(timeout=timeout.seconds), on_delta))
     assert (failure.outcome, failure.retryable) == ("unknown", True)
-    assert "0.4 seconds" in str(failure)
+    assert f"{timeout.seconds} seconds" in str(failure)
 
 
 @every_format

@@ -200,7 +200,8 @@ def test_threads_share_a_model_and_each_loop_reuses_its_connection(server, name,
     assert server.connections == 4
 
 
-async def test_hundreds_of_requests_are_in_flight_at_once(server):
+async def test_hundreds_of_requests_are_in_flight_at_once(server, monkeypatch):
+    keep_connections(monkeypatch)
     everyone = asyncio.Barrier(520)
 
     async def respond(seen):

@@ -11,6 +11,7 @@ from contextlib import asynccontextmanager, suppress
 import pytest
 
 from tenuto import Model, Price
+from tenuto.models.hosted.bodies import BodyReader
 from tenuto.models.hosted.http import _proxy_for
 from tests.support.models import ask, failure_of, keep_connections, streamed_or_not, total
 from tests.support.provider_server import MODELS, Say
@@ -163,16 +164,19 @@ async def test_a_connection_is_reused_though_the_body_ends_after_the_last_event(
 
 @openais_formats
 @pytest.mark.parametrize("is_dropped", [False, True], ids=["left open", "dropped"])
-async def test_a_finished_reply_stands_though_its_body_never_ends(server, name, is_dropped):
-    has_text = asyncio.Event()
+async def test_a_finished_reply_stands_though_its_body_never_ends(
+    server, name, is_dropped, monkeypatch
+):
+    is_read, drain = asyncio.Event(), BodyReader.drain
+    monkeypatch.setattr(BodyReader, "drain", lambda reader: is_read.set() or drain(reader))
 
     async def never_end(writer):
-        await has_text.wait()
+        await is_read.wait()
         if is_dropped:
             writer.close()
 
     async with relay(server, never_end) as url:
-        answer = await Model(name, base_url=url).send(ask(), lambda *_: has_text.set())
+        answer = await Model(name, base_url=url).send(ask(), lambda *_: None)
 
     assert (answer.reply.text, total(answer)) == ("Hello.", server.bill)
 

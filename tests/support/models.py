@@ -36,9 +36,10 @@ async def failure_of(sending) -> CallFailed:
 
 
 def keep_connections(monkeypatch):
-    """Lift the time limits on reusing a connection, which a loaded machine can exceed."""
+    """Lift the time limits on connections, which a loaded machine can exceed."""
     monkeypatch.setattr("tenuto.models.hosted.bodies._DRAIN_SECONDS", 600)
     monkeypatch.setattr("tenuto.models.hosted.http._IDLE_SECONDS", 600)
+    monkeypatch.setattr("tenuto.models.hosted.http._TIMEOUTS", {"connect": 600})
 
 
 @contextmanager
