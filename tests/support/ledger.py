@@ -42,6 +42,6 @@ def on_held_back(monkeypatch, listener):
 
 
 async def assert_nothing_held():
-    for column in budgets.c.held, nodes.c.open_hold:
+    for column in budgets.c.held, budgets.c.reserved, budgets.c.reserved_calls, nodes.c.open_hold:
         held = select(column).where(column != 0)
         assert await database().read(lambda conn, held=held: conn.scalars(held).all()) == []
