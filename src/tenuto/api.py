@@ -6,6 +6,7 @@ from tenuto.agents.compaction.options import Compaction
 from tenuto.agents.middleware import Middleware, ToolInput
 from tenuto.agents.tools.delegation import Delegate
 from tenuto.agents.tools.function import Tool, tool
+from tenuto.agents.tools.toolbox import Deferred
 from tenuto.errors import (
     AnswerRefused,
     BudgetExceeded,
@@ -52,6 +53,7 @@ __all__ = [
     "Context",
     "DatabaseError",
     "DebateResult",
+    "Deferred",
     "DefinitionChanged",
     "Delegate",
     "Estimate",

@@ -9,7 +9,7 @@ from typing_extensions import TypeForm, TypeVar
 from tenuto.agents.compaction.compactor import Compactor
 from tenuto.agents.compaction.options import DEFAULT_COMPACTION, Compaction
 from tenuto.agents.compaction.reading import READ_HISTORY
-from tenuto.agents.history import join_conversation
+from tenuto.agents.history import entries_of, join_conversation
 from tenuto.agents.last_call import last_call_for
 from tenuto.agents.loop import Loop
 from tenuto.agents.middleware import Middleware, call_through, layers_for, withholds_text
@@ -17,6 +17,7 @@ from tenuto.agents.model_calls import ModelCalls
 from tenuto.agents.output import Output
 from tenuto.agents.prompts import prompt_from
 from tenuto.agents.tools.calls import CallToTool
+from tenuto.agents.tools.deferred import SEARCH_TOOLS, OfferedTools
 from tenuto.agents.tools.delegation import MAX_DEPTH, PAST_THE_DEPTH_LIMIT, Delegate
 from tenuto.agents.tools.toolbox import Toolbox, Tools
 from tenuto.agents.worst_case import loop_worst_case
@@ -54,7 +55,7 @@ class Agent(Definition[OutputT, InputT, DepsT]):
         description: Tells a parent agent when to delegate to this one, and what to pass.
         model: One model, or several in failover order. The default is `TENUTO_MODEL`.
         tools: Functions, agents, workflows and MCP servers, or a function that returns them
-            for each invocation.
+            for each invocation. Those in a `Deferred` are sent once the model has found them.
         input: The type of its input. By default that is text, attachments or any data.
         output: The type of its answer.
         max_steps: Model calls per invocation, re-asks included, and retries and summaries aside.
@@ -152,7 +153,7 @@ class Agent(Definition[OutputT, InputT, DepsT]):
         return listed | {toolset.name: Stateful(toolset) for toolset in self.toolbox.toolsets}
 
     def has_dynamic_part(self, name: str) -> bool:
-        if name.startswith(READ_HISTORY) and name not in self.toolbox.calls:
+        if name.startswith((READ_HISTORY, SEARCH_TOOLS)) and name not in self.toolbox.calls:
             return True
         return any(name.startswith(f"{toolset.name}_") for toolset in self.toolbox.toolsets)
 
@@ -206,7 +207,8 @@ class Agent(Definition[OutputT, InputT, DepsT]):
 
     async def _loop(self, scope: Scope, prompt: Prompt, tools: Mapping[str, CallToTool]) -> Loop:
         in_conversation = bool(scope.walk.run.conversation) and not scope.path
-        request = await self._first_request(scope, prompt, tools, in_conversation)
+        offered = OfferedTools(tools, layers_for(self.middleware, "tool"))
+        request = await self._first_request(scope, prompt, offered.calls, in_conversation)
         earlier = (
             await join_conversation(scope, prompt, self.history_turns) if in_conversation else []
         )
@@ -220,7 +222,11 @@ class Agent(Definition[OutputT, InputT, DepsT]):
         summarisers = self._summary_models(override)
         history = Compactor(scope, self.compaction, request, earlier, window, summarisers)
         calls.optional_tool = history.reader_name
-        return Loop(self, scope, tools, calls, history)
+        if offered.defers:
+            for entry in entries_of(earlier, abridge_unread=False):
+                offered.note(entry.messages)
+            history.offer(offered.specs)
+        return Loop(self, scope, offered, calls, history)
 
     def _summary_models(self, override: str | Model | None) -> Sequence[Model]:
         """The model that summarises its history, unless that is its own."""

@@ -1,6 +1,7 @@
 """The agent loop: ask the model, run the tools that it calls, and go on until it answers."""
 
 from collections.abc import Callable, Mapping
+from itertools import filterfalse
 from typing import Any, NoReturn, Protocol
 
 from tenuto.agents.compaction.compactor import Compactor
@@ -10,6 +11,7 @@ from tenuto.agents.model_calls import ModelCalls
 from tenuto.agents.output import BadReply, Output, correction
 from tenuto.agents.prompts import result_messages
 from tenuto.agents.tools.calls import CallToTool, RefusedCall, run_calls
+from tenuto.agents.tools.deferred import OfferedTools
 from tenuto.agents.tools.toolbox import Toolbox
 from tenuto.agents.turns import Turns, is_starved
 from tenuto.errors import LimitReached, ModelError
@@ -42,7 +44,7 @@ class Loop:
         self,
         agent: AgentSpec,
         scope: Scope,
-        tools: Mapping[str, CallToTool],
+        tools: OfferedTools,
         calls: ModelCalls,
         history: Compactor,
     ) -> None:
@@ -67,7 +69,7 @@ class Loop:
             is_last = step >= (agent.max_steps or step + 1) and not self._went_past(step)
             reply = await turns.take(step, allow_tools=not is_last)
             is_spent = scope.tree[turn].detail.is_last_call
-            if is_spent or (is_last and self._tools):
+            if is_spent or (is_last and self._tools.calls):
                 scope.node.detail.limit = "budget" if is_spent else "max_steps"
 
             if reply.finish == "filtered":
@@ -83,6 +85,8 @@ class Loop:
                 for result, node in results:
                     self._calls.reuse_output(result, node)
                 added = result_messages(results)
+                if self._tools.note(added):
+                    self._history.offer(self._tools.specs)
             else:
                 try:
                     return self._read(reply)
@@ -97,9 +101,9 @@ class Loop:
         """The agent's own, and the one that reads its history back once that is shortened."""
         history = self._history
         if not (history.is_shortened or self._scope.tree.get(paths.tool_call(turn, 0))):
-            return self._tools
+            return self._tools.calls
         reader = CallToTool(history.reader, layers_for(self._agent.middleware, "tool"))
-        return {**self._tools, reader.name: reader}
+        return {**self._tools.calls, reader.name: reader}
 
     def _wants_tools(self, reply: Reply, tools: Mapping[str, CallToTool]) -> bool:
         """Calls in a reply that was cut off may be incomplete, and are never run."""
@@ -120,16 +124,24 @@ class Loop:
         """What is to answer each call. Only tools that middleware left in the request may run."""
         names, calls = self._scope.tree[turn].detail.offered, reply.tool_calls
         offered = {n: call for n, call in tools.items() if names is None or n in names}
-        return [(call, self._handler(offered, place, call)) for place, call in enumerate(calls)]
+        return [
+            (call, self._handler(turn, offered, place, call)) for place, call in enumerate(calls)
+        ]
 
     def _handler(
-        self, offered: Mapping[str, CallToTool], position: int, call: ToolCall
+        self, turn: str, offered: Mapping[str, CallToTool], position: int, call: ToolCall
     ) -> Runnable:
         most = self._agent.max_tool_calls
         if self._agent.output.is_answer(call.name):
             return RefusedCall(call.name, "Give your answer on its own, after the tools' results.")
+        # A deploy that defers a tool does not undo a call to it that has begun.
+        has_begun = self._scope.tree.get(paths.tool_call(turn, position))
+        if self._tools.holds_back(call.name) and not (has_begun and call.name in offered):
+            return RefusedCall(
+                call.name, "Not run: it was not loaded. It is now, so call it again."
+            )
         if call.name not in offered:
-            known = ", ".join(offered) or "none"
+            known = ", ".join(filterfalse(self._tools.holds_back, offered)) or "none"
             return RefusedCall(call.name, f"There is no such tool. Your tools: {known}.")
         if position >= most:
             return RefusedCall(call.name, f"Not run: past the limit on calls in a step ({most}).")

@@ -9,6 +9,7 @@ from operator import or_
 from tenuto.agents.loop import AgentSpec
 from tenuto.agents.middleware import layers_for
 from tenuto.agents.tools.base import CORRECTION_TOKENS
+from tenuto.agents.tools.deferred import OfferedTools
 from tenuto.estimates import Cost, Estimator, WorstCase, cost_of_code, costliest
 from tenuto.messages import Request
 from tenuto.models.model import Model
@@ -39,13 +40,14 @@ def loop_worst_case(
     max_tokens = agent.max_tokens or max(model.default_max_tokens for model in models)
     max_steps = agent.max_steps or _UNLIMITED_STEPS
     written = with_margin(max_tokens)  # Another model may count the same text differently.
-    tools = [call.tool for call in agent.toolbox.calls.values()]
+    offered = OfferedTools(agent.toolbox.calls, ())
+    tools = [call.tool for call in offered.calls.values()]
     toolsets = agent.toolbox.toolsets
     steps = max_steps if tools or toolsets else min(max_steps, 1 + agent.max_reasks)
     uses = (steps - 1) * agent.max_tool_calls  # The last step may call no tool.
     parts = tuple(inside.of(tool, written).repeated(uses) for tool in tools if uses)
 
-    specs = tuple(tool.spec for tool in tools)
+    specs = offered.largest_specs
     is_fixed = isinstance(agent.instructions, str)
     request = Request((), str(agent.instructions) if is_fixed else "", specs, agent.output.schema)
     fixed = preamble_tokens(request) + 2 * MESSAGE_FRAMING + (TOOL_CHOICE if tools else 0)
@@ -59,6 +61,8 @@ def loop_worst_case(
         earlier = done + count - 1
         size = fixed + prompt + earlier * growth
         held = size + (_BYTES_PER_TOKEN - 1) * (growth if earlier else prompt)
+        if offered.defers:  # A request whose tools have changed is counted by the byte anew.
+            held = _BYTES_PER_TOKEN * size
         own += _call(models, size, held, max_tokens, estimator) * count
     cost = own + costliest(parts) + _callbacks(agent, estimator)
     for toolset in toolsets:

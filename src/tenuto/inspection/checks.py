@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tenuto.agents.agent import Agent, real_models
+from tenuto.agents.tools.deferred import DeferredCall
 from tenuto.agents.tools.delegation import MAX_DEPTH, Delegate
 from tenuto.errors import ConfigError
 from tenuto.execution import Runnable, reachable
@@ -55,14 +56,15 @@ def check(*definitions: Definition[Any], model: str | None = None) -> list[Findi
 
 
 def _too_many_tools(agent: Agent[Any]) -> Iterator[Finding]:
-    specs = [call.tool.spec for call in agent.parts().values()]
+    specs = [c.tool.spec for c in agent.parts().values() if not isinstance(c, DeferredCall)]
     if len(specs) > MOST_TOOLS:
         yield Finding(
             "too-many-tools",
             agent.name,
             f"It has {len(specs)} tools, whose definitions take up to "
             f"{sum(map(tool_tokens, specs)):,} tokens and are sent again at every step. "
-            f"Keep to {MOST_TOOLS}, and move the rest to a sub-agent.",
+            f"Keep to {MOST_TOOLS}. Put the rest in Deferred([...]), which sends a tool only once "
+            "the model has searched for it, or move them to a sub-agent.",
         )
 
 

@@ -19,7 +19,7 @@ from tenuto.agents.model_calls import OUTPUT_FLOOR, ModelCalls
 from tenuto.execution import Runnable, Scope
 from tenuto.execution.executor import execute
 from tenuto.journal.queries.history import PastRun
-from tenuto.messages import Message, Reply, Request
+from tenuto.messages import Message, Reply, Request, ToolSpec
 from tenuto.models.backend import Overflow, Window
 from tenuto.models.model import Model
 from tenuto.nodes import Node, kinds, paths
@@ -33,7 +33,7 @@ class Compactor:
 
     Args:
         options: None never shortens anything.
-        first: The agent's request, with its prompt as the only message.
+        first: The agent's request, with its prompt as the only message, and all its tools.
         earlier: The runs before it in its conversation.
         summary_models: Those that summarise, if not the agent's own.
     """
@@ -82,6 +82,11 @@ class Compactor:
     def add(self, step: int, messages: Sequence[Message], *, is_pinned: bool = False) -> None:
         """Add what was said at a step. Pinned messages are always sent whole."""
         self._transcript.add(Entry(Place(self._run, step), tuple(messages)), is_pinned=is_pinned)
+
+    def offer(self, tools: tuple[ToolSpec, ...]) -> None:
+        """Have the requests from now on carry these of the agent's tools."""
+        self._first = replace(self._first, tools=tools)
+        self._preamble_size = preamble_size(self._first)
 
     def request(self, max_tokens: int) -> Request:
         """The next request, with as much of that output limit as the window has room for."""
