@@ -17,6 +17,7 @@ No value is ever changed in place.
 """
 
 import json
+import marshal
 from bisect import bisect_left
 from typing import Any
 
@@ -194,8 +195,8 @@ def _is_number(value: Any) -> bool:
 
 
 def _is_same(one: Any, other: Any) -> bool:
-    """`==` alone takes `True` for 1, and ignores the order of keys."""
-    return bool(one == other) and dumps(one) == dumps(other)
+    """`==` alone takes `True` for 1, and ignores the order of keys. `marshal` is quick."""
+    return bool(one == other) and marshal.dumps(one, 2) == marshal.dumps(other, 2)
 
 
 def _digest(value: Any) -> str | None:

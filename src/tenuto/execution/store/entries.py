@@ -18,6 +18,7 @@ from tenuto.execution.store.changes import MISSING, Change, Clash, dumps
 from tenuto.nodes import Blob, digest
 from tenuto.values import Saved, Unreadable, explain
 from tenuto.values.comparing import difference
+from tenuto.values.encoding import Encoder
 
 _TAG = re.compile(r'"\$(?:[^"\\]|\\.)*+":')
 
@@ -48,7 +49,7 @@ class Entry:
         with suppress(ValueError, TypeError, RecursionError):
             marshal.dumps(value)  # Refuses the subclasses that JSON would take for their bases.
             entry = cls(json.loads(text := dumps(value)))
-            if entry.tagged == value and not _TAG.search(text):
+            if entry.tagged == value and not _has_tags(text):
                 vars(entry)["text"] = text
                 return entry
         return None
@@ -62,7 +63,7 @@ class Entry:
 
     def read(self, key: str) -> Any:
         """A new copy of the value."""
-        if not _TAG.search(self.text):
+        if not _has_tags(self.text):
             return json.loads(self.text)
         exact = {"type": "Any", "value": self.tagged, "classes": self.classes}
         try:
@@ -75,7 +76,24 @@ class Entry:
         """The entry for a copy that `read` gave: this one, unless the copy has been changed."""
         if plain := self.of_plain(value):
             return self if plain.text == self.text else plain
+        if grown := self._grown(key, value):
+            return grown
         return self if difference(value, self.read(key)) is None else self.of(key, value)
+
+    def _grown(self, key: str, value: Any) -> "Entry | None":
+        """`updated` for a list or dict that has only gained items, which alone need checking."""
+        if type(value) not in (list, dict):
+            return None
+        with suppress(InputError):  # `of` then says where in the whole value the fault is.
+            encoder, count = Encoder(), len(self.tagged)
+            whole = json.loads(dumps(encoder.encode(value)))
+            (old, new), classes = _split(whole, count), json.loads(dumps(encoder.classes))
+            if dumps(old) == self.text and _agree(self.classes, classes):
+                if len(value) == count:
+                    return self
+                if len(whole) == len(value) and self.of(key, _split(value, count)[1]).tagged == new:
+                    return Entry(whole, classes)
+        return None
 
 
 ABSENT = Entry(MISSING)
@@ -127,6 +145,17 @@ def update(contents: Contents, entries: Contents) -> None:
             contents.pop(key, None)
         else:
             contents[key] = entry
+
+
+def _has_tags(text: str) -> bool:
+    return "$" in text and bool(_TAG.search(text))
+
+
+def _split(items: Any, count: int) -> tuple[Any, Any]:
+    if type(items) is list:
+        return items[:count], items[count:]
+    pairs = list(items.items())
+    return dict(pairs[:count]), dict(pairs[count:])
 
 
 def _agree(classes: dict[str, Any], others: dict[str, Any]) -> bool:

@@ -4,8 +4,10 @@ A node that has ended lists the patches of all that it changed, itself or throug
 conversation's message and a queued branch also list patches that give the contents they began with.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
+from functools import reduce
+from itertools import accumulate
 
 from tenuto.errors import StoreConflict
 from tenuto.execution.store import entries
@@ -72,19 +74,30 @@ async def inherit(walk: Walk, root: Node) -> View:
     if not (run.conversation and run.turn and run.turn > 1):
         return View({}, {})
     earlier = await walk.db.retry_forever(stores.previous_message, run.conversation, run.turn)
-    view = await final_view(walk.db, earlier)
-    hashes = earlier[""].detail.inherited if earlier.get("") else ()
-    if layers := _layers([view.patches[each] for each in hashes], view):
-        walk.stage_blobs(*(layer for layer in layers if layer.hash not in hashes))
-        root.detail.inherited = [layer.hash for layer in layers]
-    return View(_after({}, layers), {})
+    if not ((last := earlier.get("")) and (patches := await _patches(walk.db, earlier))):
+        return View({}, {})
+    layers = [patches[each] for each in last.detail.inherited]
+    stages = list(accumulate(layers, _after, initial=Contents()))
+    restore(earlier, last, view := View(stages[-1], patches))
+    if view.log:
+        # Each layer is kept under half the size of the one before, by merging them. So there are
+        # few to read, and what a message adds is rewritten only a few times, however many follow.
+        added = _patch_between(stages[-1], view.keys())
+        while layers and len(layers[-1].text) <= 2 * len(added.text):
+            del layers[-1], stages[-1]
+            added = _patch_between(stages[-1], view.keys())
+        walk.stage_blobs(added)
+        layers.append(added)
+        stages.append(_after(stages[-1], added))
+    root.detail.inherited = [layer.hash for layer in layers]
+    return View(stages[-1], {})
 
 
 async def first_view(db: Database, tree: Tree, path: str = "") -> View:
     """The store as it was when the run, or its queued branch at `path`, began."""
-    hashes = {each for node in tree.below(path) for each in node.detail.patches()}
-    patches = await db.retry_forever(blobs.fetch, hashes) if hashes else {}
-    return View(_after({}, (patches[each] for each in tree[path].detail.inherited)), patches)
+    patches = await _patches(db, tree, path)
+    layers = (patches[each] for each in tree[path].detail.inherited)
+    return View(reduce(_after, layers, Contents()), patches)
 
 
 async def final_view(db: Database, tree: Tree) -> View:
@@ -94,6 +107,11 @@ async def final_view(db: Database, tree: Tree) -> View:
     view = await first_view(db, tree)
     restore(tree, root, view)
     return view
+
+
+async def _patches(db: Database, tree: Tree, path: str = "") -> dict[str, Blob]:
+    hashes = {each for node in tree.below(path) for each in node.detail.patches()}
+    return await db.retry_forever(blobs.fetch, hashes) if hashes else {}
 
 
 def _staged(walk: Walk, view: View) -> list[str]:
@@ -111,27 +129,9 @@ def _children(tree: Tree, node: Node) -> Iterator[Node]:
             )
 
 
-def _layers(layers: list[Blob], view: View) -> list[Blob]:
-    """The patches that give the view's contents, reusing those that gave its first contents.
-
-    Each is kept under half the size of the one before, by merging them. So there are always few
-    to read, and what a message adds is rewritten only a few times, however many follow.
-    """
-    if not view.log:
-        return layers
-    stages: list[Contents] = [{}]
-    for layer in layers:
-        stages.append(_after(stages[-1], [layer]))
-    while True:
-        last = _patch_between(stages.pop(), view.keys())
-        if not layers or len(layers[-1].text) > 2 * len(last.text):
-            return [*layers, last]
-        layers = layers[:-1]
-
-
-def _after(contents: Contents, patches: Iterable[Blob]) -> Contents:
+def _after(contents: Contents, patch: Blob) -> Contents:
     contents = contents.copy()
-    entries.update(contents, entries.written(contents, entries.writes_in(patches)))
+    entries.update(contents, entries.written(contents, entries.writes_in([patch])))
     return contents
 
 
