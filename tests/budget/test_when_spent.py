@@ -198,6 +198,15 @@ async def test_every_level_of_delegation_answers(server):
     await assert_nothing_held()
 
 
+async def test_later_steps_and_items_are_left_the_money_to_answer(server):
+    server.respond = reading_for_ever
+    agent = Agent("reader", model=priced(), tools=[read], max_steps=None)
+    flow = Workflow("flow").map(agent, concurrency=1).step(agent, "all", name="last")
+    run = await flow.run(list("abcdefgh"), budget=Budget("0.5", when_spent="answer"))
+    assert run.outputs["reader"] == [f"Read {item}." for item in "abcdefgh"]
+    assert run.output == "Read all."
+
+
 async def test_a_tool_whose_own_agent_cannot_be_paid_gives_the_model_an_error(fake):
     async def consult() -> str:
         return (await dime().run("Go")).output

@@ -153,7 +153,8 @@ async def test_work_in_threads_is_inside_the_budget_and_done_once(server, spread
 
     run = await (await stopped.value.run.retry(budget=5)).approve()
 
-    assert (run.status, sorted(paid), run.usage.calls) == ("completed", list(range(12)), 12)
+    assert (run.status, sorted(paid)) == ("completed", list(range(12)))
+    assert run.usage.calls == 12 + 1  # What was left of the cap paid for a reply that it cut off.
     assert (run.cost, len(await runs.list())) == (server.bill - before, 2)
 
 

@@ -10,7 +10,7 @@ from tenuto.agents.compaction.compactor import Compactor
 from tenuto.agents.compaction.options import DEFAULT_COMPACTION, Compaction
 from tenuto.agents.compaction.reading import READ_HISTORY
 from tenuto.agents.history import entries_of, join_conversation
-from tenuto.agents.last_call import last_call_for
+from tenuto.agents.last_call import last_call_for, price_of_answer
 from tenuto.agents.loop import Loop
 from tenuto.agents.middleware import Middleware, call_through, layers_for, withholds_text
 from tenuto.agents.model_calls import ModelCalls
@@ -166,6 +166,11 @@ class Agent(Definition[OutputT, InputT, DepsT]):
         if estimator.depth >= MAX_DEPTH:
             return PAST_THE_DEPTH_LIMIT
         return loop_worst_case(self, real_models(self, estimator.model), tokens, estimator)
+
+    def price_of_answers(self, model: str | Model | None) -> int:
+        fixed = "" if callable(self.instructions) else self.instructions
+        request = Request((), fixed, output=self.output.schema)
+        return price_of_answer(models_of(self, model)[0], request, self.max_tokens)
 
     def _save_input(self, codec: Codec[Any], valid: Any) -> Saved:
         if valid is None and self.input_codec is None:

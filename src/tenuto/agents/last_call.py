@@ -7,6 +7,7 @@ from tenuto.agents.compaction.shortening import abridged, text_of
 from tenuto.execution.metering import LastCall
 from tenuto.messages import Message, Prompt, Reply, Request
 from tenuto.models.model import Model
+from tenuto.pricing.bounds import preamble_tokens
 
 _NOTICE = (
     "The money for this task is nearly gone, and this is your last reply. You cannot call tools. "
@@ -17,7 +18,7 @@ _ABRIDGED_SIZES = (32_000, 8_000, 4_000, 2_000, 400)
 
 _NOTICE_TOKENS = 1_000
 """Bounds the notice and the shortest abridgement, with their framing."""
-_ANSWER_TOKENS = 1_024
+_ANSWER_TOKENS = 1_500
 _REASONED_ANSWER_TOKENS = 4_096
 _BYTES_PER_TOKEN = 4
 
@@ -25,13 +26,18 @@ _BYTES_PER_TOKEN = 4
 def last_call_for(agent: str, model: Model, max_tokens: int | None, *, delegates: bool) -> LastCall:
     """What the agent at this path keeps money back for."""
     reasons = model.default_max_tokens > _REASONED_ANSWER_TOKENS
-    output = min(
-        _REASONED_ANSWER_TOKENS if reasons else _ANSWER_TOKENS,
-        max_tokens or model.default_max_tokens,
-    )
+    limit = max_tokens or model.default_max_tokens
+    least = min(_ANSWER_TOKENS, limit)
+    wanted = min(_REASONED_ANSWER_TOKENS, limit) if reasons else least
     # A sub-agent's last answer is of no use unless its caller can afford to read it.
-    heard = min(output, _ANSWER_TOKENS) * _BYTES_PER_TOKEN if delegates else 0
-    return LastCall(agent, _NOTICE_TOKENS + heard, output)
+    heard = _ANSWER_TOKENS * _BYTES_PER_TOKEN if delegates else 0
+    return LastCall(agent, _NOTICE_TOKENS + heard, wanted, least)
+
+
+def price_of_answer(model: Model, request: Request, max_tokens: int | None) -> int:
+    """What an agent needs to answer at once, if its task is another agent's answer."""
+    last = last_call_for("", model, max_tokens, delegates=True)
+    return model.worst_case(preamble_tokens(request) + last.added_tokens, last.least_output)
 
 
 def last_requests(

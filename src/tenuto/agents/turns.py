@@ -45,11 +45,13 @@ class Turns:
         self, kind: object, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         scope = self._scope
-        scope.walk.reserving.discard(scope.path)
         is_spent = isinstance(error, OverBudget) and error.when_spent == "answer"
         is_over = is_spent or isinstance(error, Exception | None)
-        if is_over and scope.path and self._calls.last_call:  # The root's ends with the run.
-            await scope.walk.write(release_reserves, scope.path)
+        try:
+            if is_over and scope.path and self._calls.last_call:  # The root's ends with the run.
+                await scope.walk.write(release_reserves, scope.path)
+        finally:
+            scope.walk.reserving.discard(scope.path)
 
     def add(self, step: int, messages: Sequence[Message]) -> None:
         """Add a step's reply, and what the model is told in return."""
@@ -128,7 +130,7 @@ class Turns:
         requests = list(
             map(self._history.fitted, last_requests(whole, self._answered, self._unsent))
         )
-        roomy = self._calls.last_call.output_tokens if self._calls.last_call else OUTPUT_FLOOR
+        roomy = self._calls.last_call.least_output if self._calls.last_call else OUTPUT_FLOOR
         for request in requests if len(requests) > 1 else ():
             try:
                 return await self._calls.for_last_call(roomy).take_turn(scope, path, request)

@@ -132,6 +132,7 @@ async def _queue(scope: Scope, node: Node, queue: str) -> None:
             **parent.options_with(scope.accounts),
             "depth": scope.depth,
             "is_muted": scope.is_muted,
+            "kept_for_later": scope.kept_for_later,
         },
         metadata=parent.metadata,
         queue=queue,

@@ -75,6 +75,10 @@ class Runnable(Estimable):
     async def prepare(self, model: str | Model | None) -> None:
         """Raise `ConfigError` now for anything that would otherwise fail after money is spent."""
 
+    def price_of_answers(self, model: str | Model | None) -> int:
+        """The nano-dollars with which each agent that it runs could answer at once."""
+        return sum(part.price_of_answers(model) for part in self.parts().values())
+
     def check_replay(self, tree: Tree, node: Node) -> None:
         """Raise `Changed` if a deploy has left it unable to go on from what this node has done."""
 

@@ -46,6 +46,8 @@ class Scope:
     """Its deps were passed to a nested call, so no other process can build them."""
     store: View = field(kw_only=True)
     """`ctx.store`, as it sees that."""
+    kept_for_later: int = 0
+    """The nano-dollars that later steps need for their answers, where a budget wants those."""
     runs_user_code: bool = field(default=False, init=False)
     """It has called the user's code, so the threads that are started under it join the run."""
     causes: list[str] = field(default_factory=list, init=False)

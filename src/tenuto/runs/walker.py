@@ -162,7 +162,15 @@ def _scope(walk: Walk, node: Node, store: View) -> Scope:
     options, host = walk.run.options, walk.host
     depth, is_muted = options.get("depth", 0), options.get("is_muted", False)
     return Scope(
-        walk, node, walk.run.accounts, depth, host.deps, None, host.listeners, is_muted, store=store
+        walk,
+        node,
+        walk.run.accounts,
+        depth,
+        host.deps,
+        listeners=host.listeners,
+        is_muted=is_muted,
+        store=store,
+        kept_for_later=options.get("kept_for_later", 0),
     )
 
 

@@ -1,6 +1,6 @@
 """Control steps, which run other steps or wait, and how any step is run, checked and estimated."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import takewhile
@@ -131,6 +131,13 @@ async def run_step(
         if scope.tree.get(path) is not saved:
             raise
         return await enter(_Unstartable(runnable, error))
+
+
+def price_of_answers(scope: Scope, steps: Iterable[Step]) -> int:
+    """What to leave for these steps, if a budget wants an answer when it is spent."""
+    if not scope.answering_accounts:
+        return 0
+    return sum(step.runnable.price_of_answers(scope.walk.model) for step in steps)
 
 
 async def _input_for(step: Step, scope: Scope, state: State, default: Any) -> Any:

@@ -15,6 +15,7 @@ from tenuto.checks import Duration
 from tenuto.errors import ConfigError, InputError
 from tenuto.estimates import Estimator, WorstCase, total
 from tenuto.execution import Runnable, Scope, compatibility
+from tenuto.execution.branches import Forking
 from tenuto.execution.hooks import Hook
 from tenuto.nodes import Node, Tree, kinds
 from tenuto.pricing import Budgets
@@ -26,6 +27,7 @@ from tenuto.workflows.control import (
     check_step,
     estimate_step,
     latest_output,
+    price_of_answers,
     run_step,
     state_before,
 )
@@ -388,7 +390,14 @@ class Workflow(Definition[T, InputT, DepsT]):
 
     async def execute(self, scope: Scope, input: Any) -> Any:
         scope.node.detail.steps = len(self.steps)
-        for step in self.steps.values():
+        steps, after_all = list(self.steps.values()), scope.kept_for_later
+        for position, step in enumerate(steps):
+            # A step that runs others in turn, such as a debate, has answers of its own to come.
+            is_serial = isinstance(step.runnable, Control) and not isinstance(
+                step.runnable, Forking
+            )
+            later = steps[position + (not is_serial) :]
+            scope.kept_for_later = after_all + price_of_answers(scope, later)
             scope.state = state_before(step.name, self, scope)
             await run_step(scope, step)
         return self.restore(scope.tree, scope.node)

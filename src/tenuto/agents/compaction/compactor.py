@@ -138,7 +138,7 @@ class Compactor:
             usual = min(max_tokens * size, (room.window - room.fixed) / 4)
             output = min(max(usual, self._wanted_output * size), room.most_output)
         if plan := planning.plan_for_window(self._transcript, room, self._options.at, output):
-            await self._begin(step, await self._with_input_size(plan, room), calls)
+            await self._begin(step, await self._with_window(plan, window), calls)
 
     async def clear_to_save(self, step: int, amount: int, calls: ModelCalls) -> bool:
         """Clear old results if that takes this many nano-dollars off the next hold."""
@@ -192,13 +192,13 @@ class Compactor:
             found.append(node)
         return found
 
-    async def _with_input_size(self, plan: Plan, room: Room) -> Plan:
+    async def _with_window(self, plan: Plan, window: Window) -> Plan:
         if plan.summarise == NOWHERE:
             return plan
-        size = room.window
-        if self._summary_models and (other := await self._summary_models[0].window()):
-            size = other.tokens / self._tokens(1)
-        return replace(plan, input_size=int(0.95 * size) - 2 * plan.summary_size)
+        other = await self._summary_models[0].window() if self._summary_models else None
+        window = other or window
+        size = int(0.95 * window.tokens / self._tokens(1))
+        return replace(plan, window_size=size, includes_output=window.includes_output)
 
     async def _begin(self, step: int, plan: Plan, calls: ModelCalls) -> None:
         number = len(self._saved(step)) + 1

@@ -34,8 +34,15 @@ class Plan:
     """The last entry to summarise."""
     summary_size: int = 0
     """The bytes that the summary may take."""
-    input_size: int = 0
-    """The bytes of history that one call for a summary may be sent."""
+    window_size: int = 0
+    """The bytes that the model which summarises can take, less a margin."""
+    includes_output: bool = False
+    """Whether that window holds the summary too."""
+
+    @property
+    def input_size(self) -> int:
+        """The bytes that one call for a summary may be sent."""
+        return self.window_size - (self.summary_size if self.includes_output else 0)
 
 
 @dataclass(frozen=True)

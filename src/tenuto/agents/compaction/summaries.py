@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import takewhile
 
 from tenuto.agents.compaction.planning import Plan
 from tenuto.agents.compaction.shortening import abridged, start_of, text_of
-from tenuto.agents.compaction.sizes import BYTES_PER_TOKEN, preamble_size, size_of
+from tenuto.agents.compaction.sizes import preamble_size, size_of
 from tenuto.agents.compaction.transcript import Shown, Transcript
 from tenuto.agents.model_calls import ModelCalls, Overflowed
 from tenuto.execution import Scope
@@ -15,6 +16,7 @@ from tenuto.nodes import paths
 from tenuto.pricing.bounds import text_tokens
 
 _BYTES_PER_WORD = 8
+_PROSE_BYTES_PER_TOKEN = 4
 _SMALLEST_PART = 500
 
 _ASK = (
@@ -50,7 +52,7 @@ class Summariser:
         """Ask at the end of messages that were sent before, which are then read from the cache."""
         path = _path(scope, 0)
         old = list(takewhile(lambda each: each.entry.place <= plan.summarise, transcript.shown))
-        room = plan.input_size - preamble_size(self.request)
+        room = plan.input_size - preamble_size(self.request) - len(_ASK)
         choices = max(transcript.shown[:-1], old, key=len), old
         sent = next((c for c in choices if sum(each.size for each in c) <= room), None)
         is_paid = (saved := scope.tree.get(path)) and saved.status == "completed"
@@ -71,13 +73,13 @@ class Summariser:
     async def _in_parts(self, scope: Scope, old: Sequence[Shown], plan: Plan) -> str:
         """Send the messages as text, a part at a time, each with the summary of those before."""
         record = "\n\n".join(_as_record(message) for each in old for message in each.messages)
-        size = max(plan.input_size - 2 * plan.summary_size, _SMALLEST_PART)
+        size = max(plan.input_size - plan.summary_size - 2 * len(_ASK), _SMALLEST_PART)
         summary, number, done = "", 0, 0
         while part := start_of(record[done : done + size], size):
             number, done = number + 1, done + len(part)
             earlier = f"Summary of what came before:\n{summary}\n\n" if summary else ""
             said = await self._on_text(scope, _path(scope, number), earlier + part, plan)
-            summary = abridged(said, 2 * plan.summary_size) or summary
+            summary = abridged(said, plan.summary_size) or summary
         return summary
 
     async def _on_text(self, scope: Scope, path: str, text: str, plan: Plan) -> str:
@@ -92,11 +94,17 @@ class Summariser:
                 text = abridged(text, text_tokens(text) // 2)
 
     async def _ask(self, scope: Scope, path: str, request: Request, plan: Plan) -> str:
-        """The output limit leaves room to reason, as far as the window may have it."""
-        spare = plan.input_size - preamble_size(request) - size_of(request.messages)
-        tokens = (max(spare, 0) // 2 + 2 * plan.summary_size) // BYTES_PER_TOKEN
-        limit = min(tokens, self.calls.default_max_tokens)
-        reply = await self.calls.take_turn(scope, path, replace(request, max_tokens=limit))
+        """The output limit leaves room to reason, unless the window has none for that."""
+        roomy = self.calls.default_max_tokens
+        spare = plan.window_size - preamble_size(request) - size_of(request.messages)
+        tight = min(max(spare, plan.summary_size) // _PROSE_BYTES_PER_TOKEN, roomy)
+        ask = partial(self.calls.take_turn, scope, path)
+        try:
+            reply = await ask(replace(request, max_tokens=tight if plan.includes_output else roomy))
+        except Overflowed as refused:
+            if plan.includes_output or not refused.overflow.includes_output:
+                raise
+            reply = await ask(replace(request, max_tokens=tight))
         return "" if reply.tool_calls or reply.finish == "filtered" else reply.text.strip()
 
 

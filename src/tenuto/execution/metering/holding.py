@@ -12,6 +12,7 @@ from tenuto.execution.metering.refusals import over_budget
 from tenuto.execution.metering.requests import LastCall, ModelRequest
 from tenuto.execution.scope import Scope
 from tenuto.execution.walk import Walk
+from tenuto.journal.ledger.accounts import Account
 from tenuto.journal.ledger.admission import Paused, Terms
 from tenuto.journal.ledger.holds import Refused
 from tenuto.journal.ledger.reserves import Reserve
@@ -22,6 +23,7 @@ from tenuto.settings import settings
 from tenuto.usage import Usage
 
 LONGEST_POLL = 0.25
+_ANSWERS_SHARE = 0.1
 
 _margins: dict[str | None, Margin] = {}
 """By server, as last seen. Only a guess, which the transaction that takes a hold corrects."""
@@ -83,6 +85,8 @@ class Hold:
                 case Refused(shortage="usd") if not is_exact:
                     exact, is_exact = await request.bound(exact=True), True
                     whole = bound = exact if exact.input < bound.input else bound
+                case Refused(account, "usd") if self._lowers_reserve(account):
+                    pass
                 case Refused() if self._may_outlast(obstacle):
                     await self._stall(backoff)
                 case Refused():
@@ -130,7 +134,18 @@ class Hold:
             return None
         output = max(last.output_tokens, self._request.least_output)
         amount = self._amount(TokenBound(bound.input + last.added_tokens, output))
-        return Reserve(last.agent, self._scope.answering_accounts, None if last.is_now else amount)
+        keys, spare = self._scope.answering_accounts, self._scope.kept_for_later
+        return Reserve(last.agent, keys, None if last.is_now else amount, spare)
+
+    def _lowers_reserve(self, account: Account) -> bool:
+        """Keep a shorter answer back, if the usual one takes too much of a small budget."""
+        if not (last := self._last_call) or last.is_now:
+            return False
+        share = (account.cap or 0) * _ANSWERS_SHARE
+        limits = range(last.least_output, last.output_tokens + 1)
+        fitting = bisect_right(limits, share, key=lambda limit: self._request.price(0, limit))
+        self._last_call = replace(last, output_tokens=limits[max(fitting - 1, 0)])
+        return self._last_call != last
 
     def _may_outlast(self, refused: Refused) -> bool:
         """Whether an agent that has not begun can wait for another to end and free its reserve.

@@ -38,9 +38,10 @@ def over_budget(
     else:
         left, cap = _usd(max(stop["room"], 0)), _usd(account.cap or 0)
         kept = f" besides {_usd(account.reserved)} kept for answers" if account.reserved else ""
+        least = f", or {_usd(call.hold)} at its shortest" if call.hold < full_hold else ""
         message = (
             f"{holder} has {left} of {cap} left{kept}, and the next call to "
-            f"{call.model or call.name} could cost up to {_usd(full_hold)}. {fix}.{advice}"
+            f"{call.model or call.name} could cost up to {_usd(full_hold)}{least}. {fix}.{advice}"
         )
     return OverBudget(
         Failure(

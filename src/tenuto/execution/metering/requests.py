@@ -18,6 +18,8 @@ class LastCall:
     added_tokens: int
     """How much longer its input may be than that of the call before it."""
     output_tokens: int
+    least_output: int
+    """What `output_tokens` may be lowered to, where it would take much of the whole budget."""
     is_now: bool = False
     """The call at hand is that last one."""
 

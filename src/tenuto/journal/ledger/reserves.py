@@ -4,7 +4,7 @@ Unlike a hold, a reserve outlasts calls, waits and crashes. It ends with its age
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, bindparam, delete, insert, select, update
@@ -31,6 +31,8 @@ class Reserve:
     keys: Sequence[str]
     amount: int | None
     """Nano-dollars. None for the last call itself, which uses the reserve up."""
+    spare: int
+    """What is also to be left for later steps, up to half of a cap. Nothing records this."""
 
 
 def take_with(conn: Connection, call: Node, reserve: Reserve) -> Refused | Crowded | None:
@@ -43,10 +45,21 @@ def take_with(conn: Connection, call: Node, reserve: Reserve) -> Refused | Crowd
         row = {"run_id": call.run_id, "path": reserve.path, "amount": amount}
         counts = {key: int(found[key].counts(amount)) for key in reserve.keys}
         _add(conn, [{**row, "account": key, "calls": count} for key, count in counts.items()])
-    if obstacle := holds.take(conn, keys, call.hold, call.started_at):
+    obstacle: Refused | Crowded | None
+    obstacle = _lack_of_spare(conn, call, reserve) if amount is not None and reserve.spare else None
+    if obstacle := obstacle or holds.take(conn, keys, call.hold, call.started_at):
         _remove(conn, *mine)
         _add(conn, before)
     return obstacle
+
+
+def _lack_of_spare(conn: Connection, call: Node, reserve: Reserve) -> Refused | None:
+    for account in accounts.lock(conn, reserve.keys).values():
+        spare = min(reserve.spare, (account.cap or 0) // 2)
+        stricter = replace(account, reserved=account.reserved + spare)
+        if stricter.shortage(call.hold) == "usd":
+            return Refused(stricter, "usd")
+    return None
 
 
 def release(conn: Connection, run_id: str, path: str) -> None:

@@ -31,6 +31,7 @@ class Options(TypedDict, total=False):
     depth: int
     """For a queued branch, how deep in delegation its step is."""
     is_muted: bool
+    kept_for_later: int
     model: str
     """The name of the model that was passed with `model=`."""
     needs_deps: bool

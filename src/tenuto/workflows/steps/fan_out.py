@@ -12,7 +12,7 @@ from tenuto.execution import Runnable, Scope, branches, compatibility
 from tenuto.execution.branches import Forking
 from tenuto.execution.halts import NodeFailed, safe_text
 from tenuto.nodes import Node, Tree, paths
-from tenuto.workflows.control import Control, state_before
+from tenuto.workflows.control import Control, price_of_answers, state_before
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,8 @@ class FanOut(Control, Forking):
             for segment, run in (await self.branches(scope)).items()
             for part in [scope.walk.parts.get(scope.path_to(segment))]
         ]
+        if scope.answering_accounts:
+            runs = self._leaving_money(scope, runs)
         begun = len(scope.tree.declared_children(scope.node))
         with scope.store.side_by_side() as conflicts:
             results = await branches.run_all(
@@ -64,6 +66,17 @@ class FanOut(Control, Forking):
         if conflicts:
             _report(scope, conflicts)
         return [_failed(r.node) if isinstance(r, NodeFailed) else r for r in results]
+
+    def _leaving_money(self, scope: Scope, runs: list[partial[Any]]) -> list[partial[Any]]:
+        """Have each branch leave enough for the answers of those that have yet to begin."""
+        each = price_of_answers(scope, self.steps.values()) // max(len(self.steps), 1)
+        after_all, last = scope.kept_for_later, len(runs) - (self.concurrency or len(runs))
+
+        def start(position: int, run: partial[Any]) -> Any:
+            scope.kept_for_later = after_all + each * max(last - position, 0)
+            return run()
+
+        return [partial(start, position, run) for position, run in enumerate(runs)]
 
 
 def _report(scope: Scope, conflicts: dict[str, StoreConflict]) -> None:
