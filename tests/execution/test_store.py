@@ -175,7 +175,7 @@ async def test_every_edit_in_place_is_saved():
         lambda s: s["points"].update({3: Point(Decimal(3))}),
         lambda s: s["points"].update({4: Point(Decimal(4))}),
         lambda s: s["tasks"].reverse(),
-        lambda s: s["tasks"][0].update(id=s["tasks"][0].pop("id")),
+        lambda s: s["tasks"][1].update(id=s["tasks"][1].pop("id")),
         lambda s: s["tags"].symmetric_difference_update({"a", 1}),
         lambda s: s["by"][1].append("x"),
         lambda s: s.update(text=s["text"].replace("b", "bb")),
