@@ -173,10 +173,10 @@ def _loaded(module: str, name: str) -> Any:
         return _class_in(main, name)
     if parts[-1] != "py":
         return None
+    if _file_of(main).name == module and (found := _class_in(main, name)):
+        return found
     files = [each for each in sys.modules.copy().values() if _file_of(each).name == module]
     classes = {kind for each in files if (kind := _class_in(each, name, is_own=True))}
-    if main in files and (found := _class_in(main, name)):
-        return found
     return classes.pop() if len(classes) == 1 else None
 
 
