@@ -8,7 +8,7 @@ from types import ModuleType
 
 import pytest
 
-from tenuto import Agent
+from tenuto import Agent, Budget, Compaction, Model
 from tenuto.evals import evaluate
 from tenuto.evals.fingerprint import fingerprint
 from tenuto.knowledge import KnowledgeBase
@@ -194,3 +194,23 @@ def test_it_is_the_same_in_every_process():
         for seed in "12"
     }
     assert len(outputs) == 1
+
+
+def test_the_options_of_long_jobs_are_part_of_it():
+    def versions():
+        haiku = "anthropic:claude-haiku-4-5"
+        options = [
+            {},
+            {"max_steps": None},
+            {"max_tokens": 4096},
+            {"compaction": None},
+            {"compaction": Compaction(at=0.5)},
+            {"compaction": Compaction(model=Model(haiku))},
+            {"compaction": Compaction(model=Model(haiku, context_window=8000))},
+            {"budget": Budget(1)},
+            {"budget": Budget(1, when_spent="answer")},
+        ]
+        return [fingerprint(Agent("a", **{"model": haiku, **each})) for each in options]
+
+    assert versions() == versions()
+    assert len(set(versions())) == 9

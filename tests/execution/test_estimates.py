@@ -12,6 +12,7 @@ from tenuto import (
     Agent,
     Budget,
     BudgetExceeded,
+    Compaction,
     ConfigError,
     Middleware,
     Model,
@@ -26,6 +27,7 @@ from tenuto import (
 from tenuto.execution.runnable import Runnable
 from tests.support.generic import example_of
 from tests.support.provider_server import MODELS, Reject, Say
+from tests.support.provider_server.window import Window
 
 pytestmark = pytest.mark.sqlite_only
 
@@ -241,8 +243,134 @@ def test_many_agents_that_all_name_each_other_have_a_short_estimate():
 
 def test_a_huge_step_limit_is_priced_within_the_context_window():
     model = Model("openai:x", price=Price(input=1, output=0), context_window=10_000)
-    worst = agent(model=model, tools=[lookup], max_steps=10**9).estimate()
-    assert (worst.calls, worst.usd) == (10**9, 10**7)
+    worst = agent(model=model, tools=[lookup], max_steps=10**9, compaction=None).estimate()
+    assert (worst.calls, round(worst.usd)) == (10**9, 10**7)
+
+
+def small(window, name=HAIKU):
+    return Model(name, context_window=window)
+
+
+def long_winded(choose, skips_summary):
+    """A spendthrift that also reads its history back, and may call a tool in place of a summary."""
+    spend = spendthrift(width=2, pick=choose)
+
+    def respond(seen):
+        if "Summarise " in seen.messages[-1].text and not (skips_summary and seen.tools):
+            return Say(text_of(seen.max_tokens), output_tokens=seen.max_tokens)
+        said = spend(seen)
+        said.text = text_of(seen.max_tokens - 60)  # Unlike a result, this is not cleared.
+        read = {"search": "word"}
+        said.calls = [(n, read if n == "read_history" else given) for n, given in said.calls]
+        return said
+
+    return respond
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(8), *(pytest.param(n, marks=pytest.mark.exhaustive) for n in range(8, 80))]
+)
+async def test_the_bill_in_a_small_window_stays_within_its_estimate(server, seed):
+    choose = random.Random(seed).choice
+    window, size = choose([4000, 8000, 16_000, 60_000]), choose([500, 3000, 20_000])
+    summariser = choose([None, None, small(3000, OPUS), small(50_000, OPUS)])
+    root = agent(
+        model=small(window, choose([HAIKU, MODELS["chat"], MODELS["gemini"]])),
+        tools=[tool(name="fetch")(lambda: text_of(size))],
+        compaction=Compaction(at=choose([0.3, 0.8, 1]), model=summariser),
+        max_steps=choose([3, 14] if window < 60_000 else [30]),
+        max_tool_calls=2,
+        max_tokens=choose([300, 1000, None] if window < 60_000 else [2000]),
+    )
+    server.respond = long_winded(choose, skips_summary=choose([True, False]))
+
+    worst = root.estimate(100, result_tokens=size)
+    run = await root.run(text_of(100), budget=AMPLE)
+
+    counted = {node.path: node for node in worst.nodes}.get("solo/compaction")
+    made = [node for node in run.tree.children if node.kind == "compaction" and node.cost]
+    assert not made or len(made) <= counted.times
+    assert not made or sum(node.usage.calls for node in made) <= counted.calls
+    assert not made or sum(node.cost for node in made) <= counted.usd
+    assert len(server.requests) <= worst.calls
+    assert 0 < server.bill <= worst.usd
+
+
+async def test_an_agent_without_tools_may_summarise_a_conversation_and_read_it_back(server):
+    for _ in range(6):
+        await once(max_tokens=300).run(text_of(2000), conversation="long")
+    talker = agent(model=small(4000), max_steps=6, max_reasks=0, max_tool_calls=2)
+    server.respond, server.window = long_winded(min, skips_summary=True), Window(4000, shared=True)
+    before = len(server.requests)
+
+    worst = talker.estimate(12_200)
+    run = await talker.run("And now?", conversation="long", budget=AMPLE)
+
+    assert {call.name for call in run.tool_calls} == {"read_history"}
+    assert run.tree.children[0].usage.calls > 1
+    assert 6 < len(server.requests) - before <= worst.calls
+    assert run.cost <= worst.usd
+    assert agent(max_steps=6, max_reasks=0).estimate(12_200).calls == 1
+
+
+def test_summaries_are_priced_at_their_own_model():
+    def compaction(options, **given):
+        worst = agent(model=small(8000), tools=[lookup], compaction=options).estimate(**given)
+        return [node.usd for node in worst.nodes if node.kind == "compaction"]
+
+    dear = Compaction(model=small(8000, OPUS))
+    assert compaction(dear) > compaction(Compaction()) > compaction(None) == []
+    assert compaction(dear, model=small(8000)) == compaction(Compaction())
+
+
+def test_without_max_steps_only_the_budget_is_a_limit():
+    def worst(budget=None, **options):
+        return agent(max_steps=None, **{"tools": [lookup], **options}).estimate(budget=budget)
+
+    default, funded = worst(), worst(50)
+    assert (default.calls, default.usd, default.has_call_limit) == (250, 5, True)
+    assert default.unseen == ("'solo' has no max_steps, and may take any number of steps.",)
+    assert (funded.usd, funded.has_call_limit, funded.fits) == (50, False, False)
+    assert "any number of model calls and $50.00" in str(funded)
+    assert worst(Budget(50, calls=400)).calls == 400
+    assert worst(model=Model("openai:x", price=Price(input=0, output=0))).usd == 0
+    assert (worst(tools=[]).calls, worst(tools=[]).unseen) == (3, ())
+
+
+def test_under_a_dollar_figure_the_default_limit_counts_only_free_calls():
+    def worst(model, budget):
+        return Workflow("flow").map(once(model=model), max_items=300).estimate(budget=budget)
+
+    assert "250 free model calls covers that" in str(worst(HAIKU, 50))
+    assert not worst(HAIKU, None).fits
+    assert not worst(HAIKU, Budget(50, calls=250)).fits
+    assert not worst(Model("openai:x", price=Price(input=0, output=0)), 50).fits
+
+
+def test_an_output_limit_is_priced_no_lower_than_the_model_needs():
+    thinker = Model(
+        HAIKU, options={"anthropic_thinking": {"type": "enabled", "budget_tokens": 2000}}
+    )
+    assert thinker.least_output > 100
+    lowest = once(model=thinker, max_tokens=thinker.least_output).estimate().usd
+    assert once(model=thinker, max_tokens=100).estimate().usd == lowest
+
+
+async def test_a_budget_that_fits_with_its_reserves_makes_no_agent_answer_early(server):
+    worker = agent("worker", tools=[lookup], max_steps=2, max_tool_calls=2)
+    boss = agent("boss", tools=[worker], max_steps=3, max_tool_calls=2)
+    server.respond = spendthrift(width=2)
+
+    def worst(usd):
+        return boss.estimate(500, result_tokens=10, budget=Budget(usd, when_spent="answer"))
+
+    usd, reserved = worst(1).usd, worst(1).reserved
+    run = await boss.run(text_of(500), budget=Budget(usd + reserved, when_spent="answer"))
+
+    assert worst(usd + reserved).fits
+    assert "budget" not in run.limits_reached.values()
+    assert "would have it answer early" in str(worst(usd))
+    assert boss.estimate().reserved == 0
 
 
 def test_rounds_past_those_that_are_priced_are_left_to_the_budget():

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from tenuto import Agent, Delegate, Model, Price, Workflow, configure, tool
+from tenuto import Agent, Compaction, Delegate, Model, Price, Workflow, configure, tool
 from tenuto.inspection import check
 
 pytestmark = pytest.mark.sqlite_only
@@ -81,3 +81,10 @@ def test_every_model_needs_a_price(monkeypatch):
     configure()
     assert codes(Agent("bare")) == ["no-model"]
     assert check(Agent("bare"), model=HAIKU) == []
+
+
+def test_the_model_of_summaries_needs_a_price():
+    haiku, compaction = "anthropic:claude-haiku-4-5", Compaction(model="openai:my-finetune")
+    coder = Agent("coder", model=haiku, max_steps=None, compaction=compaction)
+    assert [finding.code for finding in check(coder)] == ["unpriced-model"]
+    assert check(coder, model=haiku) == []

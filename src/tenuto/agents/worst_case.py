@@ -1,18 +1,22 @@
 """The most that one invocation of an agent can cost."""
 
-from collections.abc import Sequence
-from dataclasses import replace
-from functools import reduce
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
+from itertools import pairwise
 from math import ceil
 from operator import or_
 
+from tenuto.agents.compaction.worst_case import CLEARED_RESULT, READER, Compacting
+from tenuto.agents.last_call import last_call_for
 from tenuto.agents.loop import AgentSpec
 from tenuto.agents.middleware import layers_for
 from tenuto.agents.tools.base import CORRECTION_TOKENS
 from tenuto.agents.tools.deferred import OfferedTools
 from tenuto.estimates import Cost, Estimator, WorstCase, cost_of_code, costliest
-from tenuto.messages import Request
-from tenuto.models.model import Model
+from tenuto.messages import Request, ToolSpec
+from tenuto.models.model import Model, as_model
+from tenuto.nodes import kinds
 from tenuto.pricing.bounds import (
     MESSAGE_FRAMING,
     TOOL_CHOICE,
@@ -25,7 +29,6 @@ _BYTES_PER_TOKEN = 4
 """A hold counts new text by the byte, so it is about this much larger than the bill for it."""
 
 _MOST_PRICINGS = 100
-_UNLIMITED_STEPS = 10**6
 
 
 def loop_worst_case(
@@ -36,55 +39,184 @@ def loop_worst_case(
         "Every agent takes all its steps, writes max_tokens each time and calls its dearest tool "
         "as often as it may. Nothing is read from a cache."
     )
+    if agent.max_tokens is None:
+        estimator.assume(
+            "No reply spends a model's default max_tokens on reasoning alone. After one that does, "
+            "its agent asks again, and goes on with four times the limit."
+        )
     inside = replace(estimator, depth=estimator.depth + 1, state=None)
     max_tokens = agent.max_tokens or max(model.default_max_tokens for model in models)
-    max_steps = agent.max_steps or _UNLIMITED_STEPS
-    written = with_margin(max_tokens)  # Another model may count the same text differently.
+    # Another model may count the same text differently.
+    written = with_margin(max(max_tokens, *(model.least_output for model in models)))
     offered = OfferedTools(agent.toolbox.calls, ())
     tools = [call.tool for call in offered.calls.values()]
     toolsets = agent.toolbox.toolsets
-    steps = max_steps if tools or toolsets else min(max_steps, 1 + agent.max_reasks)
-    uses = (steps - 1) * agent.max_tool_calls  # The last step may call no tool.
-    parts = tuple(inside.of(tool, written).repeated(uses) for tool in tools if uses)
-
-    specs = offered.largest_specs
-    is_fixed = isinstance(agent.instructions, str)
-    request = Request((), str(agent.instructions) if is_fixed else "", specs, agent.output.schema)
-    fixed = preamble_tokens(request) + 2 * MESSAGE_FRAMING + (TOOL_CHOICE if tools else 0)
-    prompt = tokens + (0 if is_fixed else estimator.result_tokens)
+    parts = tuple(inside.of(tool, written) for tool in tools if agent.max_steps != 1)
     result = max((part.output + 2 * TOOL_FRAMING for part in parts), default=0)
-    growth = written + CORRECTION_TOKENS + agent.max_tool_calls * result
+    specs, defers = offered.largest_specs, bool(offered.defers)
+    loop = _Loop(agent, models, estimator, specs, defers, tokens, max_tokens, written, result)
 
-    own, stride = Cost(), ceil(steps / _MOST_PRICINGS)
-    for done in range(0, steps, stride):  # A group of steps is priced as its last.
-        count = min(stride, steps - done)
-        earlier = done + count - 1
-        size = fixed + prompt + earlier * growth
-        held = size + (_BYTES_PER_TOKEN - 1) * (growth if earlier else prompt)
-        if offered.defers:  # A request whose tools have changed is counted by the byte anew.
-            held = _BYTES_PER_TOKEN * size
-        own += _call(models, size, held, max_tokens, estimator) * count
-    cost = own + costliest(parts) + _callbacks(agent, estimator)
+    # An agent without tools goes on past its re-asks only to read back what was shortened.
+    steps, reasked = agent.max_steps, 1 + agent.max_reasks
+    if not (tools or toolsets or loop.is_shortened_by(min(steps or reasked, reasked))):
+        steps = min(steps or reasked, reasked)
+    own, compaction = loop.costs(steps or _MOST_PRICINGS)
+    reserved = own.reserved + agent.max_tool_calls * costliest(parts).reserved
+    note = "its dearest tool counts" if len(parts) > 1 else ""
+    if steps is None:
+        cost = _endless(agent, own | compaction.cost | costliest(parts))
+        note = "no max_steps" + ("; each tool is shown for one call" if parts else "")
+    else:
+        uses = (steps - 1) * agent.max_tool_calls  # The last step may call no tool.
+        parts = tuple(part.repeated(uses) for part in parts if uses)
+        cost = own + compaction.cost + costliest(parts)
+        parts += (compaction,) if compaction.times else ()
+    cost = replace(cost, reserved=reserved) + _callbacks(agent, estimator)
     for toolset in toolsets:
         cost += Cost.unseen(f"The tools of {toolset.name!r} are known only once it is connected.")
-    return WorstCase(cost, written, parts, "its dearest tool counts" if len(parts) > 1 else "")
+    return WorstCase(cost, written, parts, note)
 
 
-def _call(
-    models: Sequence[Model], size: int, held: int, max_tokens: int, estimator: Estimator
-) -> Cost:
-    def cost(model: Model) -> Cost:
-        # A hold goes by bytes, of which a full window has several for each token.
-        tokens = model.within_window(size)
-        bound = min(held, _BYTES_PER_TOKEN * model.within_window(held))
-        return Cost(1, model.worst_case(tokens, max_tokens), model.worst_case(bound, max_tokens))
+@dataclass(frozen=True)
+class _Loop:
+    """How large the requests of one invocation can get, in tokens, and what they then cost."""
 
-    tries = list(map(cost, models))
-    if not estimator.retries:
-        return reduce(or_, tries)
-    # An attempt whose outcome is unknown is booked at its whole hold.
-    lost = [replace(each, nanos=each.largest_hold) for each in tries]
-    return sum((each * (1 + m.retries) for each, m in zip(lost, models, strict=True)), Cost())
+    agent: AgentSpec
+    models: Sequence[Model]
+    estimator: Estimator
+    tools: tuple[ToolSpec, ...]
+    defers_tools: bool
+    input: int
+    max_tokens: int
+    written: int
+    result: int
+
+    def is_shortened_by(self, steps: int) -> bool:
+        """Whether any of the history may have been left out of the request for this step."""
+        if (compacting := self._compacting) is None:
+            return False
+        growth = self._growth(self.result)
+        if self._may_have_earlier_turns and compacting.may_preview(self.input, self.input):
+            return True
+        if steps > 1 and compacting.may_preview(max(self.written, self.result), growth):
+            return True
+        return compacting.may_compact(self._first(self.tools) + (steps - 1) * growth)
+
+    def costs(self, steps: int) -> tuple[Cost, WorstCase]:
+        """Of the turns, and of the compactions before them."""
+        compacting = self._compacting
+        own, summaries, dearest, times, reserved = Cost(), Cost(), Cost(), 0, 0
+        last = last_call_for("", self.models[0], self.agent.max_tokens, delegates=bool(self.tools))
+        for count, earlier, size, new in self._requests(steps):
+            is_full = bool(compacting and compacting.may_compact(size))
+            # A request whose tools or history have changed is counted by the byte anew.
+            uncounted = size if self.defers_tools or is_full else new
+            own += self._call(self.models, size, uncounted, self.max_tokens) * count
+            answer = self._call(self.models, size + last.added_tokens, new, last.output_tokens)
+            reserved = answer.largest_hold
+            has_history = earlier or self._may_have_earlier_turns
+            if compacting and has_history and is_full:
+                # The request before this one fitted the window.
+                history = min(size, compacting.window.tokens + new) if earlier else size
+                dearest |= self._summary(compacting, history)
+                summaries, times = summaries + dearest * count, times + count
+        if compacting:
+            fixed = self._first((*self.tools, READER))
+            earlier = self.input if self._may_have_earlier_turns else 0
+            step = max(self._growth(max(self.result, compacting.page)), earlier)
+            cleared = earlier + (steps - 1) * self._growth(CLEARED_RESULT)
+            most = compacting.most_summaries(fixed, step, cleared)
+            if most is not None and most < times:
+                summaries, times = dearest * most, most
+        name, note = kinds.COMPACTION, "those that need a summary"
+        compaction = WorstCase(summaries, 0, note=note, name=name, kind=name, times=times)
+        return replace(own, reserved=reserved), compaction
+
+    def _requests(self, steps: int) -> Iterator[tuple[int, int, int, int]]:
+        """For each group of steps: how many, and the last one's history, size and new tokens."""
+        compacting, stride = self._compacting, ceil(steps / _MOST_PRICINGS)
+        history, growth = 0, self._prompt
+        # The first step stands alone, since only it can be handed more than a window of history.
+        for start, end in pairwise([0, *range(1, steps, stride), steps]):
+            if start:
+                page = compacting.page if compacting and self.is_shortened_by(end - 1) else 0
+                growth = self._growth(max(self.result, page))
+                history += (end - start) * growth
+            tools = (*self.tools, READER) if self.is_shortened_by(end) else self.tools
+            yield end - start, history, self._first(tools) + history, growth
+
+    def _summary(self, compacting: Compacting, history: int) -> Cost:
+        self.estimator.assume(
+            "A history is summarised whenever clearing its results may not be enough: in one "
+            "call, and again in parts."
+        )
+        named = self.agent.compaction and self.agent.compaction.model
+        models = [as_model(named)] if named and not self.estimator.model else self.models
+        limit = max(model.default_max_tokens for model in models)
+        calls = compacting.summaries(history, models[0], limit, is_own=models is self.models)
+        costs = (
+            self._call(models, each.input_tokens, each.input_tokens, each.output_tokens)
+            * each.calls
+            for each in calls
+        )
+        return sum(costs, Cost())
+
+    def _call(self, models: Sequence[Model], size: int, new: int, max_tokens: int) -> Cost:
+        def cost(model: Model) -> Cost:
+            # A hold goes by bytes, of which a full window has several for each token.
+            held = size + (_BYTES_PER_TOKEN - 1) * new
+            bound = min(held, _BYTES_PER_TOKEN * model.within_window(held))
+            output = max(max_tokens, model.least_output)
+            hold = model.worst_case(bound, output)
+            nanos = model.worst_case(model.within_window(size), output)
+            return Cost(1, nanos, hold, free_calls=int(not hold))
+
+        tries = list(map(cost, models))
+        if not self.estimator.retries:
+            return reduce(or_, tries)
+        # An attempt whose outcome is unknown is booked at its whole hold.
+        lost = [replace(each, nanos=each.largest_hold) for each in tries]
+        return sum((each * (1 + m.retries) for each, m in zip(lost, models, strict=True)), Cost())
+
+    @cached_property
+    def _compacting(self) -> Compacting | None:
+        if (options := self.agent.compaction) is None:
+            return None
+        self.estimator.assume(
+            "Text has three to four bytes a token, and no provider refuses a request as too long."
+        )
+        window = self.models[0]._listed_window()
+        return Compacting(window, options.at, self.max_tokens) if window else None
+
+    @property
+    def _may_have_earlier_turns(self) -> bool:
+        """The task is always sent whole, but the input of a run may be a conversation."""
+        return not self.estimator.depth and self.estimator.state is None
+
+    @property
+    def _prompt(self) -> int:
+        is_fixed = isinstance(self.agent.instructions, str)
+        return self.input + (0 if is_fixed else self.estimator.result_tokens)
+
+    def _first(self, tools: tuple[ToolSpec, ...]) -> int:
+        """The size of the first request, with these tools."""
+        instructions = self.agent.instructions
+        fixed = instructions if isinstance(instructions, str) else ""
+        preamble = preamble_tokens(Request((), fixed, tools, self.agent.output.schema))
+        return preamble + 2 * MESSAGE_FRAMING + (TOOL_CHOICE if tools else 0) + self._prompt
+
+    def _growth(self, result: int) -> int:
+        return self.written + CORRECTION_TOKENS + self.agent.max_tool_calls * result
+
+
+def _endless(agent: AgentSpec, some: Cost) -> Cost:
+    """Any number of steps that each cost something like this."""
+    reason = frozenset([f"{agent.name!r} has no max_steps, and may take any number of steps."])
+    return Cost(
+        largest_hold=some.largest_hold,
+        unseen_calls=some.unseen_calls | reason,
+        unseen_spend=some.unseen_spend | (reason if some.nanos else frozenset()),
+    )
 
 
 def _callbacks(agent: AgentSpec, estimator: Estimator) -> Cost:

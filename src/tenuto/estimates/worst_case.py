@@ -13,6 +13,9 @@ from typing import Any, ClassVar
 from tenuto.models.model import Model
 from tenuto.nodes import Kind, kinds, paths
 from tenuto.pricing import Caps, format_usd, to_nanos, to_usd
+from tenuto.pricing.limits import WhenSpent
+
+_SUMMED = ("calls", "nanos", "free_calls", "reserved")
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,10 @@ class Cost:
     """Why there may be any number of further calls."""
     unseen_spend: frozenset[str] = frozenset()
     """Why any further amount may be spent."""
+    free_calls: int = field(default=0, kw_only=True)
+    """How many of the calls may cost nothing."""
+    reserved: int = field(default=0, kw_only=True)
+    """What its agents keep back at one time, under a budget that wants an answer."""
 
     @classmethod
     def unseen(cls, reason: str) -> Cost:
@@ -39,15 +46,17 @@ class Cost:
             max(self.largest_hold, other.largest_hold),
             self.unseen_calls | other.unseen_calls,
             self.unseen_spend | other.unseen_spend,
+            free_calls=max(self.free_calls, other.free_calls),
+            reserved=max(self.reserved, other.reserved),
         )
 
     def __add__(self, other: Cost) -> Cost:
-        return replace(self | other, calls=self.calls + other.calls, nanos=self.nanos + other.nanos)
+        return replace(self | other, **{n: getattr(self, n) + getattr(other, n) for n in _SUMMED})
 
     def __mul__(self, times: int) -> Cost:
         if not times:
             return Cost()
-        return replace(self, calls=self.calls * times, nanos=self.nanos * times)
+        return replace(self, **{name: getattr(self, name) * times for name in _SUMMED})
 
     def within(self, caps: Caps) -> Cost:
         """Clipped to these caps. A shared budget clips nothing, since an operator can raise it."""
@@ -59,6 +68,7 @@ class Cost:
             is_seen = not (cost.unseen_calls or cost.unseen_spend)
             nanos = min(cost.nanos, calls * cost.largest_hold) if is_seen else cost.nanos
             cost = replace(cost, calls=calls, nanos=nanos, unseen_calls=frozenset())
+            cost = replace(cost, free_calls=min(cost.free_calls, calls))
         if caps.usd is not None:
             cap = to_nanos(caps.usd)
             if cost.unseen_spend:  # One call may take all of it.
@@ -148,6 +158,11 @@ class Estimator:
 
 
 _MOST_EXACT = Decimal(10**12)
+_WHEN_SPENT = {
+    "fail": "would stop it first",
+    "answer": "would have it answer early",
+    "wait": "would have it wait for a top-up",
+}
 
 
 @dataclass(frozen=True)
@@ -171,32 +186,48 @@ class Estimate:
     """The most that one run can cost, under `assumptions`."""
 
     calls: int
-    """Model calls, in all."""
+    """Model calls, in all. Where `has_call_limit` is false, there may be more."""
     usd: Decimal
     """Dollars, in all."""
     largest_hold: Decimal
-    """About the smallest budget that lets the dearest single call through."""
+    """About what the dearest call holds. With less left, its output limit is lowered to fit."""
     budget_usd: Decimal
     """The run's cap on dollars, which stops it whatever `usd` says."""
     budget_calls: int
-    """The run's cap on model calls, which stops it whatever `calls` says."""
+    """The run's cap on model calls, or only on free ones if `counts_only_free_calls`."""
     nodes: tuple[NodeEstimate, ...]
     """The breakdown, parents first."""
     unseen: tuple[str, ...]
     """What only the run's budget bounds. It raises `usd`, `calls` or both to at least that."""
     assumptions: tuple[str, ...]
     """What the figures take as given, as sentences."""
+    fits: bool
+    """The run's budget covers the worst case, with what is `reserved`."""
+    has_call_limit: bool
+    """False if something is unseen, and only dollars limit its calls."""
+    counts_only_free_calls: bool
+    """The run has a dollar figure of its own, and the default limit on calls."""
+    when_spent: WhenSpent
+    """What the run does at its budget."""
+    reserved: Decimal
+    """The most that is kept back at one time for last answers. Zero unless a budget wants them."""
 
     def __str__(self) -> str:
-        budget = f"{_shown(self.budget_usd)} and {_calls(self.budget_calls)}"
-        stops = self.usd > self.budget_usd or self.calls > self.budget_calls
+        free = "free " if self.counts_only_free_calls else ""
+        budget = f"{_shown(self.budget_usd)} and {_calls(self.budget_calls, free)}"
+        calls = _calls(self.calls) if self.has_call_limit else "any number of model calls"
+        verdict = "covers that" if self.fits else _WHEN_SPENT[self.when_spent]
         summary = [
-            f"{self.nodes[0].path}: at worst {_calls(self.calls)} and {_shown(self.usd)}",
-            f"The run's budget of {budget} {'would stop it first' if stops else 'covers that'}.",
+            f"{self.nodes[0].path}: at worst {calls} and {_shown(self.usd)}",
+            f"The run's budget of {budget} {verdict}.",
         ]
         if self.largest_hold:
-            hold = _shown(self.largest_hold)
-            summary.append(f"Its largest call holds about {hold}: a smaller budget may refuse it.")
+            summary.append(
+                f"Its largest call holds about {_shown(self.largest_hold)}. With less left, its "
+                "output limit is lowered to fit."
+            )
+        if self.reserved:
+            summary.append(f"Up to {_shown(self.reserved)} more is kept back for last answers.")
         sections = [
             summary,
             _table(self.nodes),
@@ -221,8 +252,17 @@ def estimate_of(root: Estimable, input_tokens: int, estimator: Estimator, caps: 
         if estimator.retries
         else "No call is retried. Each is priced at its agent's dearest model."
     )
+    estimator.assume(
+        "No budget runs short. One that does may be topped up, or cut off a reply that is then "
+        "asked for again."
+    )
     whole = estimator.of(root, input_tokens)
     cost, usd = whole.cost, to_usd(whole.cost.nanos)
+    when_spent, only_free = caps.when_spent or "fail", caps.counting == "free"
+    choices = when_spent, *(each.when_spent for each in (*caps.shared, *root.caps.shared))
+    reserved = to_usd(cost.reserved if "answer" in choices else 0)
+    counted = cost.free_calls if only_free else cost.calls
+    is_open = bool(cost.unseen_calls or cost.unseen_spend)
     return Estimate(
         calls=max(cost.calls, caps.calls) if cost.unseen_calls else cost.calls,
         usd=max(usd, caps.usd) if cost.unseen_spend else usd,
@@ -232,6 +272,11 @@ def estimate_of(root: Estimable, input_tokens: int, estimator: Estimator, caps: 
         nodes=tuple(_nodes(whole, whole.name, 1, set())),
         unseen=tuple(sorted(cost.unseen_calls | cost.unseen_spend)),
         assumptions=tuple(estimator.assumptions),
+        fits=not is_open and usd + reserved <= caps.usd and counted <= caps.calls,
+        has_call_limit=not (cost.unseen_calls and only_free),
+        counts_only_free_calls=only_free,
+        when_spent=when_spent,
+        reserved=reserved,
     )
 
 
@@ -266,8 +311,8 @@ def _listed(title: str, items: tuple[str, ...]) -> list[str]:
     return [title, *(f"- {item}" for item in items)] if items else []
 
 
-def _calls(count: int) -> str:
-    return f"{count:,} model call{'' if count == 1 else 's'}"
+def _calls(count: int, which: str = "") -> str:
+    return f"{count:,} {which}model call{'' if count == 1 else 's'}"
 
 
 def _shown(usd: Decimal) -> str:

@@ -68,7 +68,7 @@ def _parts(value: Any, model: str | Model | None) -> Iterable[Any]:
             return (_state(value, without=("hooks", "_known")),)
         case Model():
             named = value.name, value.base_url, value.base_model, value.region
-            return type(value), *named, value.options, value.price
+            return type(value), *named, value.options, value.price, value.context_window
         case Codec():
             return (value.annotation,)
         case Template():

@@ -74,6 +74,8 @@ def _unpriced(agent: Agent[Any], override: str | None) -> Iterator[Finding]:
     except ConfigError as error:
         yield Finding("no-model", agent.name, redact(str(error)))
         return
+    if not override and agent.compaction and agent.compaction.model:
+        models += real_models(agent, agent.compaction.model)
     for model in models:
         try:
             model.worst_case(1, 1)

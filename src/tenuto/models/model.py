@@ -207,12 +207,16 @@ class Model(ModelBase):
         and `local:` models are asked, and their answer stands unless `context_window` is smaller.
         Asking Ollama makes it load the model.
         """
-        listed = None
         with suppress(ConfigError):  # A call will report it, and a replay needs no key.
             await self._prepare_in_thread()
         ask = getattr(self.backend, "window", None) if self.ready else None
         if ask and (found := await ask(self.context_window)):
             return cast(Window, found)
+        return self._listed_window()
+
+    def _listed_window(self) -> Window | None:
+        """The window as it is known without asking a server."""
+        listed = None
         with suppress(ConfigError):
             listed = self._rates.listed_window()
         return window_of(self._base_name, self.context_window, listed)

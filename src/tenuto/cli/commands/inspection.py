@@ -52,6 +52,11 @@ def estimate(
         raise TenutoError(
             f"The worst case, {format_usd(worst.usd)}, is over --max-usd {format_usd(limit)}."
         )
+    if max_calls is not None and not worst.has_call_limit:
+        raise TenutoError(
+            f"Only dollars limit its calls, which may be over --max-calls {max_calls:,}. "
+            "Give it a Budget(calls=...)."
+        )
     if max_calls is not None and worst.calls > max_calls:
         raise TenutoError(
             f"The worst case, {worst.calls:,} calls, is over --max-calls {max_calls:,}."
