@@ -72,7 +72,10 @@ class Spending:
     """One line of `costs`: the totals for an agent, a model, a workflow or a day."""
 
     label: str
-    """The name of the agent, model or workflow, or the day as YYYY-MM-DD."""
+    """The name of the agent, model or workflow, or the day as YYYY-MM-DD.
+
+    By model, a priced tool is `tool:` and its name.
+    """
     cost: Decimal
     """The dollars spent."""
     estimated: Decimal

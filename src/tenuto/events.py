@@ -124,9 +124,10 @@ class WaitOpened(BaseEvent):
 
 @dataclass(frozen=True, kw_only=True)
 class CostBooked(BaseEvent):
-    """A model call has been paid for. If `estimated`, its whole hold stands for its price."""
+    """A model call or a tool has been paid for. If `estimated`, its hold stands for its price."""
 
     model: str
+    """For a priced tool, `tool:` and its name."""
     usd: Decimal
     usage: Usage
     estimated: bool = False

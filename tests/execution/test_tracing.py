@@ -60,6 +60,16 @@ async def test_a_run_is_one_trace_across_a_wait_with_no_content(finished_spans, 
     assert "secret" not in "".join(span.to_json() for span in spans)
 
 
+async def test_a_priced_tools_span_has_its_cost(finished_spans):
+    @tool(price=0.25)
+    def search() -> None: ...
+
+    await Workflow("lookup").step(search).run({})
+
+    costs = {span.name: span.attributes.get("tenuto.cost_usd") for span in finished_spans()}
+    assert costs == {"execute_tool search": 0.25, "invoke_workflow lookup": None}
+
+
 async def test_content_can_be_switched_on(finished_spans):
     configure(trace_content=True)
 

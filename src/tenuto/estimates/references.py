@@ -1,8 +1,9 @@
-"""Whether a user's function visibly refers to an agent, workflow or paid embedder."""
+"""Whether a user's function visibly refers to an agent, workflow, priced tool or paid embedder."""
 
 import functools
 import inspect
 import sys
+from collections.abc import Iterator
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -29,17 +30,22 @@ def cost_of_code(
         reads_state: They may name an agent just to read its output, as in `state[agent]`. It then
             counts only if they also name a way to run one.
     """
+    prices = set()
     for function in filter(callable, functions):
         estimator.assume(
             "Tools and other callbacks call no model unless their code refers to an agent or "
             "workflow. One that is reached through deps or a late import is not noticed."
         )
-        if name := _definition_in(function, reads_state):
-            return Cost.unseen(f"{owner} refers to {name}, and may run it any number of times.")
-    return Cost()
+        for name, is_tool in _spenders_in(function, reads_state):
+            reason = f"{owner} refers to {name}, and may run it any number of times."
+            if not is_tool:
+                return Cost.unseen(reason)
+            prices.add(reason)
+    return Cost(unseen_spend=frozenset(prices))
 
 
-def _definition_in(function: object, reads_state: bool) -> str | None:
+def _spenders_in(function: object, reads_state: bool) -> Iterator[tuple[str, bool]]:
+    """The name of each, and whether it is only a priced tool, which calls no model."""
     pending: list[_Reference] = [(function, frozenset(["__call__"]))]
     seen: dict[tuple[int, frozenset[str]], object] = {}
     while pending:
@@ -47,17 +53,18 @@ def _definition_in(function: object, reads_state: bool) -> str | None:
         kind = type(value)  # `isinstance` would wake a lazy proxy.
         if _is_definition(kind):
             if not reads_state or names & _WAYS_TO_RUN:
-                return repr(value.name)
+                yield repr(value.name), False
             continue
         if issubclass(kind, Embedder) and value.is_metered:
-            return repr(value.name)
+            yield repr(value.name), False
+        if issubclass(kind, Estimable) and getattr(value, "has_price", False):
+            yield f"the priced tool {value.name!r}", True
         if issubclass(kind, type) and _is_definition(value):
-            return str(value.__name__)
+            yield str(value.__name__), False
         key = id(value), frozenset() if kind is FunctionType else names
         if not issubclass(kind, _PLAIN) and key not in seen:
             seen[key] = value
             pending.extend(_references_of(value, names))
-    return None
 
 
 def _references_of(value: Any, names: frozenset[str]) -> list[_Reference]:

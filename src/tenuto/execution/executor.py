@@ -139,8 +139,7 @@ def open_node(parent: Scope, path: str, runnable: Runnable, input: Any, name: st
     if saved and not saved.reopened:
         compatibility.check_kind(runnable, saved)
         return saved
-    # What its children have done belongs to the saved input. An unanswered call did nothing.
-    if saved and any(c.kind != kinds.MODEL or c.status == "completed" for c in tree.children(path)):
+    if saved and any(map(_depends_on_input, tree.children(path))):
         given = saved.input
     else:
         accepted = input if isinstance(input, Saved) else runnable.accept(input)
@@ -151,6 +150,11 @@ def open_node(parent: Scope, path: str, runnable: Runnable, input: Any, name: st
         node.output, node.acting, node.detail = saved.output, saved.acting, copy(saved.detail)
     tree.add(node)
     return node
+
+
+def _depends_on_input(child: Node) -> bool:
+    """What a child has done belongs to the saved input. A charge or unanswered call did nothing."""
+    return child.status == "completed" if child.kind == kinds.MODEL else child.kind != kinds.CHARGE
 
 
 async def _begin(scope: Scope, runnable: Runnable, caps: Caps) -> None:

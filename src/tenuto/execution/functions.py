@@ -219,6 +219,8 @@ async def _with_restart(
         current_scope.reset(token)
     scope.nested = fresh
     undo_writes()
+    if scope.bill:
+        await scope.bill.renew()
     return await call(scope)
 
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, Generic
+from typing import Any, Generic, Protocol
 
 from typing_extensions import TypeVar
 
+from tenuto.errors import TenutoError
 from tenuto.events import Event
 from tenuto.execution.host import Listener
 from tenuto.execution.nested.calls import NestedCalls
@@ -18,7 +19,17 @@ from tenuto.execution.walk import Walk
 from tenuto.journal.ledger.accounts import Accounts
 from tenuto.messages import Citation
 from tenuto.nodes import Kind, Node, Tree, digest, paths
+from tenuto.pricing.limits import Dollars, price_in_nanos
 from tenuto.values import jsonable
+
+
+class Bill(Protocol):
+    """What a tool has cost, while its function runs."""
+
+    def add(self, nanos: int) -> None: ...
+
+    async def renew(self) -> None:
+        """Pay for the function once more, before it is called again."""
 
 
 @dataclass(eq=False)
@@ -60,6 +71,8 @@ class Scope:
     """Whether it was this walk, and not one that crashed, that set `node.acting`."""
     has_acted: bool = field(default=False, init=False)
     """Its side effect is over, so a failure from here on is no reason to repeat that."""
+    bill: Bill | None = field(default=None, init=False)
+    """Where `ctx.charge` goes."""
 
     def __post_init__(self) -> None:
         self.nested = NestedCalls(self.walk, self.node)
@@ -172,6 +185,22 @@ class Context(Generic[DepsT]):
     def idempotency_key(self) -> str:
         """The same on every attempt at this call, and different for every other call."""
         return digest(f"{self.run_id}\n{self.path}")
+
+    def charge(self, usd: Dollars) -> None:
+        """Say what this call to a tool has really cost, to be booked in the place of its price.
+
+        Args:
+            usd: The dollars. Several charges add up.
+
+        Raises:
+            ConfigError: They add up to more than the tool's `price=`. They are booked even so.
+        """
+        if (bill := self._scope.bill) is None:
+            raise TenutoError(
+                "ctx.charge works only while a tool's function runs, so nothing was booked. "
+                "Move the paid work into a function with @tool(price=...)."
+            )
+        bill.add(price_in_nanos(usd, "A charge"))
 
     def cite(self, *sources: Citation) -> None:
         """Add to `run.citations`.

@@ -61,6 +61,14 @@ def span(
     return _span(run, tree, node, request)
 
 
+def note_cost(charge: Node) -> None:
+    """Put a tool's charge on the tool's own span, which is the current one."""
+    if _is_on():
+        from opentelemetry import trace
+
+        trace.get_current_span().set_attributes(_cost(charge))
+
+
 @contextlib.contextmanager
 def _span(run: RunRecord, tree: Tree, node: Node, request: Request | None) -> Iterator[None]:
     from opentelemetry import trace
@@ -125,10 +133,13 @@ def _outcome(node: Node) -> dict[str, Any]:
             "gen_ai.usage.output_tokens": node.usage.output_tokens,
             "gen_ai.usage.cache_read.input_tokens": node.usage.cached_tokens,
             "gen_ai.usage.cache_creation.input_tokens": node.usage.cache_write_tokens,
-            "tenuto.cost_usd": float(to_usd(node.cost)),
-            "tenuto.cost_is_estimated": node.estimated,
+            **_cost(node),
         }
     return outcome
+
+
+def _cost(node: Node) -> dict[str, Any]:
+    return {"tenuto.cost_usd": float(to_usd(node.cost)), "tenuto.cost_is_estimated": node.estimated}
 
 
 def _content(node: Node, request: Request | None) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from typing import Any
 import httpx2
 from mcp import types
 
+from tenuto.agents.tools.prices import ToolPrice
 from tenuto.agents.tools.toolbox import Toolset
 from tenuto.checks import Duration, check_name, check_seconds
 from tenuto.errors import ConfigError
@@ -18,6 +19,7 @@ from tenuto.mcp.requests import Request, tracking
 from tenuto.mcp.tools import MCPTool
 from tenuto.mcp.transport import CannotConnect, Transport
 from tenuto.nodes import digest
+from tenuto.pricing.limits import Dollars, dollars
 from tenuto.redaction import keep_secret_headers, keep_secret_variables, keep_url_secrets
 
 Names = bool | Collection[str]
@@ -29,8 +31,8 @@ _LONGEST_NAME = 64
 class MCPServer(Toolset):
     """An MCP server, to put in `Agent(tools=)`. The model sees each tool as `<name>_<tool>`.
 
-    Give either `command` or `url`. A name in `only`, `approval` or `idempotent` that the server
-    does not have raises `ConfigError` on connecting.
+    Give either `command` or `url`. A name in `only`, `approval`, `idempotent` or `price` that the
+    server does not have raises `ConfigError` on connecting.
 
     Args:
         name: The prefix of its tools' names.
@@ -44,6 +46,8 @@ class MCPServer(Toolset):
             predicate over a tool's name and arguments.
         idempotent: Which tools may run again after a crash or a lost connection: True for all, or
             their names. The server's own hints are not trusted.
+        price: The dollars that a call costs: one figure for all tools, figures by the tools' names,
+            or a function of a tool's name and arguments.
         timeout: The time allowed for each request, in seconds or as a `timedelta`.
     """
 
@@ -59,6 +63,7 @@ class MCPServer(Toolset):
         only: Collection[str] | None = None,
         approval: Names | Callable[[str, dict[str, Any]], Any] = False,
         idempotent: Names = False,
+        price: Dollars | Mapping[str, Dollars] | Callable[[str, dict[str, Any]], Any] = 0,
         timeout: Duration = 300,
     ) -> None:
         self.name = check_name(name, "An MCP server")
@@ -75,10 +80,14 @@ class MCPServer(Toolset):
                 f"auth= of {name!r} goes with url=, and takes an httpx2.Auth, such as "
                 "mcp.client.oauth.BearerAuth(token)."
             )
+        if not callable(price):
+            for figure in price.values() if isinstance(price, Mapping) else [price]:
+                dollars(figure, f"A price of {name!r}")
         keep_secret_variables(env or {})
         keep_secret_headers(headers or {})
         keep_url_secrets(url or "")
         self._only, self._approval, self._idempotent = only, approval, idempotent
+        self._price = price
         seconds = check_seconds(timeout, "timeout")
         self._connection = SharedConnection(
             Transport(command, dict(env or {}), url, dict(headers or {}), auth, seconds)
@@ -121,7 +130,8 @@ class MCPServer(Toolset):
 
     def _check_names(self, offered: list[str]) -> None:
         """Refuse unknown names, since a typo in `approval` would leave the real tool unguarded."""
-        for names in (self._only, self._approval, self._idempotent):
+        priced = self._price if isinstance(self._price, Mapping) else None
+        for names in (self._only, self._approval, self._idempotent, priced):
             if isinstance(names, Collection) and (unknown := set(names) - set(offered)):
                 raise ConfigError(
                     f"The MCP server {self.name!r} has no tool {min(unknown)!r}. "
@@ -135,9 +145,14 @@ class MCPServer(Toolset):
             if callable(rule)
             else _among(listed.name, rule)
         )
-        return MCPTool(
-            name, listed, self._connection, approval, _among(listed.name, self._idempotent)
-        )
+        idempotent, price = _among(listed.name, self._idempotent), self._price_of(listed.name)
+        return MCPTool(name, listed, self._connection, approval, idempotent, price)
+
+    def _price_of(self, tool: str) -> ToolPrice:
+        price = self._price
+        if callable(price):
+            return lambda **arguments: price(tool, arguments)
+        return price.get(tool) if isinstance(price, Mapping) else price
 
 
 def _among(name: str, names: Names) -> bool:

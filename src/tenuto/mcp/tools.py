@@ -12,7 +12,8 @@ from mcp import MCPError, types
 from pydantic import ValidationError
 
 from tenuto.agents.tools.approvals import ApprovalPolicy
-from tenuto.agents.tools.base import BaseTool, begin_side_effect
+from tenuto.agents.tools.base import BaseTool
+from tenuto.agents.tools.prices import PricePolicy, ToolPrice
 from tenuto.errors import ToolError
 from tenuto.execution import Scope, call_user_code
 from tenuto.mcp import failures, schemas
@@ -42,10 +43,12 @@ class MCPTool(BaseTool):
         connection: SharedConnection,
         approval: bool | Callable[..., Any],
         idempotent: bool,
+        price: ToolPrice,
     ) -> None:
         self.name = name
         self.spec = ToolSpec(name, listed.description or "", schemas.for_model(listed.input_schema))
         self.approval_policy = ApprovalPolicy(approval, name, None)
+        self.price_policy = PricePolicy(price, name, None)
         self.idempotent = idempotent
         self._own_name = listed.name
         self._connection = connection
@@ -123,7 +126,7 @@ class MCPTool(BaseTool):
             )
             try:
                 async with connection.use() as link:
-                    return await self._call(scope, link, values, questions, answers)
+                    return await self._paid_call(scope, link, values, questions, answers)
             except CannotConnect as error:
                 failure = NeverRan(str(error), pause=0.5)
             except NeverRan as error:
@@ -136,6 +139,23 @@ class MCPTool(BaseTool):
                 await asyncio.sleep(failure.pause)
         logger.warning("The MCP tool %s could not be called: %s", self.name, failure)
         raise ToolError(f"{self.name} was not run: {failure}")
+
+    async def _paid_call(
+        self,
+        scope: Scope,
+        link: Link,
+        values: dict[str, Any],
+        questions: Questions,
+        answers: list[types.ElicitResult],
+    ) -> types.CallToolResult | None:
+        """`_call`, at the tool's price unless the request only goes on with an earlier one."""
+        is_paid = bool(questions.state or questions.pending)
+        async with self._acting(scope, values, is_paid=is_paid) as charge:
+            try:
+                return await self._call(scope, link, values, questions, answers)
+            except (NeverRan, InDoubt) as error:
+                charge.outcome = "unsent" if isinstance(error, NeverRan) else "unknown"
+                raise
 
     async def _call(
         self,
@@ -164,7 +184,6 @@ class MCPTool(BaseTool):
                     allow_input_required=True,
                 )
 
-        await begin_side_effect(scope)
         try:
             result = await call_user_code(scope, send)
         except Interrupted:

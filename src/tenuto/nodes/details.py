@@ -90,6 +90,11 @@ class ToolDetail(Fields):
     """What an MCP tool has asked the user, and how its call goes on."""
 
 
+class ChargeDetail(Fields):
+    was_held_up: bool = False
+    """A call inside its tool has had to wait for money."""
+
+
 class WaitDetail(Fields):
     kind: WaitKind
     reason: str
@@ -161,6 +166,7 @@ class Detail(
     AgentDetail,
     ModelCallDetail,
     ToolDetail,
+    ChargeDetail,
     WaitDetail,
     NestedCallDetail,
     ReplayDetail,

@@ -22,6 +22,8 @@ TOOL_CALL = Kind("tool_call")
 """A model's call to a tool."""
 TOOL = Kind("tool")
 """A tool that is a step, or that plain Python called."""
+CHARGE = Kind("charge")
+"""What one run of a priced tool held and cost."""
 WAIT = Kind("wait")
 DECISION = Kind("decision")
 """A choice made by the user's code, saved so that a replay goes the same way."""
@@ -32,7 +34,7 @@ PARALLEL = Kind("parallel")
 
 DEFINITIONS = (AGENT, WORKFLOW)
 TOOLS = (TOOL, TOOL_CALL)
-INTERNAL = (MODEL, TURN, WAIT, DECISION, COMPACTION)
+INTERNAL = (MODEL, CHARGE, TURN, WAIT, DECISION, COMPACTION)
 """What a node does on its way, as against something that its definition names."""
 UNANNOUNCED = (DECISION, TOOL_CALL, TURN)
 """Those that give no `StepStarted` or `StepFinished` event."""

@@ -24,7 +24,7 @@ NodeStatus = Literal[
     "withdrawn",  # A wait that nothing needs any more.
     "completed",
     "failed",
-    "lost",  # A model call whose process went away.
+    "lost",  # A model call or a charge whose process went away.
 ]
 
 
@@ -110,8 +110,9 @@ class Node:
     ended_at: float | None = None
     deadline: float | None = None
     model: str | None = None
+    """What was paid for: a model, or on a charge, `tool:` and the tool's name."""
     accounts: list[str] | None = None
-    """The keys of the budgets that a model call draws on."""
+    """The keys of the budgets that a model call or a charge draws on."""
     server: str | None = None
     """Stands for a hosted call's model, address and price."""
     quota: str | None = None
@@ -119,7 +120,7 @@ class Node:
     held_tokens: int | None = None
     """The most tokens that a call could use, in and out."""
     open_hold: int | None = None
-    """The nano-dollars held for a model call, for as long as it is in flight."""
+    """The nano-dollars held for a model call or a tool, for as long as it is in flight."""
     hold: int = 0
     cost: int = 0
     estimated: bool = False

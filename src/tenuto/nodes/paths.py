@@ -16,6 +16,8 @@ TOOL_CALL_DEPTH = 2
 """How far below an agent its own tool calls are."""
 BUDGET_WAIT = "budget:1"
 """The segment of a node's wait for more money."""
+CHARGE = "charge:1"
+"""The segment under which a priced tool is paid for, with an attempt for each time it runs."""
 CHOICE = "decision:1"
 """The segment under which a step saves which of its branches it took."""
 

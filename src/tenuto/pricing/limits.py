@@ -36,6 +36,11 @@ def to_nanos(usd: Decimal) -> int:
     return int(usd * NANOS_PER_DOLLAR)
 
 
+def price_in_nanos(amount: Dollars, what: str) -> int:
+    """Check and convert what a tool costs. Rounding makes `3 * 0.1` the same as `0.3`."""
+    return round(dollars(amount, what) * NANOS_PER_DOLLAR)
+
+
 def to_usd(nanos: int) -> Decimal:
     """Convert nano-dollars to dollars."""
     return Decimal(nanos) / NANOS_PER_DOLLAR

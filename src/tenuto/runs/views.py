@@ -153,12 +153,13 @@ class TreeNode:
     name: str
     status: str
     model: str | None
+    """On a model call, the model. On a charge, `tool:` and the name of the priced tool."""
     cost: Decimal
     usage: Usage
     estimated: bool
     """Some of the cost is a hold that was booked whole, for want of a known price."""
     over_hold: bool
-    """A provider billed more than was held."""
+    """A provider billed, or a tool charged, more than was held."""
     started_at: datetime
     seconds: float
     error: str | None

@@ -7,7 +7,7 @@ from typing import Annotated
 import pytest
 from pydantic import BaseModel, Field
 
-from tenuto import Agent, Budget, RunFailed, ToolError, Workflow, budgets
+from tenuto import Agent, Budget, RunFailed, ToolError, Workflow, budgets, tool
 from tenuto.evals.evaluation import evaluate
 from tenuto.journal.queries import listing
 from tenuto.testing import FakeModel, call, fail
@@ -216,6 +216,19 @@ async def test_spend_adds_up_to_what_the_runs_cost(connect):
     assert f"Last 7 days ${run.cost:.4f}" in said
     assert f"By entry point contract_review ${run.cost:.4f}" in said
     assert f"legal this month Frozen ${1 - run.cost:.4f} left of $1.00" in said
+
+
+async def test_a_priced_tool_shows_in_the_tree_and_the_spend(connect):
+    @tool(price=0.25)
+    def search() -> None: ...
+
+    run = await Workflow("lookup").step(search).run({})
+    async with connect() as client:
+        spend = text_of(await client.get("/spend"))
+        tree = text_of(await client.get("/run", params={"id": run.id, "node": "search/charge:1"}))
+    assert "Model calls 0" in spend
+    assert "By model tool:search $0.25" in spend
+    assert "Paid for tool:search Cost $0.25 Held $0.25 Took" in tree
 
 
 async def test_an_eval_shows_its_matrix_and_links_to_its_failures(connect):

@@ -1,13 +1,13 @@
 """Asking a person before a tool call, or after a crash has left one in doubt."""
 
-import inspect
 from collections.abc import Callable, Collection
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, StrictBool, model_validator
 
+from tenuto.agents.tools.callbacks import Callback
 from tenuto.errors import ConfigError, ToolError
-from tenuto.execution import Context, Scope, call_user_code, context_parameter
+from tenuto.execution import Scope
 from tenuto.execution.waiting import Asker, wait_for
 from tenuto.journal.runs import waits
 from tenuto.nodes import kinds, paths
@@ -55,43 +55,17 @@ _OUTCOME_SCHEMA = {
 
 
 class ApprovalPolicy:
-    """Decides whether a call needs approval.
-
-    A predicate names the arguments that it wants, or takes them all as one dict named `args` or
-    `arguments`. Any other name is a mistake, which must not read as "no approval needed".
-    """
+    """Decides whether a call needs approval."""
 
     def __init__(self, approval: Approval, tool: str, arguments: Collection[str] | None) -> None:
         if not (isinstance(approval, bool) or callable(approval)):
             raise ConfigError(f"approval= on {tool!r} must be True, False or a function.")
         self.rule = approval
-        if not callable(approval):
-            return
-        parameters = inspect.signature(approval).parameters.values()
-        self._context = context_parameter(approval)
-        self._takes_rest = any(p.kind is p.VAR_KEYWORD for p in parameters)
-        self._names = [
-            p.name for p in parameters if p.name != self._context and p.kind is not p.VAR_KEYWORD
-        ]
-        unknown = [name for name in self._names if name not in (arguments or ())]
-        self._takes_dict = unknown == self._names and unknown in (["args"], ["arguments"])
-        if unknown and not self._takes_dict and arguments is not None:
-            raise ConfigError(
-                f"The approval predicate of {tool!r} takes {unknown[0]!r}, and the tool does not. "
-                f"Name some of its arguments ({', '.join(arguments) or 'it has none'}), or take "
-                "them all as one dict named `arguments`."
-            )
+        what = f"The approval predicate of {tool!r}"
+        self._predicate = Callback(approval, what, arguments) if callable(approval) else None
 
     async def applies(self, scope: Scope, values: dict[str, Any]) -> bool:
-        if not callable(self.rule):
-            return self.rule
-        if self._takes_dict:
-            given: dict[str, Any] = {self._names[0]: dict(values)}
-        else:
-            given = {k: v for k, v in values.items() if self._takes_rest or k in self._names}
-        if self._context:
-            given[self._context] = Context(scope)
-        return bool(await call_user_code(scope, self.rule, **given))
+        return bool(await self._predicate.call(scope, values) if self._predicate else self.rule)
 
 
 def predates_named_unions(scope: Scope) -> bool:

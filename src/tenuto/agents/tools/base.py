@@ -1,16 +1,19 @@
 """What every kind of tool does around its own work: check, ask, and never act twice."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import asynccontextmanager
 from typing import Any
 
 from pydantic import ValidationError
 
 from tenuto.agents.tools import approvals
 from tenuto.agents.tools.approvals import ApprovalPolicy, Outcome, Verdict
+from tenuto.agents.tools.prices import PricePolicy
 from tenuto.errors import ToolError
 from tenuto.execution import Scope, save_output
 from tenuto.execution.halts import Stopped
+from tenuto.execution.metering.charges import Charge
 from tenuto.execution.store import saving
 from tenuto.execution.waiting import Asker
 from tenuto.messages import ToolSpec
@@ -30,6 +33,7 @@ class BaseTool(Asker):
     spec: ToolSpec
     """What a model is told about it."""
     approval_policy: ApprovalPolicy
+    price_policy = PricePolicy(None, "", None)
     idempotent = False
     """Safe to run again after a crash inside it."""
     alone = False
@@ -56,6 +60,10 @@ class BaseTool(Asker):
         """The JSON Schema of the arguments that an approver may give."""
         return self.spec.parameters
 
+    @property
+    def has_price(self) -> bool:
+        return bool(self.price_policy.rule)
+
     def traits(self) -> tuple[Any, ...]:
         return self.name, [self]
 
@@ -65,7 +73,22 @@ class BaseTool(Asker):
 
     @abstractmethod
     async def _perform(self, scope: Scope, values: dict[str, Any]) -> Any:
-        """The tool's own work. One with side effects calls `begin_side_effect` first."""
+        """The tool's own work. One with side effects or a price does it within `_acting`."""
+
+    @asynccontextmanager
+    async def _acting(
+        self, scope: Scope, values: dict[str, Any], *, is_paid: bool = False
+    ) -> AsyncIterator[Charge]:
+        """Hold the price, and only then save that the tool acts: a refusal leaves no doubt.
+
+        Args:
+            is_paid: This only goes on with a call that has been paid for.
+        """
+        price = 0 if is_paid else await self.price_policy.nanos_for(scope, values)
+        async with Charge(scope, price) as charge:
+            await _begin_side_effect(scope)
+            charge.outcome = "ran"
+            yield charge
 
     async def execute(self, scope: Scope, input: Any) -> Any:
         return await self.invoke(scope, scope.node.given)
@@ -149,7 +172,7 @@ class BaseTool(Asker):
             raise ToolError(f"Invalid arguments for {self.name}: {explain(error)}.") from None
 
 
-async def begin_side_effect(scope: Scope) -> None:
+async def _begin_side_effect(scope: Scope) -> None:
     """Save that the tool is about to act, so that a crash from here on leaves it in doubt."""
     scope.node.acting = scope.is_acting = True
     scope.stage()

@@ -9,7 +9,8 @@ from types import MethodType
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 from tenuto.agents.tools.approvals import Approval, ApprovalPolicy
-from tenuto.agents.tools.base import CORRECTION_TOKENS, BaseTool, begin_side_effect
+from tenuto.agents.tools.base import CORRECTION_TOKENS, BaseTool
+from tenuto.agents.tools.prices import PricePolicy, ToolPrice
 from tenuto.checks import check_name
 from tenuto.errors import InputError, TenutoError, ToolError
 from tenuto.estimates import Estimator, WorstCase, cost_of_code
@@ -42,7 +43,7 @@ class Tool(BaseTool, Generic[P, R]):
 
     Args:
         function: Its annotations and docstring are what the model is told.
-        name, description, approval, idempotent, alone: As for `tool`.
+        name, description, approval, idempotent, alone, price: As for `tool`.
     """
 
     def __init__(
@@ -54,6 +55,7 @@ class Tool(BaseTool, Generic[P, R]):
         approval: Approval = False,
         idempotent: bool = False,
         alone: bool = False,
+        price: ToolPrice = None,
     ) -> None:
         functools.update_wrapper(self, function, updated=())
         self.function = function
@@ -65,6 +67,7 @@ class Tool(BaseTool, Generic[P, R]):
         parameters = self._schema.parameters
         self.spec = ToolSpec(self.name, description or self._schema.description, parameters)
         self.approval_policy = ApprovalPolicy(approval, self.name, parameters.get("properties", {}))
+        self.price_policy = PricePolicy(price, self.name, parameters.get("properties", {}))
         self.idempotent = idempotent
         self.alone = alone
 
@@ -145,8 +148,9 @@ class Tool(BaseTool, Generic[P, R]):
         return super().compared_input(input.values if isinstance(input, ToolArguments) else input)
 
     def worst_case(self, tokens: int, estimator: Estimator) -> WorstCase:
-        code = self.function, self.approval_policy.rule
+        code = self.function, self.approval_policy.rule, self.price_policy.rule
         cost = cost_of_code(f"The tool {self.name!r}", estimator, *code)
+        cost += self.price_policy.worst_case
         return WorstCase(cost, max(estimator.result_tokens, CORRECTION_TOKENS))
 
     def traits(self) -> tuple[Any, ...]:
@@ -178,12 +182,12 @@ class Tool(BaseTool, Generic[P, R]):
         is_for_model = scope.node.kind == kinds.TOOL_CALL
         save = _for_model if is_for_model else functools.partial(save_output, self)
         saving.forget_kept(scope.node)
-        await begin_side_effect(scope)
-        token = must_finish.set(must_finish.get() or not self.idempotent)
-        try:
-            returned = await result_of(scope, self.function, save, **values, **context)
-        finally:
-            must_finish.reset(token)
+        async with self._acting(scope, values):
+            token = must_finish.set(must_finish.get() or not self.idempotent)
+            try:
+                returned = await result_of(scope, self.function, save, **values, **context)
+            finally:
+                must_finish.reset(token)
         scope.has_acted = True
         if isinstance(returned.outcome, Exception):
             if is_for_model:
@@ -244,6 +248,7 @@ def tool(
     approval: Approval = False,
     idempotent: bool = False,
     alone: bool = False,
+    price: ToolPrice = None,
 ) -> Callable[[Callable[P, T]], Tool[P, T]]: ...
 def tool(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     """Give a function options as a tool, and have calls to it from plain Python saved.
@@ -255,5 +260,7 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
         approval: True, or a predicate over the arguments, to wait for a person first.
         idempotent: Run it again after a crash inside it, without asking anyone.
         alone: Never run it beside another call from the same reply.
+        price: The most dollars that one call costs, or a function of the arguments that says so.
+            It is held against the run's budgets first, and booked unless `ctx.charge` says less.
     """
     return Tool(function, **options) if function else functools.partial(Tool, **options)

@@ -95,7 +95,7 @@ class Display:
                 yield styled(f"The call at {event.path} broke off.", "yellow")
             case events.CostBooked():
                 self._cost += event.usd
-                self._calls += 1
+                self._calls += event.usage.calls
             case events.WaitOpened():
                 self._begin(event.path, f"{event.name} (waiting)")
             case events.ThresholdCrossed():

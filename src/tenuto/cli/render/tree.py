@@ -64,9 +64,11 @@ class _TreeLine:
 def _rows(node: TreeNode, branch: str, trunk: str) -> Iterator[tuple[RenderableType, ...]]:
     style = "" if node.model or not node.path else "dim"
     figures = ("", "", "")
+    cost = ("~" if node.estimated else "") + format_usd(node.cost)
     if node.usage.calls:
-        cost = ("~" if node.estimated else "") + format_usd(node.cost)
         figures = (f"{node.usage.input_tokens:,}", f"{node.usage.output_tokens:,}", cost)
+    elif node.cost or node.kind == kinds.CHARGE:
+        figures = ("", "", cost)
     took = "" if node.kind == kinds.DECISION else duration(node.seconds)
     text = Text(" ").join([*_label(node), *_annotations(node)])
     yield _TreeLine(branch, trunk, text), *(Text(figure, style) for figure in (*figures, took))

@@ -155,6 +155,8 @@ class Hold:
         walk, last = self._scope.walk, self._last_call
         if not last or last.agent in walk.reserving or not refused.account.reserved:
             return False
+        if refused.account.pinned:  # That agent may be waiting for the tool that this one is in.
+            return False
         held_up = {path for agent in (last.agent, *walk.stalled) for path in paths.lineage(agent)}
         return refused.shortage != "frozen" and not walk.reserving <= held_up
 

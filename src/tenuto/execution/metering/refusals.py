@@ -25,7 +25,9 @@ def over_budget(
         kind=kind,
         spent=account.spent,
         cap=account.cap,
-        needed=account.spent + account.reserved + full_hold if kind == "usd" else None,
+        needed=account.spent + account.reserved + account.pinned + full_hold
+        if kind == "usd"
+        else None,
         hold=call.hold,
         room=account.room or 0,
     )
@@ -37,8 +39,10 @@ def over_budget(
         message = f"{holder} allows {account.max_calls} {calls}, and all are used. {fix}."
     else:
         left, cap = _usd(max(stop["room"], 0)), _usd(account.cap or 0)
-        kept = f" besides {_usd(account.reserved)} kept for answers" if account.reserved else ""
         least = f", or {_usd(call.hold)} at its shortest" if call.hold < full_hold else ""
+        aside = {"kept for answers": account.reserved, "held by running tools": account.pinned}
+        parts = " and ".join(f"{_usd(nanos)} {why}" for why, nanos in aside.items() if nanos)
+        kept = parts and f" besides {parts}"
         message = (
             f"{holder} has {left} of {cap} left{kept}, and the next call to "
             f"{call.model or call.name} could cost up to {_usd(full_hold)}{least}. {fix}.{advice}"

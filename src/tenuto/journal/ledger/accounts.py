@@ -47,11 +47,13 @@ class Account:
     reserved_calls: int
     counting: Counting
     period_end: float | None
+    pinned: int = 0
+    """The part of `held` that the call at hand cannot wait for: that of tools which are held up."""
 
     @property
     def room(self) -> int | None:
         """The most that a hold can be once the calls in flight have cost nothing."""
-        return None if self.cap is None else self.cap - self.spent - self.reserved
+        return None if self.cap is None else self.cap - self.spent - self.reserved - self.pinned
 
     def counts(self, amount: int) -> bool:
         """Whether a model call with this hold counts towards `max_calls`."""

@@ -42,6 +42,9 @@ class Refused:
 class Crowded:
     """A call must wait for others to end, because of their holds or a rate limit."""
 
+    accounts: Sequence[Account] = ()
+    """Where money is the reason, the budgets as it found them, outermost first."""
+
 
 _amount = bindparam("amount", type_=BigInteger)
 _cost = bindparam("cost", type_=BigInteger)
@@ -177,8 +180,13 @@ def _why_not_taken(
     conn: Connection, keys: Sequence[str], amount: int, began: float, is_call: bool
 ) -> Refused | Crowded:
     rows = conn.execute(select(budgets).where(budgets.c.key.in_(keys))).all()
-    for row in sorted(rows, key=lambda row: keys.index(row.key)):
-        account = account_at(conn, row, began)
+    rows = sorted(rows, key=lambda row: keys.index(row.key))
+    return obstacle_in([account_at(conn, row, began) for row in rows], amount, is_call=is_call)
+
+
+def obstacle_in(found: Sequence[Account], amount: int, *, is_call: bool) -> Refused | Crowded:
+    """Why a hold was not taken from these budgets."""
+    for account in found:
         if shortage := account.shortage(amount, is_call=is_call):
             return Refused(account, shortage)
-    return Crowded()
+    return Crowded(found)

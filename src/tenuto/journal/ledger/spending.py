@@ -9,7 +9,7 @@ from sqlalchemy import BigInteger, Column, Connection, Table, Text, func, select
 from tenuto.journal.db.dialects import upsert
 from tenuto.journal.db.prepared import Prepared
 from tenuto.journal.db.tables import metadata, required
-from tenuto.nodes import Node
+from tenuto.nodes import Node, kinds
 
 Dimension = Literal["agent", "model", "workflow", "day"]
 
@@ -33,7 +33,7 @@ def _add(dialect: str) -> Any:
 
 
 def add(conn: Connection, workflow: str, call: Node, *, replaces_estimate: bool = False) -> None:
-    """Count a settled call, on the UTC day that it began. `workflow` is its run's name."""
+    """Count a settled call or charge, on the UTC day it began. `workflow` is its run's name."""
     booked = call.hold if replaces_estimate else 0
     row = {
         "day": time.strftime("%Y-%m-%d", time.gmtime(call.started_at)),
@@ -42,7 +42,7 @@ def add(conn: Connection, workflow: str, call: Node, *, replaces_estimate: bool 
         "model": call.model,
         "cost": call.cost - booked,
         "estimated": call.cost * call.estimated - booked,
-        "calls": call.usage.calls - replaces_estimate,
+        "calls": 0 if call.kind == kinds.CHARGE else call.usage.calls - replaces_estimate,
         "input_tokens": call.usage.input_tokens,
         "output_tokens": call.usage.output_tokens,
     }

@@ -1,4 +1,4 @@
-"""The transactions before and after each request to a model, and the booking of lost calls."""
+"""The transactions around each model call or priced tool, and the booking of lost ones."""
 
 import contextlib
 import time
@@ -19,7 +19,7 @@ from tenuto.journal.runs import feed, nodes, owners, progress, records
 from tenuto.journal.runs.nodes import is_node
 from tenuto.journal.runs.progress import Batch, Superseded
 from tenuto.journal.runs.records import RunRecord
-from tenuto.nodes import Blob, Node
+from tenuto.nodes import Blob, Node, kinds, paths
 from tenuto.nodes.node import USAGE_COLUMNS
 from tenuto.pricing import to_usd
 from tenuto.pricing.margins import Margin
@@ -59,10 +59,52 @@ def open_call(
     return obstacle
 
 
+def open_charge(conn: Connection, batch: Batch, charge: Node) -> Refused | Crowded | None:
+    """Hold a tool's price. With no price, this only saves the row for a cost already incurred."""
+    progress.check_owner(conn, batch.run, starting=bool(charge.hold))
+    obstacle = None
+    if not _STATUS.rows(conn, _identity(charge)):
+        obstacle = _take(conn, charge, None) if charge.hold else None
+        if obstacle is None:
+            _OPEN.each(conn, [charge.row()])
+    progress.apply(conn, batch)
+    return obstacle
+
+
 def _take(conn: Connection, call: Node, reserve: Reserve | None) -> Refused | Crowded | None:
+    keys, is_call = call.accounts or (), call.kind != kinds.CHARGE
     if reserve:
-        return reserves.take_with(conn, call, reserve)
-    return holds.take(conn, call.accounts or (), call.hold, call.started_at)
+        obstacle = reserves.take_with(conn, call, reserve)
+    else:
+        obstacle = holds.take(conn, keys, call.hold, call.started_at, is_call=is_call)
+    if obstacle is None or not (charges := _charges_held_up_with(conn, call)):
+        return obstacle
+    found = [
+        replace(account, pinned=sum(c.hold for c in charges if account.key in (c.accounts or ())))
+        for account in ([obstacle.account] if isinstance(obstacle, Refused) else obstacle.accounts)
+    ]
+    return holds.obstacle_in(found, call.hold, is_call=is_call)
+
+
+def _charges_held_up_with(conn: Connection, call: Node) -> list[Node]:
+    """The open charges that a call which lacks money must not wait for.
+
+    A call inside a priced tool would wait for ever for that tool's hold, and two such calls for
+    each other's. So it marks the tools that it is inside, and waits for no tool that is marked.
+    """
+    charges = nodes.load(conn, IS_OPEN, table.c.kind == kinds.CHARGE, content=False)
+    above = [
+        charge
+        for charge in charges
+        if charge.run_id == call.run_id and paths.is_under(call.path, paths.parent_of(charge.path))
+    ]
+    for charge in above:
+        if not charge.detail.was_held_up:
+            charge.detail.was_held_up = True
+            conn.execute(
+                update(table).where(is_node(charge)).values(detail=charge.detail.to_json())
+            )
+    return [charge for charge in charges if above and charge.detail.was_held_up]
 
 
 def release_reserves(conn: Connection, batch: Batch, path: str) -> None:
@@ -118,7 +160,8 @@ def book_open_holds(conn: Connection, run: RunRecord) -> None:
         call.cost, call.estimated = call.hold, True
         outcome = {"status": "lost", "cost": call.hold, "estimated": True, "open_hold": None}
         conn.execute(update(table).where(is_node(call)).values(**outcome, ended_at=time.time()))
-        feed.record(conn, run, [Retracted(path=call.path), *_settle(conn, run, call)])
+        retracted = [] if call.kind == kinds.CHARGE else [Retracted(path=call.path)]
+        feed.record(conn, run, [*retracted, *_settle(conn, run, call)])
 
 
 def book_abandoned_holds(conn: Connection) -> None:
@@ -142,7 +185,7 @@ def _settle(conn: Connection, run: RunRecord, call: Node) -> list[Event]:
     crossed = holds.settle(
         conn, keys, call.hold, call.cost, estimated=call.estimated, began=call.started_at
     )
-    if not call.usage.calls:
+    if not call.usage.calls and call.kind != kinds.CHARGE:
         holds.refund_call(conn, keys, call.hold, call.started_at)
     spending.add(conn, run.name, call)
     booked = CostBooked(

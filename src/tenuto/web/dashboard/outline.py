@@ -47,7 +47,7 @@ class Entry:
         label = paths.label_of(self.path)
         if label and self.kind in (kinds.MODEL, kinds.TURN):
             return f"{label.capitalize()} {paths.key_of(self.path)}"
-        if self.kind in (kinds.MODEL, kinds.WAIT):
+        if self.kind in (kinds.MODEL, kinds.CHARGE, kinds.WAIT):
             return (label or paths.segment_of(self.path)).capitalize()
         return self.name.removeprefix("is.")
 

@@ -27,16 +27,18 @@ async def show(request: Request) -> Response:
     days = [spent.get(str(date)) or _sum(str(date), []) for date in dates]
     shared = sorted(await budgets.list(), key=_share_used, reverse=True)
     listed, links = paginate(shared[offset:], offset, _BUDGETS_PER_PAGE)
+    by_model = await budgets.costs("model", since=dates[0])
     return await page(
         request,
         "spend.html",
         periods=_PERIODS,
         days=days,
         total=_sum("", days),
+        model_cost=sum((each.cost for each in by_model if each.calls), Decimal(0)),
         ceiling=_round_up(max(day.cost for day in days)),
         breakdowns={
             "By agent": _largest(await budgets.costs("agent", since=dates[0])),
-            "By model": _largest(await budgets.costs("model", since=dates[0])),
+            "By model": _largest(by_model),
             "By entry point": _largest(await budgets.costs("workflow", since=dates[0])),
         },
         budgets=listed,
