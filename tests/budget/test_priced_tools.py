@@ -113,11 +113,11 @@ async def test_a_refused_tool_can_wait_for_a_top_up():
 
 
 async def test_a_tool_leaves_the_money_for_an_answer_alone():
-    search, ran = searcher(0.15)
+    search, ran = searcher(4)
     model = FakeModel(costing(1, call(search, query="a")), costing(10), price=CENT_A_TOKEN)
-    agent = Agent("clerk", model=model, tools=[search], max_tokens=10)
+    agent = Agent("clerk", model=model, tools=[search], max_tokens=300)
 
-    run = await agent.run("Go", budget=Budget(0.24, when_spent="answer"))
+    run = await agent.run("Go", budget=Budget(6.50, when_spent="answer"))
 
     assert (run.output, run.cost, ran) == ("Done.", cents(11), [])
     assert "money is nearly gone" in model.tool_results[0].content
