@@ -389,3 +389,29 @@ async def test_a_crash_books_the_hold_as_an_estimate_that_can_be_settled(tmp_pat
     assert (line.cost, line.estimated, line.calls) == (cents(cost), 0, 0)
     assert ((await shared("team")).calls, (await runs.load("job")).cost) == (0, cents(cost))
     await assert_nothing_held()
+
+
+@pytest.mark.sqlite_only
+def test_an_estimate_counts_a_fixed_price_as_often_as_the_tool_may_be_called():
+    search, _ = searcher()
+    options = {"model": FakeModel(), "max_steps": 4, "max_tool_calls": 2}
+
+    assert Agent("clerk", tools=[search], **options).estimate().usd == cents(60)
+    for budget in None, Budget(calls=1), Budget(calls=0):
+        estimate = Workflow("flow").map(search, max_items=7, budget=budget).estimate()
+        assert (estimate.usd, estimate.calls, estimate.unseen) == (cents(70), 0, ())
+
+
+@pytest.mark.sqlite_only
+def test_an_estimate_says_which_prices_it_cannot_see():
+    varying, fixed = searcher(lambda pages: pages)[0], searcher()[0]
+
+    async def plain(text):
+        return await fixed(text)
+
+    for target, reason in (varying, "depends on its arguments"), (plain, "priced tool 'search'"):
+        estimate = Workflow("flow").step(target, budget=Budget(calls=0)).estimate()
+        assert (estimate.usd, estimate.calls) == (estimate.budget_usd, 0)
+        assert reason in estimate.unseen[0]
+        capped = Workflow("flow", budget=Budget(calls=1)).step(target, budget=0.5)
+        assert capped.estimate().usd == cents(50)

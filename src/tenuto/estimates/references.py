@@ -30,18 +30,27 @@ def cost_of_code(
         reads_state: They may name an agent just to read its output, as in `state[agent]`. It then
             counts only if they also name a way to run one.
     """
-    prices = set()
+    cost = Cost()
     for function in filter(callable, functions):
         estimator.assume(
             "Tools and other callbacks call no model unless their code refers to an agent or "
             "workflow. One that is reached through deps or a late import is not noticed."
         )
-        for name, is_tool in _spenders_in(function, reads_state):
-            reason = f"{owner} refers to {name}, and may run it any number of times."
-            if not is_tool:
-                return Cost.unseen(reason)
-            prices.add(reason)
-    return Cost(unseen_spend=frozenset(prices))
+        names = (name for name, is_tool in _spenders_in(function, reads_state) if not is_tool)
+        if not cost.unseen_calls and (name := next(names, None)):
+            cost |= Cost.unseen(_reason(owner, name))
+        cost |= cost_of_priced_tools(owner, function)
+    return cost
+
+
+def cost_of_priced_tools(owner: str, function: object) -> Cost:
+    """Nothing, or any number of dollars if the function refers to a tool that has a price."""
+    names = (name for name, is_tool in _spenders_in(function, reads_state=False) if is_tool)
+    return Cost.of_tools(unseen=(_reason(owner, name) for name in names))
+
+
+def _reason(owner: str, name: str) -> str:
+    return f"{owner} refers to {name}, and may run it any number of times."
 
 
 def _spenders_in(function: object, reads_state: bool) -> Iterator[tuple[str, bool]]:

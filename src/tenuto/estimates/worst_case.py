@@ -15,7 +15,7 @@ from tenuto.nodes import Kind, kinds, paths
 from tenuto.pricing import Caps, format_usd, to_nanos, to_usd
 from tenuto.pricing.limits import WhenSpent
 
-_SUMMED = ("calls", "nanos", "free_calls", "reserved")
+_SUMMED = ("calls", "nanos", "free_calls", "reserved", "tool_nanos")
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,16 @@ class Cost:
     """How many of the calls may cost nothing."""
     reserved: int = field(default=0, kw_only=True)
     """What its agents keep back at one time, under a budget that wants an answer."""
+    tool_nanos: int = field(default=0, kw_only=True)
+    """The part of `nanos` that is tools' prices, which no limit on calls bounds."""
+    unseen_prices: frozenset[str] = field(default=frozenset(), kw_only=True)
+    """Likewise, the part of `unseen_spend`."""
+
+    @classmethod
+    def of_tools(cls, nanos: int = 0, unseen: Iterable[str] = ()) -> Cost:
+        """What priced tools cost, and why they may cost any amount more."""
+        reasons = frozenset(unseen)
+        return cls(nanos=nanos, unseen_spend=reasons, tool_nanos=nanos, unseen_prices=reasons)
 
     @classmethod
     def unseen(cls, reason: str) -> Cost:
@@ -48,6 +58,8 @@ class Cost:
             self.unseen_spend | other.unseen_spend,
             free_calls=max(self.free_calls, other.free_calls),
             reserved=max(self.reserved, other.reserved),
+            tool_nanos=max(self.tool_nanos, other.tool_nanos),
+            unseen_prices=self.unseen_prices | other.unseen_prices,
         )
 
     def __add__(self, other: Cost) -> Cost:
@@ -60,20 +72,23 @@ class Cost:
 
     def within(self, caps: Caps) -> Cost:
         """Clipped to these caps. A shared budget clips nothing, since an operator can raise it."""
-        if caps.calls == 0:
-            return Cost()
         cost = self
-        if caps.calls is not None:
+        if caps.calls == 0:
+            cost = Cost.of_tools(cost.tool_nanos, cost.unseen_prices)
+        elif caps.calls is not None:
             calls = caps.calls if cost.unseen_calls else min(cost.calls, caps.calls)
             is_seen = not (cost.unseen_calls or cost.unseen_spend)
-            nanos = min(cost.nanos, calls * cost.largest_hold) if is_seen else cost.nanos
+            most = calls * cost.largest_hold + cost.tool_nanos
+            nanos = min(cost.nanos, most) if is_seen else cost.nanos
             cost = replace(cost, calls=calls, nanos=nanos, unseen_calls=frozenset())
             cost = replace(cost, free_calls=min(cost.free_calls, calls))
         if caps.usd is not None:
             cap = to_nanos(caps.usd)
-            if cost.unseen_spend:  # One call may take all of it.
+            tools = cap if cost.unseen_prices else min(cost.tool_nanos, cap)
+            if cost.unseen_spend - cost.unseen_prices:  # One call may take all of it.
                 cost |= Cost(nanos=cap, largest_hold=cap)
-            cost = replace(cost, nanos=min(cost.nanos, cap), unseen_spend=frozenset())
+            cost = replace(cost, nanos=max(min(cost.nanos, cap), tools), tool_nanos=tools)
+            cost = replace(cost, unseen_spend=frozenset(), unseen_prices=frozenset())
         return cost
 
 

@@ -45,6 +45,5 @@ class PricePolicy:
     @property
     def worst_case(self) -> Cost:
         if self._callback:
-            reason = f"The price of {self._tool!r} depends on its arguments."
-            return Cost(unseen_spend=frozenset([reason]))
-        return Cost(nanos=self._fixed)
+            return Cost.of_tools(unseen=[f"The price of {self._tool!r} depends on its arguments."])
+        return Cost.of_tools(self._fixed)

@@ -10,7 +10,7 @@ from typing import Any, get_origin
 from pydantic import ValidationError
 
 from tenuto.errors import ConfigError, InputError
-from tenuto.estimates import Cost, Estimator, WorstCase
+from tenuto.estimates import Cost, Estimator, WorstCase, cost_of_priced_tools
 from tenuto.execution import Context, Runnable, Scope, compatibility, context_parameter, save_output
 from tenuto.execution.functions import codec_for, parameter_for, result_of, return_codec
 from tenuto.execution.halts import Changed
@@ -115,7 +115,8 @@ class Function(Runnable):
             f"The function {self.name!r} may call agents. Give its step a "
             "Budget(usd=..., calls=...), or Budget(calls=0) if it calls none."
         )
-        return WorstCase(Cost.unseen(reason), estimator.result_tokens)
+        tools = cost_of_priced_tools(f"The function {self.name!r}", self.function)
+        return WorstCase(Cost.unseen(reason) | tools, estimator.result_tokens)
 
 
 def _input_of(node: Node, fresh: Any) -> Any:
