@@ -110,6 +110,16 @@ class ToolReturned(BaseEvent):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Steered(BaseEvent):
+    """This agent has taken a message from `run.steer`, which its next request carries."""
+
+    agent: str
+    text: str
+    by: str | None = None
+    type: Literal["steered"] = "steered"
+
+
+@dataclass(frozen=True, kw_only=True)
 class WaitOpened(BaseEvent):
     """The run needs an answer, or sleeps. The fields are those of `Wait`."""
 
@@ -168,6 +178,7 @@ Event = (
     | Retracted
     | ToolCalled
     | ToolReturned
+    | Steered
     | WaitOpened
     | CostBooked
     | ThresholdCrossed

@@ -207,6 +207,7 @@ class Agent(Definition[OutputT, InputT, DepsT]):
             scope.ending.append(TextDelta(path=scope.path, agent=self.name, text=as_text(answer)))
         saved = save_output(self, answer, is_valid=bool(said) and answer is said[0])
         if wrappers:
+            scope.node.detail.has_answered = True  # Middleware may have answered in its place.
             scope.node.detail.withheld = saved.data != as_said
         return saved
 

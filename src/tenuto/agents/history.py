@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from tenuto.agents.prompts import result_messages
 from tenuto.execution import Scope
+from tenuto.execution.steering import messages_before
 from tenuto.journal.queries import history
 from tenuto.journal.queries.history import PastRun
 from tenuto.messages import (
@@ -43,12 +44,17 @@ class Entry:
 
     place: Place
     messages: tuple[Message, ...]
+    id_mark: str = ""
+    """Tells the ids of steering messages from those of the step that follows them."""
 
     def with_ids(self) -> Iterator[tuple[str, Message]]:
         """Each message, with the id by which a model can ask to read it."""
         run, step = self.place
         prefix = f"{run}.{step}" if run else str(step)
-        return ((f"{prefix}.{index}", message) for index, message in enumerate(self.messages))
+        return (
+            (f"{prefix}.{self.id_mark}{index}", message)
+            for index, message in enumerate(self.messages)
+        )
 
 
 async def join_conversation(scope: Scope, prompt: Prompt, most_turns: int | None) -> list[PastRun]:
@@ -77,11 +83,13 @@ def entries_of(runs: Sequence[PastRun], *, abridge_unread: bool = True) -> Itera
         yield Entry(Place(number, 0), (MESSAGES.load(prompt.value),))
         root, step, reply = tree[""], 0, None
         for step, reply, results in _steps(tree, ""):
+            yield from _steering(tree, "", Place(number, step))
             if results:
                 is_cut = abridge_unread and not _was_read(tree, step)
                 said = _calls_alone(reply) if root.detail.withheld else reply
                 told = result_messages(_abridged(results) if is_cut else results)
                 yield Entry(Place(number, step), (said, *told))
+        yield from _steering(tree, "", Place(number, step + 1))  # The run ended before its reply.
         if root.status == "completed":
             answer = as_text(root.result)
             if not reply or reply.text != answer or reply.tool_calls:
@@ -92,7 +100,13 @@ def entries_of(runs: Sequence[PastRun], *, abridge_unread: bool = True) -> Itera
 def own_entries(tree: Tree, agent: str, run: int) -> Iterator[Entry]:
     """The steps that the agent at this path has taken so far."""
     for step, reply, results in _steps(tree, agent):
+        yield from _steering(tree, agent, Place(run, step))
         yield Entry(Place(run, step), (reply, *result_messages(results)))
+
+
+def _steering(tree: Tree, agent: str, place: Place) -> Iterator[Entry]:
+    if messages := messages_before(tree, agent, place.step):
+        yield Entry(place, tuple(messages), id_mark="s")
 
 
 def _steps(tree: Tree, agent: str) -> Iterator[tuple[int, Reply, list[_Result]]]:

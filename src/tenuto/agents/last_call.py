@@ -41,7 +41,7 @@ def price_of_answer(model: Model, request: Request, max_tokens: int | None) -> i
 
 
 def last_requests(
-    whole: Request, answered: Request | None, unsent: Sequence[Message]
+    whole: Request, answered: Request | None, unsent: Sequence[Message], pinned: Sequence[Message]
 ) -> Iterator[Request]:
     """Ever cheaper forms of the last call. The money that was kept back covers the final one.
 
@@ -49,10 +49,13 @@ def last_requests(
         whole: The request that there was no money for.
         answered: The one before it, by which that money was reckoned.
         unsent: What has been said since, whose size could not be known then.
+        pinned: The steering messages since then, which are the last thing to be abridged.
     """
     yield _with_notice(whole, _NOTICE)
     if answered:
-        base = replace(answered, max_tokens=whole.max_tokens)
+        base = replace(
+            answered, messages=(*answered.messages, *pinned), max_tokens=whole.max_tokens
+        )
         texts = list(map(text_of, unsent))
         forms = (
             abridged("\n\n".join(abridged(text, size // len(texts)) for text in texts), size)
@@ -60,6 +63,11 @@ def last_requests(
         )
         for latest in dict.fromkeys(forms):
             yield _with_notice(base, f"{_LATEST}\n\n{latest}\n\n{_NOTICE}" if latest else _NOTICE)
+        if pinned:
+            yield _with_notice(base, _NOTICE)
+            told = abridged("\n\n".join(map(text_of, pinned)), _ABRIDGED_SIZES[-1])
+            base = replace(base, messages=(*answered.messages, Prompt((told,))))
+            yield _with_notice(base, _NOTICE)
 
 
 def _with_notice(request: Request, notice: str) -> Request:

@@ -1,6 +1,7 @@
 """The agent loop: ask the model, run the tools that it calls, and go on until it answers."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from itertools import filterfalse
 from typing import Any, NoReturn, Protocol
 
@@ -15,10 +16,15 @@ from tenuto.agents.tools.deferred import OfferedTools
 from tenuto.agents.tools.toolbox import Toolbox
 from tenuto.agents.turns import Turns, is_starved
 from tenuto.errors import LimitReached, ModelError
-from tenuto.execution import Context, Runnable, Scope
+from tenuto.execution import Context, Runnable, Scope, steering
 from tenuto.execution.runnable import DepsFactory
 from tenuto.messages import Reply, ToolCall
 from tenuto.nodes import paths
+
+_NOT_FINAL = BadReply(
+    "That answer was not delivered, because a new message came first. Act on the message, and then "
+    "give your whole answer again."
+)
 
 
 class AgentSpec(Protocol):
@@ -66,8 +72,8 @@ class Loop:
             step += 1
             turn = paths.turn(scope.path, step)
             # The last step forbids tools, so that the model answers with what it has.
-            is_last = step >= (agent.max_steps or step + 1) and not self._went_past(step)
-            reply = await turns.take(step, allow_tools=not is_last)
+            is_last = step >= (agent.max_steps or step + 1) and not self._was_not_last(step)
+            reply = await self._take_turn(step, allow_tools=not is_last)
             is_spent = scope.tree[turn].detail.is_last_call
             if is_spent or (is_last and self._tools.calls):
                 scope.node.detail.limit = "budget" if is_spent else "max_steps"
@@ -89,13 +95,41 @@ class Loop:
                     self._history.offer(self._tools.specs)
             else:
                 try:
-                    return self._read(reply)
+                    answer = agent.output.read(reply)
+                    if await self._is_final(step, is_spent):
+                        if reply.finish == "length":
+                            scope.node.detail.limit = "max_tokens"
+                        return answer
+                    added = correction(reply, _NOT_FINAL)
                 except BadReply as problem:
                     reasks += 1
-                    if is_last or (reasks > agent.max_reasks and not self._went_past(step)):
+                    if (is_last or reasks > agent.max_reasks) and not self._went_past(step):
                         self._give_up(turn, self._out_of_tries(is_last, problem))
                     added = correction(reply, problem)
             turns.add(step, (reply, *added))
+
+    async def _take_turn(self, step: int, *, allow_tools: bool) -> Reply:
+        """The reply for this step, to a request that has every steering message sent so far."""
+        added = 0
+        while True:
+            messages = await steering.take_messages(self._scope, self._agent.name, step)
+            if messages[added:]:
+                self._turns.add(step, messages[added:], is_pinned=True)
+            added = len(messages)
+            with suppress(steering.Interrupted):
+                return await self._turns.take(step, allow_tools=allow_tools)
+
+    async def _is_final(self, step: int, is_spent: bool) -> bool:
+        """Whether this step's answer stands, because no steering message calls for another."""
+        scope, name = self._scope, self._agent.name
+        if is_spent:
+            scope.node.detail.has_answered = True
+        # Middleware may act on the answer that it is given, so that one cannot be taken back.
+        is_wrapped = layers_for(self._agent.middleware, "run")
+        while not await steering.take_messages(scope, name, step + 1):
+            if not is_wrapped or await steering.refuse_further(scope, name):
+                return True
+        return False
 
     def _tools_at(self, turn: str) -> Mapping[str, CallToTool]:
         """The agent's own, and the one that reads its history back once that is shortened."""
@@ -111,12 +145,6 @@ class Loop:
             return False  # An invented call is an unusable answer, and counts as a re-ask.
         names = (call.name for call in reply.tool_calls)
         return reply.finish == "stop" and not all(map(self._agent.output.is_answer, names))
-
-    def _read(self, reply: Reply) -> Any:
-        answer = self._agent.output.read(reply)
-        if reply.finish == "length":
-            self._scope.node.detail.limit = "max_tokens"
-        return answer
 
     def _handlers(
         self, turn: str, reply: Reply, tools: Mapping[str, CallToTool]
@@ -152,6 +180,13 @@ class Loop:
         agent, tree = self._scope.path, self._scope.tree
         following = paths.tool_call(paths.turn(agent, step), 0), paths.turn(agent, step + 1)
         return any(map(tree.get, following))
+
+    def _was_not_last(self, step: int) -> bool:
+        """`_went_past`, unless it was only a steering message that took it past the limit."""
+        agent, tree = self._scope.path, self._scope.tree
+        if steering.messages_before(tree, agent, step + 1):
+            return tree.get(paths.tool_call(paths.turn(agent, step), 0)) is not None
+        return self._went_past(step)
 
     def _out_of_tries(self, is_last: bool, problem: BadReply) -> LimitReached:
         agent = self._agent

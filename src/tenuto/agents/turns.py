@@ -37,6 +37,7 @@ class Turns:
         self._most_tokens = max_tokens or calls.raised(self.max_tokens * _STARVED_FACTOR)
         self._answered: Request | None = None
         self._unsent: list[Message] = []
+        self._unsent_pinned: list[Message] = []
 
     async def __aenter__(self) -> Self:
         return self
@@ -53,10 +54,10 @@ class Turns:
         finally:
             scope.walk.reserving.discard(scope.path)
 
-    def add(self, step: int, messages: Sequence[Message]) -> None:
-        """Add a step's reply, and what the model is told in return."""
-        self._history.add(step, messages)
-        self._unsent += messages
+    def add(self, step: int, messages: Sequence[Message], *, is_pinned: bool = False) -> None:
+        """Add a step's reply and what the model is told in return, or messages to keep whole."""
+        self._history.add(step, messages, is_pinned=is_pinned)
+        (self._unsent_pinned if is_pinned else self._unsent).extend(messages)
 
     async def take(self, step: int, *, allow_tools: bool) -> Reply:
         """The reply for this step: the saved one, or else a new one."""
@@ -120,16 +121,15 @@ class Turns:
         may_grow = limit < self.max_tokens and history.could_free_more_than(limit)
         reply = await self._calls.take_turn(self._scope, path, request, may_grow=may_grow)
         history.note_reply(reply)
-        self._answered, self._unsent = request, []
+        self._answered, self._unsent, self._unsent_pinned = request, [], []
         return reply
 
     async def _answer_now(self, step: int) -> Reply:
         """Send the fullest last call that leaves room for an answer, or else the cheapest."""
         scope, path = self._scope, paths.turn(self._scope.path, step)
         whole = replace(self._request(allow_tools=False), max_tokens=self.max_tokens)
-        requests = list(
-            map(self._history.fitted, last_requests(whole, self._answered, self._unsent))
-        )
+        forms = last_requests(whole, self._answered, self._unsent, self._unsent_pinned)
+        requests = list(map(self._history.fitted, forms))
         roomy = self._calls.last_call.least_output if self._calls.last_call else OUTPUT_FLOOR
         for request in requests if len(requests) > 1 else ():
             try:

@@ -14,14 +14,18 @@ from tenuto.execution.halts import Halt, Stopped
 from tenuto.execution.hooks import HookDispatcher
 from tenuto.execution.host import Host
 from tenuto.journal.database import Database
-from tenuto.journal.runs import Snapshot, calls, feed, progress
-from tenuto.journal.runs.progress import Batch, Cancelled, Superseded
+from tenuto.journal.runs import Snapshot, calls, feed, progress, records
+from tenuto.journal.runs.progress import Batch, Cancelled, NewMessages, Superseded
 from tenuto.nodes import Blob, Node, paths
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 _FEED_SECONDS = 0.1
+
+
+def _no_check() -> None:
+    pass
 
 
 class Walk:
@@ -39,6 +43,8 @@ class Walk:
         self.tree = snapshot.tree
         self.parts = snapshot.parts
         """Its queued branches, by path."""
+        self.unread = snapshot.unread
+        """The steering messages that it knows of, and that no agent here has taken."""
         self.loop = asyncio.get_running_loop()
         self.model = host.model or self.run.options.get("model")
         self.is_followed = self.run.options.get("has_feed", False)
@@ -121,12 +127,12 @@ class Walk:
             if self._answered:
                 call = self._answered.pop()
                 try:
-                    await self._commit(calls.close_and_start, call)
+                    await self._commit(_no_check, calls.close_and_start, call)
                 except Stopped:  # The reply is paid for, so the next write still closes it.
                     self._answered.append(call)
                     raise
             else:
-                await self._commit(progress.start)
+                await self._commit(_no_check, progress.start)
             self._saved_results = results
 
     async def write(
@@ -136,10 +142,20 @@ class Walk:
         **kwargs: P.kwargs,
     ) -> T:
         """Commit `query` with all that is staged. Raises `Stopped` if the run is no longer ours."""
+        return await self.write_after(_no_check, query, *args, **kwargs)
+
+    async def write_after(
+        self,
+        check: Callable[[], None],
+        query: Callable[Concatenate[Connection, Batch, P], T],
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> T:
+        """`write`, unless `check` raises. `unread` lacks no message sent before the commit."""
         async with self._writing:
             results = self._results
             await self._close_answered()
-            result = await self._commit(query, *args, **kwargs)
+            result = await self._commit(check, query, *args, **kwargs)
             self._saved_results = results
             return result
 
@@ -149,9 +165,28 @@ class Walk:
 
     async def _close_answered(self, but: int = 0) -> None:
         while len(self._answered) > but:
-            await self._commit(calls.close_call, self._answered.pop(0))
+            await self._commit(_no_check, calls.close_call, self._answered.pop(0))
 
     async def _commit(
+        self,
+        check: Callable[[], None],
+        query: Callable[Concatenate[Connection, Batch, P], T],
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> T:
+        while True:
+            check()
+            try:
+                return await self._try_commit(query, *args, **kwargs)
+            except NewMessages as new:
+                run = replace(self.run, steered=new.steered)
+            try:
+                self.unread[:] = await self.db.retry_forever(records.unread_messages, run)
+            except DatabaseError as error:
+                raise Stopped from error
+            self.run = run
+
+    async def _try_commit(
         self,
         query: Callable[Concatenate[Connection, Batch, P], T],
         *args: P.args,

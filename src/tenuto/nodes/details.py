@@ -50,6 +50,8 @@ class AgentDetail(Fields):
     """The limit that cut its answer short."""
     tools: Sequence[str] | None = None
     """The names that its `tools=` function listed when it began."""
+    has_answered: bool = False
+    """It takes no more steering messages, because its answer can no longer be set aside."""
     offered: Sequence[str] | None = None
     """On a turn: the tools that middleware left in the request."""
     withheld: bool = False

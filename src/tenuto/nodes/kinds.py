@@ -29,12 +29,14 @@ DECISION = Kind("decision")
 """A choice made by the user's code, saved so that a replay goes the same way."""
 COMPACTION = Kind("compaction")
 """A shortening of an agent's history, with any model calls that summarise it."""
+STEERING = Kind("steering")
+"""A message from `run.steer`, which an agent read before one of its turns."""
 PARALLEL = Kind("parallel")
 """The control step whose branches' outputs count among those of its workflow."""
 
 DEFINITIONS = (AGENT, WORKFLOW)
 TOOLS = (TOOL, TOOL_CALL)
-INTERNAL = (MODEL, CHARGE, TURN, WAIT, DECISION, COMPACTION)
+INTERNAL = (MODEL, CHARGE, TURN, WAIT, DECISION, COMPACTION, STEERING)
 """What a node does on its way, as against something that its definition names."""
 UNANNOUNCED = (DECISION, TOOL_CALL, TURN)
 """Those that give no `StepStarted` or `StepFinished` event."""

@@ -64,6 +64,11 @@ def compaction(agent: str, step: int, number: int) -> str:
     return join(agent, numbered("compaction", step if number == 1 else f"{step}-{number}"))
 
 
+def steering(agent: str, step: int, number: int) -> str:
+    """The path of a steering message that an agent read before this step. There may be several."""
+    return join(agent, numbered("steer", step if number == 1 else f"{step}-{number}"))
+
+
 def tool_call(turn: str, position: int) -> str:
     """The path of a tool call, counted from 0, in the reply of the turn at this path."""
     return join(turn, numbered(TOOL, position))

@@ -24,13 +24,15 @@ from tenuto.execution.store.mapping import Store
 from tenuto.journal.database import Database
 from tenuto.journal.ledger import accounts
 from tenuto.journal.queries import history
-from tenuto.journal.runs import RunRecord, Snapshot, lifecycle, records, top_ups, waits
+from tenuto.journal.runs import RunRecord, Snapshot, lifecycle, records, steering, top_ups, waits
+from tenuto.journal.runs.records import SteeringMessage
 from tenuto.messages import REQUESTS, Citation, Reply, Request
 from tenuto.nodes import Blob, Failure, Kind, Node, kinds, paths
 from tenuto.pricing import Budgets, Caps, to_usd
 from tenuto.pricing.limits import Dollars
 from tenuto.runs import answers, callers, driver, following, funding, views, walker
 from tenuto.runs.following import read_current
+from tenuto.runs.steering import checked_message
 from tenuto.runs.views import Progress, ToolUse, TreeNode, Wait
 from tenuto.usage import Usage
 
@@ -179,6 +181,11 @@ class Run(Generic[T]):
         return [views.wait_of(node) for node in sorted(over, key=lambda node: node.ended_at or 0)]
 
     @property
+    def unread_messages(self) -> list[SteeringMessage]:
+        """What `steer` has sent and no agent has read, oldest first."""
+        return list(self.snapshot.unread)
+
+    @property
     def limits_reached(self) -> dict[str, str]:
         """By agent's path, what cut its answer short.
 
@@ -320,6 +327,21 @@ class Run(Generic[T]):
         record = await self._db.read(records.get, self.id)
         return await self._continue(proceed and record.status == "queued")
 
+    async def steer(self, text: str, *, agent: str | None = None, by: str | None = None) -> Run[T]:
+        """Give an agent a message, which it reads once, at its next turn. Returns at once.
+
+        Raises `AnswerRefused` if the run or that agent can take no further step.
+
+        Args:
+            text: What its model is to read. A run's messages may total 20,000 characters.
+            agent: The name or path of a sub-agent, or of one of a workflow's agents. The default
+                is the run's own agent, or the only one of a workflow's that can be meant.
+            by: Who sent it, for the record.
+        """
+        message = checked_message(await self._read(), self.definition, text, agent, by)
+        await self._db.write(steering.send, self.id, message)
+        return await self.refresh()
+
     async def top_up(
         self,
         usd: Dollars = 0,
@@ -422,6 +444,7 @@ class Run(Generic[T]):
     rerun_sync = sync_version(rerun)
     supply_sync = sync_version(supply)
     send_sync = sync_version(send)
+    steer_sync = sync_version(steer)
     top_up_sync = sync_version(top_up)
     retry_sync = sync_version(retry)
     cancel_sync = sync_version(cancel)

@@ -1,4 +1,4 @@
-"""The commands that answer a waiting run, and `tenuto cancel`."""
+"""The commands that answer a waiting run, `tenuto steer` and `tenuto cancel`."""
 
 from typing import Annotated, Any
 
@@ -13,7 +13,7 @@ WhichWait = Annotated[
 
 
 def register(app: Typer) -> None:
-    for command in approve, deny, resume, send, rerun, supply, cancel:
+    for command in approve, deny, resume, send, rerun, supply, steer, cancel:
         app.command()(command)
 
 
@@ -121,6 +121,28 @@ def supply(
     update_run(
         id, app, as_json, lambda run, now: run.supply_sync(wait, result=value, by=by, proceed=now)
     )
+
+
+def steer(
+    id: RunId,
+    message: Annotated[str, Argument(metavar="MESSAGE", help="What its model is to read.")],
+    agent: Annotated[
+        str | None, Option(metavar="NAME", help="The name or path of a step or a sub-agent.")
+    ] = None,
+    by: By = None,
+    app: App = None,
+    as_json: AsJson = False,
+) -> None:
+    """Give an agent a message, to read at its next turn."""
+    from tenuto.cli.render.console import note, print_json
+    from tenuto.cli.render.summaries import run_record
+    from tenuto.cli.runner import load_run
+
+    run = load_run(id, app).steer_sync(message, agent=agent, by=by)
+    if as_json:
+        print_json(run_record(run))
+    when = {"failed": "after a retry", "waiting": "when the run goes on"}
+    note(f"Sent. It is read {when.get(run.status, 'at the next turn')}.", "")
 
 
 def cancel(id: RunId, app: App = None, as_json: AsJson = False) -> None:

@@ -33,6 +33,10 @@ def overview(run: Run[Any]) -> Iterator[RenderableType]:
         facts.append(f"step {run.progress.position} of {run.progress.total}: {run.progress.label}")
     facts += [f"{key}={one_line(value)}" for key, value in run.metadata.items()]
     yield styled(" · ".join(facts), "dim")
+    for message in run.unread_messages:
+        sender = f" from {message.by}" if message.by else ""
+        agent = f" for {message.agent}" if message.agent else ""
+        yield styled(f"Unread message{sender}{agent}: {one_line(message.text, 200)}", "yellow")
     if run.tree is None:
         return
     yield from ("", tree_table(run.tree))

@@ -93,6 +93,9 @@ class Display:
             case events.Retracted():
                 self._owner(event.path).text = ""
                 yield styled(f"The call at {event.path} broke off.", "yellow")
+            case events.Steered():
+                self._owner(event.path).text = ""
+                yield styled(f"{event.agent} was told: {one_line(event.text)}", "magenta")
             case events.CostBooked():
                 self._cost += event.usd
                 self._calls += event.usage.calls

@@ -79,6 +79,7 @@ def run_record(run: Run[Any]) -> dict[str, Any]:
         "limits_reached": run.limits_reached,
         "waits": run.waits,
         "answers": run.answers,
+        "unread_messages": run.unread_messages,
     }
 
 

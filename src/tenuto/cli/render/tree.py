@@ -69,7 +69,7 @@ def _rows(node: TreeNode, branch: str, trunk: str) -> Iterator[tuple[RenderableT
         figures = (f"{node.usage.input_tokens:,}", f"{node.usage.output_tokens:,}", cost)
     elif node.cost or node.kind == kinds.CHARGE:
         figures = ("", "", cost)
-    took = "" if node.kind == kinds.DECISION else duration(node.seconds)
+    took = "" if node.kind in (kinds.DECISION, kinds.STEERING) else duration(node.seconds)
     text = Text(" ").join([*_label(node), *_annotations(node)])
     yield _TreeLine(branch, trunk, text), *(Text(figure, style) for figure in (*figures, took))
     for child in node.children:
@@ -102,6 +102,9 @@ def _annotations(node: TreeNode) -> Iterator[Text]:
         yield styled(one_line(node.output["content"]), "red")
     if node.kind == kinds.WAIT and node.status == "completed":
         yield styled(f"→ {_answer(wait_of(node.node))}", "magenta")
+    if node.kind == kinds.STEERING:
+        text, by = one_line(node.output["text"], 60), node.output["by"]
+        yield styled(f"→ {text} by {by}" if by else f"→ {text}", "magenta")
     if limit := node.node.detail.limit:
         yield styled(f"hit {limit}", "yellow")
     if node.model and node.estimated:

@@ -5,12 +5,14 @@ import time
 from bisect import bisect_right
 from collections.abc import Collection
 from dataclasses import replace
+from functools import partial
 
 from tenuto.execution.halts import OverBudget
 from tenuto.execution.lease import may_judge_others
 from tenuto.execution.metering.refusals import over_budget
 from tenuto.execution.metering.requests import LastCall, ModelRequest
 from tenuto.execution.scope import Scope
+from tenuto.execution.steering import interrupt_if_steered
 from tenuto.execution.walk import Walk
 from tenuto.journal.ledger.accounts import Account
 from tenuto.journal.ledger.admission import Paused, Terms
@@ -65,16 +67,19 @@ class Hold:
 
         Raises:
             OverBudget: It does not fit, even with the lowest output limit.
+            Interrupted: Its agent has a steering message to read first.
         """
         walk, call, request = self._scope.walk, self._call, self._request
         whole = bound = await request.bound(exact=False)
         self._describe()
         backoff, is_exact = Backoff(walk), False
+        check = partial(interrupt_if_steered, self._scope, call)
         while True:
             walk.host.check()
             self._price(bound, whole)
             terms, reserve = self._terms(bound, tries), self._reserve(bound)
-            match obstacle := await walk.write(calls.open_call, call, terms, content, reserve):
+            obstacle = await walk.write_after(check, calls.open_call, call, terms, content, reserve)
+            match obstacle:
                 case None:
                     self._scope.tree.add(call)
                     if reserve:

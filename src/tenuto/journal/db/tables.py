@@ -62,6 +62,7 @@ runs = Table(
     required("feed_length", Integer),
     required("created_at", Double),
     Column("ended_at", Double),
+    Column("steered", Integer, nullable=False, server_default="0"),
     _index_where("tenuto_runs_newest", "parent_id IS NULL", "created_at", "id"),
     _index_where("tenuto_runs_by_status", "parent_id IS NULL", "status", "created_at", "id"),
     _index_where("tenuto_runs_by_name", "parent_id IS NULL", "name", "created_at", "id"),
@@ -183,7 +184,7 @@ owners = Table(
     required("alive_until", Double),
 )
 
-# Events that `run.send()` has sent, for the run's waits to take.
+# Events that `run.send()` has sent, for the run's waits to take, and steering messages.
 mail = Table(
     "tenuto_mail",
     metadata,

@@ -17,6 +17,7 @@ from tenuto.journal.runs import (
     owners,
     progress,
     records,
+    steering,
     waits,
     wakeups,
 )
@@ -67,13 +68,16 @@ def is_overdue(conn: Connection, run: RunRecord) -> bool:
 
 
 def release(conn: Connection, batch: Batch, outcome: Outcome, error: Failure | None) -> RunRecord:
-    """End a walk. If an answer came in meanwhile, the caller keeps the run and walks again."""
+    """End a walk. If an answer or a message came in meanwhile, the caller walks the run again."""
     progress.check_owner(conn, batch.run)
     run = records.get(conn, batch.run.id)
     if run.ticket != batch.run.ticket:
         return run
     calls.book_open_holds(conn, run)
     progress.apply(conn, batch)
+    is_answered = outcome == "completed" and not (run.parent_id or run.is_finished)
+    if is_answered and steering.reopen_root(conn, run):
+        return run
     if outcome == "failed" and records.has_busy_branch(conn, run):
         outcome = "waiting"  # It fails on the walk after its last branch has ended.
     parking = outcome == "waiting" and not run.is_finished

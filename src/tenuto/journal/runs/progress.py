@@ -22,6 +22,14 @@ class Cancelled(Exception):
     """The run was cancelled, so nothing new may start."""
 
 
+class NewMessages(Exception):
+    """The run has steering messages that the walk must learn of before it writes again."""
+
+    def __init__(self, steered: int) -> None:
+        super().__init__(steered)
+        self.steered = steered
+
+
 @dataclass(frozen=True)
 class Batch:
     """What a walk has done since its last write. `run` is the record as the walk claimed it."""
@@ -32,7 +40,7 @@ class Batch:
     events: Sequence[Event] = ()
 
 
-_state = select(runs.c.epoch, runs.c.status).where(runs.c.id == bindparam("id"))
+_state = select(runs.c.epoch, runs.c.status, runs.c.steered).where(runs.c.id == bindparam("id"))
 _STATE = Prepared(lambda _: _state)
 _LOCK = Prepared(lambda _: _state.with_for_update())
 
@@ -40,16 +48,19 @@ _LOCK = Prepared(lambda _: _state.with_for_update())
 def check_owner(conn: Connection, run: RunRecord, *, starting: bool = False) -> None:
     """Lock the run, and raise `Superseded` if it has changed hands since it was claimed.
 
-    With `starting`, also raise `Cancelled` if it has been cancelled.
+    With `starting`, also raise `Cancelled` if it has been cancelled. Raises `NewMessages` if the
+    record's count of steering messages is out of date.
     """
-    found = _LOCK.rows(conn, {"id": run.root_id})
+    found = root = _LOCK.rows(conn, {"id": run.root_id})
     if run.parent_id:
         found = _STATE.rows(conn, {"id": run.id})
-    epoch, status = found[0] if found else (None, None)
+    epoch, status, _ = found[0] if found else (None, None, None)
     if epoch != run.epoch:
         raise Superseded
     if starting and status == "cancelled":
         raise Cancelled
+    if (steered := root[0][2]) != run.steered:
+        raise NewMessages(steered)
 
 
 def apply(conn: Connection, batch: Batch, *events: Event) -> None:

@@ -1,5 +1,6 @@
 """The row that says where a run stands and who owns it."""
 
+import json
 import time
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
@@ -9,8 +10,8 @@ from sqlalchemy import ColumnElement, Connection, Row, bindparam, or_, select, t
 
 from tenuto.errors import RunNotFound
 from tenuto.events import RunStatus
+from tenuto.journal.db.tables import mail, runs
 from tenuto.journal.db.tables import nodes as nodes_table
-from tenuto.journal.db.tables import runs
 from tenuto.journal.ledger.accounts import Accounts
 from tenuto.journal.runs import nodes
 from tenuto.nodes import Failure, Kind, Tree, kinds, paths
@@ -19,6 +20,8 @@ from tenuto.pricing.limits import WhenSpent
 UNFINISHED = ("queued", "running", "waiting")
 IS_ROOT: ColumnElement[bool] = runs.c.parent_id.is_(None)
 """Selects whole runs, as against their queued branches."""
+STEERING = "\tsteering"
+"""The name of a steering message among a run's mail. No event's name may have a tab."""
 
 
 class Options(TypedDict, total=False):
@@ -105,6 +108,8 @@ class RunRecord:
     feed_length: int = 0
     created_at: float = field(default_factory=time.time)
     ended_at: float | None = None
+    steered: int = 0
+    """How many steering messages the whole run has been sent. Only its root's row counts them."""
 
     @property
     def accounts(self) -> Accounts:
@@ -128,6 +133,20 @@ class RunRecord:
 
 
 @dataclass(frozen=True)
+class SteeringMessage:
+    """What `run.steer` has sent."""
+
+    id: str
+    """Lets one that is repeated after a lost connection recognise itself."""
+    text: str
+    """What the model is to read."""
+    agent: str
+    """The path or name of the agent that it is for. The root's path is empty."""
+    by: str | None
+    """Who sent it."""
+
+
+@dataclass(frozen=True)
 class Snapshot:
     """A run's row and its nodes, as read in one transaction."""
 
@@ -135,6 +154,8 @@ class Snapshot:
     tree: Tree
     parts: dict[str, RunRecord] = field(default_factory=dict)
     """The run's queued branches, by path."""
+    unread: list[SteeringMessage] = field(default_factory=list)
+    """The steering messages that no agent has taken, oldest first."""
 
 
 _GET = select(runs).where(runs.c.id == bindparam("id"))
@@ -194,6 +215,15 @@ def is_one_of(definitions: Collection[tuple[str, str]]) -> ColumnElement[bool]:
     return tuple_(runs.c.kind, runs.c.name).in_(definitions)
 
 
+def unread_messages(conn: Connection, record: RunRecord) -> list[SteeringMessage]:
+    """The steering messages of the whole run that no agent has taken, oldest first."""
+    if not (record.steered or record.parent_id):
+        return []
+    unread = mail.c.run_id == record.root_id, mail.c.name == STEERING, ~mail.c.delivered
+    rows = conn.execute(select(mail).where(*unread).order_by(mail.c.position))
+    return [SteeringMessage(row.id, by=row.sender, **json.loads(row.payload)) for row in rows]
+
+
 def snapshot(conn: Connection, run_id: str) -> Snapshot:
     """The run with its nodes.
 
@@ -207,4 +237,5 @@ def snapshot(conn: Connection, run_id: str) -> Snapshot:
         beside = nodes.is_no_deeper_than(len(paths.split(record.path)))
         conditions.append(or_(*wanted, beside & (nodes_table.c.kind == kinds.DECISION)))
     tree = Tree(nodes.load(conn, *conditions))
-    return Snapshot(record, tree, {part.path: part for part in parts_of(conn, record)})
+    parts = {part.path: part for part in parts_of(conn, record)}
+    return Snapshot(record, tree, parts, unread_messages(conn, record))

@@ -1,4 +1,4 @@
-"""Top-ups, the money that agents keep back for a last call, and limits on free calls."""
+"""Top-ups, money kept back for a last call, limits on free calls, and steering messages."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -16,6 +16,8 @@ def upgrade() -> None:
         op.add_column("tenuto_budgets", column, schema=schema)
     counting = sa.Column("counting", sa.Text, nullable=False, server_default="all")
     op.add_column("tenuto_budgets", counting, schema=schema)
+    steered = sa.Column("steered", sa.Integer, nullable=False, server_default="0")
+    op.add_column("tenuto_runs", steered, schema=schema)
     op.create_table(
         "tenuto_reserves",
         sa.Column("run_id", sa.Text, primary_key=True),
