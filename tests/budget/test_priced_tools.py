@@ -23,6 +23,7 @@ from tenuto import (
     runs,
     tool,
 )
+from tenuto.evals.evaluation import evaluate
 from tenuto.testing import FakeModel, call
 from tests.support.cli import tenuto
 from tests.support.ledger import CENT, CENT_A_TOKEN, assert_nothing_held, costing, shared
@@ -88,6 +89,16 @@ async def test_a_price_is_booked_everywhere_and_counts_as_no_model_call():
     shown = (await asyncio.to_thread(tenuto, "show", run.id)).out.splitlines()
     assert sum("charge:1 search" in line and "$0.10" in line for line in shown) == 2
     await assert_nothing_held()
+
+
+@pytest.mark.sqlite_only
+async def test_an_eval_counts_what_tools_cost():
+    search, _ = searcher()
+    flow = Workflow("flow").step(search, lambda state: {"query": state.input})
+
+    report = await evaluate(flow, [("a", "A"), ("b", "B")])
+
+    assert report.cost == cents(20)
 
 
 async def test_a_refused_tool_has_not_run_and_is_not_in_doubt():
@@ -240,7 +251,7 @@ async def test_a_tool_that_waits_holds_nothing_meanwhile_and_pays_for_each_pass(
     assert charges(await run.approve()) == [("completed", 10)] * 2
 
 
-async def test_a_retry_takes_a_new_input_and_pays_for_each_call_of_the_function():
+async def test_a_retry_pays_for_each_call_of_the_function():
     passes = []
 
     @tool
@@ -248,21 +259,28 @@ async def test_a_retry_takes_a_new_input_and_pays_for_each_call_of_the_function(
         if len(passes) == 1:
             raise ToolError("Not yet.")
 
+    @tool
+    async def fallback() -> None: ...
+
     @tool(price=0.10)
     async def order(size: int) -> None:
         passes.append(size)
+        has_failed = False
         try:
             await flaky()
         except ToolError:
-            passes.append("caught")
-        if passes[-1] == "caught":
+            has_failed = True
+        if has_failed:
+            await fallback()
             raise OSError
 
     with pytest.raises(RunFailed) as failed:
         await step(order).run({"size": 1})
     run = await failed.value.run.retry()
-    assert run.cost == cents(10 * passes.count(1))
+    assert (passes.count(1), run.cost) == (3, cents(30))  # The retry calls it twice.
 
+
+async def test_a_retry_gives_a_priced_step_its_new_input():
     @tool(price=0.10)
     def divide(by: int) -> float:
         return 1 / by
@@ -290,6 +308,7 @@ async def test_a_map_waits_for_holds_that_come_back_and_stops_at_the_cap(queue):
             await flow.run([{"n": n} for n in range(8)], budget=0.50)
 
     assert (len(ran), stopped.value.run.cost) == (5, cents(25))
+    assert bool(stopped.value.run.snapshot.parts) == bool(queue)
     await assert_nothing_held()
 
 
