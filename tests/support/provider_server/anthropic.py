@@ -144,7 +144,8 @@ def _in_pieces(block: dict, outcome: Outcome) -> tuple[dict, list[dict]]:
             *({"type": "citations_delta", "citation": c} for c in block["citations"] or []),
             *({"type": "text_delta", "text": piece} for piece in outcome.pieces),
         ]
-    return {"input": {}}, [{"type": "input_json_delta", "partial_json": as_json(block["input"])}]
+    pieces = outcome.argument_pieces(as_json(block["input"]))
+    return {"input": {}}, [{"type": "input_json_delta", "partial_json": each} for each in pieces]
 
 
 def counted(tokens: int) -> dict:

@@ -80,6 +80,9 @@ class Outcome:
     def text(self) -> str:
         return "".join(self.pieces)
 
+    def argument_pieces(self, arguments: str) -> list[str]:
+        return _pieces(arguments, self.say.argument_chunks) or [""]
+
     @property
     def signature(self) -> str:
         return f"c2lnbmVk{self.id:08}"  # Gemini's must be base64.

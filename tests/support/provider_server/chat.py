@@ -114,7 +114,11 @@ def _events(outcome: Outcome):
     if outcome.citations:
         yield chunk(annotations=_annotations(outcome))
     for index, call in enumerate(_calls(outcome)):
+        first, *rest = outcome.argument_pieces(call["function"]["arguments"])
+        call["function"]["arguments"] = first
         yield chunk(tool_calls=[{"index": index, **call}])
+        for piece in rest:
+            yield chunk(tool_calls=[{"index": index, "function": {"arguments": piece}}])
     yield chunk(_finish(outcome))
     if usage := _usage(outcome):
         report = {"x_groq": {"usage": usage}} if outcome.dialect == "groq" else {"usage": usage}

@@ -86,7 +86,8 @@ def stream(outcome: Outcome):
         if call := block.get("toolUse"):
             arguments = as_json(call.pop("input"))
             yield Event({**at, "start": block}, "contentBlockStart")
-            yield Event({**at, "delta": {"toolUse": {"input": arguments}}}, "contentBlockDelta")
+            for piece in outcome.argument_pieces(arguments):
+                yield Event({**at, "delta": {"toolUse": {"input": piece}}}, "contentBlockDelta")
         else:
             for piece in outcome.pieces:
                 yield Event({**at, "delta": {"text": piece}}, "contentBlockDelta", True)

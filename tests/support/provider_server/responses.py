@@ -156,7 +156,8 @@ def failed(error: dict) -> list[Event]:
 
 def _in_pieces(item: dict, outcome: Outcome) -> tuple[dict, list[tuple[str, dict]]]:
     if item["type"] == "function_call":
-        return {"arguments": ""}, [("function_call_arguments.delta", {"delta": item["arguments"]})]
+        pieces = outcome.argument_pieces(item["arguments"])
+        return {"arguments": ""}, [("function_call_arguments.delta", {"delta": p}) for p in pieces]
     if item["type"] == "reasoning":
         at, part = {"summary_index": 0}, item["summary"][0]
         return {"summary": [], "encrypted_content": None}, [

@@ -99,6 +99,8 @@ class Say:
     delay: float = 0
     chunks: int | Sequence[str] = 3
     """How many pieces to stream the text in, or the pieces themselves in place of `text`."""
+    argument_chunks: int = 1
+    """How many pieces to stream each call's arguments in. Gemini sends them whole."""
     chunk_delay: float = 0
     cut: int = 0
     """Drop the connection: after this many text chunks (True is one), or unanswered."""
