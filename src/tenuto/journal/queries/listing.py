@@ -7,7 +7,18 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal
 
-from sqlalchemy import ColumnElement, Connection, Select, Text, cast, func, or_, select, tuple_
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    Select,
+    Text,
+    case,
+    cast,
+    func,
+    or_,
+    select,
+    tuple_,
+)
 
 from tenuto.journal.db.dialects import json_field_in
 from tenuto.journal.db.tables import blobs, budgets, labels, runs
@@ -29,9 +40,15 @@ WaitCategory = Literal["people", "automatic", "answered"]
 """Open waits that need a person, those that an event or the clock will end, and closed ones."""
 
 _NEWEST_FIRST = runs.c.created_at.desc(), runs.c.id.desc()
+_CALLS_OF_NODES = (
+    select(func.coalesce(func.sum(nodes_table.c.calls), 0))
+    .where(nodes_table.c.run_id == budgets.c.run_id)
+    .scalar_subquery()
+)
+_CALLS = case((budgets.c.counting == "free", _CALLS_OF_NODES), else_=budgets.c.calls)
 # Subqueries, unlike joins, leave the planner no order to read in but the index's.
 _COST_AND_CALLS = [
-    select(column).where(IS_RUNS_BUDGET).scalar_subquery() for column in budgets.c["spent", "calls"]
+    select(column).where(IS_RUNS_BUDGET).scalar_subquery() for column in (budgets.c.spent, _CALLS)
 ]
 _WAITS_RUN = select(runs.c.status).where(runs.c.id == nodes_table.c.run_id).scalar_subquery()
 _IS_LIVE_WAIT = nodes.IS_OPEN_WAIT & _WAITS_RUN.in_(UNFINISHED)
