@@ -16,6 +16,7 @@ from tenuto.evals import evaluate, list_evals, load_eval
 from tenuto.journal.database import database
 from tenuto.journal.queries import evals
 from tenuto.testing import FakeModel, fail
+from tests.support.long_jobs import writer
 from tests.support.processes import spawned, until
 
 CASES = [(f"{label} {number}", label) for number in range(5) for label in ("cat", "dog")]
@@ -122,6 +123,37 @@ async def test_a_stopped_case_goes_on_under_the_budget_of_another_eval():
     report = await evaluate(sorter, CASES[:4], models=[fake], budget=1)
     assert report.models[0].correct == 4
     assert sorted(budget.spent for budget in await budgets.list(evals=True)) == [0, report.cost]
+
+
+@pytest.mark.parametrize("name", [None, "team"])
+@pytest.mark.parametrize("when_spent", ["answer", "wait"])
+async def test_the_evals_budget_leaves_cases_pending_whatever_it_says(name, when_spent):
+    agent, cases = writer(), [("Hi", "word")]
+    stopped = await evaluate(agent, cases, budget=Budget(0.01, name=name, when_spent=when_spent))
+    assert (stopped.models[0].pending, await runs.waits()) == (1, [])
+
+    done = await evaluate(agent, cases, budget=Budget(0.11, name=name, when_spent=when_spent))
+    [run] = await runs.list()
+    assert (done.models[0].correct, (await runs.load(run.id)).limits_reached) == (1, {})
+
+
+async def test_a_wait_for_the_agents_own_budget_is_an_error():
+    agent = writer(budget=Budget(0.01, when_spent="wait"))
+    [only] = (await evaluate(agent, [("Hi", "word")])).models
+    assert (only.errors, await runs.waits()) == (1, [])
+
+
+@pytest.mark.parametrize("when_spent", ["answer", "wait"])
+async def test_a_case_that_the_agents_shared_budget_stops_goes_on_after_a_top_up(when_spent):
+    agent = writer(budget=Budget(0.01, name="team", when_spent=when_spent))
+    for _ in range(2):
+        [only] = (await evaluate(agent, [("Hi", "word")])).models
+        assert (only.pending, only.errors, await runs.waits()) == (1, 0, [])
+
+    await budgets.top_up("team", 1)
+
+    assert (await evaluate(agent, [("Hi", "word")])).models[0].correct == 1
+    assert len(await runs.list()) == 1
 
 
 async def test_one_budget_covers_all_models():

@@ -1,6 +1,6 @@
 import pytest
 
-from tenuto import Agent, RunFailed, Workflow
+from tenuto import Agent, Budget, RunFailed, Workflow
 from tenuto.messages import Prompt, Reply, Request
 from tenuto.models.backend import Window
 from tenuto.testing import (
@@ -13,6 +13,7 @@ from tenuto.testing import (
     say,
     steps_of,
 )
+from tests.support.long_jobs import reader, writer
 from tests.support.models import failure_of
 
 agent = Agent("clerk", model="anthropic:claude-haiku-4-5")
@@ -102,3 +103,10 @@ async def test_a_fake_takes_the_output_limits_of_the_model_that_it_replaces(fake
     model = fake("thinker", "Done.")
     await Agent("thinker", model="openai:gpt-5.5").run("Go")
     assert (model.default_max_tokens, model.most_output) == (16_384, 128_000)
+
+
+async def test_compactions_and_top_ups_are_not_steps():
+    flow = Workflow("flow").step(reader(notes=300)).step(writer())
+    run = await (await flow.run("Go", budget=Budget(0.01, when_spent="wait"))).top_up(1)
+    assert steps_of(run) == ["reader", *["read"] * 11, "writer"]
+    assert_steps(run, "reader", "writer", skipped=["compaction", "budget"])

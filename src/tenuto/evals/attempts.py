@@ -56,8 +56,11 @@ class CaseRuns:
     ) -> Run[Any]:
         """The run whose id derives from `identity`, once it has ended. Raises `OutOfBudget`."""
         stem, db = f"eval-{fingerprint(identity)[:20]}", database()
+        unfunded: list[str] = []
 
         def stop_before(node: Node) -> bool:
+            if _waits_for_shared_budget(node):
+                unfunded.append(node.detail.reason)
             return _needs_outside_help(node) or bool(stop_at and stop_at.is_past(node))
 
         # No hooks: the application is not to hear of runs that are only a test.
@@ -73,10 +76,12 @@ class CaseRuns:
                 self.made += filter(None, [run])
                 raise OutOfBudget
             run = await self._walk(host, input, run_id, run)
+            if not (run.snapshot.record.is_finished or unfunded):
+                run = await run.cancel()
         self.made.append(run)
-        if _is_over_shared_budget(run):
+        if unfunded or _is_over_shared_budget(run):
             self.state.is_exhausted = True
-            raise OutOfBudget(run.error)
+            raise OutOfBudget(run.error or unfunded[0])
         return run
 
     async def _walk(self, host: Host, input: Any, id: str, saved: Run[Any] | None) -> Run[Any]:
@@ -89,12 +94,9 @@ class CaseRuns:
         metadata = None if saved else {"eval": state.eval_id}  # Another eval may have begun it.
         options = RunOptions(id=id, budget=shared, metadata=metadata, detach=True)
         try:
-            run = await run_on(host, input, options)
+            return await run_on(host, input, options)
         except RunFailed as failed:
-            run = failed.run
-        if run.snapshot.record.is_finished:
-            return run
-        return await run.cancel()
+            return failed.run
 
     def _needs_new_run(self, run: Run[Any], stop_at: DecisionPoint | None) -> bool:
         """Whether a run was cancelled, other than by an eval on purpose, and must be replaced."""
@@ -130,13 +132,21 @@ def _needs_outside_help(node: Node) -> bool:
 
 
 def _refused_wait(run: Run[Any]) -> Node | None:
-    return next((node for node in run.snapshot.tree.below() if node.status == "withdrawn"), None)
+    withdrawn = (node for node in run.snapshot.tree.below() if node.status == "withdrawn")
+    return next((node for node in withdrawn if not _waits_for_shared_budget(node)), None)
+
+
+def _waits_for_shared_budget(node: Node) -> bool:
+    """Such a run is left as an interruption leaves it, to go on when the eval is continued."""
+    return node.detail.stop is not None and accounts.is_shared(node.detail.stop["account"])
 
 
 def _is_over_shared_budget(run: Run[Any]) -> bool:
     """Whether a shared budget stopped a run. To hit the run's own cap counts as an error."""
-    error = run.snapshot.record.error
-    return error is not None and accounts.is_shared(error.get("account", ""))
+    if (error := run.snapshot.record.error) is None:
+        return False
+    stop = error.get("stop")
+    return accounts.is_shared(stop["account"] if stop else error.get("account", ""))
 
 
 def lost_cost(run: Run[Any]) -> Decimal:

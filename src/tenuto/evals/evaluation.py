@@ -75,6 +75,7 @@ async def evaluate(
         models: The models to compare. Each in turn stands in for the model of every agent.
         margin: How much accuracy the cheapest model may give up. 0.02 is two points.
         budget: The cap on the whole eval, however often it is continued. The default is $5.
+            A case that it stops is pending, whatever its `when_spent`.
         concurrency: How many cases run at a time. The default is 8, or 1 with a `local:` model.
         deps: What each run's tools and steps get as their deps.
         trial: The number of this trial. Another number asks the models afresh.
@@ -262,4 +263,7 @@ def _concurrency(
 def _caps(budget: Budgets, eval_id: str) -> Caps:
     given = Caps.of(budget)
     usd = DEFAULT_USD if given.usd is None else given.usd
-    return Caps(shared=(Budget(usd, calls=given.calls, name=f"eval-{eval_id}"), *given.shared))
+    own = Budget(usd, calls=given.calls, name=f"eval-{eval_id}")
+    # A case that these stop stays pending. An answer that they had cut short would be scored.
+    named = (Budget(b.usd, calls=b.calls, name=b.name, per=b.per) for b in given.shared)
+    return Caps(shared=(own, *named))
