@@ -9,6 +9,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from tenuto import Agent, RunFailed, Worker, Workflow, configure, tool
 from tenuto.testing import FakeModel
 from tests.support import generic
+from tests.support.long_jobs import reader, writer
 from tests.support.provider_server import MODELS
 
 pytestmark = pytest.mark.sqlite_only
@@ -134,3 +135,13 @@ async def test_a_span_splits_a_name_only_at_a_providers_prefix(
 
     [chat] = [span.attributes for span in finished_spans() if span.name == f"chat {model}"]
     assert (chat["gen_ai.provider.name"], chat["gen_ai.request.model"]) == (provider, model)
+
+
+async def test_a_summary_is_under_its_compaction_and_a_lowered_limit_is_given(finished_spans):
+    await reader(notes=300).run("Go")
+    await writer().run("Go", budget=0.05)
+
+    spans = finished_spans()
+    summary = next(span for span in spans if "summary" in span.attributes["tenuto.path"])
+    assert lineage(summary, spans) == ["invoke_agent reader", "compaction reader", "chat fake"]
+    assert spans[-2].attributes["gen_ai.request.max_tokens"] == 500

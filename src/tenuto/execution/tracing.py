@@ -74,7 +74,7 @@ def _span(run: RunRecord, tree: Tree, node: Node, request: Request | None) -> It
     from opentelemetry import trace
     from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-    name, attributes = _describe(run, node, request)
+    name, attributes = _describe(run, tree, node, request)
     earlier = _earlier_span(run, tree, node) if node.path == run.path else None
     with trace.get_tracer("tenuto").start_as_current_span(
         name,
@@ -104,7 +104,9 @@ def _earlier_span(run: RunRecord, tree: Tree, top: Node) -> str | None:
     return noted or run.options.get("trace")
 
 
-def _describe(run: RunRecord, node: Node, request: Request | None) -> tuple[str, dict[str, Any]]:
+def _describe(
+    run: RunRecord, tree: Tree, node: Node, request: Request | None
+) -> tuple[str, dict[str, Any]]:
     attributes: dict[str, Any] = {"tenuto.run_id": node.run_id, "tenuto.path": node.path}
     if run.conversation:
         attributes["gen_ai.conversation.id"] = run.conversation
@@ -114,7 +116,11 @@ def _describe(run: RunRecord, node: Node, request: Request | None) -> tuple[str,
         attributes["gen_ai.provider.name"] = _PROVIDERS.get(provider.prefix, provider.prefix)
         attributes["gen_ai.request.model"] = subject = model
         if request:
-            attributes["gen_ai.request.max_tokens"] = request.max_tokens
+            attributes["gen_ai.request.max_tokens"] = node.detail.max_tokens or request.max_tokens
+    elif node.kind == kinds.COMPACTION:
+        agent = tree[paths.parent_of(node.path)].name
+        attributes |= {"gen_ai.agent.name": agent, "tenuto.reason": node.given["reason"]}
+        return f"{node.kind} {agent}", attributes
     elif node.kind in _OPERATIONS:
         operation, key = _OPERATIONS[node.kind]
         attributes[key] = subject = node.name
