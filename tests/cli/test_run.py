@@ -86,7 +86,7 @@ def test_a_budget_stop_names_the_command_that_goes_on_from_it(tenuto, fake):
 
     stopped = tenuto("run", f"{APP}:helper", "Hi", "--id", "t1", "--budget", "$0.01")
     assert (stopped.code, model.requests) == (1, [])
-    assert f"tenuto retry t1 --app {APP} --budget USD" in stopped.err
+    assert f"tenuto top-up t1 --app {APP} 0.40\n" in stopped.err
     assert "keeps the budget" in tenuto("run", f"{APP}:helper", "--id", "t1", "--budget", 1).err
 
     assert tenuto("retry", "t1", "--app", APP, "--budget", 1).out == "Here.\n"

@@ -111,3 +111,12 @@ def test_the_wheel_holds_every_file_of_the_package(tmp_path):
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         assert expected - set(wheel.namelist()) == set()
     assert "tenuto/py.typed" in expected
+
+
+def test_a_ticket_may_wait_for_a_top_up(tickets):
+    options = "--budget", 0, "--when-spent", "wait"
+    assert "tenuto top-up" in tenuto("demo", "--model", HOSTED, *options).out
+    stopped = tenuto(*tickets, *options)
+    assert "Ticket 1 waits" in stopped.err
+    tenuto("top-up", runs.list_sync()[0].id, 1)
+    assert "Answered 3 of 3" in tenuto(*tickets, *options).err

@@ -12,21 +12,23 @@ import typer
 
 from tenuto import runs
 from tenuto.cli.input import parse_answer, parse_arguments, parse_input, parse_value
+from tenuto.cli.options import without_dollar_sign
 from tenuto.cli.render.console import note
 from tenuto.cli.render.progress import Display
 from tenuto.cli.render.summaries import describe_wait
 from tenuto.cli.runner import approve_call, prepare_models, report_outcome, run_address, watch
-from tenuto.errors import InputError, RunError, RunNotFound
+from tenuto.errors import ConfigError, InputError, RunError, RunNotFound
 from tenuto.journal.runs.records import UNFINISHED
 from tenuto.nodes import kinds
-from tenuto.pricing import Budget
+from tenuto.pricing import Budget, format_usd
 from tenuto.redaction import redact
 from tenuto.runs.definition import Definition
+from tenuto.runs.funding import shortfall
 from tenuto.runs.launch import RunOptions
 from tenuto.runs.run import Run
 from tenuto.runs.views import Wait
 
-ASKABLE = ("approval", "outcome", "human")
+ASKABLE = ("approval", "outcome", "human", "budget")
 
 
 @dataclass
@@ -69,10 +71,10 @@ class Chat:
         """Answer one message. False if its run waits for something that cannot be given here."""
         try:
             run = self._stream(run_id, text and parse_input(self.agent, text))
-            while run.status == "waiting" and (open := [w for w in run.waits if w.kind in ASKABLE]):
+            while run.status == "waiting" and (open := list(filter(_can_ask, run.waits))):
                 for wait in open:
                     run = ask(run, wait, self.by)
-                run = self._stream(run_id, None)
+                run = run if run.status == "cancelled" else self._stream(run_id, None)
             report_outcome(run, run_address(run_id, [self.target.rpartition(":")[0]]))
         except KeyboardInterrupt:
             # Left unfinished, it would go on ahead of the next message.
@@ -98,6 +100,10 @@ class Chat:
             return watch(self.agent, input, options, display.add)
 
 
+def _can_ask(wait: Wait) -> bool:
+    return wait.kind in ASKABLE and wait.shortage != "frozen"
+
+
 def read_line(prompt: str) -> str:
     """A line from the person, stripped. Raises `EOFError` at the end of input."""
     try:
@@ -112,7 +118,7 @@ def ask(run: Run[Any], wait: Wait, by: str | None) -> Run[Any]:
     while wait.id in (each.id for each in run.waits):
         try:
             return _ask_once(run, wait, by)
-        except InputError as error:
+        except (InputError, ConfigError) as error:
             note(redact(str(error)), "red")
             run = run.refresh_sync()
     return run
@@ -122,6 +128,8 @@ def _ask_once(run: Run[Any], wait: Wait, by: str | None) -> Run[Any]:
     if wait.kind == "human":
         answer = parse_answer(wait, read_line("answer> "))
         return run.resume_sync(answer, wait=wait, by=by, proceed=False)
+    if wait.kind == "budget":
+        return _ask_for_top_up(run, wait, by)
     is_approval = wait.kind == "approval"
     note("yes · no [REASON] · edit JSON" if is_approval else "rerun · supply RESULT")
     word, _, rest = read_line("approve? " if is_approval else "what now? ").partition(" ")
@@ -138,4 +146,19 @@ def _ask_once(run: Run[Any], wait: Wait, by: str | None) -> Run[Any]:
             return run.supply_sync(
                 wait, result=parse_value(result, "The result"), by=by, proceed=False
             )
+    raise InputError("That is not one of the choices.")
+
+
+def _ask_for_top_up(run: Run[Any], wait: Wait, by: str | None) -> Run[Any]:
+    least = shortfall(wait.needed, wait.cap)
+    note(f"yes, to add {format_usd(least)} · add USD · no" if least else "add CALLS · no")
+    match read_line("top up? ").lower().split():
+        case ["y" | "yes"] if least:
+            return run.top_up_sync(least, wait=wait, by=by, proceed=False)
+        case ["add", usd] if least:
+            return run.top_up_sync(without_dollar_sign(usd), wait=wait, by=by, proceed=False)
+        case ["add", calls] if calls.isdecimal() and len(calls) < 10:
+            return run.top_up_sync(calls=int(calls), wait=wait, by=by, proceed=False)
+        case ["n" | "no"]:
+            return run.cancel_sync()
     raise InputError("That is not one of the choices.")

@@ -14,22 +14,23 @@ from rich.text import Text
 from tenuto.cli.input import parse_budget, parse_input
 from tenuto.cli.render.console import console, note, show, styled
 from tenuto.cli.render.progress import Display
-from tenuto.cli.render.summaries import format_output, summarize
+from tenuto.cli.render.summaries import format_output, summarize, wait_and_commands
 from tenuto.cli.render.text import counted
 from tenuto.cli.render.tree import tree_table
-from tenuto.cli.runner import prepare_models, watch
+from tenuto.cli.runner import prepare_models, run_address, watch
 from tenuto.demo import TINY_MODEL, support_pipeline
 from tenuto.errors import BudgetExceeded, InputError, RunError, RunNotFound, TenutoError
 from tenuto.evals.cases import read_cases
 from tenuto.pricing import Budget, format_usd
+from tenuto.pricing.limits import WhenSpent
 from tenuto.runs.definition import Definition
 from tenuto.runs.launch import RunOptions
 from tenuto.runs.run import Run, raise_if_failed
 from tenuto.values import as_text
 
 
-def answer_one(ticket: str, model: str, usd: str) -> None:
-    pipeline, budget = support_pipeline(model), parse_budget(usd)
+def answer_one(ticket: str, model: str, usd: str, when_spent: WhenSpent | None) -> None:
+    pipeline, budget = support_pipeline(model), parse_budget(usd, when_spent=when_spent)
     given = parse_input(pipeline, ticket)
     _introduce(pipeline, model, budget)
     show(Text("Ticket", "bold cyan"), styled(ticket))
@@ -41,11 +42,16 @@ def answer_one(ticket: str, model: str, usd: str) -> None:
     note(f"\nEvery call is saved. To read one: tenuto show {run.id} classify/turn:1")
 
 
-def answer_file(file: Path, column: str, limit: int | None, model: str, usd: str) -> None:
+def answer_file(
+    file: Path, column: str, limit: int | None, model: str, usd: str, when_spent: WhenSpent | None
+) -> None:
     """Answer each ticket in a file. Run ids come from the tickets and model, so a rerun goes on."""
     cases = read_cases(file, [column])
     texts = ["" if case[column] is None else as_text(case[column]) for case in cases]
-    pipeline, budget = support_pipeline(model), parse_budget(usd, name=_name_for(model, texts))
+    pipeline, budget = (
+        support_pipeline(model),
+        parse_budget(usd, when_spent=when_spent, name=_name_for(model, texts)),
+    )
     _introduce(pipeline, model, budget)
     chosen = list(zip(cases, texts, strict=True))[:limit]
     bar = Progress("Tickets", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
@@ -60,6 +66,9 @@ def answer_file(file: Path, column: str, limit: int | None, model: str, usd: str
             runs[run.id] = run
             show(*_result(run), "")
             raise_if_failed(run)
+            if run.status == "waiting":
+                note(f"Ticket {number} waits. After a top-up, the same command goes on.", "yellow")
+                return
         except BudgetExceeded:
             raise TenutoError(
                 f"Stopped at ticket {number}: its next call could have passed the --budget. "
@@ -121,4 +130,6 @@ def _result(run: Run[Any]) -> Iterator[Any]:
         yield Text(format_output(run).strip())
     if run.tree:
         yield from ("", tree_table(run.tree))
+    for wait in run.waits:
+        yield from wait_and_commands(wait, run_address(run.id, ["tenuto.demo"]))
     yield styled(summarize(run), "dim")

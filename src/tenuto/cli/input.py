@@ -12,6 +12,7 @@ from tenuto.errors import InputError
 from tenuto.messages import ATTACHMENTS, MAX_MESSAGE_BYTES, Attachment
 from tenuto.nodes import kinds
 from tenuto.pricing import Budget
+from tenuto.pricing.limits import WhenSpent
 from tenuto.runs.definition import Definition
 from tenuto.runs.views import Wait
 
@@ -69,11 +70,19 @@ def parse_time(text: str, option: str) -> datetime:
 
 
 def parse_budget(
-    usd: str | None, calls: int | None = None, *, name: str | None = None
+    usd: str | None,
+    calls: int | None = None,
+    *,
+    when_spent: WhenSpent | None = None,
+    so_far: WhenSpent | None = None,
+    name: str | None = None,
 ) -> Budget | None:
-    if usd is None and calls is None:
-        return None
-    return Budget(usd, calls=calls, name=name)
+    """`so_far` is what the run or its definition has chosen, which stands without `when_spent`."""
+    if usd is not None or calls is not None:
+        return Budget(usd, calls=calls, name=name, when_spent=when_spent or so_far or "fail")
+    if when_spent:
+        raise InputError("--when-spent says what happens at a budget. Give one with --budget.")
+    return None
 
 
 def read_input(argument: str | None) -> str | None:

@@ -1,6 +1,6 @@
 """The arguments and options that several commands share."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
@@ -35,6 +35,16 @@ Usd = Annotated[str | None, usd_option("--budget", "The most that the run may co
 MaxCalls = Annotated[
     int | None,
     Option("--max-calls", metavar="N", min=0, help="The most model calls that the run may make."),
+]
+WhenSpent = Annotated[
+    Literal["fail", "answer", "wait"] | None,
+    Option(help="What happens at the budget: fail, give a last answer, or wait for a top-up."),
+]
+AddedUsd = Annotated[
+    str, Argument(metavar="USD", parser=without_dollar_sign, help="The dollars to add.")
+]
+AddedCalls = Annotated[
+    int, Option("--calls", metavar="N", min=0, help="The model calls to add.", show_default=False)
 ]
 By = Annotated[
     str | None,

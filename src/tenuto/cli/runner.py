@@ -20,8 +20,15 @@ from tenuto.cli.render.console import (
     show,
 )
 from tenuto.cli.render.progress import Display
-from tenuto.cli.render.summaries import format_output, run_record, summarize, wait_and_commands
-from tenuto.errors import BudgetExceeded, ConfigError, RunError, RunFailed, RunNotFound
+from tenuto.cli.render.summaries import (
+    format_output,
+    limit_notes,
+    retry_advice,
+    run_record,
+    summarize,
+    wait_and_commands,
+)
+from tenuto.errors import ConfigError, RunError, RunFailed, RunNotFound
 from tenuto.events import Event, RunEnded
 from tenuto.execution import Host, reachable
 from tenuto.execution.concurrency.blocking import block_on
@@ -66,8 +73,9 @@ def load_run(run_id: str, app: Sequence[str] | None) -> Run[Any]:
 def prepare_models(definition: Definition[Any], override: str | None) -> None:
     """Load the models on the main thread, before any display: a download has a bar and Ctrl-C."""
     for part in reachable(definition):
-        for model in models_of(part, override) if isinstance(part, Agent) else ():
-            model.prepare()
+        if isinstance(part, Agent):
+            for model in *models_of(part, override), *part._summary_models(override):
+                model.prepare()
 
 
 def watch(
@@ -152,22 +160,19 @@ def report_outcome(run: Run[Any], address: str, *, as_json: bool = False) -> Non
         show(Text(format_output(run)))
     for wait in run.waits if run.status == "waiting" else ():
         console(stderr=True).print(*wait_and_commands(wait, address), sep="\n", soft_wrap=True)
-    for path, limit in run.limits_reached.items():
-        note(f"{path or run.name} reached its {limit}, so its answer may be incomplete.", "yellow")
+    for sentence in limit_notes(run):
+        note(sentence, "yellow")
     if run.status not in ("queued", "running"):
         note(summarize(run), f"dim {STATUS_STYLES[run.status]}")
     raise_for_status(run, address)
 
 
 def raise_for_status(run: Run[Any], address: str) -> None:
-    """Raise `RunError` for a cancelled run, or for a failed one with its retry command."""
+    """Raise `RunError` for a cancelled run, or for a failed one with the command that goes on."""
     if run.status == "cancelled":
         raise RunError(f"Run {run.id} was cancelled.", run)
     if run.status == "failed":
-        error = error_of(run)
-        more = " --budget USD" if isinstance(error, BudgetExceeded) else ""
-        more = " --max-calls N" if more and "model calls" in str(error) else more
-        raise RunError(f"{error}\nGo on from there with: tenuto retry {address}{more}", run)
+        raise RunError(f"{error_of(run)}\n{retry_advice(run, address)}", run)
 
 
 def approve_call(

@@ -1,17 +1,44 @@
-"""Checking a top-up, and waking the runs that wait for a shared budget."""
+"""Suggesting and checking a top-up, and waking the runs that wait for a shared budget."""
 
 import uuid
+from decimal import ROUND_CEILING, Decimal
 
 from tenuto.checks import check_count, check_label
 from tenuto.errors import InputError
 from tenuto.execution import queueing
 from tenuto.journal.database import Database
-from tenuto.journal.runs import top_ups, waits
+from tenuto.journal.ledger import accounts
+from tenuto.journal.runs import RunRecord, top_ups, waits
 from tenuto.journal.runs.top_ups import TopUp
-from tenuto.pricing import dollars, to_nanos
-from tenuto.pricing.limits import Dollars
+from tenuto.pricing import dollars, format_usd, to_nanos
+from tenuto.pricing.limits import Dollars, WhenSpent
+from tenuto.runs.views import Wait
 
 _MOST_CALLS = 10**9
+_CENT = Decimal("0.01")
+
+
+def shortfall(needed: Decimal | None, cap: Decimal | None) -> Decimal | None:
+    """The top-up that takes `cap` to `needed`, in whole cents. None if no dollars are lacking."""
+    if needed is None or cap is None:
+        return None
+    return max((needed - cap).quantize(_CENT, ROUND_CEILING), _CENT)
+
+
+def added_by(wait: Wait) -> str:
+    """What the top-up that answered this wait added, in words."""
+    return amounts(Decimal(wait.answer["usd"]), wait.answer["calls"])
+
+
+def amounts(usd: Decimal, calls: int) -> str:
+    """As in "$2.00 and 10 calls", without whichever is zero."""
+    counted = f"{calls:,} call{'' if calls == 1 else 's'}"
+    return " and ".join(text for text, some in [(format_usd(usd), usd), (counted, calls)] if some)
+
+
+def when_spent_of(run: RunRecord) -> WhenSpent:
+    """What the run does at its own budget."""
+    return run.accounts.get(accounts.run_key(run.id), "fail")
 
 
 def checked_top_up(usd: Dollars, calls: int, by: str | None) -> TopUp:

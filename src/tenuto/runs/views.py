@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from decimal import Decimal
 from typing import Any
 
-from tenuto.errors import DefinitionChanged
+from tenuto.errors import DefinitionChanged, Shortage
 from tenuto.events import WaitKind
 from tenuto.execution import Runnable, compatibility
 from tenuto.execution.halts import Changed
@@ -68,6 +68,8 @@ class Wait:
     """A total for it that lets the run go on."""
     cap: Decimal | None = None
     """Its total then, so `needed - cap` is enough for a top-up."""
+    shortage: Shortage | None = None
+    """Whether it has run out of dollars ("usd") or "calls", or is "frozen"."""
 
 
 def budget_fields(stop: BudgetStop) -> dict[str, Any]:
@@ -99,6 +101,7 @@ def wait_of(node: Node) -> Wait:
         by=outcome.get("by"),
         answered_at=to_datetime(node.ended_at),
         timed_out=outcome.get("timed_out", False),
+        shortage=node.detail.stop["kind"] if node.detail.stop else None,
         **(budget_fields(node.detail.stop) if node.detail.stop else {}),
     )
 

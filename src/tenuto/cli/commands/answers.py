@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option, Typer
 
-from tenuto.cli.options import App, AsJson, By, RunId
+from tenuto.cli.options import AddedCalls, AddedUsd, App, AsJson, By, RunId
 
 WhichWait = Annotated[
     str | None,
@@ -13,7 +13,7 @@ WhichWait = Annotated[
 
 
 def register(app: Typer) -> None:
-    for command in approve, deny, resume, send, rerun, supply, steer, cancel:
+    for command in approve, deny, resume, send, rerun, supply, top_up, steer, cancel:
         app.command()(command)
 
 
@@ -143,6 +143,26 @@ def steer(
         print_json(run_record(run))
     when = {"failed": "after a retry", "waiting": "when the run goes on"}
     note(f"Sent. It is read {when.get(run.status, 'at the next turn')}.", "")
+
+
+def top_up(
+    id: RunId,
+    usd: AddedUsd,
+    calls: AddedCalls = 0,
+    wait: WhichWait = None,
+    by: By = None,
+    app: App = None,
+    as_json: AsJson = False,
+) -> None:
+    """Add to the budget that has stopped a run, and go on."""
+    from tenuto.cli.runner import update_run
+
+    update_run(
+        id,
+        app,
+        as_json,
+        lambda run, now: run.top_up_sync(usd, calls=calls, wait=wait, by=by, proceed=now),
+    )
 
 
 def cancel(id: RunId, app: App = None, as_json: AsJson = False) -> None:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option, Typer
 
-from tenuto.cli.options import App, AsJson, ModelName, Target, Usd, usd_option
+from tenuto.cli.options import App, AsJson, ModelName, Target, Usd, WhenSpent, usd_option
 from tenuto.cli.render.text import counted, escape_text
 from tenuto.errors import ConfigError, TenutoError
 
@@ -33,16 +33,20 @@ def estimate(
     ] = None,
     model: ModelName = None,
     budget: Usd = None,
+    when_spent: WhenSpent = None,
     as_json: AsJson = False,
 ) -> None:
     """Show the most that a run can cost. Sends nothing."""
+    from tenuto.cli.input import parse_budget
     from tenuto.cli.render.console import print_json
     from tenuto.cli.runner import find_definition
     from tenuto.pricing import dollars, format_usd
 
     limit = None if max_usd is None else dollars(max_usd, "--max-usd")
-    worst = find_definition(target).estimate(
-        input_tokens, result_tokens=result_tokens, retries=retries, model=model, budget=budget
+    definition = find_definition(target)
+    given = parse_budget(budget, when_spent=when_spent, so_far=definition.caps.when_spent)
+    worst = definition.estimate(
+        input_tokens, result_tokens=result_tokens, retries=retries, model=model, budget=given
     )
     if as_json:
         print_json(worst)

@@ -10,7 +10,7 @@ from typing import Annotated, Literal
 import typer
 
 import tenuto
-from tenuto.cli.options import AsJson, By, without_dollar_sign
+from tenuto.cli.options import AddedCalls, AddedUsd, AsJson, By, without_dollar_sign
 
 Name = Annotated[str, typer.Argument(metavar="NAME", help="A shared budget's name.")]
 Since = Annotated[
@@ -22,14 +22,14 @@ def register(app: typer.Typer) -> None:
     group = typer.Typer(rich_markup_mode=None)
     group.callback(invoke_without_command=True)(budgets)
     group.command("raise")(raise_cap)
-    for command in (reset, freeze, unfreeze, settle, settlements, clear_margins):
+    for command in (top_up, reset, freeze, unfreeze, settle, settlements, clear_margins):
         group.command()(command)
     app.add_typer(group, name="budgets")
     app.command()(costs)
 
 
 def budgets(context: typer.Context, as_json: AsJson = False) -> None:
-    """Show the shared budgets, raise a cap, freeze one, or settle its estimates."""
+    """Show the shared budgets, raise, top up or freeze one, or settle its estimates."""
     if context.invoked_subcommand is None:
         _show_budgets(as_json=as_json)
 
@@ -39,6 +39,11 @@ def raise_cap(
 ) -> None:
     """Store a new cap, higher or lower. It wins over the figure in code."""
     _show_budgets(tenuto.budgets.set_cap_sync(name, usd).name)
+
+
+def top_up(name: Name, usd: AddedUsd, calls: AddedCalls = 0, by: By = None) -> None:
+    """Add to a budget, for its current day or month. The runs that wait for it are woken."""
+    _show_budgets(tenuto.budgets.top_up_sync(name, usd, calls=calls, by=by).name)
 
 
 def reset(name: Name) -> None:
@@ -52,7 +57,7 @@ def freeze(name: Name) -> None:
 
 
 def unfreeze(name: Name) -> None:
-    """Allow calls again. Runs that the freeze stopped need `tenuto retry`."""
+    """Allow calls again. Runs that the freeze failed need `tenuto retry`."""
     _show_budgets(tenuto.budgets.unfreeze_sync(name).name)
 
 

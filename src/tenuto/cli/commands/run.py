@@ -3,11 +3,22 @@
 import secrets
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option, Typer
 
-from tenuto.cli.options import App, AsJson, By, MaxCalls, ModelName, RunId, Target, Usd, usd_option
+from tenuto.cli.options import (
+    App,
+    AsJson,
+    By,
+    MaxCalls,
+    ModelName,
+    RunId,
+    Target,
+    Usd,
+    WhenSpent,
+    usd_option,
+)
 from tenuto.cli.render.text import escape_json
 from tenuto.errors import InputError
 
@@ -36,6 +47,7 @@ def demo(
     budget: Annotated[
         str, usd_option("--budget", "The most that all the tickets may cost together.")
     ] = "1.00",
+    when_spent: WhenSpent = None,
 ) -> None:
     """Watch a support pipeline run. Needs no API key."""
     from tenuto.cli.demo import answer_file, answer_one
@@ -45,10 +57,11 @@ def demo(
         raise InputError("--limit counts the tickets of a file. Name one with --tickets.")
     if tickets is not None and ticket is not None:
         raise InputError("Give a ticket or --tickets, not both.")
+    model = model or TINY_MODEL
     if tickets is None:
-        answer_one(SAMPLE_TICKET if ticket is None else ticket, model or TINY_MODEL, budget)
+        answer_one(SAMPLE_TICKET if ticket is None else ticket, model, budget, when_spent)
     else:
-        answer_file(tickets, column, limit, model or TINY_MODEL, budget)
+        answer_file(tickets, column, limit, model, budget, when_spent)
 
 
 def run(
@@ -63,6 +76,7 @@ def run(
     ] = None,
     budget: Usd = None,
     max_calls: MaxCalls = None,
+    when_spent: WhenSpent = None,
     model: ModelName = None,
     attach: Annotated[
         list[str] | None,
@@ -85,13 +99,14 @@ def run(
     from tenuto.runs.launch import RunOptions
 
     run_id = secrets.token_hex(8) if id is None else id
+    definition = runner.find_definition(target)
+    chosen = definition.caps.when_spent
     options = RunOptions(
         id=run_id,
-        budget=parse_budget(budget, max_calls),
+        budget=parse_budget(budget, max_calls, when_spent=when_spent, so_far=chosen),
         model=model,
         metadata=parse_pairs(meta, "--meta"),
     )
-    definition = runner.find_definition(target)
     given = parse_input(definition, read_input(input), attach or ())
     saved = runner.saved_record(run_id)
     if given is not None or saved is None:
@@ -122,14 +137,21 @@ def retry(
     app: App = None,
     budget: Usd = None,
     max_calls: MaxCalls = None,
+    when_spent: WhenSpent = None,
     as_json: AsJson = False,
 ) -> None:
     """Go on from a failure, a crash or Ctrl-C."""
     from tenuto.cli.input import parse_budget
     from tenuto.cli.runner import update_run
+    from tenuto.runs.funding import when_spent_of
+    from tenuto.runs.run import Run
 
-    caps = parse_budget(budget, max_calls)
-    update_run(id, app, as_json, lambda run, now: run.retry_sync(budget=caps, proceed=now))
+    def update(run: Run[Any], now: bool) -> Run[Any]:
+        chosen = when_spent_of(run.snapshot.record)
+        caps = parse_budget(budget, max_calls, when_spent=when_spent, so_far=chosen)
+        return run.retry_sync(budget=caps, proceed=now)
+
+    update_run(id, app, as_json, update)
 
 
 def chat(
@@ -140,6 +162,7 @@ def chat(
     budget: Annotated[
         str | None, usd_option("--budget", "The most that the whole conversation may cost.")
     ] = None,
+    when_spent: WhenSpent = None,
     model: ModelName = None,
     by: By = None,
 ) -> None:
@@ -149,5 +172,5 @@ def chat(
     from tenuto.cli.runner import find_definition
 
     conversation = conversation or f"chat-{secrets.token_hex(4)}"
-    shared = parse_budget(budget, name=f"conversation:{conversation}")
+    shared = parse_budget(budget, when_spent=when_spent, name=f"conversation:{conversation}")
     Chat(find_definition(target), target, conversation, budget=shared, model=model, by=by).talk()

@@ -8,9 +8,19 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from tenuto.cli.render.console import STATUS_STYLES, styled
-from tenuto.cli.render.summaries import local_time, summarize, wait_and_commands
-from tenuto.cli.render.text import escape_json, one_line, text_or_json
+from tenuto.cli.render.summaries import (
+    limit_notes,
+    local_time,
+    retry_advice,
+    summarize,
+    wait_and_commands,
+)
+from tenuto.cli.render.text import counted, escape_json, one_line, text_or_json
 from tenuto.cli.render.tree import every_node, tree_table
+from tenuto.execution.concurrency.blocking import block_on
+from tenuto.inspection.compactions import compacted_by
+from tenuto.journal.database import database
+from tenuto.journal.ledger import accounts
 from tenuto.journal.runs.records import UNFINISHED
 from tenuto.messages import (
     REPLIES,
@@ -22,6 +32,9 @@ from tenuto.messages import (
     ToolCall,
     ToolResult,
 )
+from tenuto.nodes import kinds
+from tenuto.pricing import format_usd, to_usd
+from tenuto.runs.funding import amounts
 from tenuto.runs.run import Run
 from tenuto.runs.views import TreeNode
 
@@ -37,17 +50,32 @@ def overview(run: Run[Any]) -> Iterator[RenderableType]:
         sender = f" from {message.by}" if message.by else ""
         agent = f" for {message.agent}" if message.agent else ""
         yield styled(f"Unread message{sender}{agent}: {one_line(message.text, 200)}", "yellow")
+    yield from _budget(run)
     if run.tree is None:
         return
     yield from ("", tree_table(run.tree))
     for wait in run.waits if run.status in UNFINISHED else ():
         yield ""
         yield from wait_and_commands(wait)
+    yield from (styled(f"\n{sentence}", "yellow") for sentence in limit_notes(run))
     yield from _section("Error", run.error)
+    if run.status == "failed":
+        yield styled(retry_advice(run, shlex.quote(run.id)), "dim")
     yield from _section("Output", run.tree.output)
     if calls := [node.path for node in every_node(run.tree) if node.model]:
         example = shlex.join([run.id, calls[-1]])
         yield styled(f"\nOne call in full: tenuto show {example}", "dim")
+
+
+def _budget(run: Run[Any]) -> Iterator[Text]:
+    account = block_on(database().read(accounts.find, accounts.run_key(run.id)))
+    if account and account.cap is not None:
+        line = f"Budget {format_usd(to_usd(account.cap))}"
+        if account.max_calls is not None and account.counting != "free":
+            line += f" and {counted(account.max_calls, 'call')}"
+        if added := amounts(to_usd(account.topped_up), account.topped_up_calls):
+            line += f", with {added} topped up"
+        yield styled(line, "dim")
 
 
 def details(node: TreeNode, request: Request | None) -> Iterator[Text]:
@@ -55,6 +83,10 @@ def details(node: TreeNode, request: Request | None) -> Iterator[Text]:
         yield from _request(request)
         if node.output is not None:
             yield from _section("Reply", _message_text(REPLIES.load(node.output)))
+        elif node.node.output and node.node.detail.lowered_from:
+            yield from _section("Reply, cut off", _message_text(REPLIES.load(node.node.result)))
+    elif node.kind == kinds.COMPACTION:
+        yield from _section("Summary", compacted_by(node.node).summary)
     else:
         yield from _section("Input", node.input)
         yield from _section("Output", node.output)

@@ -34,6 +34,8 @@ class _Activity:
     began: float = field(default_factory=time.monotonic)
     text: str = ""
     is_reasoning: bool = False
+    summary_cost: Decimal | None = None
+    """For a compaction, once it has called a model."""
 
 
 class Display:
@@ -72,6 +74,8 @@ class Display:
         match event:
             case events.StepStarted() if _is_shown(event):
                 self._begin(event.path, event.name)
+            case events.StepFinished(kind=kinds.COMPACTION, error=None):
+                yield self._end(event.path, self._compaction(event.path), None)
             case events.StepFinished() if _is_shown(event):
                 yield self._end(event.path, event.name, event.error)
             case events.ToolCalled():
@@ -92,11 +96,13 @@ class Display:
                 speaker.text += event.text
             case events.Retracted():
                 self._owner(event.path).text = ""
-                yield styled(f"The call at {event.path} broke off.", "yellow")
+                yield styled(f"The call at {event.path} broke off, or was cut short.", "yellow")
             case events.Steered():
                 self._owner(event.path).text = ""
                 yield styled(f"{event.agent} was told: {one_line(event.text)}", "magenta")
             case events.CostBooked():
+                if (owner := self._owner(event.path)).name == kinds.COMPACTION:
+                    owner.summary_cost = (owner.summary_cost or 0) + event.usd
                 self._cost += event.usd
                 self._calls += event.usage.calls
             case events.WaitOpened():
@@ -112,6 +118,13 @@ class Display:
         while path not in self._active:
             path = paths.parent_of(path)
         return self._active[path]
+
+    def _compaction(self, path: str) -> str:
+        if path not in self._active:  # It began before a wait or a crash.
+            return "compaction"
+        if (cost := self._active[path].summary_cost) is None:
+            return "compaction: cleared old results"
+        return f"compaction: summarised older turns for {format_usd(cost)}"
 
     def _begin(self, path: str, name: str) -> None:
         self._active.pop(path, None)

@@ -3,16 +3,21 @@
 import shlex
 from dataclasses import fields
 from datetime import datetime
+from decimal import Decimal
 from typing import Any
 
 from rich.text import Text
 
 from tenuto.cli.render.console import styled
 from tenuto.cli.render.text import counted, escape_json, one_line, text_or_json
+from tenuto.errors import BudgetExceeded, Shortage
 from tenuto.pricing import format_usd
-from tenuto.runs.run import Run
+from tenuto.runs.funding import shortfall
+from tenuto.runs.run import Run, error_of
 from tenuto.runs.views import TreeNode, Wait
 from tenuto.values import for_prompt, jsonable
+
+_LIMITS = {"budget": "was made to answer as its budget ran out"}
 
 
 def describe_wait(wait: Wait) -> str:
@@ -25,7 +30,8 @@ def describe_wait(wait: Wait) -> str:
     if wait.refusal:
         lines.append(f"  The last answer was refused: {wait.refusal}")
     if wait.deadline:
-        lines.append(f"  Until {local_time(wait.deadline)}")
+        until = "Or it tries again at" if wait.kind == "budget" else "Until"
+        lines.append(f"  {until} {local_time(wait.deadline)}")
     return "\n".join(lines)
 
 
@@ -37,6 +43,8 @@ def wait_and_commands(wait: Wait, address: str | None = None) -> list[Text]:
 
 def _how_to_answer(wait: Wait, address: str) -> list[str]:
     named = f"{address} --wait {wait.id}"
+    if wait.shortage:
+        return _funding(wait.shortage, wait.budget or "", shortfall(wait.needed, wait.cap), named)
     return {
         "approval": [f"tenuto approve {named}", f"tenuto deny {named} --reason TEXT"],
         "outcome": [f"tenuto rerun {named}", f"tenuto supply {named} RESULT"],
@@ -44,6 +52,41 @@ def _how_to_answer(wait: Wait, address: str) -> list[str]:
         "event": [f"tenuto send {address} {shlex.quote(wait.event or '')} PAYLOAD"],
         "sleep": [f"After that: tenuto retry {address}"],
     }[wait.kind]
+
+
+def retry_advice(run: Run[Any], address: str) -> str:
+    """The commands that go on from a run's failure."""
+    error, commands = error_of(run), [f"tenuto retry {address}"]
+    if isinstance(error, BudgetExceeded):
+        usd = shortfall(error.needed, error.cap)
+        funding = _funding(error.kind, error.budget, usd, address)
+        if error.kind == "frozen":
+            commands = [f"{funding[0]} && {commands[0]}"]
+        elif usd or error.kind == "calls":
+            commands = funding
+        else:  # Saved by 0.1.0, which did not say what was lacking.
+            commands[0] += " --max-calls N" if "model calls" in str(error) else " --budget USD"
+    return "Go on from there with: " + "\n".join(commands)
+
+
+def _funding(shortage: Shortage, budget: str, usd: Decimal | None, address: str) -> list[str]:
+    if shortage == "frozen":
+        return [f"tenuto budgets unfreeze {shlex.quote(budget)}"]
+    if shortage == "calls":
+        return [f"tenuto top-up {address} 0 --calls N"]
+    return [
+        f"tenuto top-up {address} {usd or 'USD'}",
+        "That covers the next call. Add more for the rest of the work.",
+    ]
+
+
+def limit_notes(run: Run[Any]) -> list[str]:
+    """A sentence for each agent whose answer a limit cut short."""
+    return [
+        f"{path or run.name} {_LIMITS.get(limit, f'reached its {limit}')}, so its answer may be "
+        "incomplete."
+        for path, limit in run.limits_reached.items()
+    ]
 
 
 def local_time(moment: datetime) -> str:

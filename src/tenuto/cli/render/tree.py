@@ -13,8 +13,10 @@ from rich.text import Text
 from tenuto.cli.render.console import STATUS_STYLES, styled, table
 from tenuto.cli.render.text import counted, duration, one_line
 from tenuto.errors import InputError
+from tenuto.inspection.compactions import compacted_by
 from tenuto.nodes import kinds
 from tenuto.pricing import format_usd, to_usd
+from tenuto.runs.funding import added_by
 from tenuto.runs.run import Run
 from tenuto.runs.views import TreeNode, Wait, wait_of
 
@@ -94,6 +96,8 @@ def _annotations(node: TreeNode) -> Iterator[Text]:
         yield Text(f"(attempt {node.attempt})", "dim")
     if node.kind == kinds.DECISION and node.status == "completed":
         yield styled(f"→ {_decision(node.output)}", "magenta")
+    if node.kind == kinds.COMPACTION:
+        yield Text(f"→ {compacted_by(node.node).description}", "magenta")
     if node.status not in ("completed", "suspended"):
         yield Text(node.status, STATUS_STYLES[node.status])
     if node.error and not any(child.error == node.error for child in node.children):
@@ -107,6 +111,10 @@ def _annotations(node: TreeNode) -> Iterator[Text]:
         yield styled(f"→ {text} by {by}" if by else f"→ {text}", "magenta")
     if limit := node.node.detail.limit:
         yield styled(f"hit {limit}", "yellow")
+    if node.model and node.node.detail.is_last_call:
+        yield Text("last call", "yellow")
+    if wanted := node.node.detail.lowered_from:
+        yield Text(f"max_tokens {node.node.detail.max_tokens:,} of {wanted:,}", "yellow")
     if node.model and node.estimated:
         yield Text("estimated", "yellow")
     if by := node.node.detail.settled_by:
@@ -126,8 +134,10 @@ def _decision(value: object) -> str:
 
 def _answer(wait: Wait) -> str:
     if wait.timed_out:
-        return "slept" if wait.kind == "sleep" else "timed out"
+        return {"sleep": "slept", "budget": "a new period began"}.get(wait.kind, "timed out")
     said = one_line(wait.answer, 60)
+    if wait.kind == "budget":
+        said = f"{added_by(wait)} added" if wait.answer else "tried again"
     if wait.kind == "approval":
         said = "approved" if wait.answer["approved"] else "denied"
         said += " with edits" if wait.answer.get("arguments") else ""

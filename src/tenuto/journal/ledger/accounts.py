@@ -47,6 +47,9 @@ class Account:
     reserved_calls: int
     counting: Counting
     period_end: float | None
+    topped_up: int
+    """The part of `cap` that top-ups have added."""
+    topped_up_calls: int
     pinned: int = 0
     """The part of `held` that the call at hand cannot wait for: that of tools which are held up."""
 
@@ -129,6 +132,8 @@ def account_at(conn: Connection, row: Row[Any], moment: float | None = None) -> 
         reserved_calls=row.reserved_calls,
         counting=row.counting,
         period_end=period_around(moment, row.per)[1],
+        topped_up=figures["extra"],
+        topped_up_calls=figures["extra_calls"],
     )
 
 
