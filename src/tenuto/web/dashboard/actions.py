@@ -8,6 +8,7 @@ from starlette.responses import RedirectResponse, Response
 from tenuto.errors import AnswerRefused, InputError
 from tenuto.pricing import Budget
 from tenuto.runs.answers import unmasked
+from tenuto.runs.funding import when_spent_of
 from tenuto.runs.run import Run
 from tenuto.runs.views import Wait
 from tenuto.web.dashboard import forms
@@ -28,12 +29,20 @@ async def answer(request: Request) -> Response:
 
 async def retry(request: Request) -> Response:
     form, run = await _form(request), await _run(request)
-    usd = form.get("budget", "").strip().removeprefix("$") or None
-    calls = form.get("calls", "").strip()
-    if calls and not (calls.isdecimal() and len(calls) < 10):
-        raise InputError(f"The number of calls must be a whole number, not {calls!r:.40}.")
-    budget = Budget(usd, calls=int(calls) if calls else None) if usd or calls else None
+    usd, calls = _dollars(form, "budget"), _calls(form)
+    chosen = when_spent_of(run.snapshot.record)
+    budget = Budget(usd, calls=calls, when_spent=chosen) if usd or calls is not None else None
     return _continue_run(request, await run.retry(budget=budget, proceed=False))
+
+
+async def top_up(request: Request) -> Response:
+    """For a run that has failed for lack of money. One that waits for it is answered."""
+    form, run = await _form(request), await _run(request)
+    record = run.snapshot.record
+    # The time keeps a form that is sent twice, or from an old page, from adding twice.
+    if record.status != "failed" or text_parameter(request, "failed") != str(record.ended_at):
+        raise AnswerRefused(f"Run {run.id} has gone on since, so nothing was added.")
+    return _continue_run(request, await _top_up(run, None, form, request.state.tenuto_user))
 
 
 async def cancel(request: Request) -> Response:
@@ -65,7 +74,25 @@ async def _save_answer(run: Run[Any], wait: Wait, form: dict[str, str], user: st
             payload = forms.read_answer(wait.schema, form)
             # The id keeps a double click from also answering the next wait for this event.
             return await run.send(wait.event or "", payload, event_id=wait.id, **how)
+        case "budget", "top_up":
+            return await _top_up(run, wait, form, user)
     raise AnswerRefused(f"The wait {wait.name!r} does not take that answer now.")
+
+
+async def _top_up(run: Run[Any], wait: Wait | None, form: dict[str, str], user: str) -> Run[Any]:
+    usd, calls = _dollars(form, "usd") or 0, _calls(form) or 0
+    return await run.top_up(usd, calls=calls, wait=wait, by=user, proceed=False)
+
+
+def _dollars(form: dict[str, str], field: str) -> str | None:
+    return form.get(field, "").strip().removeprefix("$") or None
+
+
+def _calls(form: dict[str, str]) -> int | None:
+    calls = form.get("calls", "").strip()
+    if calls and not (calls.isdecimal() and len(calls) < 10):
+        raise InputError(f"The number of calls must be a whole number, not {calls!r:.40}.")
+    return int(calls) if calls else None
 
 
 async def _form(request: Request) -> dict[str, str]:

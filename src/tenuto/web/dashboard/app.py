@@ -52,6 +52,7 @@ def dashboard_app(
         Route("/request", downloads.sent_request),
         Route("/answer", actions.answer, methods=["POST"]),
         Route("/retry", actions.retry, methods=["POST"]),
+        Route("/top-up", actions.top_up, methods=["POST"]),
         Route("/cancel", actions.cancel, methods=["POST"]),
     ]
     app = Starlette(

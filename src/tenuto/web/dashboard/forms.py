@@ -4,14 +4,18 @@ import json
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from decimal import Decimal
 from functools import cached_property
 from typing import Any, Literal, NoReturn
 
-from tenuto.errors import InputError
+from tenuto.errors import InputError, Shortage
+from tenuto.journal.ledger import accounts
 from tenuto.journal.queries.listing import ListedRun
 from tenuto.nodes import Node
+from tenuto.nodes.details import BudgetStop
 from tenuto.redaction import redact_keys
-from tenuto.runs.views import Wait, wait_of
+from tenuto.runs.funding import shortfall
+from tenuto.runs.views import Wait, budget_fields, wait_of
 from tenuto.values import as_text
 from tenuto.web.dashboard.formats import visible
 from tenuto.web.dashboard.values import in_full
@@ -175,6 +179,27 @@ def _option_label(option: Any) -> str:
 
 
 @dataclass(frozen=True)
+class Lack:
+    """What a page needs to offer a top-up."""
+
+    stop: BudgetStop
+
+    @property
+    def kind(self) -> Shortage:
+        return self.stop["kind"]
+
+    @property
+    def budget(self) -> str:
+        return accounts.label_of(self.stop["account"])
+
+    @property
+    def usd(self) -> Decimal | None:
+        """Enough for the call that was refused."""
+        fields = budget_fields(self.stop)
+        return shortfall(fields["needed"], fields["cap"])
+
+
+@dataclass(frozen=True)
 class Card:
     """What a page needs to show a wait and to take its answer."""
 
@@ -198,6 +223,10 @@ class Card:
     def editable_arguments(self) -> str | None:
         text = visible(in_full(self.wait.arguments))
         return text if len(text) <= _LONGEST_EDITABLE else None
+
+    @property
+    def lack(self) -> Lack | None:
+        return Lack(stop) if (stop := self.node.detail.stop) else None
 
     @property
     def is_overdue(self) -> bool:

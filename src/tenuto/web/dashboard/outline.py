@@ -49,6 +49,8 @@ class Entry:
             return f"{label.capitalize()} {paths.key_of(self.path)}"
         if self.kind in (kinds.MODEL, kinds.CHARGE, kinds.WAIT):
             return (label or paths.segment_of(self.path)).capitalize()
+        if self.kind == kinds.COMPACTION:
+            return "Compaction"
         return self.name.removeprefix("is.")
 
     @property

@@ -16,6 +16,7 @@ from tenuto.journal.database import database
 from tenuto.journal.queries import listing
 from tenuto.nodes import kinds
 from tenuto.redaction import redact, redact_keys
+from tenuto.runs import funding
 from tenuto.web.dashboard import formats, values
 
 _LONGEST_PARAMETER = 8_000
@@ -86,6 +87,10 @@ def _templates(prefix: str) -> Environment:
     )
     templates.filters |= {each.__name__: each for each in formats.FILTERS}
     templates.globals.update(
-        kinds=kinds, present=values.present, now=time.time, url=partial(_url, prefix)
+        kinds=kinds,
+        added=funding.added_by,
+        present=values.present,
+        now=time.time,
+        url=partial(_url, prefix),
     )
     return templates

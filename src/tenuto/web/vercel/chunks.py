@@ -69,7 +69,7 @@ class Chunks:
         is_own = _is_agents_own(event.path)
         if isinstance(event, TextDelta | ReasoningDelta) and is_own:
             yield from self._delta(event)
-        elif isinstance(event, Retracted) and is_own:
+        elif isinstance(event, Retracted) and is_own and _turn_of(event.path) == self._step:
             # The protocol cannot take text back, so the part is marked for the page to hide.
             self._has_text = False
             yield from self._end_block(providerMetadata={"tenuto": {"retracted": True}})
@@ -160,6 +160,8 @@ class Chunks:
         if self.shows_cost:
             metadata["cost"] = str(run.cost)
         reason = {"completed": "stop", "waiting": "tool-calls", "failed": "error"}.get(run.status)
+        if run.status == "waiting" and all(wait.kind == "budget" for wait in run.waits):
+            reason = None
         yield {"type": "finish", "finishReason": reason or "other", "messageMetadata": metadata}
 
     def _answer(self, run: Run[Any]) -> Iterator[Chunk]:

@@ -6,13 +6,14 @@ from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 from starlette.responses import Response
 
+from tenuto.inspection.compactions import compacted_by
 from tenuto.journal.database import Database, database
 from tenuto.journal.queries import outlines
 from tenuto.journal.queries.outlines import Place
 from tenuto.journal.runs import blobs
 from tenuto.nodes import Node, kinds
 from tenuto.web.dashboard import step_views
-from tenuto.web.dashboard.forms import Card
+from tenuto.web.dashboard.forms import Card, Lack
 from tenuto.web.dashboard.outline import Entry, Outline, Timeline
 from tenuto.web.dashboard.rendering import count_parameter, page, text_parameter
 
@@ -41,6 +42,7 @@ async def show(request: Request) -> Response:
         run=record,
         account=overview.account,
         is_stalled=record.has_work and not (overview.is_owned or is_running),
+        lack=Lack(stop) if record.error and (stop := record.error.get("stop")) else None,
         placement=runner.placement(record),
         cards=[Card(wait) for wait in overview.waits[:_MOST_WAITS]],
         has_more_waits=len(overview.waits) > _MOST_WAITS,
@@ -69,6 +71,8 @@ async def _detail(
         detail |= await _sent(request, db, node)
     elif node.kind == kinds.WAIT:
         detail["card"] = Card(node)
+    elif node.kind == kinds.COMPACTION:
+        detail["compacted"] = compacted_by(node)
     elif node.kind in step_views.VIEWS:
         detail["layout"], read = step_views.VIEWS[node.kind]
         paths = [child.path for child in selected.children[-_MOST_CHILDREN_IN_VIEW:]]
