@@ -77,13 +77,12 @@ class Compacting:
         """The calls to this model that compact a request: on its prefix, and then in parts."""
         window = (model._listed_window() or self.window).tokens
         summary = self._summary
-        output = min(max_tokens, window + 2 * summary)
         if is_own:
-            yield Summary(1, request + _ASKING, output)
-        part = max(int(0.9 * window) - 4 * summary, _SMALLEST_PART)
+            yield Summary(1, request + _ASKING, max_tokens)
+        part = max(int(0.9 * window) - 2 * summary - _ASKING, _SMALLEST_PART)
         parts = max(ceil(request * _OVERCOUNT / part), 1)
-        each = min(request, ceil(part * _OVERCOUNT))
-        yield Summary(parts, each + 2 * summary + _ASKING, output)
+        each = min(request, max(window, _ASKING))
+        yield Summary(parts, each + 2 * summary + _ASKING, max_tokens)
 
     @property
     def _threshold(self) -> float:
