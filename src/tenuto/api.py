@@ -39,6 +39,7 @@ from tenuto.workflows.step import Step
 from tenuto.workflows.steps.debate import DebateResult, Ruling
 from tenuto.workflows.steps.evaluate import Evaluation, Review
 from tenuto.workflows.steps.fan_out import Failed
+from tenuto.workflows.steps.loop import LoopResult
 from tenuto.workflows.workflow import Workflow
 
 __all__ = [
@@ -60,6 +61,7 @@ __all__ = [
     "Evaluation",
     "Failed",
     "InputError",
+    "LoopResult",
     "Middleware",
     "Model",
     "NotContinued",

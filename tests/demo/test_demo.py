@@ -58,6 +58,8 @@ def test_only_a_complex_ticket_is_reviewed_and_revised(server, ticket, reply, ca
     result = tenuto("demo", ticket, "--model", HOSTED)
     assert f"\n{reply}\n" in result.out
     assert len(server.requests) == calls
+    writers = {seen.instructions for seen in server.requests if not seen.output_schema}
+    assert writers == {"You are a helpful billing support assistant."}
 
 
 def test_a_killed_batch_repeats_only_the_call_in_flight(server, tickets):

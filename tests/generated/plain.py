@@ -12,7 +12,7 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
-from tenuto import DebateResult, Evaluation, Failed, ToolError
+from tenuto import DebateResult, Evaluation, Failed, LoopResult, ToolError
 from tests.generated.programs import Program
 from tests.generated.provider import Turn, question
 from tests.generated.values import Caller, digest, make, pick
@@ -162,9 +162,19 @@ class Step:
         self.name = getattr(target, "name", None) or target.__name__
         self._perform = getattr(target, "perform", None) or partial(_call, target)
         self._prompt = prompt or (lambda s: getattr(s, "item", s))
+        self._is_workflow = isinstance(target, Workflow)
 
     async def __call__(self, state, **local):
-        return await self._perform(self._prompt(SimpleNamespace(**vars(state), **local)))
+        given = self._prompt(SimpleNamespace(**vars(state), **local))
+        return await self._perform(given, *[state.outputs] * self._is_workflow)
+
+
+class Outputs(dict):
+    def __init__(self, outer):
+        self._outer = outer
+
+    def __missing__(self, name):
+        return self._outer[name]
 
 
 def _adds_step(work):
@@ -181,8 +191,9 @@ class Workflow(Definition):
     def __init__(self, name, **_):
         self.name, self._steps = name, {}
 
-    async def perform(self, input):
-        state = SimpleNamespace(input=input, previous=input, outputs={}, deps=_deps.get())
+    async def perform(self, input, outer=None):
+        outputs = Outputs(outer)
+        state = SimpleNamespace(input=input, previous=input, outputs=outputs, deps=_deps.get())
         for name, step in self._steps.items():
             state.previous = state.outputs[name] = await step(state)
         return state.previous
@@ -192,8 +203,11 @@ class Workflow(Definition):
         return await (target if isinstance(target, Step) else Step(target, prompt))(s)
 
     @_adds_step
-    async def route(s, key, branches):
-        return await branches[key(s)](s)
+    async def route(s, key, branches, prompt=None):
+        if prompt is None:
+            return await branches[key(s)](s)
+        s.author, s.assignment = branches[key(s)], prompt(s)
+        return await Step(s.author, lambda s: s.assignment)(s)
 
     @_adds_step
     async def when(s, condition, then, otherwise=None):
@@ -217,11 +231,26 @@ class Workflow(Definition):
         return outputs
 
     @_adds_step
-    async def evaluate(s, generator, prompt, revise, evaluator, until, score, max_iterations):
+    async def loop(s, body, until, max_iterations):
+        for number in range(1, max_iterations + 1):
+            s.previous = await body(s, iteration=number)
+            if until(s.previous, SimpleNamespace(**vars(s), iteration=number)):
+                return LoopResult(s.previous, True, number, None)
+        return LoopResult(s.previous, False, number, "max_iterations")
+
+    @_adds_step
+    async def evaluate(
+        s, generator=None, prompt=None, *, revise, evaluator, until, score, max_iterations, first=""
+    ):
         attempts, draft = (), None
         while len(attempts) < max_iterations and not any(each.satisfied for each in attempts):
-            writer = Step(generator, revise if attempts else prompt)
-            draft = await writer(s, draft=draft, attempts=attempts)
+            if not first:
+                writer = Step(generator, revise if attempts else prompt)
+                draft = await writer(s, draft=draft, attempts=attempts)
+            elif attempts:
+                draft = await Step(s.author, revise)(s, draft=draft, task=s.assignment)
+            else:
+                draft = s.outputs[first]
             review = await evaluator(s, draft=draft)
             attempts += (Attempt(draft, review, float(score(review)), until(review)),)
         best = max(reversed(attempts), key=lambda each: (each.satisfied, each.score))

@@ -5,6 +5,7 @@ one wrong value changes all that follows. `size` is roughly how many calls a par
 names that a program uses without defining them are in `World.load`.
 """
 
+import re
 from collections.abc import Collection
 from itertools import count
 from random import Random
@@ -81,7 +82,7 @@ _BLOCKING = {
 _PATTERNS = _AWAITING | _OFFLOADING | _BLOCKING
 _RACES = ("as_completed", "wait", "pool_as_completed")
 _SMALL_STEPS = ("step", "typed_input", "await_human", "await_event", "sleep", "collect_failures")
-_LARGE_STEPS = ("route", "when", "parallel", "map", "evaluate", "debate")
+_LARGE_STEPS = ("route", "when", "parallel", "map", "evaluate", "debate", "loop", "return_draft")
 _FACTORY = "deps=lambda ctx: Caller(ctx.metadata['caller'])"
 
 
@@ -95,6 +96,8 @@ class Program:
         self._random = Random(seed)
         self._numbers = count(1)
         self._definitions: list[str] = []
+        self._earlier: list[str] = []
+        """The steps whose outputs the step that is being written can read."""
         self._model = self._random.choice(list(MODELS.values()))
         self.caller = self._random.choice(["ana", "ben", "cleo"])
         self.deps = self._choose("passed_deps", "passed_deps", "factory", "factory_stands_in")
@@ -130,15 +133,28 @@ class Program:
 
     # Things to call. Each method defines one, and returns its name.
 
-    def _callable(self, size: int, *kinds: str, as_text: bool = False, awaits: bool = True) -> str:
-        match self._choose(*kinds, "tool", "agent", *["workflow"] * (size > 1)):
+    def _callable(
+        self,
+        size: int,
+        *kinds: str,
+        as_text: bool = False,
+        awaits: bool = True,
+        is_step: bool = False,
+    ) -> str:
+        kind = self._choose(*kinds, "tool", "agent", *["workflow"] * (size > 1) * (1 + is_step))
+        around = self._earlier
+        self._earlier = around if is_step and kind == "workflow" else []
+        match kind:
             case "function":
-                return self._function(size)
+                name = self._function(size)
             case "tool":
-                return self._tool(size, awaits, as_text)
+                name = self._tool(size, awaits, as_text)
             case "agent":
-                return self._agent(size, as_text)
-        return self._workflow(size, as_text)
+                name = self._agent(size, as_text)
+            case _:
+                name = self._workflow(size, as_text)
+        self._earlier = around
+        return name
 
     def _function(self, size: int) -> str:
         name, is_async = self._name("function"), self._maybe("async", 0.6)
@@ -181,10 +197,17 @@ class Program:
 
     def _workflow(self, size: int, as_text: bool = False, name: str = "", options: str = "") -> str:
         name, steps = name or self._name("workflow"), []
+        outer, own = self._earlier, []
         while size > 0:
             share = self._random.randint(1, size)
-            steps.append(self._step(share))
+            self._earlier = [*outer, *own]
+            steps.append(step := self._step(share))
+            own.append(re.findall(r"(?:name=|await_human\()'(\w+)'", step)[-1])
             size -= share
+        self._earlier = outer
+        if outer and self._maybe("outer_output", 0.8):
+            read = f"s.outputs[{self._random.choice(outer)!r}]"
+            steps.append(f".step(lambda s: [see({name!r}, {read}), s.previous], name='outer')")
         if as_text:
             steps.append(f".step(lambda s: see({name!r}, sorted(s.outputs.items())), name='last')")
         elif self._maybe("all_outputs", 1 if name == "main" else 0.5):
@@ -199,7 +222,7 @@ class Program:
         return f"see({self._name('prompt')!r}, {seen})"
 
     def _branch(self, size: int, *local: str) -> str:
-        target = self._callable(size, "function", *["function"] * 2 * (size > 1))
+        target = self._callable(size, "function", *["function"] * 2 * (size > 1), is_step=True)
         prompt = self._prompt(*local)
         given = f"{{'k': {prompt}}}" if target.startswith("tool") else prompt
         return f"Step({target}, lambda s: {given})"
@@ -236,6 +259,25 @@ class Program:
                     f"evaluator={self._branch(1, 'draft')}",
                     "until=lambda r: pick(r, 3) == 0, score=lambda r: pick(r, 4), max_iterations=2",
                 )
+            case "return_draft":
+                first, writers = self._name("route"), [self._callable(size // 3 or 1, "function")]
+                writers.append(self._callable(1, "function"))
+                if any(each.startswith("tool") for each in writers):  # It takes no text.
+                    writers = [self._agent(1), self._function(1)]
+                prompt = self._prompt()
+                return (
+                    f".route(lambda s: pick({prompt}, 2), {{0: {writers[0]}, 1: {writers[1]}}},\n"
+                    f"    lambda s: {prompt}, name={first!r})\n"
+                ) + method(
+                    "evaluate",
+                    f"first={first!r}, revise=lambda s: {self._prompt('task', 'draft')}",
+                    f"evaluator={self._branch(1, 'draft')}",
+                    "until=lambda r: pick(r, 3) == 0, score=lambda r: pick(r, 4), max_iterations=2",
+                )
+            case "loop":
+                until = f"until=lambda out, s: pick([out, {self._prompt('iteration')}], 3) == 0"
+                most = f"max_iterations={self._random.randint(1, 3)}"
+                return method(kind, self._branch(max(size - 1, 2), "iteration"), until, most)
             case "debate":
                 one, two, judge = (self._branch(n, "transcript") for n in (size // 4 or 1, 1, 1))
                 rules = "until=lambda ruling: pick(ruling, 2) == 0, max_rounds=2"

@@ -224,7 +224,7 @@ async def test_progress_names_the_step_its_label_and_its_position():
         (lambda w: w.map(billing, over="items"), "over= of 'billing' must be a function"),
         (lambda w: w.evaluate(billing), "cannot tell when a draft is good enough"),
         (lambda w: w.evaluate(billing, until=8), "until= of 'evaluate' must be a function"),
-        (lambda w: w.evaluate(billing, until=bool, first="later"), "not an earlier step"),
+        (lambda w: w.evaluate(until=bool, first="later"), "needs a generator, or a first="),
         (lambda w: w.debate([billing], judge=general), "at least two speakers"),
         (lambda w: w.debate(billing, judge=general), "are a list"),
         (lambda w: w.debate([billing, general], judge=classify), "cannot tell when it is settled"),

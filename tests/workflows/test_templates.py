@@ -42,7 +42,6 @@ async def rendered(template, input, input_type=None):
         ("{{ item }}", "uses item"),
         ("{{ input.txet }}", "uses input.txet"),
         ("{{ party.nmae }}", "uses party.nmae"),
-        ("{{ outputs.later }}", "not an earlier step. Available: extract, note, inner"),
         ("{{ outputs['echo'] }}", "not an earlier step"),
         ("{{ outputs.extract.party.nmae }}", "uses outputs.extract.party.nmae"),
         ("{% for c in outputs.extract.clauses %}{% endfor %}", "not a field"),

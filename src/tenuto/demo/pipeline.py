@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from tenuto import Agent, Evaluation, Model, Review, State, Workflow
+from tenuto import Agent, Evaluation, Model, Review, Workflow
 
 TINY_MODEL = "local:HuggingFaceTB/SmolLM2-135M-Instruct"
 SAMPLE_TICKET = (
@@ -13,6 +13,8 @@ SAMPLE_TICKET = (
 )
 # Last in the prompt, where a tiny model heeds it.
 _TASK = "{{ input }}\n\nAnswer in two sentences."
+# Shown its draft, a tiny model talks about the draft. So it writes afresh, from the advice alone.
+_FROM_ADVICE = "Advice: {{ attempts[-1].review.feedback }}\n\n{{ task }}"
 
 _SPECIALTIES = {
     "billing": "charges, refunds and payments",
@@ -67,27 +69,15 @@ def support_pipeline(model: str) -> Workflow[Evaluation[str]]:
         output=BriefReview if is_local else Review,
         max_tokens=room(100),
     )
-    editor = Agent(
-        "editor",
-        instructions="You are a helpful support assistant. Answer the customer in two sentences.",
-        model=chosen,
-        max_tokens=room(120),
-    )
-
-    async def revise(state: State) -> str:
-        """Write from the advice alone: shown its draft, a tiny model talks about the draft."""
-        advice = " ".join(attempt.review.feedback for attempt in state.attempts)
-        prompt = f"Advice: {advice}\n\n{state.input}\n\nAnswer in two sentences."
-        return (await editor.run(prompt)).output
 
     return (
         Workflow("support_demo", input=str)
         .step(classify)
         .route(lambda s: s[classify].category, specialists, _TASK)
         .evaluate(
-            revise if is_local else editor,
+            first="route",  # With no generator, a rejected reply goes back to its specialist.
             evaluator=reviewer,
-            first="route",
+            revise=_FROM_ADVICE if is_local else None,
             skip=lambda s: s[classify].complexity == "simple",
             max_iterations=2,
         )

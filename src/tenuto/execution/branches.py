@@ -22,8 +22,13 @@ class Forking(Runnable):
     """A workflow's step whose branches may be queued for workers."""
 
     @abstractmethod
-    async def execute_branch(self, scope: Scope, workflow: Runnable, branch: Node) -> Any:
-        """On a worker, execute just this branch. `scope` is that of the workflow's node."""
+    async def execute_branch(
+        self, scope: Scope, workflow: Runnable, branch: Node, above: Sequence[Runnable | None]
+    ) -> Any:
+        """On a worker, execute just this branch.
+
+        `scope` is that of the workflow's node, and `above` the runnable of each node above that.
+        """
 
 
 async def run_all(

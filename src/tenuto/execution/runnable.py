@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from tenuto.estimates.worst_case import Estimable
 from tenuto.execution.hooks import Hook
 from tenuto.models.model import Model
-from tenuto.nodes import Node, Tree
+from tenuto.nodes import Node, Tree, kinds
 from tenuto.values import Codec, Saved, jsonable
 from tenuto.values.encoding import LooseEncoder
 from tenuto.values.plain import with_sorted_sets
@@ -75,6 +75,9 @@ class Runnable(Estimable):
     async def prepare(self, model: str | Model | None) -> None:
         """Raise `ConfigError` now for anything that would otherwise fail after money is spent."""
 
+    def check_alone(self) -> None:
+        """Raise `ConfigError` if it can run only as a step of a workflow."""
+
     def price_of_answers(self, model: str | Model | None) -> int:
         """The nano-dollars with which each agent that it runs could answer at once."""
         return sum(part.price_of_answers(model) for part in self.parts().values())
@@ -110,7 +113,17 @@ def reachable(*roots: Runnable) -> Iterator[Runnable]:
             stack.extend(reversed(list(runnable.parts().values())))
 
 
-async def prepare_all(root: Runnable, model: str | Model | None) -> None:
+def runs_steps(runnable: Runnable) -> bool:
+    """Whether its parts are a workflow's steps, which see that workflow's outputs."""
+    return runnable.kind == kinds.WORKFLOW or kinds.is_control_step(runnable.kind)
+
+
+async def prepare_all(root: Runnable, model: str | Model | None, *, is_step: bool = False) -> None:
     """Prepare `root` and all that it may run. `model` replaces every agent's own."""
+    if not is_step:
+        root.check_alone()
     for runnable in reachable(root):
         await runnable.prepare(model)
+        if not runs_steps(runnable):
+            for part in runnable.parts().values():
+                part.check_alone()

@@ -2,7 +2,7 @@
 
 import re
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,9 +11,12 @@ from tenuto.agents.tools.deferred import DeferredCall
 from tenuto.agents.tools.delegation import MAX_DEPTH, Delegate
 from tenuto.errors import ConfigError
 from tenuto.execution import Runnable, reachable
+from tenuto.execution.runnable import runs_steps
 from tenuto.pricing.bounds import tool_tokens
 from tenuto.redaction import redact
 from tenuto.runs.definition import Definition
+from tenuto.workflows.reads import definitions_run_by
+from tenuto.workflows.steps.function import Function
 
 MOST_TOOLS = 15
 _FEWEST_LETTERS = 10
@@ -27,7 +30,7 @@ class Finding:
     code: str
     """Names the kind of problem, such as "too-many-tools"."""
     agent: str
-    """The name of the agent that has it."""
+    """The name of the agent or workflow that has it."""
     message: str
     """What is wrong, and what to do."""
 
@@ -52,7 +55,24 @@ def check(*definitions: Definition[Any], model: str | None = None) -> list[Findi
                     *_undescribed(agent, call.tool),
                     *_same_as_parent(agent, call.tool.child),
                 ]
-    return list(dict.fromkeys([*findings, *_cycles(agents)]))
+    return list(dict.fromkeys([*findings, *_cycles(agents), *_unknown_steps(definitions)]))
+
+
+def _unknown_steps(definitions: Sequence[Runnable]) -> Iterator[Finding]:
+    """One that is given beside a workflow which has it as a step is taken to be just that."""
+    everything = list(reachable(*definitions))
+    steps = {part for each in everything if runs_steps(each) for part in each.parts().values()}
+    alone = [each for each in definitions if each not in steps]
+    for each in everything:
+        if isinstance(each, Function):
+            alone += definitions_run_by(each.function)
+        elif not runs_steps(each):
+            alone += each.parts().values()
+    for each in alone:
+        try:
+            each.check_alone()
+        except ConfigError as error:
+            yield Finding("unknown-step", each.name, str(error))
 
 
 def _too_many_tools(agent: Agent[Any]) -> Iterator[Finding]:

@@ -145,6 +145,7 @@ class Definition(Runnable, Generic[OutputT, InputT, DepsT]):
                 "start() begins a separate run, outside this run's budget. Pass detach=True if "
                 "you mean that, or call run()."
             )
+        self.check_alone()
         await queueing.attach(db)
         if not (options.get("detach") and (run_id := await detaching.begin(db, launch, input))):
             row = await launch.first_row(db, input)

@@ -192,14 +192,14 @@ async def _execute_branch(walk: Walk) -> None:
     )
     if workflow is None:
         raise Changed(f"the workflow {workflow_node.name!r} is not among this worker's modules")
-    await prepare_all(workflow, walk.model)
+    await prepare_all(workflow, walk.model, is_step=True)
     scope = _scope(walk, workflow_node, await saving.first_view(walk.db, walk.tree, path))
     if factory := next((r.deps_factory for r in (*above, workflow) if r and r.deps_factory), None):
         scope.deps = await build_deps(scope, factory)
     forking = compatibility.part_for(workflow, step)
     compatibility.check_kind(forking, step)
     assert isinstance(forking, Forking)
-    await forking.execute_branch(scope, workflow, walk.tree[path])
+    await forking.execute_branch(scope, workflow, walk.tree[path], above)
 
 
 def _changed(run: RunRecord, change: Changed) -> DefinitionChanged:

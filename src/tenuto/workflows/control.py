@@ -1,6 +1,7 @@
 """Control steps, which run other steps or wait, and how any step is run, checked and estimated."""
 
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from abc import abstractmethod
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import takewhile
@@ -10,17 +11,33 @@ from tenuto.errors import InputError
 from tenuto.estimates import Cost, Estimator, WorstCase, cost_of_code, total
 from tenuto.execution import Context, Runnable, Scope, branches, call_user_code, compatibility
 from tenuto.execution.executor import Decision, execute
+from tenuto.execution.halts import Changed
 from tenuto.execution.runnable import UNTYPED
 from tenuto.execution.waiting import Asker
 from tenuto.nodes import Node, Tree, kinds, paths
 from tenuto.nodes.details import CommonDetail
 from tenuto.values import Codec, for_prompt
 from tenuto.workflows.flowchart import BOX, Drawn, Flowchart
+from tenuto.workflows.reads import Read, reads_in
 from tenuto.workflows.state import Outputs, State, StateTypes
 from tenuto.workflows.step import Step, StepInput, traits_of_steps
 from tenuto.workflows.steps.function import Function, NoInput
 
 _MOST_ESTIMATED_ROUNDS = 100
+
+
+class Sequential(Runnable):
+    """A workflow, as far as the steps that hold one need to know it."""
+
+    @property
+    @abstractmethod
+    def final_type(self) -> Any:
+        """The type of its last step's output."""
+
+    @property
+    @abstractmethod
+    def outer_reads(self) -> Sequence[Read]:
+        """What it can be seen to read of the workflows around it."""
 
 
 class Control(Asker):
@@ -39,6 +56,7 @@ class Control(Asker):
       `execution/compatibility.py` does.
     - `worst_case` prices it, with `estimate_step`. By default only the budget bounds it.
     - `draw` and `output_type` serve `mermaid`, and the checking of later templates.
+    - `reads` lists the outputs that it needs, if `sources` and `state_functions` do not show them.
 
     `run.retry()` replays all that has finished, decisions and caught failures included, except the
     failure that a step raised and the paths in its `scope.causes`. So a step that fails because of
@@ -55,8 +73,10 @@ class Control(Asker):
     """All that it may run, by name. `named_steps` builds this."""
     sources: tuple[StepInput | None, ...] = ()
     """Its own templates and prompt functions."""
+    state_functions: tuple[Callable[[State], Any] | None, ...] = ()
+    """Its other functions of the state, such as a condition."""
     local: tuple[str, ...] = ()
-    """The names that it adds to its steps' state."""
+    """The names that it adds to its steps' state. One that adds any also gives them an input."""
 
     def parts(self) -> Mapping[str, Runnable]:
         return {name: step.runnable for name, step in self.steps.items()}
@@ -68,6 +88,15 @@ class Control(Asker):
             *(source.check(types) for source in self.sources if source),
             *(check_step(step, inner) for step in self.steps.values()),
         )
+
+    def reads(self) -> Iterator[Read]:
+        """`reads_of`, for its own templates and functions and for its steps."""
+        for source in filter(None, self.sources):
+            yield from source.reads()
+        for function in self.state_functions:
+            yield from reads_in(function)
+        for step in self.steps.values():
+            yield from reads_of(step, has_input=bool(self.local))
 
     def output_type(self, previous: Any) -> Any:
         """The type of its output, given that of the step before."""
@@ -192,6 +221,28 @@ def check_step(step: Step, types: StateTypes) -> set[str]:
     return needed | (step.runnable.check(types) if isinstance(step.runnable, Control) else set())
 
 
+def reads_of(step: Step, *, has_input: bool = False) -> Iterator[Read]:
+    """The earlier outputs that a step can be seen to read, with all that it holds."""
+    runnable = step.runnable
+    if step.source:
+        yield from step.source.reads()
+    if isinstance(runnable, Function):
+        yield from runnable.reads(has_input or step.source is not None)
+    elif isinstance(runnable, Control):
+        yield from runnable.reads()
+    elif isinstance(runnable, Sequential):
+        yield from runnable.outer_reads
+
+
+def type_of(step: Step, previous: Any) -> Any:
+    """The type of a step's output, given that of the step before."""
+    if isinstance(step.runnable, Sequential):
+        return step.runnable.final_type
+    if isinstance(step.runnable, Control):
+        return step.runnable.output_type(previous)
+    return step.runnable.output_codec.annotation
+
+
 def estimate_step(
     step: Step, estimator: Estimator, default: int | None = None, **local: int
 ) -> WorstCase:
@@ -200,7 +251,8 @@ def estimate_step(
     tokens = sizes.previous if default is None else default
     if step.source:
         tokens = step.source.tokens(replace(estimator, state=sizes))
-    inner = replace(estimator, state=sizes if isinstance(step.runnable, Control) else None)
+    has_state = isinstance(step.runnable, Control | Sequential)
+    inner = replace(estimator, state=sizes if has_state else None)
     return replace(inner.of(step.runnable, tokens).within(step.caps), name=step.name)
 
 
@@ -216,9 +268,15 @@ def estimate_loop(
     parts = tuple(replace(each[-1], cost=total(each), times=len(each)) for each in turns if each)
     cost = total(parts) + deciding
     if most > _MOST_ESTIMATED_ROUNDS:
-        priced = f"Only the first {_MOST_ESTIMATED_ROUNDS} rounds of {loop.name!r} are priced."
-        cost += Cost.unseen(priced)
+        cost += unpriced_rounds(loop)
     return WorstCase(cost, output, parts)
+
+
+def unpriced_rounds(loop: Control) -> Cost:
+    """The cost of those that come after `estimated_rounds`."""
+    return Cost.unseen(
+        f"Only the first {_MOST_ESTIMATED_ROUNDS} rounds of {loop.name!r} are priced."
+    )
 
 
 def latest_output(workflow: Runnable, tree: Tree, node: Node, done: list[Node]) -> Any:
@@ -229,8 +287,48 @@ def latest_output(workflow: Runnable, tree: Tree, node: Node, done: list[Node]) 
     return compatibility.restore_input(workflow, node)
 
 
-def state_before(step_name: str, workflow: Runnable, scope: Scope) -> State:
-    """What a step sees. `scope` is that of the workflow's node."""
+def is_step(tree: Tree, node: Node) -> bool:
+    """Whether a workflow runs it as a step, and not a model as a tool, or plain Python."""
+    if not node.path or paths.is_nested(node.path):
+        return False
+    kind = tree[paths.parent_of(node.path)].kind
+    return kind == kinds.WORKFLOW or kinds.is_control_step(kind)
+
+
+def outer_outputs(scope: Scope, runnables: Sequence[Runnable | None]) -> Outputs | None:
+    """On a worker, rebuild what a workflow sees of those around it. `scope` is that of its node.
+
+    Args:
+        runnables: That of each node above. None where the worker does not have it.
+    """
+    node = scope.node
+    for depth in reversed(range(len(runnables))):
+        if not is_step(scope.tree, node):
+            break
+        step, node = node, scope.tree[paths.parent_of(node.path)]
+        if node.kind != kinds.WORKFLOW:
+            continue
+        if (workflow := runnables[depth]) is None:
+            return Outputs(_unreadable(scope.tree, node), {}, None)
+        around = replace(scope, node=node)
+        outer = outer_outputs(around, runnables[:depth])
+        return state_before(step.name, workflow, around, outer).outputs
+    return None
+
+
+def _unreadable(tree: Tree, workflow: Node) -> dict[str, Callable[[], Any]]:
+    """Readers that leave the branch to a worker which has this workflow, and so its types."""
+
+    def decline() -> None:
+        raise Changed(f"the workflow {workflow.name!r} is not among this worker's modules")
+
+    steps = tree.declared_children(workflow)
+    branches = (b for s in steps if s.kind == kinds.PARALLEL for b in tree.declared_children(s))
+    return {step.name: decline for step in (*steps, *branches)}
+
+
+def state_before(step_name: str, workflow: Runnable, scope: Scope, outer: Outputs | None) -> State:
+    """What a step sees. `scope` is that of the workflow's node, and `outer` what is around it."""
     tree, node, parts = scope.tree, scope.node, workflow.parts()
     done = list(takewhile(lambda step: step.name != step_name, tree.declared_children(node)))
     readers: dict[str, Callable[[], Any]] = {}
@@ -245,4 +343,4 @@ def state_before(step_name: str, workflow: Runnable, scope: Scope) -> State:
     names = {id(r.function if isinstance(r, Function) else r): name for name, r in ran.items()}
     input = partial(compatibility.restore_input, workflow, node)
     previous = partial(latest_output, workflow, tree, node, done)
-    return State(Outputs(readers), input, previous, Context(scope), names)
+    return State(Outputs(readers, names, outer), input, previous, Context(scope))

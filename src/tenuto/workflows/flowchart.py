@@ -59,6 +59,17 @@ class Flowchart(ABC):
         self.arrow(test, nodes[0], f"no, up to {limit}")
         return nodes[0], [(test, "yes")]
 
+    def review(
+        self, reviewer: Step | None, writers: Iterable[Step], question: str, limit: str
+    ) -> Drawn:
+        """Draw a review and a question, whose "no" leads through one of the writers and back."""
+        first, exits = self.step(reviewer, ()) if reviewer else ("", [])
+        test = self.node(question, CHOICE)
+        self.join(exits, test)
+        for writer in writers:
+            self.join(self.step(writer, [(test, f"no, up to {limit}")])[1], first or test)
+        return first or test, [(test, "yes")]
+
 
 def quoted(text: str) -> str:
     """Punctuation becomes entity codes, so that no label is read as Mermaid, Markdown or HTML."""

@@ -4,29 +4,49 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, Generic, overload
 
 from typing_extensions import TypeVar
 
 from tenuto.execution import Context
-from tenuto.execution.functions import name_of
 from tenuto.runs.definition import Definition
+from tenuto.workflows.reads import step_name
 
 InputT = TypeVar("InputT", default=Any, covariant=True)
 T = TypeVar("T")
 
 
 class Outputs(Mapping[str, Any]):
-    """Each read restores a fresh copy from the journal, so no step can change another's view."""
+    """A workflow's outputs. Those of the workflows around it can be looked up, but are not listed.
 
-    def __init__(self, readers: Mapping[str, Callable[[], Any]]) -> None:
-        self._readers = readers
+    Each read restores a fresh copy from the journal, so no step can change another's view.
 
-    def __getitem__(self, name: str) -> Any:
-        if name not in self._readers:
-            known = ", ".join(self._readers) or "none"
-            raise KeyError(f"No step named {name!r} has run yet. Those that have: {known}.")
-        return self._readers[name]()
+    Args:
+        readers: What restores each output, by its step's name.
+        names: The step that last ran each agent or function, by the object's id.
+        outer: Those of the workflow that this one is a step of.
+    """
+
+    def __init__(
+        self,
+        readers: Mapping[str, Callable[[], Any]],
+        names: Mapping[int, str],
+        outer: Outputs | None,
+    ) -> None:
+        self._readers, self._names = readers, names
+        self._levels: list[Outputs] = [self, *(outer._levels if outer is not None else ())]
+
+    def __getitem__(self, step: Any) -> Any:
+        default = step_name(step)
+        for level in self._levels:
+            if reader := level._readers.get(level._names.get(id(step), default)):
+                return reader()
+        known = ", ".join(dict.fromkeys(chain(*self._levels))) or "none"
+        raise KeyError(f"No step named {default!r} has run yet. Those that have: {known}.")
+
+    def __contains__(self, name: object) -> bool:
+        return any(name in level._readers for level in self._levels)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._readers)
@@ -43,13 +63,14 @@ class State(Generic[InputT]):
     """
 
     outputs: Outputs
-    """Each earlier step's output, and each parallel branch's, by name."""
+    """Each earlier step's output, and each parallel branch's, by name.
+
+    A name that none of them has is looked up in the workflows that this one is a step of.
+    """
     _read_input: Callable[[], InputT] = field(repr=False)
     _read_previous: Callable[[], Any] = field(repr=False)
     context: Context = field(repr=False)
     """What a tool would know of the run."""
-    _names: Mapping[int, str] = field(repr=False)
-    """The step that last ran each agent or function, by the object's id."""
     local: Mapping[str, Any] = field(default_factory=dict)
     """What the enclosing step adds, such as a map's `item`. Also readable as attributes."""
 
@@ -79,8 +100,6 @@ class State(Generic[InputT]):
     def __getitem__(self, step: str | Callable[..., Any]) -> Any: ...
     def __getitem__(self, step: Any) -> Any:
         """An earlier output, by its step's name, agent or function."""
-        if not isinstance(step, str):
-            step = self._names.get(id(step)) or getattr(step, "name", None) or name_of(step)
         return self.outputs[step]
 
     def __getattr__(self, name: str) -> Any:
@@ -112,6 +131,18 @@ class StateSizes:
     """The largest single value so far, where a map's output counts as its items."""
     outputs: Mapping[str, int] = field(default_factory=dict)
     local: Mapping[str, int] = field(default_factory=dict)
+    outer: Mapping[str, int] = field(default_factory=dict)
+    """The outputs of the workflows around it. Of two with one name, the larger."""
+
+    def inside(self, input: int) -> StateSizes:
+        """At the start of a workflow that is a step here."""
+        names = {*self.outer, *self.outputs}
+        outer = {name: max(self.outer.get(name, 0), self.outputs.get(name, 0)) for name in names}
+        return StateSizes(input, input, max(input, self.largest), outer=outer)
+
+    def of(self, name: str) -> int:
+        """The output that a step of this name has given, if there is one."""
+        return self.outputs.get(name, self.outer.get(name, 0))
 
 
 WORDING_TOKENS = 200

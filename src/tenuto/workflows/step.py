@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from tenuto.checks import check_name
@@ -13,6 +13,7 @@ from tenuto.execution import Runnable, Scope, call_user_code
 from tenuto.execution.functions import name_of
 from tenuto.pricing import Budgets, Caps
 from tenuto.values import materialized
+from tenuto.workflows.reads import Read, reads_in
 from tenuto.workflows.state import State, StateSizes, StateTypes
 from tenuto.workflows.steps.function import Function
 from tenuto.workflows.templates import Template
@@ -37,6 +38,9 @@ class StepInput:
     def check(self, types: StateTypes) -> set[str]:
         return self.template.check(types) if self.template else set()
 
+    def reads(self) -> Iterator[Read]:
+        return self.template.reads() if self.template else reads_in(self._prompt)
+
     def traits(self) -> tuple[Any, ...]:
         return (self._prompt,)
 
@@ -52,7 +56,7 @@ class StepInput:
             estimator.assume("A template inserts a value once for each mention, even in a loop.")
             return self.template.tokens(sizes)
         estimator.assume("A function that builds a prompt may also include the whole state, once.")
-        held = sizes.input, *sizes.outputs.values(), *sizes.local.values()
+        held = sizes.input, *sizes.outputs.values(), *sizes.outer.values(), *sizes.local.values()
         return estimator.result_tokens + sum(held)
 
 

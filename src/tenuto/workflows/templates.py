@@ -2,7 +2,8 @@
 
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import is_dataclass
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar, get_args, get_origin
 
 from jinja2 import TemplateError, Undefined, meta, nodes
 from jinja2.defaults import DEFAULT_NAMESPACE
@@ -11,6 +12,7 @@ from typing_extensions import is_typeddict
 
 from tenuto.errors import ConfigError, InputError, TenutoError
 from tenuto.pricing.bounds import text_tokens
+from tenuto.workflows.reads import Read
 from tenuto.workflows.rendering import compile_template, jinja
 from tenuto.workflows.state import WORDING_TOKENS, State, StateSizes, StateTypes
 
@@ -33,22 +35,28 @@ class Template:
             raise ConfigError(f"The template {source!r:.80} is not valid: {error}.") from None
 
     def check(self, types: StateTypes) -> set[str]:
-        """Refuse unknown names. Returns those that only an untyped input can supply."""
+        """Refuse unknown names, outputs aside. Returns those that an untyped input must have."""
         for root, *path in self.references():
-            if root == "outputs" and path:
-                if path[0] not in types.outputs:
-                    raise self._unknown(f"outputs.{path[0]}", "an earlier step", types.outputs)
-                self._check_field(f"outputs.{path[0]}", types.outputs[path[0]], path[1:])
-            elif root in ("input", "previous"):
+            if root in ("input", "previous"):
                 self._check_field(root, getattr(types, root), path)
-            elif root not in types.local:
+            elif root not in ("outputs", *types.local):
                 self._check_field(root, (_fields(types.input) or {}).get(root), path)
         others = self.variables - {*_ALWAYS, *types.local}
         if (fields := _fields(types.input)) is None:
-            return others - self._optional()
+            return others - _names(self._guarded())
         if missing := others - set(fields):
             raise self._unknown(min(missing), "a known name", [*fields, *_ALWAYS, *types.local])
         return set()
+
+    def reads(self) -> Iterator[Read]:
+        """Each use of an output by its name."""
+        guarded = [_path(node) for node in self._guarded() if node]
+        for root, *path in self.references():
+            if root == "outputs" and path:
+                name, *fields = path
+                check = partial(self._check_field, f"outputs.{name}", path=fields)
+                is_optional = ["outputs", name] in guarded
+                yield Read(name, f"The template {self.source!r:.80}", check, is_optional)
 
     def references(self) -> Iterator[list[str]]:
         """Each use of a variable, with the attributes read from it."""
@@ -73,9 +81,10 @@ class Template:
         except Exception as error:  # An operator or a method of the user's may fail in any way.
             raise InputError(f"The template {self.source!r:.80} failed: {error!r}.") from error
 
-    def _optional(self) -> set[str]:
+    def _guarded(self) -> list[nodes.Expr | None]:
+        """What it tests for, or gives a default."""
         guards = self.syntax.find_all((nodes.Filter, nodes.Test))
-        return _names(guard.node for guard in guards if guard.name in _GUARDS)
+        return [guard.node for guard in guards if guard.name in _GUARDS]
 
     def _values(self, state: State) -> dict[str, Any]:
         values = {}
@@ -106,12 +115,12 @@ class Template:
     def tokens(self, sizes: StateSizes) -> int:
         """The most that it renders to."""
         values = {"input": sizes.input, "previous": sizes.previous, **sizes.local}
-        values |= {f"outputs.{name}": size for name, size in sizes.outputs.items()}
         values["outputs"] = sum(size + WORDING_TOKENS for size in sizes.outputs.values())
         mentions: dict[str, list[list[str]]] = {}
         for root, *path in self.references():
             if root == "outputs" and path:
-                root, path = f"outputs.{path[0]}", path[1:]
+                name, *path = path
+                values[root := f"outputs.{name}"] = sizes.of(name)
             elif root not in values:
                 root, path = "input", [root, *path]
             mentions.setdefault(root, []).append(path)
@@ -123,6 +132,12 @@ def _fields(annotation: Any) -> dict[str, Any] | None:
     """The type of each field. None where the type does not say which there are."""
     if annotation in (str, int, float, bool):
         return {}
+    if is_dataclass(origin := get_origin(annotation)):  # As `LoopResult[Risk]` is.
+        given = dict(zip(getattr(origin, "__parameters__", ()), get_args(annotation), strict=False))
+        return {
+            name: given.get(each) if isinstance(each, TypeVar) else each
+            for name, each in (_fields(origin) or {}).items()
+        }
     if not isinstance(annotation, type):
         return None
     if issubclass(annotation, BaseModel):

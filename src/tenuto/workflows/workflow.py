@@ -24,17 +24,22 @@ from tenuto.values import Codec, Saved
 from tenuto.values.imports import calling_module
 from tenuto.workflows.control import (
     Control,
-    check_step,
+    Sequential,
     estimate_step,
+    is_step,
     latest_output,
     price_of_answers,
     run_step,
     state_before,
 )
+from tenuto.workflows.outline import Outline
+from tenuto.workflows.reads import Read
 from tenuto.workflows.state import State, StateSizes, StateTypes
 from tenuto.workflows.step import PromptLike, Step, StepInput, StepLike, as_step, traits_of_steps
+from tenuto.workflows.steps.authors import Authors
 from tenuto.workflows.steps.debate import Debate, DebateResult
 from tenuto.workflows.steps.evaluate import Evaluate, Evaluation
+from tenuto.workflows.steps.loop import Loop, LoopResult
 from tenuto.workflows.steps.map import Map
 from tenuto.workflows.steps.parallel import Parallel
 from tenuto.workflows.steps.question import NO_DEFAULT, AwaitEvent, AwaitHuman
@@ -46,7 +51,7 @@ T = TypeVar("T", default=Any, covariant=True)
 U = TypeVar("U", default=Any)
 
 
-class Workflow(Definition[T, InputT, DepsT]):
+class Workflow(Definition[T, InputT, DepsT], Sequential):
     """Steps that run in order. Its output is its last step's.
 
     Each method returns a new workflow with one more step, and leaves this one as it is. The type
@@ -79,9 +84,7 @@ class Workflow(Definition[T, InputT, DepsT]):
         super().__init__(
             name, description=description, input=input, budget=budget, deps=deps, hooks=hooks
         )
-        self._known = StateTypes(input, previous=input)
-        self.needed_keys = frozenset[str]()
-        """The keys that its templates expect of an input that has no type."""
+        self._known = Outline(self.name, StateTypes(input, previous=input))
         self.__module__ = calling_module()  # As a function has: where it is declared.
         self.steps: Mapping[str, Step] = {}
         """Its steps by name, in order."""
@@ -233,14 +236,44 @@ class Workflow(Definition[T, InputT, DepsT]):
         )
         return self._then(Step(fan_out, label=label, budget=budget))
 
+    def loop(
+        self,
+        body: Definition[U] | Callable[..., MaybeAwaitable[U]] | Step,
+        prompt: PromptLike = None,
+        *,
+        until: Callable[[U], Any] | Callable[[U, State], Any],
+        max_iterations: int = 5,
+        required: bool = False,
+        name: str | None = None,
+        label: str | None = None,
+        budget: Budgets = None,
+    ) -> Workflow[LoopResult[U], InputT, DepsT]:
+        """Run a step again and again, each time on its last output, until that is good enough.
+
+        Args:
+            body: What to run. It runs at least once.
+            prompt: Its input each time, which may use `iteration`. The default is `previous`: at
+                first the output of the step before, and from then on the body's own.
+            until: Whether to stop, given the body's output and, if it takes one, the `State`.
+            max_iterations: The most times to run it.
+            required: Fail if `until` has not held by then. `run.retry()` allows as many again.
+            name: What its output goes under.
+            label: A title for people, in progress displays and diagrams.
+            budget: A cap on the step, with all that it runs.
+        """
+        step = as_step(body, prompt, lambda_name="body")
+        loop = Loop(name or self._free_name("loop"), step, until, max_iterations, required)
+        return self._then(Step(loop, label=label, budget=budget))
+
     def evaluate(
         self,
-        generator: StepLike,
+        generator: StepLike | None = None,
         prompt: PromptLike = None,
         *,
         evaluator: StepLike | None = None,
         until: Callable[[Any], Any] | None = None,
         max_iterations: int = 3,
+        required: bool = False,
         score: Callable[[Any], float] | None = None,
         revise: PromptLike = None,
         first: str | None = None,
@@ -252,12 +285,14 @@ class Workflow(Definition[T, InputT, DepsT]):
         """Draft, review and revise, until a draft is good enough.
 
         Args:
-            generator: Writes the drafts.
+            generator: Writes the drafts. Without one, they go back to whoever wrote `first`, which
+                for a `route` is the branch that it chose.
             prompt: The task. The default is the previous output, or with `first` the workflow's
-                input.
+                input, or with no generator what the first draft's writer was given.
             evaluator: Reviews each draft. Without one, a draft is its own review.
             until: Whether a review is good enough. The default reads its `approved`.
             max_iterations: The most drafts.
+            required: Fail if none is good enough by then. `run.retry()` allows as many again.
             score: Ranks the drafts if none is good enough. The default reads the review's `score`.
             revise: The prompt for each draft after the first. The default has all the feedback.
             first: The name of an earlier step whose output is the first draft.
@@ -266,9 +301,12 @@ class Workflow(Definition[T, InputT, DepsT]):
             label: A title for people, in progress displays and diagrams.
             budget: A cap on the step, with all that it runs.
         """
+        name = name or self._free_name("evaluate")
+        writer = None if generator is None else as_step(generator, prompt, lambda_name="generator")
         evaluate = Evaluate(
-            name or self._free_name("evaluate"),
-            as_step(generator, prompt, lambda_name="generator"),
+            name,
+            writer or Authors(self.steps.get(first or ""), name),
+            writer.source if writer else StepInput.of(prompt),
             None if evaluator is None else as_step(evaluator, lambda_name="evaluator"),
             first=first,
             until=until,
@@ -276,6 +314,7 @@ class Workflow(Definition[T, InputT, DepsT]):
             skip=skip,
             max_iterations=max_iterations,
             revise=StepInput.of(revise),
+            required=required,
         )
         return self._then(Step(evaluate, label=label, budget=budget))
 
@@ -386,11 +425,28 @@ class Workflow(Definition[T, InputT, DepsT]):
         """
         return self._then(Step(Sleep(name or self._free_name("sleep"), duration), label=label))
 
-    # The methods of a `Runnable`.
+    @property
+    def needed_keys(self) -> frozenset[str]:
+        """The keys that its templates expect of an input that has no type."""
+        return self._known.needed_keys
+
+    # The methods of a `Runnable`, and of a `Sequential` one.
+
+    @property
+    def final_type(self) -> Any:
+        return self._known.types.previous
+
+    @property
+    def outer_reads(self) -> Sequence[Read]:
+        return self._known.outer_reads
+
+    def check_alone(self) -> None:
+        self._known.check_alone()
 
     async def execute(self, scope: Scope, input: Any) -> Any:
         scope.node.detail.steps = len(self.steps)
         steps, after_all = list(self.steps.values()), scope.kept_for_later
+        outer = scope.state.outputs if is_step(scope.tree, scope.node) else None
         for position, step in enumerate(steps):
             # A step that runs others in turn, such as a debate, has answers of its own to come.
             is_serial = isinstance(step.runnable, Control) and not isinstance(
@@ -398,7 +454,7 @@ class Workflow(Definition[T, InputT, DepsT]):
             )
             later = steps[position + (not is_serial) :]
             scope.kept_for_later = after_all + price_of_answers(scope, later)
-            scope.state = state_before(step.name, self, scope)
+            scope.state = state_before(step.name, self, scope, outer)
             await run_step(scope, step)
         return self.restore(scope.tree, scope.node)
 
@@ -423,13 +479,15 @@ class Workflow(Definition[T, InputT, DepsT]):
         return self.deps_factory and self.deps_factory.function, *traits_of_steps(self.steps)
 
     def worst_case(self, tokens: int, estimator: Estimator) -> WorstCase:
-        sizes, parts = StateSizes(tokens, tokens, tokens), []
+        if estimator.state is None:
+            self.check_alone()
+        sizes, parts = (estimator.state or StateSizes(0, 0, 0)).inside(tokens), []
         for step in self.steps.values():
             parts.append(part := estimate_step(step, replace(estimator, state=sizes)))
             named = [part, *part.parts] if part.kind == kinds.PARALLEL else [part]
             outputs = {**sizes.outputs, **{each.name: each.output for each in named}}
             largest = max(sizes.largest, part.output if part.item is None else part.item)
-            sizes = StateSizes(tokens, part.output, largest, outputs)
+            sizes = replace(sizes, previous=part.output, largest=largest, outputs=outputs)
         return WorstCase(total(parts), sizes.previous, tuple(parts))
 
     def _save_input(self, codec: Codec[Any], valid: Any) -> Saved:
@@ -445,31 +503,11 @@ class Workflow(Definition[T, InputT, DepsT]):
     def _free_name(self, name: str) -> str:
         """`name`, with a number after it if an earlier step has taken it."""
         candidates = (name if number == 1 else f"{name}_{number}" for number in count(1))
-        return next(each for each in candidates if each not in self._known.outputs)
+        return next(each for each in candidates if each not in self._known.types.outputs)
 
     def _then(self, step: Step) -> Workflow[Any]:
         """A copy with this step added, once its templates are checked."""
-        needed = check_step(step, self._known)
-        outputs, previous = dict(self._known.outputs), self._type_of(step)
-        added = [(step.name, previous)]
-        if isinstance(parallel := step.runnable, Parallel):
-            for name, branch in parallel.steps.items():
-                added.append((name, Any if parallel.collect_failures else self._type_of(branch)))
-        for name, annotation in added:
-            if name in outputs:
-                raise ConfigError(
-                    f"Two steps in {self.name!r} are named {name!r}. Give one a name=."
-                )
-            outputs[name] = annotation
         longer = copy.copy(self)
+        longer._known = self._known.then(step)
         longer.steps = {**self.steps, step.name: step}
-        longer.needed_keys = self.needed_keys | needed
-        longer._known = StateTypes(self._known.input, outputs, previous=previous)
         return longer
-
-    def _type_of(self, step: Step) -> Any:
-        if isinstance(step.runnable, Workflow):
-            return step.runnable._known.previous
-        if isinstance(step.runnable, Control):
-            return step.runnable.output_type(self._known.previous)
-        return step.runnable.output_codec.annotation

@@ -1,14 +1,16 @@
 """What `route` and `when` share."""
 
 from abc import abstractmethod
+from collections.abc import Iterator
 from typing import Any
 
 from tenuto.estimates import Estimator, WorstCase, costliest
 from tenuto.execution import compatibility
 from tenuto.execution.halts import Changed
 from tenuto.nodes import Node, Tree, paths
-from tenuto.workflows.control import Control, check_step, estimate_step
+from tenuto.workflows.control import Control, check_step, estimate_step, reads_of
 from tenuto.workflows.flowchart import CHOICE, Drawn, Flowchart
+from tenuto.workflows.reads import Read
 from tenuto.workflows.state import StateTypes
 from tenuto.workflows.step import Step, named_steps
 
@@ -27,6 +29,16 @@ class Choice(Control):
 
     def check(self, types: StateTypes) -> set[str]:
         return set().union(*(check_step(step, types) for step in self.alternatives))
+
+    @property
+    def always_runs_a_branch(self) -> bool:
+        return len(self.alternatives) == len(self._labelled)
+
+    def reads(self) -> Iterator[Read]:
+        yield from super().reads()
+        for step in self.alternatives:
+            if step is not self.steps[step.name]:
+                yield from reads_of(step)
 
     @abstractmethod
     def branch_for(self, decision: Any) -> Step | None:

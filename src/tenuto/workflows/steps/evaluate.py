@@ -9,10 +9,10 @@ from pydantic import BaseModel, Field, ValidationError
 
 from tenuto.checks import check_count
 from tenuto.errors import ConfigError, InputError
-from tenuto.estimates import Estimator, WorstCase
+from tenuto.estimates import Estimator, WorstCase, costliest
 from tenuto.execution import Scope, call_user_code, compatibility
 from tenuto.nodes import Kind, Node, Tree, kinds, paths
-from tenuto.values import Codec, Saved, as_text, explain, for_prompt
+from tenuto.values import Saved, as_text, explain, for_prompt
 from tenuto.workflows.control import (
     Control,
     check_step,
@@ -21,12 +21,16 @@ from tenuto.workflows.control import (
     estimate_loop,
     estimate_step,
     estimated_rounds,
+    reads_of,
     run_step,
 )
 from tenuto.workflows.fields import check_functions, field_of, has_field, with_text
 from tenuto.workflows.flowchart import Drawn, Flowchart
+from tenuto.workflows.reads import Read
+from tenuto.workflows.rounds import RoundCap
 from tenuto.workflows.state import WORDING_TOKENS, State, StateSizes, StateTypes
 from tenuto.workflows.step import Step, StepInput, named_steps, with_input
+from tenuto.workflows.steps.authors import Authors
 
 T = TypeVar("T")
 
@@ -90,7 +94,8 @@ class Evaluate(Control):
     local = ("task", "draft", "attempts")
 
     name: str
-    generator: Step
+    generator: Step | Authors
+    task: StepInput | None
     evaluator: Step | None
     first: str | None
     until: Callable[[Any], Any] | None
@@ -98,33 +103,38 @@ class Evaluate(Control):
     skip: Callable[[State], Any] | None
     max_iterations: int
     revise: StepInput | None
+    required: bool
 
     def __post_init__(self) -> None:
         check_functions(self.name, until=self.until, score=self.score, skip=self.skip)
         check_count(self.max_iterations, "max_iterations")
-        self.task = self.generator.source
-        self.reviser = with_input(self.generator, self.revise)
-        self.generator = with_input(self.generator, None)
-        self.sources = (self.task,)
-        self.steps = named_steps(filter(None, [self.generator, self.evaluator]), repr(self.name))
-        reviewer = self.evaluator or self.generator
-        if self.until is None and not has_field(reviewer.runnable, "approved"):
+        writers = [self.generator] if isinstance(self.generator, Step) else self.generator.steps
+        self.revisers = [with_input(writer, self.revise) for writer in writers]
+        self.sources, self.state_functions = (self.task,), (self.skip,)
+        self.writers = {writer.name: with_input(writer, None) for writer in writers}
+        steps = filter(None, [*self.writers.values(), self.evaluator])
+        self.steps = named_steps(steps, repr(self.name))
+        reviewers = [self.evaluator] if self.evaluator else writers
+        if self.until is None and not all(has_field(r.runnable, "approved") for r in reviewers):
             raise ConfigError(
                 f"The step {self.name!r} cannot tell when a draft is good enough. Give it until=, "
                 "or an evaluator whose output has an `approved` field, such as Review."
             )
 
     def check(self, types: StateTypes) -> set[str]:
-        if self.first is not None and self.first not in types.outputs:
-            raise ConfigError(f"first={self.first!r} of {self.name!r} is not an earlier step.")
-        return super().check(types) | check_step(self.reviser, replace(types, local=self.local))
+        return super().check(types) | check_step(self.revisers[0], replace(types, local=self.local))
+
+    def reads(self) -> Iterator[Read]:
+        if self.first is not None:
+            yield Read(self.first, f"first= of {self.name!r}")
+        yield from super().reads()
+        yield from reads_of(self.revisers[0], has_input=True)
 
     async def execute(self, scope: Scope, input: Any) -> Evaluation[Any]:
-        state, attempts = scope.state, list[Attempt[Any]]()
-        if self.task:
-            task = await self.task.value(scope, state)
-        else:
-            task = state.input if self.first else for_prompt(state.previous)
+        task, attempts = await self._task(scope), list[Attempt[Any]]()
+        generator, cap = self.generator, RoundCap(scope, "draft", self.max_iterations)
+        if isinstance(generator, Authors):
+            generator, _ = generator.find(scope.tree, scope.node)
         is_skipped = await self._is_skipped(scope)
         for number in count(1):
             local = {"task": task, "attempts": tuple(attempts)}
@@ -133,18 +143,26 @@ class Evaluate(Control):
             else:
                 prompt = _revision_prompt(task, attempts)
                 last = attempts[-1].draft if attempts else None
-                writer = self.reviser if attempts else self.generator
+                writer = with_input(generator, self.revise if attempts else None)
                 draft = await run_step(
                     scope, writer, paths.numbered("draft", number), prompt, draft=last, **local
                 )
             if is_skipped:
                 return Evaluation(draft, None, None, True, True, ())
             attempts.append(await self._judge(scope, number, draft, local))
-            # A cap that a deploy has lowered does not undo a draft that has begun.
-            went_on = scope.child(paths.numbered("draft", number + 1))
-            if attempts[-1].satisfied or (number >= self.max_iterations and not went_on):
+            if attempts[-1].satisfied or cap.is_reached(number):
                 break
+        if self.required and not attempts[-1].satisfied:
+            raise cap.error(number)
         return _best(attempts)
+
+    async def _task(self, scope: Scope) -> Any:
+        state = scope.state
+        if self.task:
+            return await self.task.value(scope, state)
+        if isinstance(self.generator, Authors):
+            return self.generator.task(scope)
+        return state.input if self.first else for_prompt(state.previous)
 
     def check_replay(self, tree: Tree, node: Node) -> None:
         def segments() -> Iterator[str]:
@@ -162,9 +180,12 @@ class Evaluate(Control):
         def draft(number: int) -> Any:
             if saved := tree.child(node, paths.numbered("draft", number)):
                 return self.output_of(tree, saved)
+            if isinstance(self.generator, Authors):
+                return self.output_of(tree, self.generator.find(tree, node)[1])
+            codec = self.generator.runnable.output_codec
             if first := tree.child(node, _FIRST):
-                return self._drafts.restore(first.saved_output)
-            return self._drafts.load((result["attempts"] or [result])[0]["draft"])
+                return codec.restore(first.saved_output)
+            return codec.load((result["attempts"] or [result])[0]["draft"])
 
         if result["skipped"]:
             return Evaluation(draft(1), None, None, True, True, ())
@@ -184,24 +205,23 @@ class Evaluate(Control):
             return False
         return await decide_whether(scope, _SKIP, self.skip, scope.state)
 
-    @property
-    def _drafts(self) -> Codec[Any]:
-        return self.generator.runnable.output_codec
-
     async def _first_draft(self, scope: Scope) -> Any:
         """Saves an earlier step's output as the type that the generator's drafts have."""
+        if isinstance(generator := self.generator, Authors):
+            return scope.state[self.first]
+        codec = generator.runnable.output_codec
 
         async def convert(_: Scope) -> Saved:
             try:
-                draft = self._drafts.validate(for_prompt(scope.state[self.first]))
+                draft = codec.validate(for_prompt(scope.state[self.first]))
             except ValidationError as error:
                 raise InputError(
-                    f"The output of {self.first!r} is not of the type that {self.generator.name!r} "
+                    f"The output of {self.first!r} is not of the type that {generator.name!r} "
                     f"writes, so it cannot be the first draft: {explain(error)}."
                 ) from None
-            return self._drafts.store(draft, "The first draft")
+            return codec.store(draft, "The first draft")
 
-        return await decide(scope, _FIRST, convert, self._drafts)
+        return await decide(scope, _FIRST, convert, codec)
 
     async def _judge(
         self, scope: Scope, number: int, draft: Any, local: Mapping[str, Any]
@@ -238,17 +258,18 @@ class Evaluate(Control):
 
     def worst_case(self, tokens: int, estimator: Estimator) -> WorstCase:
         sizes: StateSizes = estimator.state
-        task = self.task.tokens(estimator) if self.task else sizes.input if self.first else tokens
+        task = self._task_tokens(tokens, estimator)
         drafts, reviews = list[WorstCase](), list[WorstCase]()
         draft = feedback = attempts = longest = 0
         for number in estimated_rounds(self.max_iterations):
             local = {"task": task, "attempts": attempts}
             if number == 0 and self.first:
-                draft = sizes.outputs[self.first]
+                draft = sizes.of(self.first)
             else:
                 prompt = task + (draft + feedback + WORDING_TOKENS if number else 0)
-                writer = self.reviser if number else self.generator
-                drafts.append(estimate_step(writer, estimator, prompt, draft=draft, **local))
+                writers = self.revisers if number else self.writers.values()
+                each = [estimate_step(w, estimator, prompt, draft=draft, **local) for w in writers]
+                drafts.append(_dearest(each))
                 draft = drafts[-1].output
             review = draft
             if self.evaluator:
@@ -265,12 +286,30 @@ class Evaluate(Control):
             self, self.max_iterations, [drafts, reviews], deciding, attempts + longest
         )
 
+    def _task_tokens(self, previous: int, estimator: Estimator) -> int:
+        if self.task:
+            return self.task.tokens(estimator)
+        if isinstance(self.generator, Authors):
+            return self.generator.task_tokens(estimator)
+        return int(estimator.state.input) if self.first else previous
+
     def output_type(self, previous: Any) -> Any:
         return Evaluation
 
     def draw(self, chart: Flowchart, title: str) -> Drawn:
-        limit = f"{self.max_iterations} drafts"
-        return chart.loop(self.steps.values(), f"{title}, good enough?", limit)
+        question, limit = f"{title}, good enough?", f"{self.max_iterations} drafts"
+        if isinstance(self.generator, Authors):
+            return chart.review(self.evaluator, self.writers.values(), question, limit)
+        return chart.loop(self.steps.values(), question, limit)
+
+
+def _dearest(writers: list[WorstCase]) -> WorstCase:
+    """The worst case of whichever of these it is that writes a draft."""
+    if len(writers) == 1:
+        return writers[0]
+    dearest = max(writers, key=lambda each: each.cost.nanos)
+    output = max(each.output for each in writers)
+    return replace(dearest, cost=costliest(writers), output=output, note="the dearest author")
 
 
 def _tagged(tag: str, value: Any) -> str:

@@ -1,7 +1,7 @@
 """What `parallel` and `map` share."""
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -12,7 +12,7 @@ from tenuto.execution import Runnable, Scope, branches, compatibility
 from tenuto.execution.branches import Forking
 from tenuto.execution.halts import NodeFailed, safe_text
 from tenuto.nodes import Node, Tree, paths
-from tenuto.workflows.control import Control, price_of_answers, state_before
+from tenuto.workflows.control import Control, outer_outputs, price_of_answers, state_before
 
 
 @dataclass(frozen=True)
@@ -40,10 +40,13 @@ class FanOut(Control, Forking):
     async def branches(self, scope: Scope) -> dict[str, Callable[..., Any]]:
         """How to run each branch, by its path segment."""
 
-    async def execute_branch(self, scope: Scope, workflow: Runnable, branch: Node) -> Any:
+    async def execute_branch(
+        self, scope: Scope, workflow: Runnable, branch: Node, above: Sequence[Runnable | None]
+    ) -> Any:
         compatibility.part_for(self, branch)
         step = scope.tree[paths.parent_of(branch.path)]
-        scope = replace(scope, node=step, state=state_before(step.name, workflow, scope))
+        state = state_before(step.name, workflow, scope, outer_outputs(scope, above))
+        scope = replace(scope, node=step, state=state)
         return await (await self.branches(scope))[branch.segment]()
 
     def output_of(self, tree: Tree, child: Node) -> Any:

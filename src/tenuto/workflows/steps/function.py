@@ -17,6 +17,7 @@ from tenuto.execution.halts import Changed
 from tenuto.nodes import Node, kinds
 from tenuto.values import Codec, Saved, Unreadable, explain, for_prompt, is_record
 from tenuto.workflows.fields import as_saved
+from tenuto.workflows.reads import Read, definitions_run_by, reads_in
 from tenuto.workflows.state import State
 
 
@@ -59,6 +60,17 @@ class Function(Runnable):
     def follows(self, annotations: Iterable[Any]) -> None:
         """Note the types of earlier outputs, which it may return without naming them."""
         self._earlier_codecs += map(Codec, annotations)
+
+    def reads(self, has_input: bool) -> Iterator[Read]:
+        """The outputs that it is sure to read, as a step that is or is not given an input."""
+        state, value = self._state, self._value
+        if value and not (state or has_input) and value.annotation is value.default is value.empty:
+            state = value.name
+        return reads_in(self.function, state) if state else iter(())
+
+    async def prepare(self, model: Any) -> None:
+        for definition in definitions_run_by(self.function):
+            definition.check_alone()
 
     def accept(self, input: Any) -> Saved:
         if input is NoInput:

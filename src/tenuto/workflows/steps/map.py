@@ -41,6 +41,7 @@ class Map(FanOut):
         check_functions(name, over=over)
         self.body = body
         self.over = over
+        self.state_functions = (over,)
         self.max_items = check_count(max_items, "max_items")
         self.steps = {body.name: body}
 

@@ -33,6 +33,7 @@ class Route(Choice):
         otherwise = [("otherwise", default)] if default else []
         super().__init__(name, [*by_text.items(), *otherwise], f"the route {name!r}")
         self.key, self.branches, self.default = key, by_text, default
+        self.state_functions = (key,)
 
     async def execute(self, scope: Scope, input: Any) -> Any:
         async def choose(inner: Scope) -> str:

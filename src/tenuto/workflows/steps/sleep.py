@@ -23,6 +23,7 @@ class Sleep(Control):
     def __init__(self, name: str, duration: Duration | Callable[[State], Any]) -> None:
         self.name = name
         self.duration = duration if callable(duration) else check_seconds(duration, "A sleep")
+        self.state_functions = (duration,) if callable(duration) else ()
 
     async def execute(self, scope: Scope, input: Any) -> None:
         seconds = 0 if scope.child("wait") else await self._seconds(scope)

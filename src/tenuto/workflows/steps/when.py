@@ -24,6 +24,7 @@ class When(Choice):
             raise ConfigError(f"The condition of {name!r} must be a function of the state.")
         super().__init__(name, [("yes", then), ("no", otherwise)], repr(name))
         self.condition, self.then, self.otherwise = condition, then, otherwise
+        self.state_functions = (condition,)
 
     async def execute(self, scope: Scope, input: Any) -> Any:
         holds = await decide_whether(scope, paths.CHOICE, self.condition, scope.state)

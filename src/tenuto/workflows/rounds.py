@@ -1,0 +1,42 @@
+"""The cap on how often a step repeats."""
+
+from tenuto.errors import LimitReached
+from tenuto.execution import Scope
+from tenuto.nodes import paths
+
+
+class RoundCap:
+    """Says when a step's rounds are used up. One that has failed for that gets as many again.
+
+    Args:
+        scope: The step's.
+        label: Of the segment with which each round begins.
+        most: The step's `max_iterations`.
+    """
+
+    def __init__(self, scope: Scope, label: str, most: int) -> None:
+        self._scope, self._label, self._most = scope, label, most
+        self._last = most
+        attempts = scope.tree.attempts(scope.path)
+        self._failures = {attempt.error["message"] for attempt in attempts if attempt.error}
+
+    def is_reached(self, number: int) -> bool:
+        """Whether this round is the last. Ask after each round in turn."""
+        if self._message(number) in self._failures:
+            self._last = number + self._most
+        return number >= self._last and not self.went_past(number)
+
+    def went_past(self, number: int) -> bool:
+        """A cap that a deploy has lowered does not undo a round that has begun."""
+        return self._scope.child(paths.numbered(self._label, number + 1)) is not None
+
+    def error(self, number: int) -> LimitReached:
+        """What to raise if this round was the last, and had to succeed."""
+        return LimitReached(self._message(number))
+
+    def _message(self, number: int) -> str:
+        # A later attempt knows by this text where each earlier one stopped.
+        return (
+            f"The step {self._scope.node.name!r} is still not satisfied after {self._label} "
+            f"{number}. retry() goes on from there, for up to max_iterations more."
+        )
