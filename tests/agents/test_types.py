@@ -19,6 +19,7 @@ from typing import Any, Literal, assert_type
 from pydantic import BaseModel
 
 from tenuto import Agent, Context, Evaluation, Run, RunFailed, State, Step, Worker, Workflow, tool
+from tenuto import LoopResult
 from tenuto.events import RunEnded
 
 
@@ -113,6 +114,22 @@ async def inputs(ticket: Ticket) -> None:
     assert_type(flow.step(Step(score)).run_sync(ticket).output, Any)
     flow.step(explain).step(lambda state: state.previous).run_sync(3.5)  # type: ignore
     assert_type(flow.evaluate(triage).run_sync(ticket).output, Evaluation[Any])
+
+
+async def loops() -> None:
+    def is_high(grade: Grade) -> bool:
+        return grade.score > 8
+
+    flow, grader = Workflow("flow", input=Ticket), Agent("grader", output=Grade)
+    result = flow.loop(grader, until=lambda grade: grade.score > 8).run_sync().output
+    assert_type(result, LoopResult[Grade])
+    assert_type(result.output, Grade)
+    assert_type(flow.loop(flow.step(grader), until=is_high).run_sync().output.output, Grade)
+    texts = flow.loop(explain, until=lambda text, state: text == state.input)
+    assert_type(texts.run_sync().output.output, str)
+    texts.run_sync(3.5)  # type: ignore
+    flow.loop(grader, until=lambda grade: grade.scor)  # type: ignore
+    flow.loop(Agent("plain"), until=is_high)  # type: ignore
 
 
 async def deps() -> None:

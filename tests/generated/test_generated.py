@@ -11,7 +11,7 @@ from tests.generated.host import Host
 from tests.generated.programs import Program
 from tests.support.processes import ROOT
 
-PROGRAMS = 30
+PROGRAMS = 33
 
 
 def run_programs(*options: object) -> str:

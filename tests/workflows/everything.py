@@ -75,6 +75,7 @@ everything = (
     .evaluate(writer, "Improve", evaluator=critic, first="route", max_iterations=2)
     .debate([writer, legal], judge=judge)
     .map(double, over=lambda s: [1, 2])
+    .loop(Workflow("again").step(legal, "{{ outputs.clerk }}"), until=lambda _, s: s.iteration == 2)
     .sleep(0)
     .await_event("confirmed", schema=int)
     .await_human("objection", timeout=0, default="none")

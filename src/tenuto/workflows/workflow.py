@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import count
-from typing import Any
+from typing import Any, overload
 
 from typing_extensions import TypeForm, TypeVar
 
@@ -236,6 +236,33 @@ class Workflow(Definition[T, InputT, DepsT], Sequential):
         )
         return self._then(Step(fan_out, label=label, budget=budget))
 
+    # Overloaded, since mypy infers nothing for a lambda from a union of callables.
+    @overload
+    def loop(
+        self,
+        body: Definition[U] | Callable[..., MaybeAwaitable[U]] | Step,
+        prompt: PromptLike = None,
+        *,
+        until: Callable[[U], Any],
+        max_iterations: int = 5,
+        required: bool = False,
+        name: str | None = None,
+        label: str | None = None,
+        budget: Budgets = None,
+    ) -> Workflow[LoopResult[U], InputT, DepsT]: ...
+    @overload
+    def loop(
+        self,
+        body: Definition[U] | Callable[..., MaybeAwaitable[U]] | Step,
+        prompt: PromptLike = None,
+        *,
+        until: Callable[[U, State], Any],
+        max_iterations: int = 5,
+        required: bool = False,
+        name: str | None = None,
+        label: str | None = None,
+        budget: Budgets = None,
+    ) -> Workflow[LoopResult[U], InputT, DepsT]: ...
     def loop(
         self,
         body: Definition[U] | Callable[..., MaybeAwaitable[U]] | Step,
