@@ -83,6 +83,20 @@ class ReasoningDelta(BaseEvent):
 
 
 @dataclass(frozen=True, kw_only=True)
+class PartialOutput(BaseEvent):
+    """The structured answer so far of the agent at this path. It replaces the one before."""
+
+    agent: str
+    value: Any = None
+    """JSON data that is not yet validated, and may lack any field. None withdraws the last."""
+    edit: Annotated[tuple[int, str] | None, Field(exclude_if=lambda edit: edit is None)] = field(
+        default=None, repr=False
+    )
+    """None for a reader. Stored in place of `value`: how much of its JSON stays, and the rest."""
+    type: Literal["partial_output"] = "partial_output"
+
+
+@dataclass(frozen=True, kw_only=True)
 class Retracted(BaseEvent):
     """The attempt at this path broke off. Drop the text and reasoning that it streamed."""
 
@@ -96,6 +110,17 @@ class ToolCalled(BaseEvent):
     name: str
     arguments: Any
     type: Literal["tool_call"] = "tool_call"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToolProgress(BaseEvent):
+    """The tool or step with this name has said how far it has got, by `ctx.report`."""
+
+    name: str
+    text: str
+    done: float | None = None
+    total: float | None = None
+    type: Literal["tool_progress"] = "tool_progress"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -175,8 +200,10 @@ Event = (
     | StepFinished
     | TextDelta
     | ReasoningDelta
+    | PartialOutput
     | Retracted
     | ToolCalled
+    | ToolProgress
     | ToolReturned
     | Steered
     | WaitOpened

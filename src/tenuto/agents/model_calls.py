@@ -4,19 +4,20 @@ from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 from itertools import count
-from typing import Any, Literal
+from typing import Any
 
 from tenuto.agents.compaction.sizes import cautious_tokens
 from tenuto.agents.middleware import Middleware, call_through
+from tenuto.agents.partial_output import PartialAnswer
 from tenuto.agents.stored_requests import KnownBlobs, StoredRequest
 from tenuto.errors import ModelError
-from tenuto.events import ReasoningDelta, TextDelta
+from tenuto.events import PartialOutput, ReasoningDelta, TextDelta
 from tenuto.execution import Runnable, Scope
 from tenuto.execution.executor import execute
 from tenuto.execution.halts import Halt
 from tenuto.execution.metering import LastCall, MeteredResult, send_metered
 from tenuto.messages import OUTPUT_TOOL, REPLIES, Attachment, Message, Prompt, Reply, Request
-from tenuto.models.backend import CallFailed, OnDelta, Overflow, sanitize
+from tenuto.models.backend import Answer, CallFailed, DeltaKind, Overflow, sanitize
 from tenuto.models.model import Model
 from tenuto.nodes import Blob, Node, kinds, paths
 from tenuto.nodes.details import ModelCallDetail
@@ -202,11 +203,10 @@ class ModelCalls:
                 )
             )
 
-        def on_delta(kind: Literal["text", "reasoning"], text: str) -> None:
-            event = TextDelta if kind == "text" else ReasoningDelta
-            scope.emit(event(path=path, agent=self._agent, text=clean_text(text)))
-
-        listener = on_delta if scope.is_watched and not scope.is_muted else None
+        is_streamed = scope.is_watched and not scope.is_muted
+        listener = _Streamer(scope, path, self._agent) if is_streamed else None
+        if listener and request.output and self._last:
+            listener.show(None)  # The last reply did not stand as the answer.
         return await send_metered(
             scope,
             path,
@@ -219,7 +219,7 @@ class ModelCalls:
         )
 
     def _for_model(
-        self, model: Model, stored: StoredRequest, on_delta: OnDelta | None = None
+        self, model: Model, stored: StoredRequest, streamer: "_Streamer | None" = None
     ) -> "_ChatRequest":
         request = stored.request
         # A limit that suits another of the agent's models may be more than this one takes.
@@ -227,7 +227,7 @@ class ModelCalls:
         limit = model.most_output if is_too_high else None
         request = replace(request, max_tokens=max(limit or request.max_tokens, model.least_output))
         anchor = self._anchors.get(model.name) if stored.extends else None
-        return _ChatRequest(model, request, anchor, max(self._floor, model.least_output), on_delta)
+        return _ChatRequest(model, request, anchor, max(self._floor, model.least_output), streamer)
 
 
 def _is_tool_files(message: Message) -> bool:
@@ -247,12 +247,43 @@ def _without_media(message: Message) -> Message:
 
 
 @dataclass(eq=False)
+class _Streamer:
+    """Sends the attempts at one call as streams, and tells whoever watches what arrives."""
+
+    scope: Scope
+    path: str
+    agent: str
+
+    async def send(self, model: Model, request: Request) -> Answer:
+        partial = request.output and PartialAnswer(request.output, self.show)
+
+        def on_delta(kind: DeltaKind, text: str) -> None:
+            text = clean_text(text)
+            if kind != "answer":
+                event = TextDelta if kind == "text" else ReasoningDelta
+                self.scope.emit(event(path=self.path, agent=self.agent, text=text))
+            if partial and kind != "reasoning":
+                partial.add(kind, text)
+
+        answer = await model.send(request, on_delta)
+        if partial:
+            partial.finish(answer.reply)
+        return answer
+
+    def show(self, edit: tuple[int, str] | None) -> None:
+        """Change the agent's partial output, or withdraw it."""
+        is_wrapped = self.scope.node.kind == kinds.TURN
+        agent = paths.parent_of(self.scope.path if is_wrapped else self.path)
+        self.scope.emit(PartialOutput(path=agent, agent=self.agent, edit=edit))
+
+
+@dataclass(eq=False)
 class _ChatRequest:
     model: Model
     request: Request
     anchor: Anchor | None
     least_output: int
-    on_delta: OnDelta | None
+    streamer: _Streamer | None
 
     @property
     def timeout(self) -> float:
@@ -275,8 +306,9 @@ class _ChatRequest:
 
     async def send(self, output_tokens: int) -> MeteredResult:
         await self._check_window()
-        answer = await self.model.send(
-            replace(self.request, max_tokens=output_tokens), self.on_delta
+        request = replace(self.request, max_tokens=output_tokens)
+        answer = await (
+            self.streamer.send(self.model, request) if self.streamer else self.model.send(request)
         )
         reply = answer.reply
         starts_tools = any(call.name != OUTPUT_TOOL for call in reply.tool_calls)

@@ -89,7 +89,7 @@ def decode_strings(data: Any, schema: Schema) -> Any:
 
 def allows_text(schema: Schema, key: str) -> bool:
     """Whether this property of an object may be a string."""
-    return any(_allows(option, "") for option in _options(_property(schema, key), schema))
+    return any(allows(option, "") for option in alternatives(property_schema(schema, key), schema))
 
 
 def _load(text: str, *, strict: bool = True) -> Any:
@@ -154,15 +154,15 @@ def _converted(
     """`data`, with each value of this kind converted by what the schemas offer in its place."""
     if not isinstance(data, (kind, dict, list)):
         return data
-    options = [option for schema in schemas for option in _options(schema, root)]
+    options = [option for schema in schemas for option in alternatives(schema, root)]
     if not isinstance(data, dict | list):
         return convert(data, options, root)
     inner = partial(_converted, root=root, kind=kind, convert=convert)
-    options = [option for option in options if _allows(option, data)]
+    options = [option for option in options if allows(option, data)]
     if isinstance(data, list):
-        return [inner(v, [_item(o, i) for o in options]) for i, v in enumerate(data)]
+        return [inner(v, [item_schema(o, i) for o in options]) for i, v in enumerate(data)]
     options = [option for option in options if _may_describe(option, data)] or options
-    return {k: inner(v, [_property(o, k) for o in options]) for k, v in data.items()}
+    return {k: inner(v, [property_schema(o, k) for o in options]) for k, v in data.items()}
 
 
 def _unrounded(number: _Rounded, options: list[Schema], _: Schema) -> Any:
@@ -173,18 +173,18 @@ def _unrounded(number: _Rounded, options: list[Schema], _: Schema) -> Any:
 
 
 def _from_string(text: str, options: list[Schema], root: Schema) -> Any:
-    if not options or any(_allows(option, text) for option in options):
+    if not options or any(allows(option, text) for option in options):
         return text
     with suppress(ValueError):
         value: Any = text
         while isinstance(value, str):
             value = _parse(value, options, root)
-        if any(_allows(option, value) for option in options):
+        if any(allows(option, value) for option in options):
             return _converted(value, options, root, str, _from_string)
     return text
 
 
-def _options(schema: Any, root: Schema, depth: int = 0) -> Iterator[Schema]:
+def alternatives(schema: Any, root: Schema, depth: int = 0) -> Iterator[Schema]:
     """The alternatives that a schema offers. Whatever is not understood allows anything."""
     if schema is False:
         return
@@ -193,12 +193,12 @@ def _options(schema: Any, root: Schema, depth: int = 0) -> Iterator[Schema]:
     elif "properties" in schema:
         yield schema
     elif "$ref" in schema:
-        yield from _options(_target(schema["$ref"], root), root, depth + 1)
+        yield from alternatives(_target(schema["$ref"], root), root, depth + 1)
     elif members := schema.get("anyOf") or schema.get("oneOf"):
         for member in members:
-            yield from _options(member, root, depth + 1)
+            yield from alternatives(member, root, depth + 1)
     elif len(schema.get("allOf", ())) == 1:
-        yield from _options(schema["allOf"][0], root, depth + 1)
+        yield from alternatives(schema["allOf"][0], root, depth + 1)
     else:
         yield schema
 
@@ -211,7 +211,7 @@ def _target(reference: str, root: Schema) -> Any:
     return found
 
 
-def _allows(schema: Schema, value: Any) -> bool:
+def allows(schema: Schema, value: Any) -> bool:
     """Whether it takes values of this JSON type."""
     names = _TYPES[type(value)]
     if declared := schema.get("type"):
@@ -231,12 +231,12 @@ def _may_describe(schema: Schema, data: dict[str, Any]) -> bool:
     return is_tagged and data.keys() >= set(schema.get("required", ()))
 
 
-def _property(schema: Schema, key: str) -> Any:
+def property_schema(schema: Schema, key: str) -> Any:
     others = "patternProperties" in schema or schema.get("additionalProperties", True)
     return schema.get("properties", {}).get(key, others)
 
 
-def _item(schema: Schema, position: int) -> Any:
+def item_schema(schema: Schema, position: int) -> Any:
     first, rest = schema.get("prefixItems", ()), schema.get("items", True)
     if isinstance(rest, list):  # A tuple, before the 2020 draft.
         first, rest = rest, True

@@ -19,7 +19,7 @@ from tenuto.nodes import Node
 
 T = TypeVar("T")
 
-_EXIT_SECONDS = 30
+EXIT_SECONDS = 30
 """How long an event loop that is ending waits for a request that its reader has left."""
 
 Listener = Callable[[Event], None]
@@ -134,7 +134,7 @@ class Host:
                 await asyncio.wait([task])
                 raise
         # A caller that has left cancels nothing, so its event loop is ending.
-        deadline = task.get_loop().call_later(_EXIT_SECONDS, task.cancel)
+        deadline = task.get_loop().call_later(EXIT_SECONDS, task.cancel)
         try:
             return await await_uncancelled(task)
         finally:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -9,8 +10,9 @@ from typing import Any, Generic, Protocol
 
 from typing_extensions import TypeVar
 
-from tenuto.errors import TenutoError
-from tenuto.events import Event
+from tenuto.errors import InputError, TenutoError
+from tenuto.events import Event, ToolProgress
+from tenuto.execution.concurrency.progress import Progress
 from tenuto.execution.host import Listener
 from tenuto.execution.nested.calls import NestedCalls
 from tenuto.execution.store.mapping import Store
@@ -67,6 +69,8 @@ class Scope:
     """Events that are saved together with its result."""
     nested: NestedCalls = field(init=False)
     """The calls that the user's code makes inside it."""
+    progress: Progress | None = field(init=False)
+    """Takes what `ctx.report` says, if anybody is watching."""
     is_acting: bool = field(default=False, init=False)
     """Whether it was this walk, and not one that crashed, that set `node.acting`."""
     has_acted: bool = field(default=False, init=False)
@@ -76,6 +80,7 @@ class Scope:
 
     def __post_init__(self) -> None:
         self.nested = NestedCalls(self.walk, self.node)
+        self.progress = Progress(self.walk.loop, self.emit) if self.is_watched else None
 
     @property
     def path(self) -> str:
@@ -202,6 +207,25 @@ class Context(Generic[DepsT]):
             )
         bill.add(price_in_nanos(usd, "A charge"))
 
+    def report(self, text: str, *, done: float | None = None, total: float | None = None) -> None:
+        """Tell whoever watches the run how far this call has got. It never blocks, in any thread.
+
+        Args:
+            text: A line for a person, such as "Read 40 of 90 pages". No model sees it.
+            done: How much is done, for a progress bar.
+            total: How much there is in all, if that is known.
+        """
+        if not isinstance(text, str):
+            raise InputError(f"ctx.report() takes text, not {type(text).__name__}.")
+        amounts = _amount(done, "done"), _amount(total, "total")
+        if progress := self._scope.progress:
+            name = self._scope.node.name
+            progress.add(
+                ToolProgress(
+                    path=self.path, name=name, text=text, done=amounts[0], total=amounts[1]
+                )
+            )
+
     def cite(self, *sources: Citation) -> None:
         """Add to `run.citations`.
 
@@ -211,3 +235,12 @@ class Context(Generic[DepsT]):
         node = self._scope.node
         known = list(node.detail.citations)
         node.detail.citations = known + [s for s in jsonable(sources) if s not in known]
+
+
+def _amount(value: float | None, name: str) -> float | None:
+    try:
+        if value is None or math.isfinite(value):
+            return None if value is None else float(value)
+    except (TypeError, OverflowError):
+        pass
+    raise InputError(f"ctx.report() takes a finite number as {name}=, not {value!r:.40}.")

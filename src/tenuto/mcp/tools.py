@@ -14,8 +14,8 @@ from pydantic import ValidationError
 from tenuto.agents.tools.approvals import ApprovalPolicy
 from tenuto.agents.tools.base import BaseTool
 from tenuto.agents.tools.prices import PricePolicy, ToolPrice
-from tenuto.errors import ToolError
-from tenuto.execution import Scope, call_user_code
+from tenuto.errors import InputError, ToolError
+from tenuto.execution import Context, Scope, call_user_code
 from tenuto.mcp import failures, schemas
 from tenuto.mcp.connection import SharedConnection, abortable
 from tenuto.mcp.content import read_result
@@ -174,11 +174,17 @@ class MCPTool(BaseTool):
 
         request = Request(saved_answer=saved_answer)
 
+        async def report(progress: float, total: float | None, message: str | None) -> None:
+            count = f"{progress:.10g}" if total is None else f"{progress:.10g} of {total:.10g}"
+            with suppress(InputError):  # A server's numbers may not be finite.
+                Context(scope).report(message or count, done=progress, total=total)
+
         async def send() -> Any:
             async with link.calls.add(request):
                 return await link.client.session.call_tool(
                     self._own_name,
                     values,
+                    progress_callback=report if scope.is_watched else None,
                     input_responses={k: answers[n] for k, n in questions.pending.items()} or None,
                     request_state=questions.state,
                     allow_input_required=True,

@@ -15,7 +15,9 @@ from tenuto.values import clean_text
 K = TypeVar("K")
 V = TypeVar("V")
 
-OnDelta = Callable[[Literal["text", "reasoning"], str], None]
+DeltaKind = Literal["text", "reasoning", "answer"]
+"""What a piece of a streamed reply is part of. An answer is the output tool's arguments."""
+OnDelta = Callable[[DeltaKind, str], None]
 """Called on the event loop with each piece of a streamed reply."""
 
 Purpose = Literal["query", "document"]

@@ -1,7 +1,7 @@
 """What agents and workflows share: the ways to begin a run, and to get one back."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from typing import Any, Generic, Unpack
@@ -30,7 +30,7 @@ from tenuto.runs import callers, detaching, driver
 from tenuto.runs.following import read_current
 from tenuto.runs.launch import Launch, RunOptions, caps_for
 from tenuto.runs.run import Run, error_of, nested_run, raise_if_failed
-from tenuto.runs.streaming import stream_of
+from tenuto.runs.streaming import blocking_stream_of, stream_of
 from tenuto.values import Codec, Saved, explain
 
 OutputT = TypeVar("OutputT", default=Any, covariant=True)
@@ -116,6 +116,20 @@ class Definition(Runnable, Generic[OutputT, InputT, DepsT]):
         """
         host = host_for(self, options)
         return stream_of(host, partial(run_on, host, input, options), cancels=True)
+
+    def stream_sync(
+        self, input: InputT | RawInput = None, **options: Unpack[RunOptions[DepsT]]
+    ) -> AbstractContextManager[Iterator[Event]]:
+        """`stream` for blocking code: `with agent.stream_sync(...) as events`.
+
+        Any thread may read the events, one thread at a time, until the block ends.
+
+        Args:
+            input: As for `run`.
+            options: As for `run`.
+        """
+        host = host_for(self, options)
+        return blocking_stream_of(host, partial(run_on, host, input, options))
 
     async def start(
         self,

@@ -33,6 +33,7 @@ from tenuto.values import as_text, is_record, jsonable, materialized
 from tenuto.values.unions import member_name
 
 _CHARACTERS_PER_TOKEN = 4
+_WORD = re.compile(r"\S+\s*|\s+")
 _ARRAYS = (list, tuple, set, frozenset)
 Named = str | Definition[Any] | Callable[..., Any]
 """An agent, workflow, tool or function, or its name."""
@@ -216,8 +217,12 @@ class _Scripted:
                 reply = _cut(reply, request.max_tokens * _CHARACTERS_PER_TOKEN)
         for part in reply.parts:
             if on_delta and not isinstance(part, ToolCall):
-                for word in re.findall(r"\S+\s*|\s+", part.text):
+                for word in _WORD.findall(part.text):
                     on_delta(part.kind, word)
+        answer = next((call for call in reply.tool_calls if call.name == OUTPUT_TOOL), None)
+        if on_delta and answer:
+            for word in _WORD.findall(answer.arguments):
+                on_delta("answer", word)
         return reply
 
 

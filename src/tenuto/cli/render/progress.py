@@ -22,6 +22,8 @@ from tenuto.pricing import format_usd
 
 _MOST_SHOWN = 8
 _TAIL_LINES = 3
+_REPORT_SECONDS = 5
+"""A pipe gets a line for each call's reports no more often than this."""
 _KEY_CHARACTERS = f"{string.ascii_letters}{string.digits}-_."
 
 
@@ -34,6 +36,8 @@ class _Activity:
     began: float = field(default_factory=time.monotonic)
     text: str = ""
     is_reasoning: bool = False
+    report: str = ""
+    next_report_at: float = 0
     summary_cost: Decimal | None = None
     """For a compaction, once it has called a model."""
 
@@ -94,6 +98,12 @@ class Display:
                 if speaker.is_reasoning != is_reasoning:
                     speaker.text, speaker.is_reasoning = "", is_reasoning
                 speaker.text += event.text
+            case events.ToolProgress():
+                worker, now = self._owner(event.path), time.monotonic()
+                worker.report = one_line(event.text)
+                if not self._console.is_terminal and now >= worker.next_report_at:
+                    worker.next_report_at = now + _REPORT_SECONDS
+                    yield styled(f"  {event.name}: {worker.report}", "dim")
             case events.Retracted():
                 self._owner(event.path).text = ""
                 yield styled(f"The call at {event.path} broke off, or was cut short.", "yellow")
@@ -150,6 +160,8 @@ class Display:
                 took += f" · {counted(self._calls, 'call')} · {format_usd(self._cost)}"
             elif not activity.depth and now - activity.began > 2:
                 took += " · waiting for its turn, or for another process to let go"
+            if activity.report:
+                took += f" · {activity.report}"
             yield Text.assemble(
                 indent, str(spinner), " ", styled(activity.name, "bold"), (f"  {took}", "dim")
             )

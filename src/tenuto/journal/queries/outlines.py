@@ -9,13 +9,15 @@ from sqlalchemy import Connection, case, func, select
 
 from tenuto.errors import RunNotFound
 from tenuto.journal.db.tables import blobs as blobs_table
+from tenuto.journal.db.tables import feed
 from tenuto.journal.db.tables import nodes as table
 from tenuto.journal.ledger import accounts
 from tenuto.journal.ledger.accounts import Account
 from tenuto.journal.runs import RunRecord, blobs, nodes, owners, records
 from tenuto.journal.runs.nodes import IS_OPEN_WAIT
-from tenuto.nodes import Blob, Node
+from tenuto.nodes import Blob, Node, paths
 
+_RECENT_BATCHES = 50
 _ROW = select(
     *table.c["path", "attempt", "position", "kind"],
     func.coalesce(table.c.model, table.c.name),
@@ -98,3 +100,13 @@ def messages_before(conn: Connection, end: Place, most: int) -> tuple[list[Blob]
             place = Place(link["before"], 0) if link["before"] else None
     found = blobs.fetch(conn, newest_first)
     return [found[hash_] for hash_ in reversed(newest_first) if hash_ in found], place
+
+
+def latest_report(conn: Connection, run_id: str, path: str) -> str | None:
+    """What `ctx.report` has lately said at or below this path. Only a queued run stores that."""
+    query = select(feed.c.events).where(feed.c.run_id == run_id).order_by(feed.c.position.desc())
+    for batch in conn.scalars(query.limit(_RECENT_BATCHES)).all():
+        for event in reversed(batch):
+            if event["type"] == "tool_progress" and paths.is_under(event["path"], path):
+                return str(event["text"])
+    return None

@@ -4,6 +4,7 @@ import asyncio
 import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar, cast
 
 from pydantic_ai.direct import model_request, model_request_stream
@@ -34,6 +35,7 @@ from tenuto.models.backend import (
 )
 from tenuto.models.hosted.bodies import is_refusal
 from tenuto.models.hosted.conversion import (
+    AnswerPieces,
     HistoryConverter,
     forward_delta,
     keep_reasoning_details,
@@ -150,20 +152,24 @@ class HostedBackend:
             "model_request_parameters": self._parameters(request),
             "instrument": False,
         }
+        completion = current.reader.completion
         if on_delta is None:
             response = await model_request(self._model, messages, **arguments)
         else:
+            answer = AnswerPieces()
+            completion.forward_answer(partial(on_delta, "answer"))
             async with model_request_stream(self._model, messages, **arguments) as stream:
                 current.has_output = stream.get().usage.input_tokens > 0
                 async for event in stream:
                     current.has_output = True
                     forward_delta(event, on_delta)
+                    if not completion.is_streaming and (piece := answer.of(event)):
+                        on_delta("answer", piece)
                 response = stream.get()
         detail = (response.provider_details or {}).get("finish_reason")
         reason = response.finish_reason or detail
         if response.state != "complete" or (on_delta is not None and not reason):
             raise IncompleteReply("the stream ended before the reply did")
-        completion = current.reader.completion
         if completion.is_garbled or detail in _GARBLED:
             response.parts = []
         elif detail in _UNWANTED_CALLS:

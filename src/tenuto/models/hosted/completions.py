@@ -5,6 +5,7 @@ passed on, so no other can cause a reply that was paid for to be rejected.
 """
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 from tenuto.models.hosted.billing import Bill
@@ -46,6 +47,15 @@ class CompletionReader:
         self._events = 0
         self._calls = StreamedCalls()
         self._streamed: dict[str, list[str]] = {name: [] for name in _TEXTS}
+
+    @property
+    def is_streaming(self) -> bool:
+        """Whether the reply has turned out to be a Chat Completions stream."""
+        return self._events > 0
+
+    def forward_answer(self, on_piece: Callable[[str], None]) -> None:
+        """Pass on the output tool's arguments as they come. The SDK gets them only at the end."""
+        self._calls.on_answer = on_piece
 
     def whole(self, data: Json) -> Json:
         """The standard form of a whole reply."""

@@ -10,6 +10,7 @@ from pydantic_ai.usage import RequestUsage
 
 from tenuto.errors import InputError
 from tenuto.messages import (
+    OUTPUT_TOOL,
     Attachment,
     Citation,
     Message,
@@ -162,6 +163,24 @@ def forward_delta(event: ai.ModelResponseStreamEvent, on_delta: OnDelta) -> None
             on_delta("reasoning", clean_text(text))
         case ai.PartDeltaEvent(delta=ai.ThinkingPartDelta(content_delta=str(text))) if text:
             on_delta("reasoning", clean_text(text))
+
+
+class AnswerPieces:
+    """Picks the arguments of the first call to the output tool out of a stream's events."""
+
+    def __init__(self) -> None:
+        self._index: int | None = None
+
+    def of(self, event: ai.ModelResponseStreamEvent) -> str:
+        """What this event adds to them. Arguments that come whole, as Gemini's do, add nothing."""
+        match event:
+            case ai.PartStartEvent(part=ai.ToolCallPart(tool_name=name, args=arguments)):
+                if name == OUTPUT_TOOL and self._index is None:
+                    self._index = event.index
+                    return arguments if isinstance(arguments, str) else ""
+            case ai.PartDeltaEvent(delta=ai.ToolCallPartDelta(args_delta=str(text))):
+                return text if event.index == self._index else ""
+        return ""
 
 
 def _parts(response: ai.ModelResponse) -> Iterator[Text | Reasoning | ToolCall]:

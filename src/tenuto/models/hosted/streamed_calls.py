@@ -6,8 +6,11 @@ back from an SDK, so it is given the calls only once the stream has ended.
 
 import json
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
+
+from tenuto.messages import OUTPUT_TOOL
 
 _decode = json.JSONDecoder(strict=False).raw_decode
 _STRING = re.compile(r""""(?:[^"\\]|\\.)*+(?:"|$)|'(?:[^'\\]|\\.)*+(?:'|$)""", re.DOTALL)
@@ -51,6 +54,10 @@ class StreamedCalls:
     def __init__(self) -> None:
         self._calls: list[Call] = []
         self._open: dict[str, Call] = {}
+        self.on_answer: Callable[[str], None] | None = None
+        """Given each piece of the first call to the output tool, as it comes."""
+        self._answer: Call | None = None
+        self._forwarded = 0
 
     def __bool__(self) -> bool:
         return bool(self._calls)
@@ -67,6 +74,11 @@ class StreamedCalls:
             call.name += "" if piece.name == call.name else piece.name
             _absorb(call, piece)
         self._open[piece.index] = call
+        if self.on_answer and call.name == OUTPUT_TOOL:
+            self._answer = self._answer or call
+            for text in self._answer.pieces[self._forwarded :]:
+                self.on_answer(text)
+            self._forwarded = len(self._answer.pieces)
 
     def take(self) -> list[dict[str, Any]]:
         """Remove and return the calls, each once however often it was sent."""

@@ -6,11 +6,13 @@ from typing import Any
 
 from tenuto.events import (
     Event,
+    PartialOutput,
     ReasoningDelta,
     Retracted,
     RunEnded,
     TextDelta,
     ToolCalled,
+    ToolProgress,
     ToolReturned,
 )
 from tenuto.nodes import digest, paths
@@ -59,6 +61,9 @@ class Chunks:
     def __post_init__(self) -> None:
         self._settled: set[str] = set()
         self._previewed: dict[str, int] = {}
+        self._typed: set[str] = set()
+        """The paths of the calls whose previews are partial values, and not text."""
+        self._has_partial = False
         self._held_back: dict[str, ToolCalled] = {}
         self._step: str | None = None
         self._block: tuple[str, str] | None = None
@@ -78,7 +83,13 @@ class Chunks:
                 self._held_back[event.path] = event
             else:
                 yield from self._announce(event.path, event.name, event.arguments)
-        elif isinstance(event, ToolReturned):
+        elif isinstance(event, PartialOutput):
+            yield from self._partial(event)
+        elif isinstance(event, ToolProgress):
+            yield from self._progress(event)
+        elif isinstance(event, ToolReturned) and not (
+            event.preliminary and event.path in self._typed
+        ):
             if called := self._held_back.pop(event.path, None):
                 yield from self._announce(called.path, called.name, called.arguments)
             yield from self._result(event.path, event.content, event.is_error, event.preliminary)
@@ -103,6 +114,29 @@ class Chunks:
             yield {"type": f"{event.type}-start", "id": self._block[1]}
         self._has_text = self._has_text or event.type == "text"
         yield {"type": f"{event.type}-delta", "id": self._block[1], "delta": event.text}
+
+    def _partial(self, event: PartialOutput) -> Iterator[Chunk]:
+        above = paths.parent_of(event.path)
+        if _is_agents_own(event.path):
+            yield from self._own_partial(event.value)
+        elif (call := call_id(self.run_id, above)) in self.announced - self._settled:
+            self._typed.add(above)
+            output = {"toolCallId": call, "output": event.value, "preliminary": True}
+            yield {"type": "tool-output-available", **output}
+
+    def _own_partial(self, value: Any) -> Iterator[Chunk]:
+        """The client replaces the data of a part that has the same id."""
+        if value is not None or self._has_partial:
+            yield {"type": "data-partial-output", "id": "output", "data": value}
+        self._has_partial = value is not None
+
+    def _progress(self, event: ToolProgress) -> Iterator[Chunk]:
+        """Each of the top agent's calls has one part, for the latest report from inside it."""
+        calls = (path for path in paths.lineage(event.path) if paths.label_of(path) == paths.TOOL)
+        path = next(calls, None)
+        call = call_id(self.run_id, path) if path and _is_agents_own(path) else None
+        data = {"text": event.text, "done": event.done, "total": event.total, "toolCallId": call}
+        yield {"type": "data-progress", "id": call or "run", "data": data}
 
     def _end_block(self, **extra: Any) -> Iterator[Chunk]:
         if self._block:
@@ -148,6 +182,7 @@ class Chunks:
     def _finish(self, run: Run[Any]) -> Iterator[Chunk]:
         for call in run.tool_results:  # Those that plain Python made, or another process saw.
             yield from self._result(call.path, call.result, call.is_error)
+        yield from self._own_partial(None)
         if run.status == "completed":
             yield from self._answer(run)
         elif run.status == "waiting":

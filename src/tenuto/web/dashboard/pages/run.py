@@ -67,6 +67,8 @@ async def _detail(
     wanted = count_parameter(request, "attempt")
     node = next((each for each in attempts if each.attempt == wanted), attempts[-1])
     detail: dict[str, Any] = {"attempts": attempts, "node": node}
+    if node.status == "running":
+        detail["report"] = await db.read(outlines.latest_report, run_id, node.path)
     if node.kind == kinds.MODEL:
         detail |= await _sent(request, db, node)
     elif node.kind == kinds.WAIT:
