@@ -130,8 +130,10 @@ class Trial:
             return Reject(trouble.random.choice([400, 429]), message=glitch())
         if trouble.strikes(trouble.crash):
             self._host.kill()
-        self._answered[asked] += 1
-        return reply(seen, self._expected.script[asked], trouble.seconds())
+        say = reply(seen, self._expected.script[asked], trouble.seconds())
+        # Near the cap the output limit is lowered, and a reply that it cuts off is no answer.
+        self._answered[asked] += seen.max_tokens >= say.output_tokens
+        return say
 
     def _effects(self) -> Counter[str]:
         """After a crash, the other system drops a request whose idempotency key it knows."""

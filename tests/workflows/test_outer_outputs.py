@@ -5,8 +5,9 @@ from pydantic import BaseModel
 
 from tenuto import Agent, ConfigError, Review, RunFailed, State, Step, Worker, Workflow
 from tenuto.inspection import check
+from tenuto.runs import walker
 from tests.support.provider_server import MODELS
-from tests.support.workers import PATIENCE
+from tests.support.workers import PATIENCE, until
 
 pytestmark = pytest.mark.both_databases
 
@@ -136,3 +137,19 @@ def test_an_estimate_counts_the_outer_output(prompt):
     flat = outer.step(writer, prompt, name="again").estimate()
 
     assert outer.step(INNER.step(writer, prompt)).estimate().usd >= flat.usd
+
+
+async def test_a_worker_without_the_outer_workflow_leaves_the_branch(fake, caplog, monkeypatch):
+    async def calls_it(state):
+        return (await outer.run("x")).output
+
+    monkeypatch.setattr(walker, "LOOK_AGAIN_SECONDS", 0.1)
+    fake(classify, Triage(urgent=True))
+    inner = INNER.parallel(Step(lambda s: s[classify].urgent, name="read"), queue="default")
+    outer, top = OUTER.step(inner), Workflow("top").step(calls_it)
+
+    async with Worker([top, inner]):
+        run = await top.start()
+        await until(lambda: "'outer' is not among this worker's modules" in caplog.text)
+    async with Worker([top, outer]):
+        assert (await run.join(timeout=PATIENCE)).output == {"read": True}
