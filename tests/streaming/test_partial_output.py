@@ -13,6 +13,7 @@ from tenuto.journal.database import database
 from tenuto.journal.db.tables import feed
 from tenuto.messages import OUTPUT_TOOL
 from tenuto.testing import call, say
+from tests.support.hub import CHAT_MODEL, skip_without
 from tests.support.models import every_format
 from tests.support.provider_server import MODELS, Say
 from tests.support.streams import collect, partials
@@ -239,3 +240,19 @@ async def test_the_work_and_the_feed_grow_with_the_answer(fake, monkeypatch):
     stored = await database().read(lambda conn: conn.scalars(select(feed.c.events)).all())
     assert sum(parsed) < 60 * size
     assert len(json.dumps(stored)) < 3 * size
+
+
+@pytest.mark.parametrize("has_tools", [False, True])
+async def test_a_local_models_answer_grows(has_tools):
+    class Verdict(BaseModel):
+        team: Literal["billing", "shipping"]
+        is_urgent: bool
+
+    def look() -> str:
+        return "seen"
+
+    skip_without(CHAT_MODEL)
+    tools = [look] if has_tools else []
+    agent = Agent("a", model=f"local:{CHAT_MODEL}", output=Verdict, tools=tools, max_steps=1)
+    events = await collect(agent.stream("I was charged twice."))
+    assert_grows_into(partials(events), events[-1].run.output.model_dump(), least=3)
