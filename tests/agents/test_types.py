@@ -94,6 +94,9 @@ async def inputs(ticket: Ticket) -> None:
     triage.run_sync(ticket)
     triage.run_sync(3.5)  # type: ignore
     triage.stream("Help")  # type: ignore
+    triage.stream_sync("Help")  # type: ignore
+    with triage.stream_sync(ticket) as events:
+        assert_type(next(e for e in events if e.type == "tool_progress").text, str)
     await Agent("untyped").run(3.5, deps="anything")
     await Agent("many", input=list[Ticket]).run([ticket])
     await Agent("many", input=list[Ticket]).run([{"text": "Help"}])

@@ -242,6 +242,7 @@ async def test_the_work_and_the_feed_grow_with_the_answer(fake, monkeypatch):
     assert len(json.dumps(stored)) < 3 * size
 
 
+@pytest.mark.allow_model_requests
 @pytest.mark.parametrize("has_tools", [False, True])
 async def test_a_local_models_answer_grows(has_tools):
     class Verdict(BaseModel):
