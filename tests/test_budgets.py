@@ -30,7 +30,7 @@ async def test_a_stored_cap_and_a_freeze_win_over_the_code(server):
 
 
 async def test_a_wrong_name_or_figure_is_refused():
-    with pytest.raises(InputError, match="none yet"):
+    with pytest.raises(InputError, match="no shared budget named 'typo'"):
         await budgets.freeze("typo")
     with pytest.raises(ConfigError, match="number of dollars"):
         await budgets.set_cap("team", "nan")

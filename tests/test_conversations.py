@@ -8,7 +8,7 @@ import pytest
 
 from tenuto import Agent, Budget, InputError, Price, budgets, conversations, runs
 from tenuto.journal.database import database
-from tenuto.journal.runs import pruning
+from tenuto.journal.deletion import pruning, rows
 from tenuto.runs.cleanup import prune
 from tenuto.testing import FakeModel, call
 from tests.support.processes import spawned, until
@@ -71,7 +71,7 @@ async def test_a_prune_that_is_cut_short_leaves_no_half_of_a_conversation(fake, 
     fake(agent, lambda request: "Hello.")
     for conversation in "aba":
         await agent.run("Hi", conversation=conversation)
-    monkeypatch.setattr(pruning, "_BATCH", 1)
+    monkeypatch.setattr(rows, "BATCH", 1)
 
     await database().write(pruning.delete_old, time.time())
 

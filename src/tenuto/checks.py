@@ -2,8 +2,10 @@
 
 import math
 import re
+from collections.abc import Mapping
 from datetime import timedelta
 from types import UnionType
+from typing import Any
 
 from tenuto.errors import ConfigError, InputError
 
@@ -31,6 +33,13 @@ def check_label(label: object, what: str) -> str:
             f"{what} must be 1 to {_LONGEST_LABEL} printable characters, not {label!r:.80}."
         )
     return label
+
+
+def check_metadata_filter(metadata: object) -> dict[str, Any]:
+    """The keys and values that runs must have. None asks for none."""
+    if not isinstance(metadata, Mapping | None):
+        raise InputError(f"metadata= must be a dict, not {type(metadata).__name__}.")
+    return {check_label(key, "A filter"): value for key, value in (metadata or {}).items()}
 
 
 def check_type(value: object, expected: type | UnionType, what: str, described: str) -> None:

@@ -11,10 +11,9 @@ from tenuto.errors import InputError
 from tenuto.execution import sync_version
 from tenuto.journal.database import database
 from tenuto.journal.queries import history, listing
-from tenuto.journal.runs import pruning
 from tenuto.messages import Message
 from tenuto.pricing import to_usd
-from tenuto.runs.cleanup import drop_unused_content
+from tenuto.runs.cleanup import erase_conversation
 
 __all__ = ["Conversation", "delete", "list", "messages"]
 
@@ -70,7 +69,9 @@ async def messages(id: str, *, turns: int | None = None) -> builtins.list[Messag
 async def delete(id: str) -> None:
     """Delete a conversation's runs and what was said in them. Shared budgets keep what it spent.
 
-    On SQLite, the text is gone from the database's files by the time this returns.
+    On SQLite, the text is gone from the database's files by the time this returns. Runs that its
+    messages detached go too, if they have ended and have no metadata of their own. To delete work
+    that is under way, use `runs.delete(conversation=id)`.
 
     Args:
         id: The conversation's id.
@@ -79,14 +80,11 @@ async def delete(id: str) -> None:
         InputError: If one of its runs has not ended, or still has a call in flight.
         DatabaseError: If the text could not be erased from SQLite's files. Repeat the call.
     """
-    db = database()
-    used = await db.write(pruning.delete_conversation, check_label(id, "A conversation's id"))
-    if used is None:
+    if not await erase_conversation(database(), check_label(id, "A conversation's id")):
         raise InputError(
             f"The conversation {id!r} has a run that is not over. "
             "Cancel that first, and let its calls under way end."
         )
-    await drop_unused_content(db, used)
 
 
 list_sync = sync_version(list)

@@ -5,15 +5,17 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import Field, ValidationError
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from pydantic import Field, ValidationError, field_validator
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from tenuto import _start_folder
 from tenuto.errors import ConfigError
 
 DEFAULT_FOLDER = ".tenuto"
+_PARTIES = ("tenant", "customer", "account", "org", "organization", "workspace", "team", "user")
+_PARTY_KEYS = tuple(party + suffix for party in _PARTIES for suffix in ("", "_id"))
 
 
 class Settings(BaseSettings):
@@ -31,6 +33,12 @@ class Settings(BaseSettings):
     short_sleep_seconds: float = Field(default=60, ge=0)
     match_seconds: float = Field(default=5, gt=0)
     trace_content: bool = False
+    cost_keys: Annotated[tuple[str, ...], NoDecode] = _PARTY_KEYS
+
+    @field_validator("cost_keys", mode="before")
+    @classmethod
+    def _split_at_commas(cls, keys: object) -> object:
+        return keys.replace(",", " ").split() if isinstance(keys, str) else keys
 
 
 def nearest_pyproject(folder: Path) -> Path | None:
@@ -100,6 +108,8 @@ def configure(**values: Any) -> Settings:
             match_seconds: How long a new nested call waits for replayed code to repeat the saved
                 ones.
             trace_content: Whether to put prompts, replies and tool data in OpenTelemetry spans.
+            cost_keys: The metadata keys whose costs outlive pruned runs. By default, tenant,
+                customer, account, org, organization, workspace, team and user, also with `_id`.
 
     Returns:
         All the settings that are now in force.

@@ -1,6 +1,6 @@
 import pytest
 
-from tenuto import Agent, Budget, BudgetExceeded, Price, RunFailed, runs
+from tenuto import Agent, Budget, BudgetExceeded, Price, RunFailed, Workflow, runs
 from tenuto.testing import FakeModel
 from tests.support.provider_server import MODELS, Reject, Say
 
@@ -28,6 +28,40 @@ def test_budgets_shows_raises_and_freezes(tenuto, agent):
     assert (shown["name"], shown["cap"], shown["frozen"]) == (TEAM.name, "2", False)
     assert (shown["spent"], shown["held"]) == (str(run.cost), "0")
     assert tenuto("budgets", "freeze", "typo").code == 1
+
+
+def test_a_customer_is_set_up_billed_and_erased(tenuto, agent):
+    assert tenuto("budgets", "raise", "acme", "3").code == 1
+    assert "not used yet" in tenuto("budgets", "set", "acme", "3").out
+    monthly = Budget(1, name="acme", per="month")
+    cost = agent.run_sync("Hi", budget=monthly, metadata={"tenant": 42}).cost
+    agent.run_sync("Hi", budget=monthly, metadata={"tenant": "42"})
+    other = agent.run_sync("Hi")
+
+    lines = tenuto("costs", "--by", "metadata.tenant", "--until", "0s").out.splitlines()
+    assert [line.split()[0] for line in lines[-3:]] == ["42", "(none)", "Total"]
+    [total] = tenuto("costs", "--meta", "tenant=42", "--json").json
+    assert (total["cost"], total["calls"]) == (str(2 * cost), 2)
+    assert tenuto("costs", "--meta", "tenant=42", "--until", "2d", "--json").json == []
+    assert tenuto("costs", "--by", "tenant").code == 1
+
+    assert "Say which runs" in tenuto("delete").err
+    assert tenuto("delete", "--meta", "tenant=42", "--dry-run").out == "Would delete 2 runs.\n"
+    assert tenuto("delete", "--meta", "tenant=42").out == "Deleted 2 runs.\n"
+    assert [tenuto("delete", other.id).code for _ in range(2)] == [0, 1]
+    assert [tenuto("budgets", "delete", "acme").code for _ in range(2)] == [0, 1]
+    assert tenuto("costs", "--json").json[0]["calls"] == 3
+
+
+def test_waits_are_filtered(tenuto):
+    flow = Workflow("flow").await_event("ok")
+    wanted = flow.run_sync(metadata={"tenant": 42})
+    flow.run_sync(metadata={"tenant": 7})
+
+    found = tenuto("waits", "--meta", "tenant=42", "--since", "1h", "--json").json
+    assert [wait["run_id"] for wait in found] == [wanted.id]
+    assert tenuto("waits", "--until", "1h", "--json").json == []
+    assert tenuto("waits", wanted.id, "--meta", "tenant=7").code == 1
 
 
 def test_costs_outlive_pruning(tenuto, agent):

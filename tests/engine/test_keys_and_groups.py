@@ -23,8 +23,8 @@ async def test_a_failed_run_cannot_be_retried_past_the_new_holder_of_its_key():
     flow = Workflow("flow").step(lambda state: 1 / state.input).await_human("ok")
     with pytest.raises(RunFailed) as failed:
         await flow.run(0, key="sync")
-    holder = await flow.run(1, key="sync")
-    with pytest.raises(InputError, match=holder.id):
+    await flow.run(1, key="sync")
+    with pytest.raises(InputError, match="now active under the key 'sync'"):
         await failed.value.run.retry()
 
 

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
+from itertools import product
 from typing import Any
 
 from tenuto.errors import InputError
@@ -54,6 +55,13 @@ def parse_pairs(given: Sequence[str] | None, option: str) -> dict[str, str]:
         if pairs.setdefault(key, value) != value:
             raise InputError(f"{option} gives {key!r} two values.")
     return pairs
+
+
+def metadata_filters(given: Sequence[str] | None) -> list[dict[str, Any]]:
+    """Each filter that `--meta` may mean. No run matches two of them."""
+    pairs = parse_pairs(given, "--meta")
+    readings = product(*map(text_and_json, pairs.values()))
+    return [dict(zip(pairs, values, strict=True)) for values in readings]
 
 
 def parse_time(text: str, option: str) -> datetime:

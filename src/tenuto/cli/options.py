@@ -27,6 +27,10 @@ App = Annotated[
         "Default: TENUTO_APP, or app under [tool.tenuto] in pyproject.toml.",
     ),
 ]
+Meta = Annotated[
+    list[str] | None,
+    Option("--meta", metavar="KEY=VALUE", help="Of runs with this metadata. May be repeated."),
+]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 ModelName = Annotated[
     str | None, Option("--model", metavar="NAME", help="Use this model for every agent.")

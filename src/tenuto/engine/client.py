@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+from collections.abc import Sequence
 from datetime import UTC, datetime
 
 from dbos import DBOS, DBOSClient, DBOSPortableJSONSerializer, EnqueueOptions, error
@@ -11,7 +12,7 @@ from tenuto.errors import DatabaseError
 from tenuto.journal.database import Database
 from tenuto.journal.db import sqlite
 from tenuto.journal.runs import RunRecord
-from tenuto.journal.runs.wakeups import Enqueue
+from tenuto.journal.runs.wakeups import Dequeue, Enqueue
 from tenuto.redaction import redact
 
 APPLICATION = "tenuto"
@@ -49,7 +50,10 @@ def connect(db: Database) -> DBOSClient:
 def _is_worth_logging(record: logging.LogRecord) -> bool:
     # Hosted servers keep users out of the maintenance database, which Tenuto does not need.
     harmless = "Could not connect to postgres database to verify existence"
-    return not record.getMessage().startswith(harmless)
+    # A segment's entry is deleted with its run, even in mid-walk, and nobody reads its outcome.
+    is_deleted = record.exc_info and record.exc_info[0] is error.DBOSNonExistentWorkflowError
+    message = record.getMessage()
+    return not (is_deleted or message.startswith(harmless) or "outcome was not recorded" in message)
 
 
 def enqueuer(client: DBOSClient) -> Enqueue:
@@ -59,7 +63,7 @@ def enqueuer(client: DBOSClient) -> Enqueue:
         options = EnqueueOptions(
             workflow_name=SEGMENT,
             queue_name=queue_name(queue),
-            workflow_id=f"{run.id}/{run.created_at}/{run.wakeups}",
+            workflow_id=_entry_id(run, run.wakeups),
             app_version=VERSION,
         )
         if delay:
@@ -67,6 +71,23 @@ def enqueuer(client: DBOSClient) -> Enqueue:
         client.enqueue_in_transaction(conn, options, run.id, queue)
 
     return enqueue
+
+
+def dequeuer(client: DBOSClient) -> Dequeue:
+    """The function by which the journal deletes the segments of the runs that it deletes."""
+
+    def dequeue(conn: Connection, runs: Sequence[RunRecord]) -> None:
+        ids = [_entry_id(run, count) for run in runs for count in range(1, run.wakeups + 1)]
+        # The public method commits by itself, so a crash would leave entries that nothing finds.
+        client._sys_db._apply_caller_schema(conn)
+        for start in range(0, len(ids), _DROPPED_AT_ONCE):
+            client._sys_db.delete_workflows(ids[start : start + _DROPPED_AT_ONCE], conn=conn)
+
+    return dequeue
+
+
+def _entry_id(run: RunRecord, wakeups: int) -> str:
+    return f"{run.id}/{run.created_at}/{wakeups}"
 
 
 def queue_name(queue: str) -> str:

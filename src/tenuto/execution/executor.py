@@ -22,6 +22,8 @@ from tenuto.execution.scope import Scope
 from tenuto.execution.store import saving
 from tenuto.execution.waiting import update_budget_wait
 from tenuto.journal.ledger import accounts
+from tenuto.journal.runs import creation
+from tenuto.journal.runs.progress import Superseded
 from tenuto.nodes import Blob, Node, kinds, paths
 from tenuto.nodes.details import Fields
 from tenuto.pricing import Caps
@@ -170,9 +172,12 @@ async def _begin(scope: Scope, runnable: Runnable, caps: Caps) -> None:
         own, above = accounts.node_key(node.run_id, node.path), scope.accounts
         if not (node.path or caps.when_spent):  # To its user, this is the run's budget too.
             caps = replace(caps, when_spent=above.get(accounts.run_key(node.run_id)))
-        scope.accounts = await walk.db.retry_forever(
-            accounts.declare, own, node.run_id, caps, above
-        )
+        try:
+            scope.accounts = await walk.db.retry_forever(
+                creation.declare_budgets, walk.run, own, caps, above
+            )
+        except Superseded as error:
+            raise Stopped from error
     if scope.deps is None and runnable.deps_factory:
         scope.deps = await build_deps(scope, runnable.deps_factory)
 

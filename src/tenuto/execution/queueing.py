@@ -16,10 +16,11 @@ async def attach(db: Database) -> None:
 
 
 def _attach(db: Database) -> None:
-    from tenuto.engine.client import connect, enqueuer  # Importing it takes half a second.
+    from tenuto.engine.client import connect, dequeuer, enqueuer  # Takes half a second.
 
     with _attaching:
         if not db.can_enqueue:
-            enqueue = enqueuer(connect(db))
-            wakeups.use_queue(db.engine, enqueue)
+            client = connect(db)
+            wakeups.use_queue(db.engine, enqueuer(client))
+            wakeups.use_dequeue(db.engine, dequeuer(client))
             db.can_enqueue = True

@@ -11,21 +11,23 @@ from datetime import UTC, datetime
 from decimal import Decimal
 from typing import Any, get_args
 
-from tenuto.checks import check_label, check_limit, check_page
+from tenuto.checks import check_label, check_limit, check_metadata_filter, check_page
 from tenuto.errors import InputError
 from tenuto.events import RunStatus
 from tenuto.execution import sync_version
 from tenuto.execution.waiting import to_datetime
 from tenuto.journal.database import database
+from tenuto.journal.deletion import erasure
 from tenuto.journal.queries import listing
 from tenuto.journal.runs import RunRecord, creation
 from tenuto.pricing import to_usd
+from tenuto.runs import cleanup
 from tenuto.runs.following import poll_intervals, read_current
 from tenuto.runs.run import Run
 from tenuto.runs.views import Wait, wait_of
 from tenuto.values import jsonable
 
-__all__ = ["RunSummary", "join_group", "list", "load", "waits"]
+__all__ = ["RunSummary", "delete", "join_group", "list", "load", "waits"]
 
 
 @dataclass(frozen=True)
@@ -85,20 +87,12 @@ async def list(
     """
     if status not in (None, *get_args(RunStatus)):
         raise InputError(f"A status is one of {', '.join(get_args(RunStatus))}, not {status!r}.")
-    if not isinstance(metadata, Mapping | None):
-        raise InputError(f"metadata= must be a dict, not {type(metadata).__name__}.")
-    for time in (since, until):
-        if not isinstance(time, datetime | None):
-            raise InputError(f"since= and until= take a datetime, not {time!r:.80}.")
-    for text in (name, group, conversation, before, *(metadata or ())):
-        if text is not None:
-            check_label(text, "A filter")
-    wanted = listing.Filter(
+    wanted = _checked_filter(
+        metadata,
+        since,
+        until,
         name=name,
         status=status,
-        metadata=jsonable(metadata or {}),
-        since=since,
-        until=until,
         group=group,
         conversation=conversation,
         before=before,
@@ -107,15 +101,62 @@ async def list(
     return [_summary(*row) for row in await database().read(listing.newest, wanted, most)]
 
 
-async def waits(*, limit: int = 100, offset: int = 0) -> builtins.list[Wait]:
-    """The open waits of all runs, oldest first.
+async def waits(
+    *,
+    metadata: Mapping[str, Any] | None = None,
+    since: datetime | None = None,
+    until: datetime | None = None,
+    limit: int = 100,
+    offset: int = 0,
+) -> builtins.list[Wait]:
+    """The open waits that match all of these filters, oldest first.
 
     Args:
+        metadata: Keys that their runs have, with these values.
+        since: The earliest time at which they opened.
+        until: They opened before this.
         limit: The most to return.
         offset: How many to skip.
     """
-    page = check_page(limit, offset)
-    return [wait_of(node) for node in await database().read(listing.open_waits, *page)]
+    wanted, page = _checked_filter(metadata, since, until), check_page(limit, offset)
+    return [wait_of(node) for node in await database().read(listing.open_waits, wanted, *page)]
+
+
+async def delete(
+    id: str | None = None,
+    *,
+    metadata: Mapping[str, Any] | None = None,
+    conversation: str | None = None,
+    cascade: bool = False,
+    dry_run: bool = False,
+) -> int:
+    """Erase the runs that match all of these filters, and return how many there were.
+
+    Runs that are queued, waiting or under way go too, and so do those that they detached. On
+    SQLite, their text is in none of the database's files when this returns. Shared budgets and
+    daily totals keep what they spent.
+
+    Args:
+        id: One run's id. If there is no such run, the result is 0.
+        metadata: Keys that they have, with these values.
+        conversation: Their `conversation=`.
+        cascade: Also erase the other runs that have their text: later messages of their
+            conversations, and detached runs that were given metadata of their own.
+        dry_run: Count them, and delete nothing.
+
+    Raises:
+        InputError: There is no filter, or other runs have their text and `cascade` is off.
+        DatabaseError: The text could not be erased from SQLite's files. Repeat the call.
+    """
+    wanted, db = _checked_filter(metadata, conversation=conversation), database()
+    if id is not None:
+        check_label(id, "A run's id")
+    if not (id or wanted.metadata or conversation):
+        raise InputError("Say which runs to delete: by id, metadata or conversation.")
+    ids = await db.read(erasure.plan, id, wanted, cascade)
+    if dry_run:
+        return len(ids)
+    return await cleanup.erase(db, ids, {} if id or conversation else wanted.metadata)
 
 
 async def join_group(group: str, *, timeout: float | None = None) -> builtins.list[RunSummary]:
@@ -132,6 +173,23 @@ async def join_group(group: str, *, timeout: float | None = None) -> builtins.li
                 break
             await asyncio.sleep(pause)
     return (await list(group=group, limit=None))[::-1]
+
+
+def _checked_filter(
+    metadata: Mapping[str, Any] | None,
+    since: datetime | None = None,
+    until: datetime | None = None,
+    **texts: str | None,
+) -> listing.Filter:
+    for time in (since, until):
+        if not isinstance(time, datetime | None):
+            raise InputError(f"since= and until= take a datetime, not {time!r:.80}.")
+    for text in texts.values():
+        if text is not None:
+            check_label(text, "A filter")
+    return listing.Filter(
+        metadata=jsonable(check_metadata_filter(metadata)), since=since, until=until, **texts
+    )
 
 
 def _summary(run: RunRecord, cost: int, calls: int) -> RunSummary:
@@ -153,5 +211,6 @@ def _summary(run: RunRecord, cost: int, calls: int) -> RunSummary:
 
 load_sync = sync_version(load)
 list_sync = sync_version(list)
+delete_sync = sync_version(delete)
 waits_sync = sync_version(waits)
 join_group_sync = sync_version(join_group)

@@ -10,7 +10,7 @@ import time
 import weakref
 from contextlib import suppress
 
-from tenuto.errors import DefinitionChanged
+from tenuto.errors import DefinitionChanged, RunNotFound
 from tenuto.execution import Host, Runnable
 from tenuto.execution.lease import may_judge_others
 from tenuto.execution.nested import identity
@@ -44,7 +44,7 @@ async def walk_unattended(db: Database, messages: list[RunRecord], host: Host) -
     for message in messages:
         if host.is_stopping or not _can_walk_for_sender(host, message):
             return
-        with suppress(DefinitionChanged):  # The next message drops it.
+        with suppress(DefinitionChanged, RunNotFound):  # The next message drops it, if it is left.
             await _walk_for_sender(db, await db.read(records.get, message.id), host)
 
 
@@ -52,7 +52,10 @@ async def is_behind_a_wait(db: Database, message: RunRecord, host: Host) -> bool
     """Move the conversation on if possible. True if its first message waits for an answer."""
     head = await db.read(creation.head_of, message.conversation or "")
     if head and head.id != message.id and head.queue is None:
-        head = await _walk_or_drop(db, head, host)
+        try:
+            head = await _walk_or_drop(db, head, host)
+        except RunNotFound:
+            return False
     return head is not None and head.status == "waiting"
 
 

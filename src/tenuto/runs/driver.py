@@ -50,10 +50,10 @@ async def drive(db: Database, run: RunRecord, host: Host, input: Blob | None = N
             elif await _has_stopped(db, run, host):
                 break
             await asyncio.sleep(next(intervals))
-            run = await db.read(records.get, run.id)
+            run = await db.read(records.get_again, run)
     if run.queue is None:  # The process that walked it may have died before it told the hooks.
         await HookDispatcher(db, run.root_id, host.hooks).finish()
-    return await db.read(records.snapshot, run.id)
+    return await db.read(records.snapshot_again, run)
 
 
 async def _has_stopped(db: Database, run: RunRecord, host: Host) -> bool:

@@ -1,10 +1,11 @@
 """Suggesting and checking a top-up, and waking the runs that wait for a shared budget."""
 
 import uuid
+from contextlib import suppress
 from decimal import ROUND_CEILING, Decimal
 
 from tenuto.checks import check_count, check_label
-from tenuto.errors import InputError
+from tenuto.errors import InputError, RunNotFound
 from tenuto.execution import queueing
 from tenuto.journal.database import Database
 from tenuto.journal.ledger import accounts
@@ -52,4 +53,5 @@ async def wake_waiting_runs(db: Database, key: str, by: str | None = None) -> No
     """Have the runs that wait for this budget try again. Those that still do not fit wait anew."""
     for run_id in await db.read(top_ups.runs_waiting_for, key):
         await queueing.attach(db)
-        await db.write(waits.end_budget_waits, run_id, by, key)
+        with suppress(RunNotFound):  # It has just been deleted.
+            await db.write(waits.end_budget_waits, run_id, by, key)

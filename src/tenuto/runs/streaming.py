@@ -13,7 +13,7 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
-from tenuto.errors import InputError, RunFailed, TenutoError
+from tenuto.errors import InputError, RunFailed, RunNotFound, TenutoError
 from tenuto.events import (
     Event,
     PartialOutput,
@@ -86,7 +86,7 @@ async def stream_of(
             task.cancel()
             await asyncio.wait([task])
         if cancels and host.run_id:
-            with contextlib.suppress(InputError):  # It got to its end first.
+            with contextlib.suppress(InputError, RunNotFound):  # It ended first, or was deleted.
                 await database().write(lifecycle.cancel, host.run_id)
             await HookDispatcher(database(), host.run_id, host.hooks).finish()
 

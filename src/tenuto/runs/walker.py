@@ -102,13 +102,13 @@ async def walk(db: Database, run: RunRecord, host: Host, input: Blob | None = No
         listener(RunStarted() if run.epoch == 1 else RunResumed())
     try:
         snapshot = (
-            Snapshot(run, Tree()) if input else await db.retry_forever(records.snapshot, run.id)
+            Snapshot(run, Tree()) if input else await db.retry_forever(records.snapshot_again, run)
         )
         while snapshot.record.ticket == host.ticket:
             run = await _walk_once(Walk(db, snapshot, host, dispatcher), input)
             if run.status == "completed" and not snapshot.parts and not run.parent_id:
                 return replace(snapshot, record=run)
-            snapshot = await db.retry_forever(records.snapshot, run.id)
+            snapshot = await db.retry_forever(records.snapshot_again, run)
         return snapshot
     except DatabaseError:
         abandon(db, claimed, for_workers=host.is_worker)

@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from tenuto.errors import ConfigError, DefinitionChanged, TenutoError
+from tenuto.errors import ConfigError, DefinitionChanged, RunNotFound, TenutoError
 from tenuto.execution import Host, reachable
 from tenuto.journal.database import Database, DatabaseUnreachable
 from tenuto.journal.runs import RunRecord, lifecycle, records
@@ -64,7 +64,8 @@ class Segments:
         task = asyncio.create_task(self._serve(run_id, queue))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
-        await task
+        with contextlib.suppress(RunNotFound):  # It was deleted meanwhile.
+            await task
 
     async def close(self, grace: float, wind_down: float) -> int:
         """Let what is under way finish, and break it off after `grace` seconds or on a cancel.
@@ -118,6 +119,8 @@ class Segments:
             return await self._walk(run, host)
         except DatabaseUnreachable:
             return _RETRY_SECONDS
+        except RunNotFound:
+            return None
         except DefinitionChanged as error:
             logger.warning("%s It is left for a worker whose code matches.", error)
         except Exception as error:

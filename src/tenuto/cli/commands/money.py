@@ -2,27 +2,34 @@
 
 import getpass
 from contextlib import suppress
-from dataclasses import astuple
+from dataclasses import replace
 from datetime import UTC, date
 from decimal import Decimal
-from typing import Annotated, Literal
+from operator import attrgetter
+from typing import Annotated
 
 import typer
 
 import tenuto
-from tenuto.cli.options import AddedCalls, AddedUsd, AsJson, By, without_dollar_sign
+from tenuto.cli.options import AddedCalls, AddedUsd, AsJson, By, Meta, without_dollar_sign
 
 Name = Annotated[str, typer.Argument(metavar="NAME", help="A shared budget's name.")]
+Cap = Annotated[str, typer.Argument(metavar="USD", parser=without_dollar_sign)]
 Since = Annotated[
     str | None, typer.Option(metavar="WHEN", help="From the UTC day of this date or age (7d).")
 ]
+Until = Annotated[
+    str | None, typer.Option(metavar="WHEN", help="Up to the UTC day of this date or age.")
+]
+_SUMS = ("cost", "estimated", "calls", "input_tokens", "output_tokens")
 
 
 def register(app: typer.Typer) -> None:
     group = typer.Typer(rich_markup_mode=None)
     group.callback(invoke_without_command=True)(budgets)
+    group.command("set")(set_cap)
     group.command("raise")(raise_cap)
-    for command in (top_up, reset, freeze, unfreeze, settle, settlements, clear_margins):
+    for command in (top_up, reset, freeze, unfreeze, delete, settle, settlements, clear_margins):
         group.command()(command)
     app.add_typer(group, name="budgets")
     app.command()(costs)
@@ -34,11 +41,23 @@ def budgets(context: typer.Context, as_json: AsJson = False) -> None:
         _show_budgets(as_json=as_json)
 
 
-def raise_cap(
-    name: Name, usd: Annotated[str, typer.Argument(metavar="USD", parser=without_dollar_sign)]
-) -> None:
-    """Store a new cap, higher or lower. It wins over the figure in code."""
+def set_cap(name: Name, usd: Cap) -> None:
+    """Store a cap, even before a budget's first use. It wins over the figure in code."""
     _show_budgets(tenuto.budgets.set_cap_sync(name, usd).name)
+
+
+def raise_cap(name: Name, usd: Cap) -> None:
+    """Like set, but only for a budget that exists, so that a mistyped name is an error."""
+    if all(budget.name != name for budget in tenuto.budgets.list_sync(evals=True)):
+        raise _unknown(name)
+    set_cap(name, usd)
+
+
+def delete(name: Name) -> None:
+    """Delete a budget that no unfinished run draws on. `tenuto costs` keeps what was spent."""
+    if not tenuto.budgets.delete_sync(name):
+        raise _unknown(name)
+    typer.echo("Deleted.")
 
 
 def top_up(name: Name, usd: AddedUsd, calls: AddedCalls = 0, by: By = None) -> None:
@@ -75,9 +94,7 @@ def settle(
         str | None, typer.Option(metavar="NAME", help="Only the calls to this model.")
     ] = None,
     since: Since = None,
-    until: Annotated[
-        str | None, typer.Option(metavar="WHEN", help="Up to the UTC day of this date or age.")
-    ] = None,
+    until: Until = None,
     by: By = None,
 ) -> None:
     """Replace estimates with what an invoice shows. By default, those of the current period."""
@@ -118,25 +135,49 @@ def clear_margins() -> None:
 
 def costs(
     by: Annotated[
-        Literal["agent", "model", "workflow", "day"], typer.Option(help="What to group by.")
+        str,
+        typer.Option(metavar="WHAT", help="agent, model, workflow, day, run or metadata.KEY."),
     ] = "model",
+    meta: Meta = None,
     since: Since = None,
+    until: Until = None,
     as_json: AsJson = False,
 ) -> None:
     """Show where the money went."""
+    from tenuto.cli.input import metadata_filters
     from tenuto.cli.render.console import note, print_json, show, table
 
-    totals = tenuto.budgets.costs_sync(by, since=_day(since, "--since"))
+    first, last = _day(since, "--since"), _day(until, "--until")
+    lines = [
+        line
+        for metadata in metadata_filters(meta)
+        for line in tenuto.budgets.costs_sync(by, since=first, until=last, metadata=metadata)
+    ]
+    totals = sorted(_by_label(lines), key=lambda each: each.label if by == "day" else -each.cost)
     if as_json:
         print_json(totals)
     elif not totals:
         note("No model calls yet.")
     else:
         figures = ["Cost", "Estimated", "Calls", "Tokens in", "Tokens out"]
-        rows = [astuple(each) for each in totals]
+        rows = [(each.label or "(none)", *attrgetter(*_SUMS)(each)) for each in totals]
         total = ("Total", *map(sum, list(zip(*rows, strict=True))[1:]))
         cells = [[str(label), *map(_figure, values)] for label, *values in (*rows, total)]
-        show(table([by.capitalize(), *figures], cells, right=figures))
+        show(table([by.removeprefix("metadata.").capitalize(), *figures], cells, right=figures))
+
+
+def _by_label(lines: "list[tenuto.budgets.Spending]") -> "list[tenuto.budgets.Spending]":
+    """One line for each label, since a command line cannot tell the text 42 from the number."""
+    merged: dict[str, tenuto.budgets.Spending] = {}
+    for line in lines:
+        if (first := merged.setdefault(line.label, line)) is not line:
+            sums = {name: getattr(first, name) + getattr(line, name) for name in _SUMS}
+            merged[line.label] = replace(first, **sums)
+    return list(merged.values())
+
+
+def _unknown(name: str) -> Exception:
+    return tenuto.InputError(f"There is no shared budget named {name!r}.")
 
 
 def _day(text: str | None, option: str) -> date | None:
@@ -180,7 +221,7 @@ def _show_budgets(name: str | None = None, *, as_json: bool = False) -> None:
         rows = [
             [
                 each.name,
-                each.per,
+                each.per or "not used yet",
                 *map(_figure, (each.cap, each.spent, each.estimated, each.held, each.left)),
                 _figure(each.calls) + (f" of {each.max_calls:,}" if each.max_calls else ""),
                 "frozen" if each.frozen else "stored cap" if each.is_overridden else "",

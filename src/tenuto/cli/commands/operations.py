@@ -1,4 +1,4 @@
-"""The commands for operating a deployment: `ui`, `worker`, `migrate` and `prune`."""
+"""The commands for operating a deployment: `ui`, `worker`, `migrate`, `prune` and `delete`."""
 
 import getpass
 import secrets
@@ -7,15 +7,15 @@ from contextlib import redirect_stdout
 from datetime import UTC, datetime, timedelta
 from typing import Annotated
 
-from typer import Option, Typer
+from typer import Argument, Option, Typer, confirm
 
-from tenuto.cli.options import App
+from tenuto.cli.options import App, Meta
 from tenuto.cli.render.text import counted, database_address, escape_text
-from tenuto.errors import ConfigError
+from tenuto.errors import ConfigError, RunNotFound
 
 
 def register(app: Typer) -> None:
-    for command in ui, worker, migrate, prune:
+    for command in ui, worker, migrate, prune, delete:
         app.command()(command)
 
 
@@ -107,4 +107,36 @@ def prune(
 
     cutoff = parse_time(older_than, "--older-than")
     count = cleanup.prune_sync(max(datetime.now(UTC) - cutoff, timedelta()), dry_run=dry_run)
+    print(f"{'Would delete' if dry_run else 'Deleted'} {counted(count, 'run')}.")
+
+
+def delete(
+    id: Annotated[str | None, Argument(metavar="[ID]", help="One run's id.")] = None,
+    meta: Meta = None,
+    conversation: Annotated[str | None, Option(metavar="ID", help="In this conversation.")] = None,
+    cascade: Annotated[
+        bool, Option("--cascade", help="Also the later messages and other runs with their text.")
+    ] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only count them.")] = False,
+    yes: Annotated[bool, Option("--yes", "-y", help="Do not ask first.")] = False,
+) -> None:
+    """Erase runs, ended or not, and all their text. What they spent stays spent."""
+    from tenuto import runs
+    from tenuto.cli.input import metadata_filters
+
+    def delete_matching(*, dry_run: bool) -> int:
+        return sum(
+            runs.delete_sync(
+                id, metadata=metadata, conversation=conversation, cascade=cascade, dry_run=dry_run
+            )
+            for metadata in metadata_filters(meta)
+        )
+
+    count = delete_matching(dry_run=True)
+    if not dry_run:
+        if count and not yes and sys.stdin.isatty():
+            confirm(f"Erase {counted(count, 'run')} for good?", abort=True, err=True)
+        count = delete_matching(dry_run=False)
+    if id and not count:
+        raise RunNotFound(f"There is no such run with the id {id!r}.")
     print(f"{'Would delete' if dry_run else 'Deleted'} {counted(count, 'run')}.")

@@ -4,8 +4,9 @@ from typing import Annotated
 
 from typer import Argument, Option, Typer
 
-from tenuto.cli.options import AsJson, RunId
+from tenuto.cli.options import AsJson, Meta, RunId
 from tenuto.cli.render.text import one_line
+from tenuto.errors import InputError
 
 Limit = Annotated[int, Option("--limit", "-n", metavar="N", min=1, help="The most to list.")]
 
@@ -28,9 +29,7 @@ def list_runs(
             help="queued, running, waiting, completed, failed or cancelled.",
         ),
     ] = None,
-    meta: Annotated[
-        list[str] | None, Option(metavar="KEY=VALUE", help="With this metadata. May be repeated.")
-    ] = None,
+    meta: Meta = None,
     since: Annotated[
         str | None, Option(metavar="TIME", help="Begun since then: 2h, 7d or 2026-01-31.")
     ] = None,
@@ -42,22 +41,19 @@ def list_runs(
     as_json: AsJson = False,
 ) -> None:
     """List runs, newest first."""
-    from itertools import product
-
     from tenuto import runs
-    from tenuto.cli.input import parse_pairs, parse_time, text_and_json
+    from tenuto.cli.input import metadata_filters, parse_time
     from tenuto.cli.render.console import STATUS_STYLES, note, print_json, show, styled, table
     from tenuto.cli.render.summaries import local_time
     from tenuto.pricing import format_usd
 
-    labels = parse_pairs(meta, "--meta")
     found = [
         run
-        for values in product(*map(text_and_json, labels.values()))
+        for metadata in metadata_filters(meta)
         for run in runs.list_sync(
             name=name,
             status=status and status.lower(),  # type: ignore[arg-type]
-            metadata=dict(zip(labels, values, strict=True)),
+            metadata=metadata,
             since=parse_time(since, "--since") if since else None,
             until=parse_time(until, "--until") if until else None,
             group=group,
@@ -93,15 +89,33 @@ def list_waits(
     id: Annotated[
         str | None, Argument(metavar="[ID]", help="Only this run's, in full, with how to answer.")
     ] = None,
+    meta: Meta = None,
+    since: Annotated[
+        str | None, Option(metavar="TIME", help="Opened since then: 2h, 7d or 2026-01-31.")
+    ] = None,
+    until: Annotated[str | None, Option(metavar="TIME", help="Opened before then.")] = None,
     limit: Limit = 100,
     as_json: AsJson = False,
 ) -> None:
     """List what waits for an answer, oldest first."""
     from tenuto import runs
+    from tenuto.cli.input import metadata_filters, parse_time
     from tenuto.cli.render.console import note, print_json, show, styled, table
     from tenuto.cli.render.summaries import local_time, wait_and_commands
 
-    found = runs.load_sync(id).waits if id else runs.waits_sync(limit=limit + 1)
+    if id and (meta or since or until):
+        raise InputError("Give a run's id or filters, not both.")
+    matching = (
+        wait
+        for metadata in metadata_filters(meta)
+        for wait in runs.waits_sync(
+            metadata=metadata,
+            since=parse_time(since, "--since") if since else None,
+            until=parse_time(until, "--until") if until else None,
+            limit=limit + 1,
+        )
+    )
+    found = runs.load_sync(id).waits if id else sorted(matching, key=lambda wait: wait.opened_at)
     page = found[:limit]
     if as_json:
         print_json(page)

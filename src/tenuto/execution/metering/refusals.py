@@ -32,7 +32,9 @@ def over_budget(
         room=account.room or 0,
     )
     holder, fix = _holder_and_fix(account.key, call, drawn_on)
-    if kind == "frozen":
+    if account.is_deleted:
+        message = f"{holder} has been deleted. Make it again with `tenuto budgets set`."
+    elif kind == "frozen":
         message = f"{holder} is frozen."
     elif kind == "calls":
         calls = "free model calls" if account.counting == "free" else "model calls"

@@ -5,9 +5,9 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Row, func, select, update
+from sqlalchemy import ColumnElement, Connection, Row, case, func, select, update
 
-from tenuto.errors import ConfigError, Shortage
+from tenuto.errors import ConfigError, InputError, Shortage
 from tenuto.journal.db.dialects import upsert
 from tenuto.journal.db.tables import budgets, nodes, runs
 from tenuto.journal.ledger import periods
@@ -15,9 +15,13 @@ from tenuto.pricing import Budget, Caps, to_nanos
 from tenuto.pricing.limits import Counting, WhenSpent, period_around
 
 _RUN, _NODE, _SHARED = "run:", "node:", "shared:"
+_NOTHING_USED: dict[str, Any] = {"spent": 0, "estimated": 0, "held": 0, "calls": 0}
 
 IS_RUNS_BUDGET = budgets.c.key == _RUN + runs.c.id
 """Joins a row of `runs` to its own budget."""
+
+_IS_UNUSED = budgets.c.cap.is_(None) & budgets.c.max_calls.is_(None)
+"""A shared budget that an operator has set, and that no code has named yet."""
 
 Accounts = Mapping[str, WhenSpent]
 """The keys of the budgets that some work draws on, outermost first, and what it does when each is
@@ -50,6 +54,9 @@ class Account:
     topped_up: int
     """The part of `cap` that top-ups have added."""
     topped_up_calls: int
+    is_unused: bool = False
+    """No code has named it yet, so its period is still open."""
+    is_deleted: bool = False
     pinned: int = 0
     """The part of `held` that the call at hand cannot wait for: that of tools which are held up."""
 
@@ -134,16 +141,36 @@ def account_at(conn: Connection, row: Row[Any], moment: float | None = None) -> 
         period_end=period_around(moment, row.per)[1],
         topped_up=figures["extra"],
         topped_up_calls=figures["extra_calls"],
+        is_unused=row.cap is None and row.max_calls is None,
+    )
+
+
+def deleted(key: str) -> Account:
+    """Stands in for a shared budget that has been deleted, and refuses every call."""
+    return Account(
+        key=key,
+        name=label_of(key),
+        per="total",
+        cap=0,
+        is_overridden=False,
+        max_calls=None,
+        frozen=True,
+        counting="all",
+        period_end=None,
+        is_deleted=True,
+        topped_up=0,
+        topped_up_calls=0,
+        **_NOTHING_USED,
+        reserved=0,
+        reserved_calls=0,
     )
 
 
 def lock(conn: Connection, keys: Collection[str]) -> dict[str, Account]:
     """Read these budgets, and lock them in the order that every transaction keeps to."""
-    rows = (
-        conn.execute(select(budgets).where(budgets.c.key == key).with_for_update()).one()
-        for key in sorted(keys)
-    )
-    return {row.key: account_at(conn, row) for row in rows}
+    locking = select(budgets).with_for_update()
+    rows = {key: conn.execute(locking.filter_by(key=key)).first() for key in sorted(keys)}
+    return {key: account_at(conn, row) if row else deleted(key) for key, row in rows.items()}
 
 
 def find(conn: Connection, key: str) -> Account | None:
@@ -165,7 +192,16 @@ def change(conn: Connection, /, key: str, **values: Any) -> Account | None:
 
 
 def store_cap(conn: Connection, key: str, cap: int | None) -> Account | None:
-    """Set an operator's cap, which takes the place of any top-ups too."""
+    """Set an operator's cap in the place of any top-ups. It makes the shared budget if need be."""
+    if cap is not None:
+        row = {"key": key, "name": label_of(key), "per": "total", "period_start": 0}
+        insert = upsert(conn.dialect.name, budgets).values(**row, frozen=False, **_NOTHING_USED)
+        conn.execute(insert.on_conflict_do_nothing())
+    elif (account := find(conn, key)) and account.is_unused:
+        raise InputError(
+            f"No code has named the shared budget {account.name!r} yet, so it has no figure to go "
+            "back to. Delete it instead."
+        )
     periods.switch_to(conn, [key], time.time())
     return change(conn, key, stored_cap=cap, extra=0)
 
@@ -233,21 +269,23 @@ def _declare(
     # A figure that is left out stays, so that one caller cannot lift a cap that others rely on.
     figures = {name: figure for name, figure in given.items() if figure is not None}
     start, end = period_around(time.time(), budget.per)
+    period = {"per": budget.per, "period_start": start, "period_end": end}
+    adopted = {
+        name: case((_IS_UNUSED, value), else_=budgets.c[name]) for name, value in period.items()
+    }
     insert = upsert(conn.dialect.name, budgets).values(
         key=key,
         run_id=run_id,
         name=budget.name,
-        per=budget.per,
-        period_start=start,
-        period_end=end,
-        **figures,
-        **{"frozen": False, "spent": 0, "estimated": 0, "held": 0, "calls": 0},
+        frozen=False,
         counting=counting,
+        **period,
+        **figures,
+        **_NOTHING_USED,
     )
-    per = conn.scalar(
-        insert.on_conflict_do_update(index_elements=["key"], set_=figures).returning(budgets.c.per)
-    )
-    if per != budget.per:
+    changes = figures if run_id else figures | adopted
+    declared = insert.on_conflict_do_update(index_elements=["key"], set_=changes)
+    if (per := conn.scalar(declared.returning(budgets.c.per))) != budget.per:
         raise ConfigError(
             f"The shared budget {budget.name!r} is stored with per={per!r}, not {budget.per!r}. "
             "Give a budget with another period another name."

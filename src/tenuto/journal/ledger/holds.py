@@ -22,7 +22,7 @@ from tenuto.events import ThresholdCrossed
 from tenuto.journal.db.prepared import Prepared
 from tenuto.journal.db.tables import budgets
 from tenuto.journal.ledger import periods
-from tenuto.journal.ledger.accounts import Account, account_at, path_of
+from tenuto.journal.ledger.accounts import Account, account_at, deleted, path_of
 from tenuto.pricing import to_usd
 
 THRESHOLD_PERCENTS = (50, 80, 95)
@@ -180,8 +180,8 @@ def _why_not_taken(
     conn: Connection, keys: Sequence[str], amount: int, began: float, is_call: bool
 ) -> Refused | Crowded:
     rows = conn.execute(select(budgets).where(budgets.c.key.in_(keys))).all()
-    rows = sorted(rows, key=lambda row: keys.index(row.key))
-    return obstacle_in([account_at(conn, row, began) for row in rows], amount, is_call=is_call)
+    found = {row.key: account_at(conn, row, began) for row in rows}
+    return obstacle_in([found.get(key) or deleted(key) for key in keys], amount, is_call=is_call)
 
 
 def obstacle_in(found: Sequence[Account], amount: int, *, is_call: bool) -> Refused | Crowded:

@@ -29,9 +29,14 @@ def is_within(moment: float, start: float, end: float | None) -> bool:
     return start <= moment and (end is None or moment < end)
 
 
+def is_archive_of(key: str) -> ColumnElement[bool]:
+    """Selects all of a budget's archived rows."""
+    return budgets.c.run_id == _ARCHIVE + key
+
+
 def archived(key: str, moment: float) -> ColumnElement[bool]:
     """Selects a budget's archived row for the period of `moment`. Its current period has none."""
-    return (budgets.c.run_id == _ARCHIVE + key) & covers(moment)
+    return is_archive_of(key) & covers(moment)
 
 
 def figures_at(conn: Connection, row: Row[Any], moment: float) -> dict[str, int]:

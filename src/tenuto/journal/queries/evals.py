@@ -2,12 +2,13 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from sqlalchemy import (
     BigInteger,
     Column,
+    ColumnElement,
     Connection,
     Double,
     Integer,
@@ -21,7 +22,7 @@ from sqlalchemy import (
 )
 
 from tenuto.errors import RunNotFound
-from tenuto.journal.db.dialects import insert_or_update
+from tenuto.journal.db.dialects import insert_or_update, json_field
 from tenuto.journal.db.tables import Json, labels, metadata, required, runs
 from tenuto.journal.ledger import accounts
 from tenuto.journal.runs import records
@@ -47,8 +48,9 @@ results = Table(
     required("result", Json),
 )
 
+_RUN_PREFIX = "eval-"
 # The test of the id is cheap, and spares most rows the subquery.
-IS_CASE = (func.substr(runs.c.id, 1, len("eval-")) == "eval-") & exists().where(
+IS_CASE = (func.substr(runs.c.id, 1, len(_RUN_PREFIX)) == _RUN_PREFIX) & exists().where(
     labels.c.run_id == runs.c.id, labels.c.key == "eval"
 )
 """Selects the runs of evals' cases."""
@@ -89,6 +91,30 @@ def delete_old(conn: Connection, cutoff: float) -> int:
     old = evals.c.updated_at < cutoff
     conn.execute(delete(results).where(results.c.eval_id.in_(select(evals.c.id).where(old))))
     return conn.execute(delete(evals).where(old)).rowcount
+
+
+def judges_of(conn: Connection, run_ids: Collection[str]) -> list[str]:
+    """The ids of the runs that were shown these runs' answers, to score them."""
+    judges = select(json_field(results.c.result, "judge_run_id").as_string())
+    return [
+        judge
+        for is_theirs in _results_with("run_id", run_ids)
+        for judge in conn.scalars(judges.where(is_theirs))
+        if judge
+    ]
+
+
+def delete_results(conn: Connection, run_ids: Collection[str]) -> None:
+    """Delete the results that quote these runs. Their cases then count as not scored."""
+    for is_theirs in (*_results_with("run_id", run_ids), *_results_with("judge_run_id", run_ids)):
+        conn.execute(delete(results).where(is_theirs))
+
+
+def _results_with(field: str, run_ids: Collection[str]) -> list[ColumnElement[bool]]:
+    """No index serves this, so there is no condition unless one of the runs is an eval's."""
+    ids = [id for id in run_ids if id.startswith(_RUN_PREFIX)]
+    named = json_field(results.c.result, field).as_string()
+    return [named.in_(ids[start : start + 5000]) for start in range(0, len(ids), 5000)]
 
 
 def move_to_budgets(conn: Connection, run_id: str, caps: Caps) -> None:

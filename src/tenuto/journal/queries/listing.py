@@ -21,12 +21,12 @@ from sqlalchemy import (
 )
 
 from tenuto.journal.db.dialects import json_field_in
-from tenuto.journal.db.tables import blobs, budgets, labels, runs
+from tenuto.journal.db.tables import blobs, budgets, runs
 from tenuto.journal.db.tables import nodes as nodes_table
 from tenuto.journal.ledger.accounts import IS_RUNS_BUDGET
 from tenuto.journal.queries.evals import IS_CASE
 from tenuto.journal.runs import RunRecord, nodes, records
-from tenuto.journal.runs.creation import label_digest
+from tenuto.journal.runs.creation import has_labels
 from tenuto.journal.runs.records import IS_ROOT, UNFINISHED
 from tenuto.nodes import Node
 
@@ -77,9 +77,7 @@ class Filter:
         }
         conditions = [IS_ROOT]
         conditions += [column == value for column, value in equal.items() if value is not None]
-        for key, value in self.metadata.items():
-            labelled = labels.c.key == key, labels.c.digest == label_digest(value)
-            conditions.append(runs.c.id.in_(select(labels.c.run_id).where(*labelled)))
+        conditions += has_labels(runs.c.id, self.metadata)
         if self.since:
             conditions.append(runs.c.created_at >= self.since.timestamp())
         if self.until:
@@ -182,9 +180,18 @@ def conversations(
     return [(name, turns, int(cost), first, latest) for name, turns, cost, first, latest in rows]
 
 
-def open_waits(conn: Connection, limit: int, offset: int) -> list[Node]:
-    """The waits that can take an answer, oldest first: none that is overdue or in a failed run."""
+def open_waits(conn: Connection, wanted: Filter, limit: int, offset: int) -> list[Node]:
+    """The waits that can take an answer, oldest first: none that is overdue or in a failed run.
+
+    Args:
+        wanted: Its metadata is that of their runs, and its times are those at which they opened.
+    """
     query = nodes.SELECT.where(_IS_LIVE_WAIT, ~_is_overdue())
+    query = query.where(*has_labels(nodes_table.c.run_id, wanted.metadata))
+    if wanted.since:
+        query = query.where(nodes_table.c.started_at >= wanted.since.timestamp())
+    if wanted.until:
+        query = query.where(nodes_table.c.started_at < wanted.until.timestamp())
     query = query.order_by(*nodes_table.c["started_at", "run_id", "path"])
     return nodes.read(conn, query.limit(limit).offset(offset), content=False)
 

@@ -149,7 +149,9 @@ def _close(conn: Connection, batch: Batch, call: Node) -> list[Event]:
         events += _settle(conn, batch.run, call)
     elif not _correct(conn, batch.run, call, outcome) and call.output:
         conn.execute(update(table).where(is_node(call)).values(outcome))
-    progress.apply(conn, batch, *events)
+    # An earlier write may have stored the reply before its row, and a deletion have taken it.
+    content = {*batch.blobs, *filter(None, [call.output])}
+    progress.apply(conn, replace(batch, blobs=list(content)), *events)
     return events
 
 
@@ -170,8 +172,9 @@ def book_abandoned_holds(conn: Connection) -> None:
         runs_table.c.id.in_(select(table.c.part_id).where(IS_OPEN)),
         ~owners.is_alive(runs_table.c.owner),
     )
-    if found := conn.execute(abandoned.limit(1)).first():
-        run = records.lock(conn, *found)
+    found = conn.execute(abandoned.limit(1)).first()
+    if found and records.lock_if_exists(conn, found.root_id):
+        run = records.get(conn, found.id)
         if not owners.holds_lease(conn, run.owner):
             book_open_holds(conn, run)
 
@@ -206,8 +209,8 @@ def _correct(conn: Connection, run: RunRecord, call: Node, outcome: dict[str, ob
     if call.estimated:
         return False
     booked = update(table).where(is_node(call), table.c.status == "lost", table.c.estimated)
-    if not conn.execute(booked.values(outcome)).rowcount:
+    if not (row := conn.execute(booked.values(outcome).returning(table.c.accounts)).first()):
         return False
-    holds.correct(conn, call.accounts or (), call.hold, call.cost, call.started_at)
+    holds.correct(conn, row.accounts or (), call.hold, call.cost, call.started_at)
     spending.add(conn, run.name, call, replaces_estimate=True)
     return True

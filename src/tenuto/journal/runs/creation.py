@@ -3,18 +3,21 @@
 import json
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import asdict, replace
 from itertools import count
 from typing import Any
 
-from sqlalchemy import Connection, func, insert, select
+from sqlalchemy import Column, ColumnElement, Connection, Index, Table, Text, func, insert, select
 
 from tenuto.errors import InputError
 from tenuto.events import RunStarted
+from tenuto.journal.db import tables
 from tenuto.journal.db.dialects import lock_name, upsert
 from tenuto.journal.db.tables import labels
 from tenuto.journal.db.tables import runs as table
 from tenuto.journal.ledger import accounts
+from tenuto.journal.ledger.accounts import Accounts
 from tenuto.journal.runs import blobs, feed, progress, records, wakeups
 from tenuto.journal.runs.progress import Batch
 from tenuto.journal.runs.records import UNFINISHED, Options, RunRecord
@@ -24,9 +27,26 @@ from tenuto.values.traits import differing, is_transient
 
 _IS_UNFINISHED = table.c.status.in_(UNFINISHED)
 
+# The run inside which each detached run was begun, so that deleting that one can find them.
+detachments = Table(
+    "tenuto_detachments",
+    tables.metadata,
+    Column("run_id", Text, primary_key=True),
+    tables.required("parent_id", Text),
+    Index("tenuto_detachments_by_parent", "parent_id"),
+)
+
 
 def label_digest(value: object) -> str:
     return digest(json.dumps(value, sort_keys=True))
+
+
+def has_labels(run_id: ColumnElement[str], wanted: Mapping[str, Any]) -> list[ColumnElement[bool]]:
+    """The conditions that the run with this id has each of these keys, with its value."""
+    return [
+        run_id.in_(select(labels.c.run_id).filter_by(key=key, digest=label_digest(value)))
+        for key, value in wanted.items()
+    ]
 
 
 def create(conn: Connection, run: RunRecord, input: Blob, caps: Caps, any_input: bool) -> RunRecord:
@@ -39,14 +59,13 @@ def create(conn: Connection, run: RunRecord, input: Blob, caps: Caps, any_input:
     if existing := records.find(conn, run.id):
         return _same_run(conn, existing, run, None if any_input else input)
     if active := _holder_of_key(conn, run):
-        check_definition(active, run.kind, run.name)
-        check_caller(active, run)
+        _check_same_job(active, run)
         return active
+    if parent_id := run.options.get("detached_from"):
+        _record_detachment(conn, run, parent_id)
 
     run = _with_position(conn, run)
     drawn_on = accounts.declare(conn, accounts.run_key(run.id), run.id, caps, run.accounts)
-    if not all(accounts.find(conn, key) for key in run.accounts):
-        raise InputError("A detached run must use the database of the run that it is begun in.")
     run = replace(run, options=run.options_with(drawn_on))
     if run.blocked or run.owner is None:
         run = replace(run, owner=None, ticket=None)
@@ -89,6 +108,15 @@ def create_or_find(
     return create(conn, replace(run, id=free, root_id=free), input, caps, any_input=False)
 
 
+def declare_budgets(
+    conn: Connection, run: RunRecord, own_key: str, caps: Caps, above: Accounts
+) -> Accounts:
+    """`accounts.declare` for a node of a claimed run, unless that is no longer the caller's."""
+    with suppress(progress.NewMessages):
+        progress.check_owner(conn, run)
+    return accounts.declare(conn, own_key, run.root_id, caps, above)
+
+
 def create_part(conn: Connection, batch: Batch, part: RunRecord) -> None:
     """Queue a branch as a run of its own, or queue it again after a retry."""
     progress.start(conn, batch)
@@ -106,9 +134,9 @@ def release_followers(conn: Connection, ended: RunRecord) -> None:
         followers += records.where(conn, table.c.after_group == ended.group_name, table.c.blocked)
     if ended.conversation and (head := head_of(conn, ended.conversation, lock=True)):
         followers.append(head)
-    for follower in followers:
-        follower = records.lock(conn, follower.id)
-        if follower.blocked and not follower.is_finished:
+    for seen in followers:
+        follower = records.lock_if_exists(conn, seen.id)
+        if follower and follower.blocked and not follower.is_finished:
             wakeups.wake(conn, records.change(conn, follower, blocked=False, status="waiting"))
 
 
@@ -133,7 +161,7 @@ def check_caller(run: RunRecord, wanted: RunRecord) -> None:
     if field := other_caller(run, wanted.metadata, wanted.options):
         raise InputError(
             f"Run {run.id} was begun with other {field}, so it may be another caller's. Use an id "
-            "or key of your own, or load() the run."
+            "of your own, or load() the run."
         )
 
 
@@ -148,12 +176,36 @@ def other_caller(run: RunRecord, metadata: Mapping[str, Any], options: Options) 
 
 def check_can_restart(conn: Connection, run: RunRecord) -> None:
     """Raise `InputError` if a failed run has lost its key, or its place in a conversation."""
-    if active := _holder_of_key(conn, run):
-        raise InputError(f"Run {active.id} is now active under the key {run.key!r}.")
+    if _holder_of_key(conn, run):
+        raise InputError(f"Another run is now active under the key {run.key!r}.")
     if run.conversation and _last_turn(conn, run.conversation) != run.turn:
         raise InputError(
             f"The conversation {run.conversation!r} has moved on since run {run.id}. "
             "Send the message again instead."
+        )
+
+
+def _record_detachment(conn: Connection, run: RunRecord, parent_id: str) -> None:
+    if not records.lock_if_exists(conn, parent_id):
+        raise InputError(
+            "A detached run must use the database of the run that it is begun in, "
+            "and that run must not have been deleted."
+        )
+    conn.execute(insert(detachments), {"run_id": run.id, "parent_id": parent_id})
+
+
+def _check_same_job(active: RunRecord, wanted: RunRecord) -> None:
+    """The error leaves out the active run's id, with which its caller's run could be read."""
+    held = f"The key {wanted.key!r} is held by a run"
+    if field := other_caller(active, wanted.metadata, wanted.options):
+        raise InputError(
+            f"{held} that was begun with other {field}, so it may be another caller's. "
+            "Use a key of your own."
+        )
+    if (active.kind, active.name) != (wanted.kind, wanted.name):
+        raise InputError(
+            f"{held} that belongs to the {active.kind} {active.name!r}, "
+            f"not the {wanted.kind} {wanted.name!r}."
         )
 
 

@@ -21,7 +21,7 @@ from tenuto.events import (
 from tenuto.journal.db.dialects import lock_name
 from tenuto.journal.db.tables import feed, notices, runs
 from tenuto.journal.runs import owners
-from tenuto.journal.runs.records import RunRecord, get, is_one_of, where
+from tenuto.journal.runs.records import RunRecord, find, get, is_one_of, where
 
 _HEAD_START_SECONDS = 2
 """How long workers leave a notice to the process that recorded it."""
@@ -103,7 +103,8 @@ def take_notice(conn: Connection, run_id: str, carrier: str, seconds: float) -> 
         return None
     taken = {"carrier": carrier, "due_at": now + seconds, "tries": row.tries + 1}
     conn.execute(update(notices).where(notices.c.id == row.id).values(taken))
-    run = get(conn, run_id)
+    if (run := find(conn, run_id)) is None:
+        return None
     return Notice(row.id, run_id, run.name, run.metadata, EVENTS.load(row.event), row.tries + 1)
 
 

@@ -15,7 +15,7 @@ from tenuto.nodes import Blob
 
 
 class Superseded(Exception):
-    """Another process has taken the run over."""
+    """Another process has taken the run over, or it has been deleted."""
 
 
 class Cancelled(Exception):
@@ -40,7 +40,7 @@ class Batch:
     events: Sequence[Event] = ()
 
 
-_state = select(runs.c.epoch, runs.c.status, runs.c.steered).where(runs.c.id == bindparam("id"))
+_state = select(*runs.c["epoch", "status", "steered", "created_at"]).filter_by(id=bindparam("id"))
 _STATE = Prepared(lambda _: _state)
 _LOCK = Prepared(lambda _: _state.with_for_update())
 
@@ -54,8 +54,9 @@ def check_owner(conn: Connection, run: RunRecord, *, starting: bool = False) -> 
     found = root = _LOCK.rows(conn, {"id": run.root_id})
     if run.parent_id:
         found = _STATE.rows(conn, {"id": run.id})
-    epoch, status, _ = found[0] if found else (None, None, None)
-    if epoch != run.epoch:
+    epoch, status, _, created_at = found[0] if found else (None,) * 4
+    # A new run may have taken the id of a deleted one, and reached the same epoch.
+    if (created_at, epoch) != (run.created_at, run.epoch):
         raise Superseded
     if starting and status == "cancelled":
         raise Cancelled

@@ -179,6 +179,13 @@ def get(conn: Connection, run_id: str) -> RunRecord:
     return record
 
 
+def get_again(conn: Connection, seen: RunRecord) -> RunRecord:
+    """The run as it now is. Raises `RunNotFound` if it was deleted, even if its id is used anew."""
+    if (record := find(conn, seen.id)) is None or record.created_at != seen.created_at:
+        raise RunNotFound(f"Run {seen.root_id} has been deleted.")
+    return record
+
+
 def where(
     conn: Connection, *conditions: ColumnElement[bool], limit: int | None = None
 ) -> list[RunRecord]:
@@ -191,6 +198,12 @@ def lock(conn: Connection, run_id: str, root_id: str | None = None) -> RunRecord
     """Lock the root's row, which guards the run's whole tree, and read `run_id`."""
     root = conn.execute(_LOCK, {"id": root_id or run_id}).first()
     return _record_of(root) if root and root.id == run_id else get(conn, run_id)
+
+
+def lock_if_exists(conn: Connection, run_id: str) -> RunRecord | None:
+    """Lock and read a whole run, unless it has been deleted."""
+    row = conn.execute(_LOCK, {"id": run_id}).first()
+    return _record_of(row) if row else None
 
 
 def change(conn: Connection, record: RunRecord, **values: Any) -> RunRecord:
@@ -229,7 +242,15 @@ def snapshot(conn: Connection, run_id: str) -> Snapshot:
 
     A queued branch gets its step's decisions but not its sibling branches, which may be many.
     """
-    record = get(conn, run_id)
+    return _snapshot_of(conn, get(conn, run_id))
+
+
+def snapshot_again(conn: Connection, seen: RunRecord) -> Snapshot:
+    """Like `snapshot`, with the check of `get_again`."""
+    return _snapshot_of(conn, get_again(conn, seen))
+
+
+def _snapshot_of(conn: Connection, record: RunRecord) -> Snapshot:
     conditions = [nodes_table.c.run_id == record.root_id]
     if record.parent_id:
         step = paths.parent_of(record.path)

@@ -21,6 +21,8 @@ from tenuto.journal.runs.records import RunRecord
 
 Enqueue = Callable[[Connection, RunRecord, str, float], None]
 """Puts a run on a queue in the caller's transaction, to be walked after a delay in seconds."""
+Dequeue = Callable[[Connection, Sequence[RunRecord]], None]
+"""Deletes every queue entry that these runs have had, in the caller's transaction."""
 
 _HEAD_START_SECONDS = 3
 """How long workers leave a run begun with `run()` to the process that answered it."""
@@ -39,6 +41,17 @@ class Capabilities:
 def use_queue(engine: Engine, enqueue: Enqueue) -> None:
     """Have `schedule` put this engine's runs on queues with `enqueue`."""
     engine.update_execution_options(tenuto_enqueue=enqueue)
+
+
+def use_dequeue(engine: Engine, dequeue: Dequeue) -> None:
+    """Have `unschedule` delete the queue entries of this engine's runs with `dequeue`."""
+    engine.update_execution_options(tenuto_dequeue=dequeue)
+
+
+def unschedule(conn: Connection, runs: Sequence[RunRecord]) -> None:
+    """Delete the queue entries of runs that are being deleted: past, present and delayed."""
+    if woken := [run for run in runs if run.wakeups]:
+        conn.engine.get_execution_options()["tenuto_dequeue"](conn, woken)
 
 
 def schedule(conn: Connection, run: RunRecord, at: float) -> RunRecord:
@@ -107,7 +120,9 @@ def stranded_messages(conn: Connection) -> list[RunRecord]:
 
 def requeue(conn: Connection, run: RunRecord, queue: str) -> None:
     """Queue a run that `due` found, unless another worker has."""
-    run = records.lock(conn, run.id, run.root_id)
+    if not records.lock_if_exists(conn, run.root_id):
+        return
+    run = records.get(conn, run.id)
     if run.wake_at is not None and run.wake_at <= time.time():
         run = records.change(conn, run, wake_at=None, wakeups=run.wakeups + 1)
         conn.engine.get_execution_options()["tenuto_enqueue"](conn, run, queue, 0)

@@ -1,0 +1,116 @@
+"""Deleting chosen runs, together with those that were handed their text."""
+
+from collections.abc import Collection, Iterable, Iterator
+from typing import NamedTuple
+
+from sqlalchemy import Connection, select
+
+from tenuto.errors import InputError
+from tenuto.journal.db.dialects import lock_name
+from tenuto.journal.db.tables import runs
+from tenuto.journal.deletion import rows
+from tenuto.journal.queries import evals
+from tenuto.journal.queries.listing import Filter
+from tenuto.journal.runs import RunRecord, owners, records
+from tenuto.journal.runs.creation import detachments
+
+
+class _Recipient(NamedTuple):
+    """A run that has a copy of another's text."""
+
+    run: RunRecord
+    is_separate: bool
+    """Whether it may be somebody else's work, and so is deleted only on request."""
+
+
+def plan(conn: Connection, run_id: str | None, wanted: Filter, cascade: bool) -> list[str]:
+    """The ids to erase, newest first, so that no run is left whose history has gone.
+
+    Raises:
+        InputError: Other runs have their text and `cascade` is off, or the id is a branch's.
+    """
+    if run_id and (part := records.find(conn, run_id)) and part.parent_id:
+        raise InputError(f"{run_id!r} is a queued branch. Delete the run that it is part of.")
+    chosen = records.where(conn, *wanted.conditions(), *([runs.c.id == run_id] if run_id else []))
+    found, separate = _with_recipients(conn, chosen, cascade=cascade)
+    if separate:
+        raise InputError(
+            f"Nothing was deleted, since {separate:,} other run(s) would still have the text: "
+            "later messages of a conversation, or detached runs with metadata of their own. "
+            "Pass cascade=True, or --cascade, to delete those too."
+        )
+    return [run.id for run in sorted(found, key=lambda run: run.created_at, reverse=True)]
+
+
+def erase(conn: Connection, ids: Collection[str]) -> int:
+    """Delete these runs and any that were handed their text since the plan, and say how many."""
+    found, _ = _with_recipients(conn, _lock(conn, ids), cascade=True, lock=True)
+    _remove(conn, found)
+    return len(found)
+
+
+def erase_conversation(conn: Connection, conversation: str) -> bool:
+    """Delete its runs and the ended ones that they detached. False if one of its own is active."""
+    lock_name(conn, f"conversation:{conversation}")
+    messages = _lock(conn, conn.scalars(select(runs.c.id).filter_by(conversation=conversation)))
+    found, _ = _with_recipients(conn, messages, cascade=False, lock=True)
+    active = _active_among(conn, found)
+    if any(message.id in active for message in messages):
+        return False
+    _remove(conn, [run for run in found if run.id not in active])
+    return True
+
+
+def _remove(conn: Connection, found: list[RunRecord]) -> None:
+    ids = [run.id for run in found]
+    evals.delete_results(conn, ids)
+    rows.remove(conn, ids, is_erasure=True)
+
+
+def _active_among(conn: Connection, found: list[RunRecord]) -> set[str]:
+    """A cancelled run counts too, while it keeps its owner to save the calls under way."""
+    return {
+        run.root_id
+        for some in rows.batches([run.id for run in found])
+        for run in rows.with_branches(conn, some)
+        if not (run.is_finished or run.parent_id) or owners.holds_lease(conn, run.owner)
+    }
+
+
+def _lock(conn: Connection, ids: Iterable[str]) -> list[RunRecord]:
+    """Those of these runs that still exist. No message can join their conversations meanwhile."""
+    found = [run for id in sorted(ids) if (run := records.lock_if_exists(conn, id))]
+    for conversation in sorted({run.conversation for run in found if run.conversation}):
+        lock_name(conn, f"conversation:{conversation}")
+    return found
+
+
+def _with_recipients(
+    conn: Connection, chosen: list[RunRecord], *, cascade: bool, lock: bool = False
+) -> tuple[list[RunRecord], int]:
+    """These runs with their recipients at any remove, and how many separate ones were left out."""
+    found, left_out = {run.id: run for run in chosen}, set[str]()
+    while chosen:
+        recipients = [each for each in _recipients(conn, chosen) if each.run.id not in found]
+        taken = {run.id: run for run, is_separate in recipients if cascade or not is_separate}
+        left_out.update(each.run.id for each in recipients)
+        chosen = _lock(conn, taken) if lock else list(taken.values())
+        found.update((run.id, run) for run in chosen)
+    return list(found.values()), len(left_out - found.keys())
+
+
+def _recipients(conn: Connection, senders: list[RunRecord]) -> Iterator[_Recipient]:
+    by_id = {run.id: run for run in senders}
+    for some in rows.batches(by_id):
+        detached = select(detachments.c.run_id).where(detachments.c.parent_id.in_(some))
+        for run in records.where(conn, runs.c.id.in_(detached)):
+            has_own_metadata = run.metadata != by_id[run.options["detached_from"]].metadata
+            yield _Recipient(run, has_own_metadata)
+    for some in rows.batches(evals.judges_of(conn, by_id)):
+        yield from (_Recipient(run, False) for run in records.where(conn, runs.c.id.in_(some)))
+    latest_first = sorted(senders, key=lambda run: run.turn or 0, reverse=True)
+    earliest = {run.conversation: run.turn for run in latest_first if run.conversation}
+    for conversation, turn in earliest.items():
+        # One that has never been claimed has not read the history.
+        later = runs.c.conversation == conversation, runs.c.turn > turn, runs.c.epoch > 0
+        yield from (_Recipient(run, True) for run in records.where(conn, *later))
