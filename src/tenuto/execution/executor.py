@@ -192,6 +192,8 @@ def _fails_here(stop: OverBudget, parent: Scope, node: Node) -> bool:
 async def _join_nested_calls(scope: Scope, error: BaseException | None) -> None:
     """Nested calls run to their end, and their halt outranks whatever the code made of it."""
     halt = await scope.nested.close()
+    if scope.progress:
+        scope.progress.close()
     if halt and not isinstance(error, Aborted):
         raise halt
     if error is None:
