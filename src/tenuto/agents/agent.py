@@ -1,7 +1,6 @@
 """An agent: instructions, models, tools and limits."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 from typing_extensions import TypeForm, TypeVar
@@ -14,6 +13,7 @@ from tenuto.agents.last_call import last_call_for, price_of_answer
 from tenuto.agents.loop import Loop
 from tenuto.agents.middleware import Middleware, call_through, layers_for, withholds_text
 from tenuto.agents.model_calls import ModelCalls
+from tenuto.agents.model_choice import ModelChoice, ModelFunction, Models, prepare_each, stand_in
 from tenuto.agents.output import Output
 from tenuto.agents.prompts import prompt_from
 from tenuto.agents.tools.calls import CallToTool
@@ -25,17 +25,15 @@ from tenuto.checks import Duration, check_count, check_limit, check_seconds, che
 from tenuto.errors import ConfigError, InputError, LimitReached, TenutoError
 from tenuto.estimates import Estimator, WorstCase
 from tenuto.events import TextDelta
-from tenuto.execution import Context, Scope, call_user_code, in_thread, save_output
+from tenuto.execution import Context, Scope, call_user_code, save_output
 from tenuto.execution.hooks import Hook
 from tenuto.execution.nested.identity import Stateful
 from tenuto.messages import Prompt, Request
-from tenuto.models.interception import intercepted
-from tenuto.models.model import Model, as_model
-from tenuto.nodes import digest, kinds
+from tenuto.models.model import Model
+from tenuto.nodes import kinds
 from tenuto.pricing import Budgets
 from tenuto.pricing.bounds import text_tokens
 from tenuto.runs.definition import UNDECLARED, Definition, DepsT, InputT, MaybeAwaitable
-from tenuto.settings import settings
 from tenuto.values import Codec, Saved, as_text, clean_text, jsonable, type_text, with_sorted_sets
 
 OutputT = TypeVar("OutputT", default=str, covariant=True)
@@ -53,9 +51,11 @@ class Agent(Definition[OutputT, InputT, DepsT]):
         name: Names it in runs, and as a tool: letters, digits, `_` and `-`.
         instructions: The system prompt, or a function that makes it from the `Context`.
         description: Tells a parent agent when to delegate to this one, and what to pass.
-        model: One model, or several in failover order. The default is `TENUTO_MODEL`.
+        model: One model, several in failover order, or a function that picks them from the
+            `Context` for each invocation. The default is `TENUTO_MODEL`.
         tools: Functions, agents, workflows and MCP servers, or a function that returns them
-            for each invocation. Those in a `Deferred` are sent once the model has found them.
+            for each invocation, and may take the `Context`. Those in a `Deferred` are sent once
+            the model has found them.
         input: The type of its input. By default that is text, attachments or any data.
         output: The type of its answer.
         max_steps: Model calls per invocation, re-asks included, and retries and summaries aside.
@@ -86,7 +86,7 @@ class Agent(Definition[OutputT, InputT, DepsT]):
         *,
         instructions: str | Callable[[Context[Any]], Any] = "",
         description: str = "",
-        model: str | Model | Sequence[str | Model] | None = None,
+        model: Models | ModelFunction | None = None,
         tools: Tools = (),
         input: TypeForm[InputT] = UNDECLARED,
         output: TypeForm[OutputT] = str,  # type: ignore[assignment]
@@ -112,7 +112,7 @@ class Agent(Definition[OutputT, InputT, DepsT]):
         if not all(isinstance(layer, Middleware) for layer in middleware):
             raise ConfigError(f"The middleware of {name!r} must be instances of Middleware.")
         self.instructions = instructions
-        self.model = list(model) if isinstance(model, list | tuple) else [model] if model else []
+        self.model = ModelChoice(name, model)
         self.output = Output(output, name)
         self.output_codec = self.output.codec
         self.max_steps = check_limit(max_steps, "max_steps")
@@ -143,7 +143,7 @@ class Agent(Definition[OutputT, InputT, DepsT]):
         layers = map(Stateful, self.middleware)
         make_deps = self.deps_factory and self.deps_factory.function
         own = self.instructions, make_deps, limits, [output, self.toolbox.toolsets]
-        return *own, *map(_traits_of_model, self.model), *layers, *tools
+        return *own, *self.model.traits(), *layers, *tools, *filter(None, [self.toolbox.function])
 
     def listed_traits(self) -> Mapping[str, Any] | None:
         if not self.toolbox.is_lazy:
@@ -153,24 +153,26 @@ class Agent(Definition[OutputT, InputT, DepsT]):
         return listed | {toolset.name: Stateful(toolset) for toolset in self.toolbox.toolsets}
 
     def has_dynamic_part(self, name: str) -> bool:
+        if self.toolbox.function:
+            return True
         if name.startswith((READ_HISTORY, SEARCH_TOOLS)) and name not in self.toolbox.calls:
             return True
         return any(name.startswith(f"{toolset.name}_") for toolset in self.toolbox.toolsets)
 
     async def prepare(self, model: str | Model | None) -> None:
-        for each in (*models_of(self, model), *self._summary_models(model)):
-            if not each.ready:
-                await in_thread(each.prepare)
+        await prepare_each([*models_of(self, model), *self._summary_models(model)])
 
     def worst_case(self, tokens: int, estimator: Estimator) -> WorstCase:
         if estimator.depth >= MAX_DEPTH:
             return PAST_THE_DEPTH_LIMIT
-        return loop_worst_case(self, real_models(self, estimator.model), tokens, estimator)
+        models = self.model.real(estimator.model) or [stand_in(is_priced=False)]
+        return loop_worst_case(self, models, tokens, estimator)
 
     def price_of_answers(self, model: str | Model | None) -> int:
         fixed = "" if callable(self.instructions) else self.instructions
         request = Request((), fixed, output=self.output.schema)
-        return price_of_answer(models_of(self, model)[0], request, self.max_tokens)
+        first, *_ = models_of(self, model) or [stand_in(is_priced=True)]
+        return price_of_answer(first, request, self.max_tokens)
 
     def _save_input(self, codec: Codec[Any], valid: Any) -> Saved:
         if valid is None and self.input_codec is None:
@@ -195,8 +197,7 @@ class Agent(Definition[OutputT, InputT, DepsT]):
             if has_proceeded:
                 raise TenutoError("Middleware may proceed with a run only once.")
             has_proceeded = True
-            async with self.toolbox.open() as listed:
-                tools = _as_first_listed(scope, listed) if self.toolbox.is_lazy else listed
+            async with self.toolbox.open(scope) as tools:
                 said.append(await (await self._loop(scope, prompt, tools)).run())
             as_said = self.output_codec.dump(said[0]) if wrappers else None
             return said[0]
@@ -218,14 +219,13 @@ class Agent(Definition[OutputT, InputT, DepsT]):
         earlier = (
             await join_conversation(scope, prompt, self.history_turns) if in_conversation else []
         )
-        override = scope.walk.model
-        models, last_call = models_of(self, override), None
+        models, last_call = await self.model.for_invocation(scope), None
         if scope.answering_accounts:
             delegates = any(isinstance(call.tool, Delegate) for call in tools.values())
             last_call = last_call_for(scope.path, models[0], self.max_tokens, delegates=delegates)
         calls = ModelCalls(self.name, models, layers_for(self.middleware, "model"), last_call)
         window = await models[0].window() if self.compaction else None
-        summarisers = self._summary_models(override)
+        summarisers = self._summary_models(scope.walk.model)
         history = Compactor(scope, self.compaction, request, earlier, window, summarisers)
         calls.optional_tool = history.reader_name
         if offered.defers:
@@ -262,31 +262,5 @@ class Agent(Definition[OutputT, InputT, DepsT]):
 
 
 def models_of(agent: Agent[Any], override: str | Model | None = None) -> Sequence[Model]:
-    """The models to call, in failover order. In a test, these are its fakes."""
-    return intercepted(agent.name, partial(real_models, agent, override))
-
-
-def real_models(agent: Agent[Any], override: str | Model | None = None) -> list[Model]:
-    named: list[Any] = [override] if override else agent.model or [settings().model]
-    if named == [None]:
-        raise ConfigError(
-            f"The agent {agent.name!r} has no model. Give it "
-            'model="anthropic:claude-haiku-4-5", or set TENUTO_MODEL.'
-        )
-    return [as_model(model) for model in named]
-
-
-def _as_first_listed(scope: Scope, tools: dict[str, CallToTool]) -> dict[str, CallToTool]:
-    """An invocation gains no tool from being continued by somebody who is given more."""
-    if (names := scope.node.detail.tools) is None:
-        scope.node.detail.tools = list(tools)
-        scope.stage()
-        return tools
-    return {name: call for name, call in tools.items() if name in names}
-
-
-def _traits_of_model(model: Any) -> Any:
-    if not isinstance(model, Model):
-        return model
-    key = model._api_key and digest(model._api_key)
-    return model.name, model.base_url, key, as_text(model.options), type(model) is Model or model
+    """The models that it will call, as far as those are known before a run."""
+    return agent.model.known(override)

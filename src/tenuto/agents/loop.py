@@ -9,6 +9,7 @@ from tenuto.agents.compaction.compactor import Compactor
 from tenuto.agents.compaction.options import Compaction
 from tenuto.agents.middleware import Middleware, layers_for
 from tenuto.agents.model_calls import ModelCalls
+from tenuto.agents.model_choice import ModelChoice
 from tenuto.agents.output import BadReply, Output, correction
 from tenuto.agents.prompts import result_messages
 from tenuto.agents.tools.calls import CallToTool, RefusedCall, run_calls
@@ -32,6 +33,7 @@ class AgentSpec(Protocol):
 
     name: str
     instructions: str | Callable[[Context[Any]], Any]
+    model: ModelChoice
     output: Output
     toolbox: Toolbox
     middleware: tuple[Middleware, ...]

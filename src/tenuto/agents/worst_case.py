@@ -58,7 +58,12 @@ def loop_worst_case(
 
     # An agent without tools goes on past its re-asks only to read back what was shortened.
     steps, reasked = agent.max_steps, 1 + agent.max_reasks
-    if not (tools or toolsets or loop.is_shortened_by(min(steps or reasked, reasked))):
+    if not (
+        tools
+        or toolsets
+        or agent.toolbox.function
+        or loop.is_shortened_by(min(steps or reasked, reasked))
+    ):
         steps = min(steps or reasked, reasked)
     own, compaction = loop.costs(steps or _MOST_PRICINGS)
     reserved = own.reserved + agent.max_tool_calls * costliest(parts).reserved
@@ -74,6 +79,11 @@ def loop_worst_case(
     cost = replace(cost, reserved=reserved) + _callbacks(agent, estimator)
     for toolset in toolsets:
         cost += Cost.unseen(f"The tools of {toolset.name!r} are known only once it is connected.")
+    if agent.toolbox.function:
+        cost += Cost.unseen(f"The tools of {agent.name!r} are chosen for each run, by a function.")
+    if agent.model.is_unseen(estimator.model):
+        reason = f"The model of {agent.name!r} is chosen for each run, so its price is unknown."
+        cost += Cost(unseen_spend=frozenset([reason]))
     return WorstCase(cost, written, parts, note)
 
 
@@ -230,4 +240,6 @@ def _callbacks(agent: AgentSpec, estimator: Estimator) -> Cost:
         estimator.assume("Middleware makes no prompt, result or answer longer.")
     owner = f"A callback of {agent.name!r}"
     make_deps = agent.deps_factory and agent.deps_factory.function
-    return cost_of_code(owner, estimator, agent.instructions, make_deps, *hooks)
+    return cost_of_code(
+        owner, estimator, agent.instructions, agent.model.function, make_deps, *hooks
+    )

@@ -245,7 +245,11 @@ def _candidates(
 
 def _names(definition: Definition[Any], override: str | Model | None) -> list[str]:
     agents = (part for part in reachable(definition) if isinstance(part, Agent))
-    return list(dict.fromkeys(models_of(agent, override)[0].name for agent in agents))
+    names = (
+        models[0].name if (models := models_of(agent, override)) else f"the choice of {agent.name}"
+        for agent in agents
+    )
+    return list(dict.fromkeys(names))
 
 
 def _concurrency(

@@ -59,7 +59,7 @@ def _parts(value: Any, model: str | Model | None) -> Iterable[Any]:
     match value:
         case Agent():
             own = _state(value, without=("hooks", "model"))
-            return own, list(models_of(value, model)), value.parts()
+            return own, list(models_of(value, model)) or value.model.function, value.parts()
         case Toolset():
             return type(value), _state(value, without=("_connection",))
         case Embedder():

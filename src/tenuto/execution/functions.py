@@ -104,6 +104,14 @@ def deps_factory(factory: Callable[..., Any], owner: str) -> DepsFactory:
     return DepsFactory(factory, parameters[name] if name else None)
 
 
+def check_parameters(function: Callable[..., Any], names: list[str], what: str) -> None:
+    """Raise `ConfigError` unless it can be called with one positional argument for each name."""
+    try:
+        inspect.signature(function).bind(*names)
+    except (TypeError, ValueError):
+        raise ConfigError(f"{what} must be a function of ({', '.join(names)}).") from None
+
+
 async def call_user_code(
     scope: Scope, function: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tenuto.agents.agent import Agent, real_models
+from tenuto.agents.agent import Agent
 from tenuto.agents.tools.deferred import DeferredCall
 from tenuto.agents.tools.delegation import MAX_DEPTH, Delegate
 from tenuto.errors import ConfigError
@@ -25,7 +25,7 @@ _FILLER = frozenset(["a", "an", "the", "this", "is", "agent", "sub", "subagent",
 
 @dataclass(frozen=True)
 class Finding:
-    """One problem that `check` found."""
+    """One problem that `check` found, or one thing that it could not see."""
 
     code: str
     """Names the kind of problem, such as "too-many-tools"."""
@@ -33,6 +33,8 @@ class Finding:
     """The name of the agent or workflow that has it."""
     message: str
     """What is wrong, and what to do."""
+    is_problem: bool = True
+    """False if it only says what could not be examined."""
 
     def __str__(self) -> str:
         return f"{self.agent}: {self.message} [{self.code}]"
@@ -48,7 +50,7 @@ def check(*definitions: Definition[Any], model: str | None = None) -> list[Findi
     agents = [each for each in reachable(*definitions) if isinstance(each, Agent)]
     findings: list[Finding] = []
     for agent in agents:
-        findings += [*_too_many_tools(agent), *_unpriced(agent, model)]
+        findings += [*_too_many_tools(agent), *_unpriced(agent, model), *_unseen(agent, model)]
         for call in agent.parts().values():
             if isinstance(call.tool, Delegate):
                 findings += [
@@ -90,17 +92,26 @@ def _too_many_tools(agent: Agent[Any]) -> Iterator[Finding]:
 
 def _unpriced(agent: Agent[Any], override: str | None) -> Iterator[Finding]:
     try:
-        models = real_models(agent, override)
+        models = agent.model.real(override)
     except ConfigError as error:
         yield Finding("no-model", agent.name, redact(str(error)))
         return
     if not override and agent.compaction and agent.compaction.model:
-        models += real_models(agent, agent.compaction.model)
+        models += agent.model.real(agent.compaction.model)
     for model in models:
         try:
             model.worst_case(1, 1)
         except ConfigError as error:
             yield Finding("unpriced-model", agent.name, redact(str(error)))
+
+
+def _unseen(agent: Agent[Any], override: str | None) -> Iterator[Finding]:
+    if agent.model.is_unseen(override):
+        message = "A function picks its model in each run, so that model's price was not checked."
+        yield Finding("unseen-model", agent.name, message, is_problem=False)
+    if agent.toolbox.function:
+        message = "A function lists its tools in each run, so they were not checked."
+        yield Finding("unseen-tools", agent.name, message, is_problem=False)
 
 
 def _undescribed(parent: Agent[Any], delegate: Delegate) -> Iterator[Finding]:
@@ -126,7 +137,7 @@ def _same_as_parent(parent: Agent[Any], child: Definition[Any]) -> Iterator[Find
 
     def makeup(agent: Agent[Any]) -> tuple[object, ...]:
         try:
-            models = [(m.name, m.base_url, m.options) for m in real_models(agent)]
+            models = [(m.name, m.base_url, m.options) for m in agent.model.real()]
         except ConfigError:
             models = []
         instructions = agent.instructions
@@ -136,8 +147,8 @@ def _same_as_parent(parent: Agent[Any], child: Definition[Any]) -> Iterator[Find
             if not (isinstance(call.tool, Delegate) and call.tool.child in (parent, child))
         }
         return (
-            models,
-            tools,
+            agent.model.function or models,
+            agent.toolbox.function or tools,
             instructions.split() if isinstance(instructions, str) else instructions,
         )
 

@@ -67,6 +67,8 @@ class _Diagram(Flowchart):
                 self._uses.append((node, "approval" if tool.approval_policy.rule else "", used))
             for toolset in runnable.toolbox.toolsets:
                 self.arrow(node, self.node(f"{toolset.name}, a server"))
+            if runnable.toolbox.function:
+                self.arrow(node, self.node("tools chosen for each run"), "", "-.->")
         else:
             node = self.node(title)
         return node

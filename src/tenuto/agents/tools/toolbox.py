@@ -3,10 +3,20 @@
 import contextlib
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Hashable,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from contextlib import AbstractAsyncContextManager
 from functools import lru_cache
-from typing import Any, NamedTuple
+from types import UnionType
+from typing import Any, NamedTuple, get_origin
 
 from tenuto.agents.middleware import Middleware
 from tenuto.agents.tools.base import BaseTool
@@ -16,9 +26,11 @@ from tenuto.agents.tools.delegation import Delegate
 from tenuto.agents.tools.function import Tool
 from tenuto.checks import check_type
 from tenuto.errors import ConfigError
-from tenuto.execution import Runnable
+from tenuto.execution import Context, Runnable, Scope, call_user_code, compatibility
+from tenuto.execution.concurrency.blocking import is_async
+from tenuto.execution.functions import context_parameter, resolve
 from tenuto.messages import OUTPUT_TOOL
-from tenuto.runs.definition import Definition
+from tenuto.runs.definition import Definition, MaybeAwaitable
 
 
 class Toolset(ABC):
@@ -61,7 +73,12 @@ class Deferred:
         self.description = description
 
 
-Tools = Iterable[ToolLike | Deferred] | Callable[[], Iterable[ToolLike | Deferred]]
+_ToolList = Iterable[ToolLike | Deferred]
+Tools = (
+    _ToolList
+    | Callable[[], MaybeAwaitable[_ToolList]]
+    | Callable[[Context[Any]], MaybeAwaitable[_ToolList]]
+)
 
 
 class _Listing(NamedTuple):
@@ -80,11 +97,27 @@ def _flattened(items: Iterable[Any], topic: str | None = None) -> Iterator[tuple
             yield item, topic
 
 
-def _is_lazy(tools: object) -> bool:
+def _lists_tools(tools: object) -> bool:
     """A function that lists tools, as against a tool that was not put in a list."""
     if not callable(tools) or isinstance(tools, BaseTool):
         return False
-    return not inspect.signature(tools).parameters
+    signature = inspect.signature(tools)
+    if not signature.parameters:
+        return True
+    is_lambda = getattr(tools, "__name__", "") == "<lambda>"
+    required = [p.name for p in signature.parameters.values() if p.default is p.empty]
+    if len(required) != 1 or not (is_lambda or required == [context_parameter(tools)]):
+        return False
+    hint = resolve(tools, signature.return_annotation)
+    kind = get_origin(hint) or hint
+    if hint is Any or kind is UnionType or not isinstance(kind, type):
+        return True
+    return issubclass(kind, Iterable | Awaitable) and not issubclass(kind, str | Mapping)
+
+
+def _outlives_runs(item: object) -> bool:
+    """Whether it is a function at the top of a module, which holds nothing of one caller's."""
+    return inspect.isfunction(item) and "<" not in item.__qualname__
 
 
 class Toolbox:
@@ -95,13 +128,18 @@ class Toolbox:
         self._tools = tools
         self._middleware = middleware
         self._remembered = lru_cache(_MOST_REMEMBERED)(self._as_tool)
-        self.is_lazy = _is_lazy(tools)
+        lister = tools if callable(tools) and _lists_tools(tools) else None
+        self._takes_context = bool(lister and inspect.signature(lister).parameters)
+        self.function = lister if lister and (self._takes_context or is_async(lister)) else None
+        """Lists its tools, and can be asked only inside a run."""
+        self.is_lazy = lister is not None and self.function is None
+        """A function lists its tools, and can be asked at any time."""
         # Mistakes show where the agent is defined.
-        self._fixed = None if self.is_lazy else self._list()
+        self._fixed = None if lister else self._list(tools)
 
     @property
     def calls(self) -> dict[str, CallToTool]:
-        """By name, for the tools that are known without connecting to anything."""
+        """By name, for the tools that are known without a run or a connection."""
         return self._known().calls
 
     @property
@@ -109,27 +147,43 @@ class Toolbox:
         return self._known().toolsets
 
     @contextlib.asynccontextmanager
-    async def open(self) -> AsyncIterator[dict[str, CallToTool]]:
-        """`calls`, and those for the toolsets' tools."""
-        calls, toolsets, topics = self._fixed or self._list()
+    async def open(self, scope: Scope) -> AsyncIterator[dict[str, CallToTool]]:
+        """All the tools of the invocation with this scope, by name."""
+        calls, toolsets, topics = self._fixed or self._list(await self._ask(scope))
         async with contextlib.AsyncExitStack() as stack:
             found = list(calls.values())
             for toolset in toolsets:
                 tools = await stack.enter_async_context(toolset.open())
                 found += (self._call_for(tool, topics.get(toolset.name)) for tool in tools)
             self._check_names(found)
-            yield {call.name: call for call in found}
+            by_name = {call.name: call for call in found}
+            if self.function:
+                _check_unfinished(scope, calls)
+            yield by_name if self._fixed else _as_first_listed(scope, by_name)
+
+    async def _ask(self, scope: Scope) -> Any:
+        function: Any = self._tools
+        if self.is_lazy:
+            return function()
+        context = [Context(scope)] if self._takes_context else []
+        if is_async(function):
+            return await call_user_code(scope, function, *context)
+        # A generator or a lazy query runs as it is read, which must not be on the event loop.
+        return await call_user_code(scope, lambda: _read_out(function(*context)))
 
     def _known(self) -> _Listing:
+        function: Any = self._tools
         try:
-            return self._fixed or self._list()
+            return self._fixed or self._list(function() if self.is_lazy else ())
         except (LookupError, RuntimeError):  # It needs a caller's context. `open` raises this.
             return _Listing({}, [], {})
 
-    def _list(self) -> _Listing:
+    def _list(self, tools: Any) -> _Listing:
+        if not _is_list(tools):
+            raise ConfigError(f"The tools of {self._agent!r} must be a list, as in tools=[search].")
         items = [
             (item if isinstance(item, Toolset) else self._tool_for(item), topic)
-            for item, topic in _flattened(self._listed())
+            for item, topic in _flattened(tools)
         ]
         self._check_names(item for item, _ in items)
         return _Listing(
@@ -140,7 +194,8 @@ class Toolbox:
 
     def _tool_for(self, item: ToolLike) -> BaseTool:
         """Reading a function's schema is slow, so that is kept between listings."""
-        return self._remembered(item) if isinstance(item, Hashable) else self._as_tool(item)
+        is_kept = _outlives_runs(item) if self.function else isinstance(item, Hashable)
+        return self._remembered(item) if is_kept else self._as_tool(item)
 
     def _call_for(self, tool: BaseTool, topic: str | None) -> CallToTool:
         if topic is None:
@@ -160,14 +215,6 @@ class Toolbox:
                 )
             taken.add(name)
 
-    def _listed(self) -> Iterable[ToolLike | Deferred]:
-        tools: Any = self._tools
-        if self.is_lazy:
-            tools = tools()
-        if isinstance(tools, str) or not isinstance(tools, Iterable):
-            raise ConfigError(f"The tools of {self._agent!r} must be a list, as in tools=[search].")
-        return tools
-
     def _as_tool(self, item: ToolLike) -> BaseTool:
         if isinstance(item, Definition):
             return Delegate(item)
@@ -183,3 +230,27 @@ class Toolbox:
         raise ConfigError(
             f"A tool of {self._agent!r} must be a function, an agent or a workflow, not {item!r}."
         )
+
+
+def _is_list(tools: object) -> bool:
+    return isinstance(tools, Iterable) and not isinstance(tools, str)
+
+
+def _read_out(tools: Any) -> Any:
+    return list(tools) if _is_list(tools) and not inspect.isawaitable(tools) else tools
+
+
+def _as_first_listed(scope: Scope, tools: dict[str, CallToTool]) -> dict[str, CallToTool]:
+    """An invocation gains no tool from being continued by somebody who is given more."""
+    if (names := scope.node.detail.tools) is None:
+        scope.node.detail.tools = list(tools)
+        scope.stage()
+        return tools
+    return {name: call for name, call in tools.items() if name in names}
+
+
+def _check_unfinished(scope: Scope, calls: Mapping[str, CallToTool]) -> None:
+    """The deploy check, for tools that could not be listed before the run went on."""
+    for node in scope.tree.declared_children(scope.node):
+        if not node.is_settled and node.name in calls:
+            compatibility.verify(calls[node.name], scope.tree, node)

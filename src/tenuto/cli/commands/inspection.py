@@ -100,7 +100,7 @@ def check(
         for finding in findings:
             print(escape_text(str(finding)))
         note(f"{counted(len(findings), 'finding')}.")
-    raise Exit(1 if findings else 0)
+    raise Exit(1 if any(finding.is_problem for finding in findings) else 0)
 
 
 def graph(target: Target) -> None:

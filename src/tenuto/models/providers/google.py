@@ -1,6 +1,7 @@
 """`google:` models, through the Gemini API."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from tenuto.models.providers.base import STANDARD_TIER, ChatClient, Endpoint, Provider
@@ -17,7 +18,23 @@ _ONE_REQUEST = {"automatic_continuation": False, "automatic_function_calling": {
 def _connect(endpoint: Endpoint) -> "GoogleProvider":
     from pydantic_ai.providers.google import GoogleProvider
 
-    return GoogleProvider(api_key=endpoint.key, base_url=endpoint.url, http_client=endpoint.http)
+    provider: type[GoogleProvider] = sharing_tls(GoogleProvider)
+    return provider(api_key=endpoint.key, base_url=endpoint.url, http_client=endpoint.http)
+
+
+@cache
+def sharing_tls(provider: Any) -> Any:
+    """The SDK loads every certificate three times per client, for connections it never opens."""
+    import httpx2
+
+    tls = httpx2.create_ssl_context()
+
+    def build(self: Any, **arguments: Any) -> Any:
+        options = provider._build_http_options(self, **arguments)
+        options.client_args, options.async_client_args = {"verify": tls}, {"ssl": tls}
+        return options
+
+    return type(provider.__name__, (provider,), {"_build_http_options": build})
 
 
 def gemini(name: str, provider: Any) -> ChatClient:

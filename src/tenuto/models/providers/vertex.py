@@ -85,7 +85,9 @@ def _open_chat(endpoint: Endpoint, options: Mapping[str, Any]) -> ChatClient:
     if endpoint.key is None:
         credentials, project = _sign_in()
         access = {"credentials": credentials, "project": project, "location": endpoint.region}
-    provider = GoogleCloudProvider(**access, base_url=endpoint.url, http_client=endpoint.http)
+    provider = google.sharing_tls(GoogleCloudProvider)(
+        **access, base_url=endpoint.url, http_client=endpoint.http
+    )
     return google.gemini(endpoint.model, provider)
 
 
