@@ -145,6 +145,15 @@ class Steered(BaseEvent):
 
 
 @dataclass(frozen=True, kw_only=True)
+class HandedOff(BaseEvent):
+    """This agent has handed the conversation to the one named `to`, which speaks from here on."""
+
+    agent: str
+    to: str
+    type: Literal["handoff"] = "handoff"
+
+
+@dataclass(frozen=True, kw_only=True)
 class WaitOpened(BaseEvent):
     """The run needs an answer, or sleeps. The fields are those of `Wait`."""
 
@@ -206,6 +215,7 @@ Event = (
     | ToolProgress
     | ToolReturned
     | Steered
+    | HandedOff
     | WaitOpened
     | CostBooked
     | ThresholdCrossed

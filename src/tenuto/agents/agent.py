@@ -8,24 +8,27 @@ from typing_extensions import TypeForm, TypeVar
 from tenuto.agents.compaction.compactor import Compactor
 from tenuto.agents.compaction.options import DEFAULT_COMPACTION, Compaction
 from tenuto.agents.compaction.reading import READ_HISTORY
-from tenuto.agents.history import entries_of, join_conversation
+from tenuto.agents.handoffs.options import HandoffList, Handoffs
+from tenuto.agents.handoffs.team import Member, team_of
+from tenuto.agents.handoffs.tenure import Tenure
+from tenuto.agents.handoffs.worst_case import team_worst_case
+from tenuto.agents.history import history_of, is_in_conversation
+from tenuto.agents.invocation import Invocation
 from tenuto.agents.last_call import last_call_for, price_of_answer
 from tenuto.agents.loop import Loop
-from tenuto.agents.middleware import Middleware, call_through, layers_for, withholds_text
+from tenuto.agents.middleware import Middleware, layers_for
 from tenuto.agents.model_calls import ModelCalls
 from tenuto.agents.model_choice import ModelChoice, ModelFunction, Models, prepare_each, stand_in
 from tenuto.agents.output import Output
-from tenuto.agents.prompts import prompt_from
 from tenuto.agents.tools.calls import CallToTool
 from tenuto.agents.tools.deferred import SEARCH_TOOLS, OfferedTools
 from tenuto.agents.tools.delegation import MAX_DEPTH, PAST_THE_DEPTH_LIMIT, Delegate
 from tenuto.agents.tools.toolbox import Toolbox, Tools
 from tenuto.agents.worst_case import loop_worst_case
 from tenuto.checks import Duration, check_count, check_limit, check_seconds, check_type
-from tenuto.errors import ConfigError, InputError, LimitReached, TenutoError
+from tenuto.errors import ConfigError, InputError, LimitReached
 from tenuto.estimates import Estimator, WorstCase
-from tenuto.events import TextDelta
-from tenuto.execution import Context, Scope, call_user_code, save_output
+from tenuto.execution import Context, Scope, call_user_code
 from tenuto.execution.hooks import Hook
 from tenuto.execution.nested.identity import Stateful
 from tenuto.messages import Prompt, Request
@@ -34,7 +37,7 @@ from tenuto.nodes import kinds
 from tenuto.pricing import Budgets
 from tenuto.pricing.bounds import text_tokens
 from tenuto.runs.definition import UNDECLARED, Definition, DepsT, InputT, MaybeAwaitable
-from tenuto.values import Codec, Saved, as_text, clean_text, jsonable, type_text, with_sorted_sets
+from tenuto.values import Codec, Saved, clean_text, jsonable, type_text, with_sorted_sets
 
 OutputT = TypeVar("OutputT", default=str, covariant=True)
 
@@ -42,7 +45,7 @@ _SHORTEST_CACHED = 1024
 """Providers do not cache a prefix of fewer tokens."""
 
 
-class Agent(Definition[OutputT, InputT, DepsT]):
+class Agent(Definition[OutputT, InputT, DepsT], Member):
     """A model that uses tools until it can answer.
 
     Its type is `Agent[Output, Input, Deps]`, each inferred from the arguments.
@@ -56,6 +59,8 @@ class Agent(Definition[OutputT, InputT, DepsT]):
         tools: Functions, agents, workflows and MCP servers, or a function that returns them
             for each invocation, and may take the `Context`. Those in a `Deferred` are sent once
             the model has found them.
+        handoffs: Agents to which it may hand the conversation, or a function without arguments
+            that returns them, so that two can name each other. See `Handoff` for options.
         input: The type of its input. By default that is text, attachments or any data.
         output: The type of its answer.
         max_steps: Model calls per invocation, re-asks included, and retries and summaries aside.
@@ -63,6 +68,7 @@ class Agent(Definition[OutputT, InputT, DepsT]):
         max_tokens: Output tokens per call, reasoning included. The default is 4,096, or 16,384
             for a model that reasons, and is raised if a reply spends all of it on reasoning.
         max_tool_calls: Tool calls per step.
+        max_handoffs: Per invocation that begins with it, whoever makes them.
         max_reasks: How often an unusable answer is sent back.
         timeout: For each request, as a `timedelta` or seconds.
         history_turns: How many earlier turns of a conversation it sees. The default is all.
@@ -88,11 +94,13 @@ class Agent(Definition[OutputT, InputT, DepsT]):
         description: str = "",
         model: Models | ModelFunction | None = None,
         tools: Tools = (),
+        handoffs: Handoffs = (),
         input: TypeForm[InputT] = UNDECLARED,
         output: TypeForm[OutputT] = str,  # type: ignore[assignment]
         max_steps: int | None = 10,
         max_tokens: int | None = None,
         max_tool_calls: int = 8,
+        max_handoffs: int = 5,
         max_reasks: int = 2,
         timeout: Duration = 300,
         history_turns: int | None = None,
@@ -129,15 +137,21 @@ class Agent(Definition[OutputT, InputT, DepsT]):
         self.cache = cache
         self.middleware = tuple(middleware)
         self.toolbox = Toolbox(name, tools, layers_for(middleware, "tool"))
+        self.handoffs = HandoffList(name, handoffs)
+        self.max_handoffs = check_count(max_handoffs, "max_handoffs")
+        if self.handoffs and max_steps == 1:
+            raise ConfigError(
+                f"With max_steps=1, {name!r} could never hand over: its last step calls no tool."
+            )
 
     def parts(self) -> Mapping[str, CallToTool]:
-        return self.toolbox.calls
+        return self.toolbox.calls | self.handoffs.calls
 
     def compared_input(self, input: Any) -> tuple[Any, list[Any]]:
         return with_sorted_sets(jsonable(input), input), []  # A model sees no more than this.
 
     def traits(self) -> tuple[Any, ...]:
-        tools = (call.tool for call in self.toolbox.calls.values())
+        tools = (call.tool for call in self.parts().values())
         output = self.output_codec.annotation
         limits = f"{self.max_steps} {self.max_tokens or Request.max_tokens} {type_text(output)}"
         layers = map(Stateful, self.middleware)
@@ -146,11 +160,13 @@ class Agent(Definition[OutputT, InputT, DepsT]):
         return *own, *self.model.traits(), *layers, *tools, *filter(None, [self.toolbox.function])
 
     def listed_traits(self) -> Mapping[str, Any] | None:
+        handoffs = dict.fromkeys(self.handoffs.tools, ()) if self.handoffs.is_lazy else None
         if not self.toolbox.is_lazy:
-            return None
+            return handoffs
         tools = {name: call.tool for name, call in self.toolbox.calls.items()}
         listed = {name: () if isinstance(tool, Delegate) else tool for name, tool in tools.items()}
-        return listed | {toolset.name: Stateful(toolset) for toolset in self.toolbox.toolsets}
+        toolsets = {toolset.name: Stateful(toolset) for toolset in self.toolbox.toolsets}
+        return {**listed, **toolsets, **(handoffs or {})}
 
     def has_dynamic_part(self, name: str) -> bool:
         if self.toolbox.function:
@@ -160,11 +176,15 @@ class Agent(Definition[OutputT, InputT, DepsT]):
         return any(name.startswith(f"{toolset.name}_") for toolset in self.toolbox.toolsets)
 
     async def prepare(self, model: str | Model | None) -> None:
+        team_of(self)
         await prepare_each([*models_of(self, model), *self._summary_models(model)])
 
     def worst_case(self, tokens: int, estimator: Estimator) -> WorstCase:
         if estimator.depth >= MAX_DEPTH:
             return PAST_THE_DEPTH_LIMIT
+        return team_worst_case(self, tokens, estimator)
+
+    def _worst_case_alone(self, tokens: int, estimator: Estimator) -> WorstCase:
         models = self.model.real(estimator.model) or [stand_in(is_priced=False)]
         return loop_worst_case(self, models, tokens, estimator)
 
@@ -184,55 +204,33 @@ class Agent(Definition[OutputT, InputT, DepsT]):
         scope.depth += 1
         if scope.depth > MAX_DEPTH:
             raise LimitReached(f"Agents may be nested {MAX_DEPTH} deep, and no more.")
-        was_streaming = not scope.is_muted
-        scope.is_muted = scope.is_muted or withholds_text(self.middleware)
-        wrappers, as_said = layers_for(self.middleware, "run"), None
-        if not all(layer.streams for layer in wrappers):
-            scope.node.detail.withheld = True
-        has_proceeded = False
-        said: list[Any] = []
+        return await Invocation(self, scope).run()
 
-        async def converse(prompt: Prompt) -> Any:
-            nonlocal has_proceeded, as_said
-            if has_proceeded:
-                raise TenutoError("Middleware may proceed with a run only once.")
-            has_proceeded = True
-            async with self.toolbox.open(scope) as tools:
-                said.append(await (await self._loop(scope, prompt, tools)).run())
-            as_said = self.output_codec.dump(said[0]) if wrappers else None
-            return said[0]
+    async def _converse(self, scope: Scope, prompt: Prompt, tenure: Tenure) -> Any:
+        async with self.toolbox.open(scope, has_taken_over=not tenure.is_first) as tools:
+            return await (await self._loop(scope, prompt, tenure.tools(tools), tenure)).run()
 
-        prompt = prompt_from(scope.node.given)
-        answer = await call_through(scope, wrappers, "run", prompt, converse)
-        if was_streaming and scope.is_muted:
-            scope.ending.append(TextDelta(path=scope.path, agent=self.name, text=as_text(answer)))
-        saved = save_output(self, answer, is_valid=bool(said) and answer is said[0])
-        if wrappers:
-            scope.node.detail.has_answered = True  # Middleware may have answered in its place.
-            scope.node.detail.withheld = saved.data != as_said
-        return saved
-
-    async def _loop(self, scope: Scope, prompt: Prompt, tools: Mapping[str, CallToTool]) -> Loop:
-        in_conversation = bool(scope.walk.run.conversation) and not scope.path
-        offered = OfferedTools(tools, layers_for(self.middleware, "tool"))
+    async def _loop(
+        self, scope: Scope, prompt: Prompt, tools: Mapping[str, CallToTool], tenure: Tenure
+    ) -> Loop:
+        in_conversation = is_in_conversation(scope)
+        offered = OfferedTools(tools, layers_for(tenure.middleware, "tool"))
         request = await self._first_request(scope, prompt, offered.calls, in_conversation)
-        earlier = (
-            await join_conversation(scope, prompt, self.history_turns) if in_conversation else []
-        )
+        past = await history_of(scope, prompt, self.history_turns, tenure.first_step)
         models, last_call = await self.model.for_invocation(scope), None
         if scope.answering_accounts:
             delegates = any(isinstance(call.tool, Delegate) for call in tools.values())
             last_call = last_call_for(scope.path, models[0], self.max_tokens, delegates=delegates)
-        calls = ModelCalls(self.name, models, layers_for(self.middleware, "model"), last_call)
+        calls = ModelCalls(self.name, models, layers_for(tenure.middleware, "model"), last_call)
         window = await models[0].window() if self.compaction else None
         summarisers = self._summary_models(scope.walk.model)
-        history = Compactor(scope, self.compaction, request, earlier, window, summarisers)
+        history = Compactor(scope, self.compaction, request, past, window, summarisers)
         calls.optional_tool = history.reader_name
         if offered.defers:
-            for entry in entries_of(earlier, abridge_unread=False):
+            for entry in past.entries(abridge_unread=False):
                 offered.note(entry.messages)
             history.offer(offered.specs)
-        return Loop(self, scope, offered, calls, history)
+        return Loop(self, scope, offered, calls, history, tenure)
 
     def _summary_models(self, override: str | Model | None) -> Sequence[Model]:
         """The model that summarises its history, unless that is its own."""

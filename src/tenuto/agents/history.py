@@ -1,7 +1,7 @@
 """What an agent has said and been told, read back from its nodes and from earlier runs."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from tenuto.agents.prompts import result_messages
@@ -12,6 +12,7 @@ from tenuto.journal.queries.history import PastRun
 from tenuto.messages import (
     MESSAGES,
     REPLIES,
+    REQUESTS,
     TOOL_RESULTS,
     Message,
     Prompt,
@@ -21,10 +22,14 @@ from tenuto.messages import (
     ToolResult,
 )
 from tenuto.nodes import Blob, Node, Tree, kinds, paths
-from tenuto.values import as_text
+from tenuto.values import Codec, as_text
 
 _Result = tuple[ToolResult, Node | None]
 
+SHARED = -1
+"""In a `Place`, stands for the run of the messages that a sub-agent has from its parent."""
+
+_STEERING_MARK = "s"
 _LONGEST_UNREAD = 2000
 _UNFINISHED = "This call has no result: the turn ended first. It may or may not have run."
 
@@ -47,6 +52,14 @@ class Entry:
     id_mark: str = ""
     """Tells the ids of steering messages from those of the step that follows them."""
 
+    @property
+    def is_steering(self) -> bool:
+        return self.id_mark == _STEERING_MARK
+
+    @property
+    def key(self) -> str:
+        return f"{self.place.run}.{self.place.step}{self.id_mark}"
+
     def with_ids(self) -> Iterator[tuple[str, Message]]:
         """Each message, with the id by which a model can ask to read it."""
         run, step = self.place
@@ -57,7 +70,75 @@ class Entry:
         )
 
 
-async def join_conversation(scope: Scope, prompt: Prompt, most_turns: int | None) -> list[PastRun]:
+@dataclass(frozen=True)
+class Changes:
+    """What a handoff's filter has done to the history. It is the output of the handoff's node."""
+
+    entries: dict[str, list[int | Message]] = field(default_factory=dict)
+    """By `Entry.key`, its messages from now on. A number stands for the one that was there."""
+    prompt: Prompt | None = None
+    """The run's prompt, if the filter rewrote that."""
+
+
+CHANGES = Codec[Changes](Changes)
+
+
+@dataclass(frozen=True)
+class History:
+    """What has been said by the time that an agent begins, or takes over from another."""
+
+    tree: Tree
+    path: str
+    """That of the agent's node."""
+    run: int
+    """As in `Place`."""
+    prompt: Prompt
+    first_step: int
+    earlier: Sequence[PastRun]
+    """The runs before this one in its conversation."""
+    shared: Sequence[Message]
+    """Its parent's messages, if it may see them."""
+
+    def entries(self, *, abridge_unread: bool = True) -> list[Entry]:
+        found = [Entry(Place(SHARED, n), group) for n, group in enumerate(grouped(self.shared), 1)]
+        found += entries_of(self.earlier, abridge_unread=abridge_unread)
+        found.append(Entry(Place(self.run, 0), (self.prompt,)))
+        for step, reply, results in _steps(self.tree, self.path) if self.first_step > 1 else ():
+            if step < self.first_step:
+                place = Place(self.run, step)
+                found += _steering(self.tree, self.path, place)
+                found += [Entry(place, (reply, *result_messages(results)))] if results else []
+        filters = filters_in(self.tree, self.path)
+        own = (CHANGES.load(n.result) for n in filters if paths.step_of(n.path) < self.first_step)
+        return list(_changed(found, own))
+
+    def with_later_steps(self) -> Iterator[Entry]:
+        """All that the agent may read back: its entries, and the steps that it has taken since."""
+        yield from self.entries(abridge_unread=False)
+        for step, reply, results in _steps(self.tree, self.path):
+            if step >= self.first_step:
+                yield from _steering(self.tree, self.path, Place(self.run, step))
+                yield Entry(Place(self.run, step), (reply, *result_messages(results)))
+
+
+def is_in_conversation(scope: Scope) -> bool:
+    return bool(scope.walk.run.conversation) and not scope.path
+
+
+async def history_of(
+    scope: Scope, prompt: Prompt, most_turns: int | None, first_step: int
+) -> History:
+    """That of the agent which has this scope's node from this step on."""
+    walk, number, earlier, shared = scope.walk, 0, list[PastRun](), tuple[Message, ...]()
+    if is_in_conversation(scope):
+        number, earlier = walk.run.turn or 0, await _join_conversation(scope, prompt, most_turns)
+    if call := scope.node.detail.shared_call:
+        request = await walk.db.retry_forever(history.request_of, scope.tree[call])
+        shared = REQUESTS.load(request).messages
+    return History(scope.tree, scope.path, number, prompt, first_step, earlier, shared)
+
+
+async def _join_conversation(scope: Scope, prompt: Prompt, most_turns: int | None) -> list[PastRun]:
     """Save the prompt as middleware has left it, for later runs, and return the earlier ones."""
     walk, said = scope.walk, Blob.of(MESSAGES.dump(prompt), "The prompt")
     scope.node.refs = {"prompt": said.hash}
@@ -77,8 +158,62 @@ def messages_of(runs: Sequence[PastRun]) -> list[Message]:
 def entries_of(runs: Sequence[PastRun], *, abridge_unread: bool = True) -> Iterator[Entry]:
     """The history that these runs of a conversation have left.
 
-    Every tool call has a result, however its run ended, and rejected answers are left out.
+    Every tool call has a result, however its run ended. Rejected answers are left out, and so is
+    what a handoff has filtered.
     """
+    return _changed(_as_said(runs, abridge_unread), (c for run in runs for c in _changes_in(run)))
+
+
+def grouped(messages: Iterable[Message]) -> Iterator[tuple[Message, ...]]:
+    """Each user's message or reply, with the results and the loop's notes that follow it."""
+    group: list[Message] = []
+    for message in messages:
+        follows = isinstance(message, ToolResult) or getattr(message, "is_from_loop", False)
+        if group and not follows:
+            yield tuple(group)
+            group = []
+        group.append(message)
+    if group:
+        yield tuple(group)
+
+
+def filters_in(tree: Tree, agent: str) -> list[Node]:
+    """The handoffs in this agent's node that changed the history, and were not undone."""
+    return [
+        handoff
+        for handoff in tree.handoffs(agent)
+        if any(handoff.result.values())
+        and not tree.get(paths.handoff(agent, paths.step_of(handoff.path), is_undoing=True))
+    ]
+
+
+def _changes_in(run: PastRun) -> Iterator[Changes]:
+    """A filter may have copied a reply whose text middleware went on to withhold."""
+    for handoff in filters_in(run.tree, ""):
+        changes = CHANGES.load(handoff.result)
+        for key, edit in changes.entries.items() if run.tree[""].detail.withheld else ():
+            if key.startswith(f"{run.number}."):
+                calls = (_calls_alone(m) if isinstance(m, Reply) else m for m in edit)
+                edit[:] = (m for m in calls if not isinstance(m, Reply) or m.parts)
+        yield changes
+
+
+def _changed(entries: Iterable[Entry], changes: Iterable[Changes]) -> Iterator[Entry]:
+    edits: dict[str, list[list[int | Message]]] = {}
+    for each in changes:
+        for key, edit in each.entries.items():
+            edits.setdefault(key, []).append(edit)
+    for entry in entries:
+        messages = entry.messages
+        for edit in edits.get(entry.key, ()) if edits else ():
+            # An abridged entry lacks the files at its end.
+            known = (m for m in edit if not isinstance(m, int) or m < len(messages))
+            messages = tuple(messages[m] if isinstance(m, int) else m for m in known)
+        if messages:
+            yield entry if messages is entry.messages else replace(entry, messages=messages)
+
+
+def _as_said(runs: Sequence[PastRun], abridge_unread: bool) -> Iterator[Entry]:
     for number, prompt, tree in runs:
         yield Entry(Place(number, 0), (MESSAGES.load(prompt.value),))
         root, step, reply = tree[""], 0, None
@@ -97,16 +232,9 @@ def entries_of(runs: Sequence[PastRun], *, abridge_unread: bool = True) -> Itera
             yield Entry(Place(number, step + 1), (reply,))
 
 
-def own_entries(tree: Tree, agent: str, run: int) -> Iterator[Entry]:
-    """The steps that the agent at this path has taken so far."""
-    for step, reply, results in _steps(tree, agent):
-        yield from _steering(tree, agent, Place(run, step))
-        yield Entry(Place(run, step), (reply, *result_messages(results)))
-
-
 def _steering(tree: Tree, agent: str, place: Place) -> Iterator[Entry]:
     if messages := messages_before(tree, agent, place.step):
-        yield Entry(place, tuple(messages), id_mark="s")
+        yield Entry(place, tuple(messages), id_mark=_STEERING_MARK)
 
 
 def _steps(tree: Tree, agent: str) -> Iterator[tuple[int, Reply, list[_Result]]]:

@@ -7,6 +7,8 @@ from typing import Any, NoReturn, Protocol
 
 from tenuto.agents.compaction.compactor import Compactor
 from tenuto.agents.compaction.options import Compaction
+from tenuto.agents.handoffs.options import HandoffList
+from tenuto.agents.handoffs.tenure import Answer, Tenure, granted_transfer, with_one_transfer
 from tenuto.agents.middleware import Middleware, layers_for
 from tenuto.agents.model_calls import ModelCalls
 from tenuto.agents.model_choice import ModelChoice
@@ -36,6 +38,7 @@ class AgentSpec(Protocol):
     model: ModelChoice
     output: Output
     toolbox: Toolbox
+    handoffs: HandoffList
     middleware: tuple[Middleware, ...]
     deps_factory: DepsFactory | None
     compaction: Compaction | None
@@ -55,12 +58,14 @@ class Loop:
         tools: OfferedTools,
         calls: ModelCalls,
         history: Compactor,
+        tenure: Tenure,
     ) -> None:
         self._agent = agent
         self._scope = scope
         self._tools = tools
         self._calls = calls
         self._history = history
+        self._tenure = tenure
         self._turns = Turns(scope, calls, history, agent.max_tokens)
 
     async def run(self) -> Any:
@@ -69,12 +74,15 @@ class Loop:
 
     async def _run(self) -> Any:
         agent, scope, turns = self._agent, self._scope, self._turns
-        step = reasks = 0
+        before = step = self._tenure.first_step - 1
+        reasks = 0
         while True:
             step += 1
             turn = paths.turn(scope.path, step)
             # The last step forbids tools, so that the model answers with what it has.
-            is_last = step >= (agent.max_steps or step + 1) and not self._was_not_last(step)
+            is_last = step - before >= (agent.max_steps or step + 1) and not self._was_not_last(
+                step
+            )
             reply = await self._take_turn(step, allow_tools=not is_last)
             is_spent = scope.tree[turn].detail.is_last_call
             if is_spent or (is_last and self._tools.calls):
@@ -93,6 +101,10 @@ class Loop:
                 for result, node in results:
                     self._calls.reuse_output(result, node)
                 added = result_messages(results)
+                if transfer := granted_transfer(results):
+                    if isinstance(outcome := await self._tenure.hand_over(transfer, step), Answer):
+                        return outcome.value
+                    added.append(outcome)
                 if self._tools.note(added):
                     self._history.offer(self._tools.specs)
             else:
@@ -127,9 +139,8 @@ class Loop:
         if is_spent:
             scope.node.detail.has_answered = True
         # Middleware may act on the answer that it is given, so that one cannot be taken back.
-        is_wrapped = layers_for(self._agent.middleware, "run")
         while not await steering.take_messages(scope, name, step + 1):
-            if not is_wrapped or await steering.refuse_further(scope, name):
+            if not self._tenure.is_wrapped or await steering.refuse_further(scope, name):
                 return True
         return False
 
@@ -138,7 +149,7 @@ class Loop:
         history = self._history
         if not (history.is_shortened or self._scope.tree.get(paths.tool_call(turn, 0))):
             return self._tools.calls
-        reader = CallToTool(history.reader, layers_for(self._agent.middleware, "tool"))
+        reader = CallToTool(history.reader, layers_for(self._tenure.middleware, "tool"))
         return {**self._tools.calls, reader.name: reader}
 
     def _wants_tools(self, reply: Reply, tools: Mapping[str, CallToTool]) -> bool:
@@ -154,9 +165,8 @@ class Loop:
         """What is to answer each call. Only tools that middleware left in the request may run."""
         names, calls = self._scope.tree[turn].detail.offered, reply.tool_calls
         offered = {n: call for n, call in tools.items() if names is None or n in names}
-        return [
-            (call, self._handler(turn, offered, place, call)) for place, call in enumerate(calls)
-        ]
+        handlers = [self._handler(turn, offered, place, call) for place, call in enumerate(calls)]
+        return list(zip(calls, with_one_transfer(handlers), strict=True))
 
     def _handler(
         self, turn: str, offered: Mapping[str, CallToTool], position: int, call: ToolCall

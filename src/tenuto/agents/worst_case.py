@@ -13,6 +13,7 @@ from tenuto.agents.loop import AgentSpec
 from tenuto.agents.middleware import layers_for
 from tenuto.agents.tools.base import CORRECTION_TOKENS
 from tenuto.agents.tools.deferred import OfferedTools
+from tenuto.agents.tools.delegation import Delegate
 from tenuto.estimates import Cost, Estimator, WorstCase, cost_of_code, costliest
 from tenuto.messages import Request, ToolSpec
 from tenuto.models.model import Model, as_model
@@ -44,11 +45,11 @@ def loop_worst_case(
             "No reply spends a model's default max_tokens on reasoning alone. After one that does, "
             "its agent asks again, and goes on with four times the limit."
         )
-    inside = replace(estimator, depth=estimator.depth + 1, state=None)
+    inside = replace(estimator, depth=estimator.depth + 1, state=None, has_history=False)
     max_tokens = agent.max_tokens or max(model.default_max_tokens for model in models)
     # Another model may count the same text differently.
     written = with_margin(max(max_tokens, *(model.least_output for model in models)))
-    offered = OfferedTools(agent.toolbox.calls, ())
+    offered = OfferedTools(agent.toolbox.calls | agent.handoffs.calls, ())
     tools = [call.tool for call in offered.calls.values()]
     toolsets = agent.toolbox.toolsets
     parts = tuple(inside.of(tool, written) for tool in tools if agent.max_steps != 1)
@@ -65,6 +66,12 @@ def loop_worst_case(
         or loop.is_shortened_by(min(steps or reasked, reasked))
     ):
         steps = min(steps or reasked, reasked)
+    history = loop.size_after(steps or _MOST_PRICINGS)
+    sharing = replace(inside, has_history=True)
+    parts = tuple(
+        sharing.of(tool, history + written) if _shares_history(tool) else part
+        for tool, part in zip(tools, parts, strict=False)
+    )
     own, compaction = loop.costs(steps or _MOST_PRICINGS)
     reserved = own.reserved + agent.max_tool_calls * costliest(parts).reserved
     note = "its dearest tool counts" if len(parts) > 1 else ""
@@ -84,7 +91,7 @@ def loop_worst_case(
     if agent.model.is_unseen(estimator.model):
         reason = f"The model of {agent.name!r} is chosen for each run, so its price is unknown."
         cost += Cost(unseen_spend=frozenset([reason]))
-    return WorstCase(cost, written, parts, note)
+    return WorstCase(cost, written, parts, note, history=history)
 
 
 @dataclass(frozen=True)
@@ -111,6 +118,11 @@ class _Loop:
         if steps > 1 and compacting.may_preview(max(self.written, self.result), growth):
             return True
         return compacting.may_compact(self._first(self.tools) + (steps - 1) * growth)
+
+    def size_after(self, steps: int) -> int:
+        """The most tokens of the input and of the messages before this step."""
+        page = self._compacting.page if self._compacting and self.is_shortened_by(steps) else 0
+        return self.input + (steps - 1) * self._growth(max(self.result, page))
 
     def costs(self, steps: int) -> tuple[Cost, WorstCase]:
         """Of the turns, and of the compactions before them."""
@@ -201,7 +213,7 @@ class _Loop:
     @property
     def _may_have_earlier_turns(self) -> bool:
         """The task is always sent whole, but the input of a run may be a conversation."""
-        return not self.estimator.depth and self.estimator.state is None
+        return self.estimator.may_be_conversation or self.estimator.has_history
 
     @property
     def _prompt(self) -> int:
@@ -217,6 +229,10 @@ class _Loop:
 
     def _growth(self, result: int) -> int:
         return self.written + CORRECTION_TOKENS + self.agent.max_tool_calls * result
+
+
+def _shares_history(tool: object) -> bool:
+    return isinstance(tool, Delegate) and tool.shares_history
 
 
 def _endless(agent: AgentSpec, some: Cost) -> Cost:

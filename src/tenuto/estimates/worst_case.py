@@ -108,6 +108,8 @@ class WorstCase:
     times: int = 1
     item: int | None = None
     """Where the result is a list, the most tokens that one item takes."""
+    history: int = 0
+    """For an agent, the most tokens of the messages that it could pass on."""
 
     def repeated(self, times: int) -> WorstCase:
         return replace(self, cost=self.cost * times, times=self.times * times)
@@ -153,8 +155,15 @@ class Estimator:
     """How many agents it is inside."""
     state: Any = None
     """The sizes in the state of the workflow that it is a step of."""
+    has_history: bool = False
+    """Whether the input includes another agent's messages."""
     assumptions: dict[str, None] = field(default_factory=dict)
-    _known: dict[tuple[Estimable, int, int], WorstCase] = field(default_factory=dict)
+    _known: dict[tuple[Estimable, int, int, bool], WorstCase] = field(default_factory=dict)
+
+    @property
+    def may_be_conversation(self) -> bool:
+        """Whether it is at the top of a run, whose input may have earlier turns."""
+        return not self.depth and self.state is None
 
     def assume(self, assumption: str) -> None:
         """Add a sentence to those that the estimate lists, once."""
@@ -162,7 +171,7 @@ class Estimator:
 
     def of(self, runnable: Estimable, tokens: int) -> WorstCase:
         """One invocation on that much input. Remembered, or cycles would take exponential time."""
-        key = runnable, tokens, self.depth
+        key = runnable, tokens, self.depth, self.has_history
         if self.state is None and key in self._known:
             return self._known[key]
         found = runnable.worst_case(tokens, self).within(runnable.caps)

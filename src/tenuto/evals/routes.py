@@ -1,11 +1,13 @@
 """The places where a definition chooses a specialist or a branch, and what a run chose there."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from tenuto.agents.agent import Agent
+from tenuto.agents.handoffs.options import Transfer
 from tenuto.agents.tools.delegation import Delegate
 from tenuto.errors import ConfigError
 from tenuto.evals.labels import Labels, as_truth, fold
@@ -52,14 +54,20 @@ class DecisionPoint(ABC):
 
 
 class Orchestrator(DecisionPoint):
-    """An agent, whose choice is the first sub-agent that it calls or, with none, the first tool."""
+    """An agent, whose choice is its first handoff or sub-agent or, with none, its first tool."""
 
     def __init__(self, path: str, name: str, later: Sequence[str], agent: Agent[Any]) -> None:
         super().__init__(path, name, later)
-        calls = agent.parts()
-        specialists = [name for name, call in calls.items() if isinstance(call.tool, Delegate)]
+        tools = {name: call.tool for name, call in agent.parts().items()}
+        specialists = {
+            name: tool.handoff.agent.name if isinstance(tool, Transfer) else name
+            for name, tool in tools.items()
+            if isinstance(tool, Delegate | Transfer)
+        }
         self.is_router = bool(specialists)
-        self._options = specialists or list(calls)
+        self._options = specialists or {name: name for name in tools}
+        """The label of each choice, by the name of its tool."""
+        self._handoffs = {name for name, tool in tools.items() if isinstance(tool, Transfer)}
 
     def _acts_on_choice(self, node: Node) -> bool:
         is_its_call = (
@@ -71,19 +79,23 @@ class Orchestrator(DecisionPoint):
     def chosen(self, tree: Tree) -> str | None:
         for turn in tree.children(self.path):
             if any(map(self._acts_on_choice, tree.children(turn.path))):
-                called = {call.name for call in REPLIES.load(turn.result).tool_calls}
-                return SEVERAL.join(sorted(called.intersection(self._options)))
+                called = [call.name for call in REPLIES.load(turn.result).tool_calls]
+                refused = [name for name in called if name in self._handoffs][1:]
+                chosen = self._options.keys() & (Counter(called) - Counter(refused))
+                return SEVERAL.join(sorted({self._options[name] for name in chosen}))
         agent = tree.get(self.path)
         return DIRECT if agent and agent.status == "completed" else None
 
     def labels(self, expected: Sequence[str]) -> Labels:
         aliases = dict.fromkeys(("direct", "none", self.name), DIRECT)
-        single = Labels(self._options)
+        aliases |= {name: self._options[name] for name in self._handoffs}
+        options = dict.fromkeys(self._options.values())
+        single = Labels(options)
         for label in expected:
             names = sorted({single.canonical(name) for name in label.split(SEVERAL.strip())})
-            if len(names) > 1 and set(names) <= set(self._options):
+            if len(names) > 1 and set(names) <= set(options):
                 aliases[label] = SEVERAL.join(names)
-        return Labels(dict.fromkeys([*self._options, *aliases.values()]), aliases)
+        return Labels(dict.fromkeys([*options, *aliases.values()]), aliases)
 
 
 class BranchingStep(DecisionPoint):

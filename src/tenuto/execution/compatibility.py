@@ -78,8 +78,9 @@ def verify(runnable: Runnable, tree: Tree, node: Node) -> None:
     for child in tree.declared_children(node):
         # A tool call that is over replays without its tool.
         is_over = child.kind == kinds.TOOL_CALL and child.status in ("completed", "failed")
-        if not (is_over or runnable.has_dynamic_part(child.name)):
-            verify(part_for(runnable, child), tree, child)
+        owner = runnable if is_over else runnable.owner_of(tree, child)
+        if not (is_over or owner.has_dynamic_part(child.name)):
+            verify(part_for(owner, child), tree, child)
     if node.status == "completed":
         restore(runnable, tree, node)
 
@@ -87,11 +88,13 @@ def verify(runnable: Runnable, tree: Tree, node: Node) -> None:
 def runnables_above(
     root: Runnable, tree: Tree, path: str, catalog: Catalog
 ) -> list[Runnable | None]:
-    """The runnable of each node above `path`. None where plain Python hides it."""
+    """The runnable of each node above `path`, and any agent that took over. None if hidden."""
     found: list[Runnable | None] = [root]
     for node in tree.ancestors(path)[1:]:
         if not node.is_turn:
             parent = None if paths.is_nested(node.path) else found[-1]
+            if parent and (owner := parent.owner_of(tree, node)) is not parent:
+                found.append(parent := owner)
             part = parent.parts().get(node.name) if parent else None
             found.append(part or catalog.get((node.kind, node.name)))
     return found

@@ -68,6 +68,10 @@ class Runnable(Estimable):
         """What it may run as children, by the name of their nodes."""
         return {}
 
+    def owner_of(self, tree: Tree, child: Node) -> Runnable:
+        """What has this child among its parts: itself, or an agent that has taken over from it."""
+        return self
+
     def has_dynamic_part(self, name: str) -> bool:
         """Whether it may have a child of this name that `parts` cannot list, as MCP tools are."""
         return False

@@ -82,7 +82,7 @@ async def update_budget_wait(scope: Scope, halt: Halt) -> None:
     wait, stop = scope.child(paths.BUDGET_WAIT), None
     if isinstance(halt, OverBudget) and halt.when_spent == "wait":
         stop = halt.error["stop"]
-    is_here = stop is not None and (accounts.path_of(stop["account"]) or "") == scope.path
+    is_here = stop is not None and _owner_of(stop["account"]) == scope.path
     if wait and wait.status == "waiting":
         if stop and wait.detail.stop and wait.detail.stop["account"] == stop["account"]:
             raise Waiting from None
@@ -92,6 +92,12 @@ async def update_budget_wait(scope: Scope, halt: Halt) -> None:
         question = WaitDetail(kind="budget", reason=str(halt), stop=stop)
         await _open(scope, scope.path_to(paths.BUDGET_WAIT), "budget", None, question)
         raise Waiting from None
+
+
+def _owner_of(account: str) -> str:
+    """The path of the node that has a budget. One that took over works in the first agent's."""
+    path = accounts.path_of(account) or ""
+    return paths.parent_of(path) if paths.label_of(path) == paths.HANDOFF else path
 
 
 async def _open(

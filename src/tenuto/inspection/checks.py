@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from tenuto.agents.agent import Agent
+from tenuto.agents.handoffs.options import Transfer
+from tenuto.agents.tools.calls import CallToTool
 from tenuto.agents.tools.deferred import DeferredCall
 from tenuto.agents.tools.delegation import MAX_DEPTH, Delegate
 from tenuto.errors import ConfigError
@@ -181,6 +183,8 @@ def _shortest_cycle(start: Runnable) -> list[Runnable] | None:
     while routes:
         route = routes.popleft()
         for part in route[-1].parts().values():
+            if isinstance(part, CallToTool) and isinstance(part.tool, Transfer):
+                continue  # Handing back is usual, and nests nothing.
             if part is start:
                 return [*route, start]
             if part not in seen:

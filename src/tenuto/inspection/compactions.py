@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from tenuto.agents.compaction.planning import Plan
 from tenuto.agents.compaction.transcript import NOWHERE, Marks
-from tenuto.agents.history import Place
+from tenuto.agents.history import SHARED, Place
 from tenuto.nodes import Node
 from tenuto.values import Codec
 
@@ -30,5 +30,7 @@ def compacted_by(node: Node) -> Compacted:
 
 
 def _place(place: Place) -> str:
+    if place.run == SHARED:
+        return f"message {place.step} from its parent"
     step = f"turn {place.step}" if place.step else "the prompt"
     return f"{step} of the conversation's run {place.run}" if place.run else step

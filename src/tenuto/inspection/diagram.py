@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tenuto.agents.agent import Agent
+from tenuto.agents.handoffs.options import Transfer
 from tenuto.agents.tools.delegation import Delegate
 from tenuto.execution import Runnable
 from tenuto.runs.definition import Definition
@@ -63,8 +64,11 @@ class _Diagram(Flowchart):
             node = self.node(title, ROUND)
             for call in runnable.parts().values():
                 tool = call.tool
-                used = tool.child if isinstance(tool, Delegate) else tool
-                self._uses.append((node, "approval" if tool.approval_policy.rule else "", used))
+                used: Runnable = tool.child if isinstance(tool, Delegate) else tool
+                labels = ["approval"] if tool.approval_policy.rule else []
+                if isinstance(tool, Transfer):
+                    used, labels = tool.handoff.agent, ["handoff", *labels]
+                self._uses.append((node, ", ".join(labels), used))
             for toolset in runnable.toolbox.toolsets:
                 self.arrow(node, self.node(f"{toolset.name}, a server"))
             if runnable.toolbox.function:

@@ -50,6 +50,12 @@ class AgentDetail(Fields):
     """The limit that cut its answer short."""
     tools: Sequence[str] | None = None
     """The names that its `tools=` function listed when it began."""
+    later_tools: Mapping[str, Sequence[str]] = {}
+    """The same for each agent that has taken over from it, by name."""
+    answered_by: str | None = None
+    """After a handoff, the name of the agent whose answer and output type it has."""
+    shared_call: str | None = None
+    """On a sub-agent that sees its parent's messages: the path of the model call with them."""
     has_answered: bool = False
     """It takes no more steering messages, because its answer can no longer be set aside."""
     offered: Sequence[str] | None = None
@@ -82,6 +88,8 @@ class ModelCallDetail(Fields):
 class ToolDetail(Fields):
     edited: dict[str, Any] | None = None
     """The arguments that an approver put in the place of the caller's."""
+    hands_to: str | None = None
+    """The name of the agent to which the call hands the conversation."""
     crashes: int = 0
     """How many attempts may have had their side effect, and left no result."""
     unsaved: str | None = None

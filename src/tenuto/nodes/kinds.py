@@ -31,16 +31,18 @@ COMPACTION = Kind("compaction")
 """A shortening of an agent's history, with any model calls that summarise it."""
 STEERING = Kind("steering")
 """A message from `run.steer`, which an agent read before one of its turns."""
+HANDOFF = Kind("handoff")
+"""Between two turns: the agent that it is named after takes over."""
 PARALLEL = Kind("parallel")
 """The control step whose branches' outputs count among those of its workflow."""
 
 DEFINITIONS = (AGENT, WORKFLOW)
 TOOLS = (TOOL, TOOL_CALL)
-INTERNAL = (MODEL, CHARGE, TURN, WAIT, DECISION, COMPACTION, STEERING)
+INTERNAL = (MODEL, CHARGE, TURN, WAIT, DECISION, COMPACTION, STEERING, HANDOFF)
 """What a node does on its way, as against something that its definition names."""
-UNANNOUNCED = (DECISION, TOOL_CALL, TURN)
+UNANNOUNCED = (DECISION, HANDOFF, TOOL_CALL, TURN)
 """Those that give no `StepStarted` or `StepFinished` event."""
-RUNS_USER_CODE = (AGENT, DECISION, FUNCTION, TURN, *TOOLS)
+RUNS_USER_CODE = (AGENT, DECISION, FUNCTION, HANDOFF, TURN, *TOOLS)
 """Those inside which plain Python may call an agent, a workflow or a tool."""
 
 

@@ -225,6 +225,20 @@ class Tree:
                 found.append(child)
         return found
 
+    def handoffs(self, agent: str) -> list[Node]:
+        """Those that have happened in the agent's node at this path, in order."""
+        found = (child for child in self.children(agent) if child.kind == kinds.HANDOFF)
+        return [child for child in found if child.status == "completed"]
+
+    def handoff_before(self, turn: str) -> Node | None:
+        """The handoff to the agent that took this turn, unless that is the node's own."""
+        handoffs, step = self.handoffs(paths.parent_of(turn)), paths.step_of(turn)
+        return next((h for h in reversed(handoffs) if paths.step_of(h.path) < step), None)
+
+    def holder(self, agent: Node) -> str:
+        """The name of the agent that has answered in this node, or that has it now."""
+        return agent.detail.answered_by or (self.handoffs(agent.path) or [agent])[-1].name
+
     def passes_through(self, step: Node) -> bool:
         """Whether a completed step leaves the previous step's output in force.
 

@@ -12,6 +12,7 @@ _NUMBERED, _NESTED = ":", "@"
 
 TURN, TOOL = "turn", "tool"
 """The labels of an agent's turns, and of the tool calls under each."""
+HANDOFF = "handoff"
 TOOL_CALL_DEPTH = 2
 """How far below an agent its own tool calls are."""
 BUDGET_WAIT = "budget:1"
@@ -67,6 +68,19 @@ def compaction(agent: str, step: int, number: int) -> str:
 def steering(agent: str, step: int, number: int) -> str:
     """The path of a steering message that an agent read before this step. There may be several."""
     return join(agent, numbered("steer", step if number == 1 else f"{step}-{number}"))
+
+
+def handoff(agent: str, step: int, *, is_undoing: bool = False) -> str:
+    """The path of a handoff after this step, or of the one that undoes it.
+
+    That after step 0 takes a message to the agent which already has its conversation.
+    """
+    return join(agent, numbered(HANDOFF, f"{step}-2" if is_undoing else step))
+
+
+def step_of(path: str) -> int:
+    """The step in the path of a turn, a compaction, a steering message or a handoff."""
+    return int(key_of(path).partition("-")[0])
 
 
 def tool_call(turn: str, position: int) -> str:

@@ -86,7 +86,8 @@ def _names_of(tree: Tree, agent: Node) -> set[str]:
     """A step's name may not be its agent's, which its model calls record."""
     first_turn = paths.turn(agent.path, 1)
     calls = map(tree.get, (first_turn, paths.join(first_turn, paths.numbered("call", 1))))
-    return {agent.path, agent.name, *(c.name for c in calls if c and c.kind == kinds.MODEL)}
+    own = (call.name for call in calls if call and call.kind == kinds.MODEL)
+    return {agent.path, agent.name, tree.holder(agent), *own}
 
 
 def _hint(choices: set[str] | list[str]) -> str:

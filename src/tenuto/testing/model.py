@@ -10,6 +10,7 @@ from typing import Any
 
 from pydantic import RootModel
 
+from tenuto.agents.handoffs.options import TOOL_PREFIX
 from tenuto.agents.output import WRAPPER
 from tenuto.agents.tools.base import BaseTool
 from tenuto.messages import (
@@ -52,14 +53,16 @@ class _Call(ToolCall):
     def for_request(self, request: Request) -> ToolCall:
         schema = next((tool.parameters for tool in request.tools if tool.name == self.name), None)
         text = json.dumps(_as_model_json(self.objects, schema)) if schema else self.arguments
-        return ToolCall(self.name, text, self.id, self.native)
+        is_handoff = not schema and any(t.name == TOOL_PREFIX + self.name for t in request.tools)
+        name = TOOL_PREFIX + self.name if is_handoff else self.name
+        return ToolCall(name, text, self.id, self.native)
 
 
 def call(tool: Any, /, **arguments: Any) -> ToolCall:
     """A scripted reply that calls a tool.
 
     Args:
-        tool: The tool, function or sub-agent to call, or its name.
+        tool: The tool, function or sub-agent to call, the agent to hand over to, or its name.
         **arguments: The call's arguments, as Python values.
     """
     objects = materialized(arguments)

@@ -14,15 +14,15 @@ from tenuto.agents.compaction.shortening import Shortener
 from tenuto.agents.compaction.sizes import BYTES_PER_TOKEN, Gauge, preamble_size, size_of
 from tenuto.agents.compaction.summaries import Summariser
 from tenuto.agents.compaction.transcript import NOWHERE, Marks, Transcript
-from tenuto.agents.history import Entry, Place, entries_of, own_entries
+from tenuto.agents.handoffs.adapting import adapted
+from tenuto.agents.history import SHARED, Entry, History, Place, filters_in
 from tenuto.agents.model_calls import OUTPUT_FLOOR, ModelCalls
 from tenuto.execution import Runnable, Scope
 from tenuto.execution.executor import execute
-from tenuto.journal.queries.history import PastRun
 from tenuto.messages import Message, Reply, Request, ToolSpec
 from tenuto.models.backend import Overflow, Window
 from tenuto.models.model import Model
-from tenuto.nodes import Node, kinds, paths
+from tenuto.nodes import Node, Tree, kinds, paths
 from tenuto.values import Codec, Saved
 
 _MARKS, _PLANS = Codec[Marks](Marks), Codec[Plan](Plan)
@@ -34,7 +34,7 @@ class Compactor:
     Args:
         options: None never shortens anything.
         first: The agent's request, with its prompt as the only message, and all its tools.
-        earlier: The runs before it in its conversation.
+        past: What has been said before its first step.
         summary_models: Those that summarise, if not the agent's own.
     """
 
@@ -43,27 +43,30 @@ class Compactor:
         scope: Scope,
         options: Compaction | None,
         first: Request,
-        earlier: Sequence[PastRun],
+        past: History,
         window: Window | None,
         summary_models: Sequence[Model],
     ) -> None:
         self._scope = scope
         self._options = options
         self._first = first
-        self._earlier = earlier
+        self._past = past
         self._summary_models = summary_models
-        self._run = (not scope.path and scope.walk.run.turn) or 0
+        self._run = past.run
         self._gauge = Gauge(window if options else None)
         self._preamble_size = preamble_size(first)
         self._wanted_output = 0
         taken = {tool.name for tool in first.tools}
         names = chain([READ_HISTORY], (f"{READ_HISTORY}_{number}" for number in count(2)))
         self.reader_name = next(name for name in names if name not in taken)
-        marks = _carried_marks(earlier) if options else Marks()
+        marks = _carried_marks(past) if options else Marks()
         self._transcript = Transcript(self._shortener(), marks)
-        for entry in entries_of(earlier):
-            self._transcript.add(entry)
-        self.add(0, first.messages, is_pinned=True)
+        task = Place(past.run, 0)
+        for entry in adapted(past.entries(), task, has_tools=bool(first.tools)):
+            is_told = entry.place.run == past.run and entry.is_steering
+            self._transcript.add(entry, is_pinned=entry.place == task or is_told)
+        if marks.summarised >= task:  # The task goes before a summary of the steps after it.
+            self._transcript.apply(marks)
 
     @property
     def is_enabled(self) -> bool:
@@ -76,7 +79,9 @@ class Compactor:
     @cached_property
     def reader(self) -> ReadHistory:
         return ReadHistory(
-            self.reader_name, self._whole_history, lambda: self._transcript.shortener.page_size
+            self.reader_name,
+            self._past.with_later_steps,
+            lambda: self._transcript.shortener.page_size,
         )
 
     def add(self, step: int, messages: Sequence[Message], *, is_pinned: bool = False) -> None:
@@ -180,11 +185,6 @@ class Compactor:
         left = window.tokens - int(1.03 * self._gauge.tokens(size)) - 32
         return min(max(left, OUTPUT_FLOOR), max_tokens)
 
-    def _whole_history(self) -> Iterator[Entry]:
-        yield from entries_of(self._earlier, abridge_unread=False)
-        yield Entry(Place(self._run, 0), self._first.messages)
-        yield from own_entries(self._scope.tree, self._scope.path, self._run)
-
     def _saved(self, step: int) -> list[Node]:
         found: list[Node] = []
         scope = self._scope
@@ -236,15 +236,33 @@ class _Compact(Runnable):
         return await self._work(scope)
 
 
-def _carried_marks(earlier: Sequence[PastRun]) -> Marks:
-    """Those of the conversation's latest compaction.
-
-    A summary from a run whose answer middleware changed may quote what was withheld.
-    """
-    for run in reversed(earlier):
-        nodes = () if run.tree[""].detail.withheld else run.tree.children("")
-        if done := [n for n in nodes if n.kind == kinds.COMPACTION and n.status == "completed"]:
-            marks = _MARKS.load(done[-1].result)
-            is_in_view = marks.summarised.run >= earlier[0].number
+def _carried_marks(past: History) -> Marks:
+    """Those of the latest compaction, without a summary that may quote what is no longer shown."""
+    first_run = SHARED if past.shared else past.earlier[0].number if past.earlier else past.run
+    is_filtered = False
+    for node in _changes_latest_first(past):
+        if node.kind == kinds.COMPACTION:
+            marks = _MARKS.load(node.result)
+            is_in_view = marks.summarised.run >= first_run and not is_filtered
             return marks if is_in_view else Marks(cleared=marks.cleared)
+        is_filtered = True
     return Marks()
+
+
+def _changes_latest_first(past: History) -> Iterator[Node]:
+    """Filters, and compactions other than those of a run whose answer middleware changed."""
+    for node in _changes_in(past.tree, past.path):
+        if paths.step_of(node.path) < past.first_step:
+            yield node
+    for run in reversed(past.earlier):
+        is_withheld = run.tree[""].detail.withheld
+        yield from (
+            n for n in _changes_in(run.tree, "") if n.kind == kinds.HANDOFF or not is_withheld
+        )
+
+
+def _changes_in(tree: Tree, agent: str) -> list[Node]:
+    done = [
+        n for n in tree.children(agent) if n.kind == kinds.COMPACTION and n.status == "completed"
+    ]
+    return sorted(done + filters_in(tree, agent), key=lambda node: paths.step_of(node.path))[::-1]

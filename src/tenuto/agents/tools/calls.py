@@ -2,9 +2,10 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 from tenuto.agents import sloppy_json
 from tenuto.agents.middleware import Middleware, ToolInput, call_through
@@ -59,6 +60,12 @@ class CallToTool(_ModelsCall):
         given = super().accept(input).data
         decoded = sloppy_json.decode_strings(given, self.tool.spec.parameters)
         return Saved(given if decoded == given or self.tool.takes(given) else decoded)
+
+    def inside(self, middleware: Sequence[Middleware]) -> Self:
+        """The same call, with this middleware in the place of its own."""
+        call = copy(self)
+        call._middleware = middleware
+        return call
 
     def parts(self) -> Mapping[str, Runnable]:
         return self.tool.parts()

@@ -8,13 +8,15 @@ from pydantic import BaseModel, ConfigDict, Field, create_model
 
 from tenuto.agents.tools.approvals import Approval, ApprovalPolicy
 from tenuto.agents.tools.base import CORRECTION_TOKENS, BaseTool
-from tenuto.checks import check_name
-from tenuto.errors import BudgetExceeded, InputError, LimitReached, ToolError
+from tenuto.checks import check_name, check_type
+from tenuto.errors import BudgetExceeded, ConfigError, InputError, LimitReached, ToolError
 from tenuto.estimates import Cost, Estimator, WorstCase, cost_of_code
 from tenuto.execution import Runnable, Scope
 from tenuto.execution.executor import execute
 from tenuto.execution.halts import NodeFailed
 from tenuto.messages import ToolSpec
+from tenuto.nodes import kinds, paths
+from tenuto.nodes.details import AgentDetail
 from tenuto.runs.definition import Definition
 from tenuto.values import Codec, Saved, for_prompt
 
@@ -23,6 +25,8 @@ MAX_DEPTH = 8
 
 PAST_THE_DEPTH_LIMIT = WorstCase(Cost(), CORRECTION_TOKENS, note="past the depth limit")
 
+_SEES_NOTHING = "It sees nothing of this conversation, so give it a clear, self-contained task."
+_SEES_ALL = "It sees this conversation, so say only what it is to do."
 _OWN_LIMITS = (LimitReached.__name__, BudgetExceeded.__name__)
 
 
@@ -40,7 +44,7 @@ class _Arguments(dict[str, Any]):
 
 
 class Delegate(BaseTool):
-    """An agent or workflow as a tool. It sees the task that it is given, and nothing else.
+    """An agent or workflow as a tool. By default it sees its task, and nothing else.
 
     One that is listed in `tools=` is wrapped in this for you. Use it to set options.
 
@@ -50,6 +54,7 @@ class Delegate(BaseTool):
         description: What that model is told. The default is the child's description.
         approval: True, or a predicate over the arguments, to wait for a person first.
         alone: Never run it beside another call from the same reply.
+        history: Show an agent the messages that its parent's model was sent, before its task.
     """
 
     idempotent = True  # Its own nodes say how far it got.
@@ -62,7 +67,12 @@ class Delegate(BaseTool):
         description: str | None = None,
         approval: Approval = False,
         alone: bool = False,
+        history: bool = False,
     ) -> None:
+        check_type(history, bool, "Delegate(history=)", "True or False")
+        if history and child.kind != kinds.AGENT:
+            raise ConfigError(f"Only an agent can see its parent's messages, not {child!r}.")
+        self.shares_history = history
         self.child = child
         self.name = check_name(name or child.name, "A tool")
         typed = child.input_codec
@@ -70,10 +80,9 @@ class Delegate(BaseTool):
         if typed and self._is_wrapped:
             typed = Codec(create_model("Task", task=(typed.annotation, ...)))
         self._arguments: Codec[Any] = typed or _TASK
-        description = (description or child.description) or (
-            f"Delegate to the {child.name} {child.kind}. It sees nothing of this conversation, "
-            "so give it a clear, self-contained task."
-        )
+        advice = _SEES_ALL if history else _SEES_NOTHING
+        stock = f"Delegate to the {child.name} {child.kind}. {advice}"
+        description = description or child.description or stock
         self.spec = ToolSpec(
             self.name, description, self._arguments.json_schema(names_required=True)
         )
@@ -86,7 +95,8 @@ class Delegate(BaseTool):
         return {self.child.name: self.child}
 
     def traits(self) -> tuple[Any, ...]:
-        return self.name, self.child, self.approval_policy.rule
+        sharing = ("history",) if self.shares_history else ()
+        return self.name, self.child, self.approval_policy.rule, *sharing
 
     def worst_case(self, tokens: int, estimator: Estimator) -> WorstCase:
         if estimator.depth >= MAX_DEPTH:
@@ -117,8 +127,10 @@ class Delegate(BaseTool):
         if scope.depth >= MAX_DEPTH:
             raise ToolError(f"Delegation stops at depth {MAX_DEPTH}. Answer without {child.name}.")
         assert isinstance(values, _Arguments)
+        path = scope.path_to(child.name)
+        detail = AgentDetail(shared_call=_call_behind(scope)) if self.shares_history else None
         try:
-            answer = await execute(scope, scope.path_to(child.name), child, values.task, state=None)
+            answer = await execute(scope, path, child, values.task, detail=detail, state=None)
         except InputError as error:
             raise ToolError(str(error)) from None
         except NodeFailed as failed:
@@ -126,6 +138,15 @@ class Delegate(BaseTool):
                 raise ToolError(f"{child.name} gave no answer. {failed}") from None
             raise
         return for_prompt(answer)
+
+
+def _call_behind(scope: Scope) -> str | None:
+    """The path of the model call that led to this tool call. Middleware may have made none."""
+    if scope.node.kind != kinds.TOOL_CALL:
+        return None
+    turn = scope.tree[paths.parent_of(scope.path)]
+    calls = (n for n in (turn, *scope.tree.children(turn.path)) if n.kind == kinds.MODEL)
+    return next((n.path for n in reversed([*calls]) if n.status == "completed"), None)
 
 
 _TASK = Codec[Task](Task)

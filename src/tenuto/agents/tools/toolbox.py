@@ -147,7 +147,9 @@ class Toolbox:
         return self._known().toolsets
 
     @contextlib.asynccontextmanager
-    async def open(self, scope: Scope) -> AsyncIterator[dict[str, CallToTool]]:
+    async def open(
+        self, scope: Scope, *, has_taken_over: bool
+    ) -> AsyncIterator[dict[str, CallToTool]]:
         """All the tools of the invocation with this scope, by name."""
         calls, toolsets, topics = self._fixed or self._list(await self._ask(scope))
         async with contextlib.AsyncExitStack() as stack:
@@ -159,7 +161,8 @@ class Toolbox:
             by_name = {call.name: call for call in found}
             if self.function:
                 _check_unfinished(scope, calls)
-            yield by_name if self._fixed else _as_first_listed(scope, by_name)
+            taker = self._agent if has_taken_over else None
+            yield by_name if self._fixed else _as_first_listed(scope, by_name, taker)
 
     async def _ask(self, scope: Scope) -> Any:
         function: Any = self._tools
@@ -240,10 +243,16 @@ def _read_out(tools: Any) -> Any:
     return list(tools) if _is_list(tools) and not inspect.isawaitable(tools) else tools
 
 
-def _as_first_listed(scope: Scope, tools: dict[str, CallToTool]) -> dict[str, CallToTool]:
+def _as_first_listed(
+    scope: Scope, tools: dict[str, CallToTool], taker: str | None
+) -> dict[str, CallToTool]:
     """An invocation gains no tool from being continued by somebody who is given more."""
-    if (names := scope.node.detail.tools) is None:
-        scope.node.detail.tools = list(tools)
+    detail = scope.node.detail
+    if (names := detail.later_tools.get(taker) if taker else detail.tools) is None:
+        if taker:
+            detail.later_tools = {**detail.later_tools, taker: list(tools)}
+        else:
+            detail.tools = list(tools)
         scope.stage()
         return tools
     return {name: call for name, call in tools.items() if name in names}

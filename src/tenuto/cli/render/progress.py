@@ -110,6 +110,9 @@ class Display:
             case events.Steered():
                 self._owner(event.path).text = ""
                 yield styled(f"{event.agent} was told: {one_line(event.text)}", "magenta")
+            case events.HandedOff():
+                self._owner(event.path).name = event.to
+                yield styled(f"{event.agent} handed over to {event.to}.", "magenta")
             case events.CostBooked():
                 if (owner := self._owner(event.path)).name == kinds.COMPACTION:
                     owner.summary_cost = (owner.summary_cost or 0) + event.usd

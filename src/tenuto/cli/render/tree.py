@@ -109,6 +109,11 @@ def _annotations(node: TreeNode) -> Iterator[Text]:
     if node.kind == kinds.STEERING:
         text, by = one_line(node.output["text"], 60), node.output["by"]
         yield styled(f"→ {text} by {by}" if by else f"→ {text}", "magenta")
+    if node.kind == kinds.HANDOFF:
+        is_filtered = node.output and any(node.output.values())
+        yield styled(
+            f"→ {node.name}{', with a filtered history' if is_filtered else ''}", "magenta"
+        )
     if limit := node.node.detail.limit:
         yield styled(f"hit {limit}", "yellow")
     if node.model and node.node.detail.is_last_call:

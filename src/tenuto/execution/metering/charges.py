@@ -82,10 +82,8 @@ class Charge:
 
     async def _open(self) -> Node:
         scope, walk = self._scope, self._scope.walk
-        agents = [
-            node.name for node in scope.tree.ancestors(scope.path) if node.kind == kinds.AGENT
-        ]
-        payer = agents[-1] if agents else scope.node.name
+        agents = [node for node in scope.tree.ancestors(scope.path) if node.kind == kinds.AGENT]
+        payer = scope.tree.holder(agents[-1]) if agents else scope.node.name
         node = scope.new_node(scope.path_to(paths.CHARGE), kinds.CHARGE, payer)
         node.model, node.accounts = f"tool:{scope.node.name}", list(scope.accounts)
         node.hold = node.open_hold = self._price

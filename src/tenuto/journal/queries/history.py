@@ -7,6 +7,7 @@ from sqlalchemy import Connection, exists, select
 from tenuto.journal.db.tables import nodes as nodes_table
 from tenuto.journal.db.tables import runs
 from tenuto.journal.runs import blobs, nodes
+from tenuto.journal.runs.records import RunRecord
 from tenuto.nodes import Blob, Node, Tree, kinds, paths
 
 
@@ -38,6 +39,24 @@ def request_of(conn: Connection, call: Node) -> dict[str, Any]:
         **{name: found[hash_].value for name, hash_ in refs.items()},
         **(call.detail.to_json() or {}),
     }
+
+
+def holder_of(conn: Connection, run: RunRecord) -> str | None:
+    """The agent to which this run's conversation was last handed.
+
+    None if there is none, or if that happened in a message to another agent than this run's.
+    """
+    handoff = nodes_table.c
+    latest = conn.execute(
+        select(handoff.name, runs.c.name)
+        .join_from(runs, nodes_table, handoff.run_id == runs.c.id)
+        .where(runs.c.conversation == run.conversation, runs.c.turn < run.turn)
+        .where(handoff.kind == kinds.HANDOFF, handoff.status == "completed")
+        .where(nodes.is_no_deeper_than(1))
+        .order_by(runs.c.turn.desc(), handoff.position.desc())
+        .limit(1)
+    ).first()
+    return latest[0] if latest and latest[1] == run.name else None
 
 
 def turns_of(

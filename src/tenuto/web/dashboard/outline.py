@@ -51,6 +51,8 @@ class Entry:
             return (label or paths.segment_of(self.path)).capitalize()
         if self.kind == kinds.COMPACTION:
             return "Compaction"
+        if self.kind == kinds.HANDOFF:
+            return f"Handoff to {self.name}"
         return self.name.removeprefix("is.")
 
     @property

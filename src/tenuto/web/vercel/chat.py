@@ -13,6 +13,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from tenuto.agents.agent import Agent
+from tenuto.agents.handoffs.team import Member, team_of
 from tenuto.checks import check_label
 from tenuto.errors import AnswerRefused, InputError, RunFailed
 from tenuto.execution import Host
@@ -87,8 +88,11 @@ async def vercel_chat(
 
 
 def _may_need_approval(agent: Agent[Any], tool: str) -> bool:
-    call = agent.parts().get(tool)
-    return bool(call.tool.approval_policy.rule) if call else agent.has_dynamic_part(tool)
+    def may_ask(member: Member) -> bool:
+        call = member.parts().get(tool)
+        return bool(call.tool.approval_policy.rule) if call else member.has_dynamic_part(tool)
+
+    return any(map(may_ask, team_of(agent).values()))
 
 
 async def _frames(

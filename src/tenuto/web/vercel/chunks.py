@@ -6,6 +6,7 @@ from typing import Any
 
 from tenuto.events import (
     Event,
+    HandedOff,
     PartialOutput,
     ReasoningDelta,
     Retracted,
@@ -93,6 +94,8 @@ class Chunks:
             if called := self._held_back.pop(event.path, None):
                 yield from self._announce(called.path, called.name, called.arguments)
             yield from self._result(event.path, event.content, event.is_error, event.preliminary)
+        elif isinstance(event, HandedOff) and is_own:
+            yield {"type": "data-handoff", "data": {"from": event.agent, "to": event.to}}
         elif isinstance(event, RunEnded):
             yield from self._finish(event.run)
 

@@ -1,0 +1,1 @@
+"""Handing a conversation from one agent to another."""

@@ -1,0 +1,236 @@
+"""One invocation of an agent, through its middleware and through any handoffs to other agents.
+
+Those that take over go on in the same node, with its history, store, reserve and steering messages.
+A handoff is a node between two turns.
+"""
+
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+from typing import Any
+
+from tenuto.agents.handoffs.filtering import changes_by
+from tenuto.agents.handoffs.options import Filter
+from tenuto.agents.handoffs.team import Member, member_of, team_of
+from tenuto.agents.handoffs.tenure import Answer, Tenure
+from tenuto.agents.history import CHANGES, Changes, Place, history_of, is_in_conversation
+from tenuto.agents.middleware import Middleware, call_through, layers_for, withholds_text
+from tenuto.agents.prompts import prompt_from
+from tenuto.errors import InputError, TenutoError
+from tenuto.events import HandedOff, TextDelta
+from tenuto.execution import Runnable, Scope, save_output
+from tenuto.execution.executor import execute
+from tenuto.execution.functions import build_deps
+from tenuto.execution.halts import OverBudget
+from tenuto.journal.ledger import accounts
+from tenuto.journal.queries.history import holder_of
+from tenuto.messages import Prompt
+from tenuto.nodes import Node, kinds, paths
+from tenuto.values import Saved, as_text
+
+logger = logging.getLogger("tenuto")
+
+
+class _CannotAffordAnswer(TenutoError):
+    """The agent that took over has no money for even a last call."""
+
+
+class Invocation:
+    """Gets the answer for an agent's node, from that agent or from one that it hands over to."""
+
+    def __init__(self, first: Member, scope: Scope) -> None:
+        self._first = first
+        self._scope = scope
+        self._outer = scope.accounts, scope.deps
+        self._holders = [first]
+        """Those that have had the run, in order."""
+        self._wrappers: list[Middleware] = []
+        """The middleware that has been entered around the answer."""
+        self._handoffs = 0
+        self._said: tuple[Any, Any] | None = None
+        """A model's answer, and its JSON from before middleware could change it."""
+
+    async def run(self) -> Saved:
+        scope = self._scope
+        was_streaming = not scope.is_muted
+        answer = await self._through_middleware(
+            self._first, prompt_from(scope.node.given), self._begin
+        )
+        agent, saved = self._saved(answer)
+        if was_streaming and scope.is_muted:
+            scope.ending.append(TextDelta(path=scope.path, agent=agent.name, text=as_text(answer)))
+        if len(self._holders) > 1:
+            scope.node.detail.answered_by = agent.name
+        if self._wrappers:
+            scope.node.detail.has_answered = True  # Middleware may have answered in its place.
+            scope.node.detail.withheld = not self._said or saved.data != self._said[1]
+        return saved
+
+    def _saved(self, answer: Any) -> tuple[Member, Saved]:
+        """The answer and whose it is. Middleware may give one of its own agent's type."""
+        *earlier, last = self._holders
+        try:
+            is_valid = self._said is not None and answer is self._said[0]
+            return last, save_output(last, answer, is_valid=is_valid)
+        except InputError:
+            for agent in reversed(earlier):
+                with suppress(InputError):
+                    return agent, save_output(agent, answer)
+            raise
+
+    async def _through_middleware(
+        self, agent: Member, prompt: Prompt, core: Callable[[Prompt], Awaitable[Any]]
+    ) -> Any:
+        scope, has_proceeded = self._scope, False
+        scope.is_muted = scope.is_muted or withholds_text(agent.middleware)
+        layers = _without(layers_for(agent.middleware, "run"), self._wrappers)
+        self._wrappers += layers
+        if not all(layer.streams for layer in layers):
+            scope.node.detail.withheld = True
+
+        async def once(prompt: Prompt) -> Any:
+            nonlocal has_proceeded
+            if has_proceeded:
+                raise TenutoError("Middleware may proceed with a run only once.")
+            has_proceeded = True
+            return await core(prompt)
+
+        return await call_through(scope, layers, "run", prompt, once)
+
+    async def _begin(self, prompt: Prompt) -> Any:
+        """Go to whoever has the conversation."""
+        if (name := await self._earlier_holder()) is None:
+            return await self._hold(self._first, 1, prompt)
+        await self._record(0, self._first.name, name)
+        return await self._take_over(member_of(self._first, name, self._scope.node), 0, prompt)
+
+    async def _earlier_holder(self) -> str | None:
+        scope, first = self._scope, self._first
+        if saved := scope.tree.get(paths.handoff(scope.path, 0)):
+            return saved.name
+        has_begun = scope.tree.get(paths.turn(scope.path, 1))
+        if has_begun or not (first.handoffs and is_in_conversation(scope)):
+            return None
+        run = scope.walk.run
+        name = await scope.walk.db.retry_forever(holder_of, run)
+        if name in (None, first.name):
+            return None
+        if name in team_of(first):
+            return name
+        logger.warning("Run %s: no handoff now leads to %s, so %s answers.", run.id, name, run.name)
+        return first.name
+
+    async def _hold(self, agent: Member, first_step: int, prompt: Prompt) -> Any:
+        first = self._first
+        middleware = *first.middleware, *_without(agent.middleware, first.middleware)
+        transfers = agent.handoffs.listed() if self._handoffs < first.max_handoffs else {}
+        tenure = Tenure(
+            first_step,
+            agent is first,
+            middleware,
+            bool(self._wrappers),
+            transfers,
+            partial(self._hand_over, agent, prompt),
+        )
+        answer = await agent._converse(self._scope, prompt, tenure)
+        if self._said is None and agent is self._holders[-1]:  # Or it is only being passed up.
+            self._said = answer, agent.output_codec.dump(answer) if self._wrappers else None
+        return answer
+
+    async def _hand_over(
+        self, giver: Member, prompt: Prompt, call: Node, step: int
+    ) -> Answer | Prompt:
+        taker = member_of(self._first, call.detail.hands_to or "", self._scope.node)
+        transfer = giver.handoffs.listed().get(call.name)
+        self._handoffs += 1
+        filter = transfer.handoff.filter if transfer else None
+        work = partial(self._filtered, filter, prompt, step) if filter else None
+        changes = await self._record(step, giver.name, taker.name, work)
+        try:
+            answer = await self._take_over(taker, step, changes.prompt or prompt)
+        except _CannotAffordAnswer as error:
+            # The money that the giver has kept back covers its own answer.
+            await self._record(step, taker.name, giver.name, is_undoing=True)
+            self._holders.append(giver)
+            return Prompt((f"{error} The conversation is still with you.",), is_from_loop=True)
+        return Answer(answer)
+
+    async def _take_over(self, agent: Member, step: int, prompt: Prompt) -> Any:
+        """The answer, once this agent has been handed the run after this step."""
+        scope = self._scope
+
+        async def hold(prompt: Prompt) -> Any:
+            if not scope.tree.get(paths.handoff(scope.path, step, is_undoing=True)):
+                try:
+                    return await self._hold(agent, step + 1, prompt)
+                except OverBudget as stop:
+                    turn = scope.tree.get(paths.turn(scope.path, step + 1))
+                    has_replied = turn and turn.status == "completed"
+                    if stop.when_spent != "answer" or has_replied or not step:
+                        raise
+            raise _CannotAffordAnswer(f"There is too little money for {agent.name} to take over.")
+
+        self._holders.append(agent)
+        async with self._acting_as(agent, paths.handoff(scope.path, step)):
+            return await self._through_middleware(agent, prompt, hold)
+
+    @asynccontextmanager
+    async def _acting_as(self, agent: Member, handoff: str) -> AsyncIterator[None]:
+        """Under this agent's budget and with its deps, inside those of the first agent."""
+        scope, run_id = self._scope, self._scope.node.run_id
+        before = scope.accounts, scope.deps
+        scope.accounts, scope.deps = self._outer
+        try:
+            if agent is not self._first and (agent.caps.has_own or agent.caps.shared):
+                own = accounts.node_key(run_id, handoff)
+                scope.accounts = await scope.walk.db.retry_forever(
+                    accounts.declare, own, run_id, agent.caps, scope.accounts
+                )
+            if scope.deps is None and agent.deps_factory:
+                scope.deps = await build_deps(scope, agent.deps_factory)
+            yield
+        finally:
+            scope.accounts, scope.deps = before
+
+    async def _filtered(self, filter: Filter, prompt: Prompt, step: int, inside: Scope) -> Changes:
+        """It is given every turn, since a later agent may see more of them than this one."""
+        history = await history_of(self._scope, prompt, None, step + 1)
+        return await changes_by(inside, filter, history.entries(), Place(history.run, 0))
+
+    async def _record(
+        self,
+        step: int,
+        giver: str,
+        taker: str,
+        work: Callable[[Scope], Awaitable[Changes]] | None = None,
+        *,
+        is_undoing: bool = False,
+    ) -> Changes:
+        path = paths.handoff(self._scope.path, step, is_undoing=is_undoing)
+        given = {"from": giver, "to": taker}
+        changes: Changes = await execute(
+            self._scope, path, _HandOver(work), given, name=taker, is_muted=True
+        )
+        return changes
+
+
+class _HandOver(Runnable):
+    """Saves who has the run from here on, and what a filter has done to the history."""
+
+    kind = name = kinds.HANDOFF
+    output_codec = CHANGES
+
+    def __init__(self, work: Callable[[Scope], Awaitable[Changes]] | None) -> None:
+        self._work = work
+
+    async def execute(self, scope: Scope, input: Any) -> Changes:
+        changes = await self._work(scope) if self._work else Changes()
+        if paths.step_of(scope.path):  # Or the conversation only stays where it was.
+            scope.ending.append(HandedOff(path=scope.path, agent=input["from"], to=input["to"]))
+        return changes
+
+
+def _without(layers: Sequence[Middleware], others: Sequence[Middleware]) -> list[Middleware]:
+    """Middleware that several agents share applies once."""
+    return [layer for layer in layers if not any(layer is other for other in others)]
