@@ -211,6 +211,14 @@ class Request:
     """Whether `cache` covers the messages too. If not, it covers the instructions and tools."""
     is_summary: bool = False
     """Whether it asks for a summary of the history, to compact that, and not for a next step."""
+    required_tool: str | None = None
+    """The name of the one among `tools` that the reply must call, where that can be forced."""
+
+    @property
+    def forced_tool(self) -> str | None:
+        """`required_tool`, unless the request forbids tools or no longer lists that one."""
+        is_listed = any(tool.name == self.required_tool for tool in self.tools)
+        return self.required_tool if self.allow_tools and is_listed else None
 
 
 # To and from the journal's JSON. A codec builds its validators when it is first used.

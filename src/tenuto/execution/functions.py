@@ -14,6 +14,7 @@ from pydantic import ValidationError
 
 from tenuto.errors import ConfigError, InputError
 from tenuto.execution.concurrency.blocking import await_uncancelled, is_async, start_thread
+from tenuto.execution.concurrency.clocks import in_thread_until
 from tenuto.execution.concurrency.threads import current_scope
 from tenuto.execution.runnable import DepsFactory, Runnable
 from tenuto.execution.scope import Context, Scope
@@ -119,6 +120,8 @@ async def call_user_code(
 
     If it swallows the halt of a nested call, that is raised here.
     """
+    if clock := scope.clocks[-1] if scope.clocks else None:
+        clock.users.append(scope)
     await scope.walk.save_results()
     scope.runs_user_code = True
     try:
@@ -126,7 +129,10 @@ async def call_user_code(
             async with scope.walk.host.abortable(is_work=True):
                 result = await function(*args, **kwargs)
         else:
-            result = await await_uncancelled(start_thread(function, *args, **kwargs))
+            call = functools.partial(function, *args, **kwargs)
+            result = await (
+                in_thread_until(clock, call) if clock else await_uncancelled(start_thread(call))
+            )
             result = await result if inspect.isawaitable(result) else result
     except (SystemExit, asyncio.CancelledError) as error:
         if (task := asyncio.current_task()) and task.cancelling():

@@ -12,6 +12,7 @@ from typing_extensions import TypeVar
 
 from tenuto.errors import InputError, TenutoError
 from tenuto.events import Event, ToolProgress
+from tenuto.execution.concurrency.clocks import Clock
 from tenuto.execution.concurrency.progress import Progress
 from tenuto.execution.host import Listener
 from tenuto.execution.nested.calls import NestedCalls
@@ -61,6 +62,8 @@ class Scope:
     """`ctx.store`, as it sees that."""
     kept_for_later: int = 0
     """The nano-dollars that later steps need for their answers, where a budget wants those."""
+    clocks: tuple[Clock, ...] = ()
+    """The time limits of the tools that it is inside, the nearest last."""
     runs_user_code: bool = field(default=False, init=False)
     """It has called the user's code, so the threads that are started under it join the run."""
     causes: list[str] = field(default_factory=list, init=False)

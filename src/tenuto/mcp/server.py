@@ -26,13 +26,14 @@ Names = bool | Collection[str]
 """All of the server's tools, none, or those with these names."""
 
 _LONGEST_NAME = 64
+_USUAL_SECONDS = 300
 
 
 class MCPServer(Toolset):
     """An MCP server, to put in `Agent(tools=)`. The model sees each tool as `<name>_<tool>`.
 
-    Give either `command` or `url`. A name in `only`, `approval`, `idempotent` or `price` that the
-    server does not have raises `ConfigError` on connecting.
+    Give either `command` or `url`. An option that names a tool which the server does not have
+    raises `ConfigError` on connecting.
 
     Args:
         name: The prefix of its tools' names.
@@ -46,9 +47,12 @@ class MCPServer(Toolset):
             predicate over a tool's name and arguments.
         idempotent: Which tools may run again after a crash or a lost connection: True for all, or
             their names. The server's own hints are not trusted.
+        read_only: Which tools have no side effects, in the same form. They are idempotent too.
+        final: Which tools' results are the agent's answer, in the same form.
         price: The dollars that a call costs: one figure for all tools, figures by the tools' names,
             or a function of a tool's name and arguments.
-        timeout: The time allowed for each request, in seconds or as a `timedelta`.
+        timeout: The time allowed for each request, in seconds or as a `timedelta`. Or such
+            times by the tools' names, with 300 seconds for all else.
     """
 
     def __init__(
@@ -63,18 +67,23 @@ class MCPServer(Toolset):
         only: Collection[str] | None = None,
         approval: Names | Callable[[str, dict[str, Any]], Any] = False,
         idempotent: Names = False,
+        read_only: Names = False,
+        final: Names = False,
         price: Dollars | Mapping[str, Dollars] | Callable[[str, dict[str, Any]], Any] = 0,
-        timeout: Duration = 300,
+        timeout: Duration | Mapping[str, Duration] = _USUAL_SECONDS,
     ) -> None:
         self.name = check_name(name, "An MCP server")
         if bool(command) == bool(url) or isinstance(command, str):
             raise ConfigError(f'Give {name!r} either command=["program", "argument"] or url=.')
         lists = [] if only is None else [only]
         lists += [] if callable(approval) or isinstance(approval, bool) else [approval]
-        lists += [] if isinstance(idempotent, bool) else [idempotent]
+        lists += [each for each in (idempotent, read_only, final) if not isinstance(each, bool)]
         # A generator would be used up by the first tool, and leave the others unguarded.
         if any(isinstance(names, str) or not isinstance(names, Collection) for names in lists):
-            raise ConfigError(f"only=, approval= and idempotent= of {name!r} take lists of names.")
+            raise ConfigError(
+                f"only=, approval=, idempotent=, read_only= and final= of {name!r} take lists of "
+                "names."
+            )
         if auth is not None and not (url and isinstance(auth, httpx2.Auth)):
             raise ConfigError(
                 f"auth= of {name!r} goes with url=, and takes an httpx2.Auth, such as "
@@ -87,8 +96,13 @@ class MCPServer(Toolset):
         keep_secret_headers(headers or {})
         keep_url_secrets(url or "")
         self._only, self._approval, self._idempotent = only, approval, idempotent
-        self._price = price
-        seconds = check_seconds(timeout, "timeout")
+        self._price, self._read_only, self._final = price, read_only, final
+        by_name, usual = (
+            (timeout, _USUAL_SECONDS) if isinstance(timeout, Mapping) else ({}, timeout)
+        )
+        self._timeouts = {tool: check_seconds(each, "timeout") for tool, each in by_name.items()}
+        self._usual_timeout = check_seconds(usual, "timeout")
+        seconds = max([self._usual_timeout, *self._timeouts.values()])
         self._connection = SharedConnection(
             Transport(command, dict(env or {}), url, dict(headers or {}), auth, seconds)
         )
@@ -131,7 +145,8 @@ class MCPServer(Toolset):
     def _check_names(self, offered: list[str]) -> None:
         """Refuse unknown names, since a typo in `approval` would leave the real tool unguarded."""
         priced = self._price if isinstance(self._price, Mapping) else None
-        for names in (self._only, self._approval, self._idempotent, priced):
+        flags = self._only, self._approval, self._idempotent, self._read_only, self._final
+        for names in (*flags, priced, self._timeouts):
             if isinstance(names, Collection) and (unknown := set(names) - set(offered)):
                 raise ConfigError(
                     f"The MCP server {self.name!r} has no tool {min(unknown)!r}. "
@@ -146,7 +161,17 @@ class MCPServer(Toolset):
             else _among(listed.name, rule)
         )
         idempotent, price = _among(listed.name, self._idempotent), self._price_of(listed.name)
-        return MCPTool(name, listed, self._connection, approval, idempotent, price)
+        return MCPTool(
+            name,
+            listed,
+            self._connection,
+            approval,
+            idempotent,
+            price,
+            timeout=self._timeouts.get(listed.name, self._usual_timeout),
+            final=_among(listed.name, self._final),
+            read_only=_among(listed.name, self._read_only),
+        )
 
     def _price_of(self, tool: str) -> ToolPrice:
         price = self._price

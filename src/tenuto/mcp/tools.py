@@ -44,12 +44,18 @@ class MCPTool(BaseTool):
         approval: bool | Callable[..., Any],
         idempotent: bool,
         price: ToolPrice,
+        *,
+        timeout: float,
+        final: bool,
+        read_only: bool,
     ) -> None:
         self.name = name
         self.spec = ToolSpec(name, listed.description or "", schemas.for_model(listed.input_schema))
         self.approval_policy = ApprovalPolicy(approval, name, None)
         self.price_policy = PricePolicy(price, name, None)
-        self.idempotent = idempotent
+        self.idempotent = idempotent or read_only
+        self.final, self.read_only = final, read_only
+        self._timeout = timeout
         self._own_name = listed.name
         self._connection = connection
 
@@ -184,6 +190,7 @@ class MCPTool(BaseTool):
                 return await link.client.session.call_tool(
                     self._own_name,
                     values,
+                    read_timeout_seconds=self._timeout,
                     progress_callback=report if scope.is_watched else None,
                     input_responses={k: answers[n] for k, n in questions.pending.items()} or None,
                     request_state=questions.state,

@@ -123,6 +123,7 @@ def input_bound(
             known += TOOL_CHOICE
         elif request.tools and not anchor.allow_tools:
             known += TOOL_PROMPT + sum(map(tool_size, request.tools))
+    known += TOOL_CHOICE if request.required_tool else 0
     return known + sum(message_tokens(message, image_tokens, pdf_size) for message in added)
 
 

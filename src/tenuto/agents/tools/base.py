@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import AsyncIterator, Callable, Iterable
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 
 from pydantic import ValidationError
@@ -10,8 +10,10 @@ from pydantic import ValidationError
 from tenuto.agents.tools import approvals
 from tenuto.agents.tools.approvals import ApprovalPolicy, Outcome, Verdict
 from tenuto.agents.tools.prices import PricePolicy
+from tenuto.agents.tools.timeouts import TimedOut
 from tenuto.errors import ToolError
 from tenuto.execution import Scope, save_output
+from tenuto.execution.concurrency.clocks import stopped
 from tenuto.execution.halts import Stopped
 from tenuto.execution.metering.charges import Charge
 from tenuto.execution.store import saving
@@ -38,6 +40,10 @@ class BaseTool(Asker):
     """Safe to run again after a crash inside it."""
     alone = False
     """Never runs beside another call from the same reply."""
+    read_only = False
+    """Has no side effects. Such a tool is also `idempotent`."""
+    final = False
+    """When a model calls it, its result is the agent's answer."""
 
     @abstractmethod
     def _validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
@@ -85,10 +91,16 @@ class BaseTool(Asker):
             is_paid: This only goes on with a call that has been paid for.
         """
         price = 0 if is_paid else await self.price_policy.nanos_for(scope, values)
-        async with Charge(scope, price) as charge:
+        async with AsyncExitStack() as stack:
+            with stopped(scope.clocks):
+                charge = await stack.enter_async_context(Charge(scope, price))
             await _begin_side_effect(scope)
             charge.outcome = "ran"
-            yield charge
+            try:
+                yield charge
+            except TimedOut:
+                charge.outcome = "unknown"
+                raise
 
     async def execute(self, scope: Scope, input: Any) -> Any:
         return await self.invoke(scope, scope.node.given)
@@ -115,13 +127,23 @@ class BaseTool(Asker):
             with taking_first_fit(is_old):
                 approved = self._approved(scope, verdict, arguments, objects)
             arguments, values = approved or (arguments, values)
+        return await self._perform_once(scope, arguments, values)
+
+    async def _perform_once(self, scope: Scope, arguments: Any, values: dict[str, Any]) -> Any:
+        """Do the work, unless an earlier attempt may have, and a person must say so."""
         answer = (
             None if self.idempotent else await approvals.outcome_in_doubt(scope, self, arguments)
         )
         if answer and not (outcome := Outcome.model_validate(self._objects_in(answer))).rerun:
             saving.restore(scope.tree, scope.node, scope.store)
             return outcome.result
-        return await self._perform(scope, values)
+        try:
+            return await self._perform(scope, values)
+        except TimedOut as late:
+            if self.idempotent:
+                raise ToolError(f"{late}.") from None
+            scope.node.detail.doubt = f"{late}. It may have taken effect, or may yet"
+        return await self._perform_once(scope, arguments, values)
 
     def check_answer(self, wait: Node, answer: Saved) -> None:
         if wait.detail.kind == "approval":

@@ -10,9 +10,11 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 from tenuto.agents.tools.approvals import Approval, ApprovalPolicy
 from tenuto.agents.tools.base import CORRECTION_TOKENS, BaseTool
+from tenuto.agents.tools.final import as_answer
 from tenuto.agents.tools.prices import PricePolicy, ToolPrice
-from tenuto.checks import check_name
-from tenuto.errors import InputError, TenutoError, ToolError
+from tenuto.agents.tools.timeouts import time_limit
+from tenuto.checks import Duration, check_name, check_seconds, check_type
+from tenuto.errors import ConfigError, InputError, TenutoError, ToolError
 from tenuto.estimates import Estimator, WorstCase, cost_of_code
 from tenuto.execution import Context, Host, Scope, context_parameter, current_scope, save_output
 from tenuto.execution.concurrency import processes
@@ -44,6 +46,7 @@ class Tool(BaseTool, Generic[P, R]):
     Args:
         function: Its annotations and docstring are what the model is told.
         name, description, approval, idempotent, alone, price: As for `tool`.
+        timeout, final, read_only: Likewise.
     """
 
     def __init__(
@@ -56,6 +59,9 @@ class Tool(BaseTool, Generic[P, R]):
         idempotent: bool = False,
         alone: bool = False,
         price: ToolPrice = None,
+        timeout: Duration | None = None,
+        final: bool = False,
+        read_only: bool = False,
     ) -> None:
         functools.update_wrapper(self, function, updated=())
         self.function = function
@@ -68,8 +74,13 @@ class Tool(BaseTool, Generic[P, R]):
         self.spec = ToolSpec(self.name, description or self._schema.description, parameters)
         self.approval_policy = ApprovalPolicy(approval, self.name, parameters.get("properties", {}))
         self.price_policy = PricePolicy(price, self.name, parameters.get("properties", {}))
-        self.idempotent = idempotent
-        self.alone = alone
+        check_type(final, bool, "tool(final=)", "True or False")
+        check_type(read_only, bool, "tool(read_only=)", "True or False")
+        self.idempotent = idempotent or read_only
+        self.alone, self.final, self.read_only = alone, final, read_only
+        self.timeout = None if timeout is None else check_seconds(timeout, "tool(timeout=)")
+        if self.timeout == 0:
+            raise ConfigError(f"The timeout of {self.name!r} must be above 0, or None.")
 
     def __repr__(self) -> str:
         return f"Tool({self.name!r})"
@@ -154,7 +165,7 @@ class Tool(BaseTool, Generic[P, R]):
         return WorstCase(cost, max(estimator.result_tokens, CORRECTION_TOKENS))
 
     def traits(self) -> tuple[Any, ...]:
-        return self.name, self.function, self.approval_policy.rule
+        return self.name, self.function, self.approval_policy.rule, *["final"] * self.final
 
     def _classes(self) -> Iterable[type]:
         return [*super()._classes(), *self._schema.codec.classes()]
@@ -178,14 +189,15 @@ class Tool(BaseTool, Generic[P, R]):
         return result if isinstance(result, Saved) else save_output(self, result)
 
     async def _perform(self, scope: Scope, values: dict[str, Any]) -> Saved:
-        context = {self._context: Context(scope)} if self._context else {}
         is_for_model = scope.node.kind == kinds.TOOL_CALL
-        save = _for_model if is_for_model else functools.partial(save_output, self)
+        for_model = as_answer if self.final else _for_model
+        save = for_model if is_for_model else functools.partial(save_output, self)
         saving.forget_kept(scope.node)
-        async with self._acting(scope, values):
+        async with self._acting(scope, values), time_limit(scope, self.timeout) as inner:
+            context = {self._context: Context(inner)} if self._context else {}
             token = must_finish.set(must_finish.get() or not self.idempotent)
             try:
-                returned = await result_of(scope, self.function, save, **values, **context)
+                returned = await result_of(inner, self.function, save, **values, **context)
             finally:
                 must_finish.reset(token)
         scope.has_acted = True
@@ -249,6 +261,9 @@ def tool(
     idempotent: bool = False,
     alone: bool = False,
     price: ToolPrice = None,
+    timeout: Duration | None = None,
+    final: bool = False,
+    read_only: bool = False,
 ) -> Callable[[Callable[P, T]], Tool[P, T]]: ...
 def tool(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     """Give a function options as a tool, and have calls to it from plain Python saved.
@@ -262,5 +277,9 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
         alone: Never run it beside another call from the same reply.
         price: The most dollars that one call costs, or a function of the arguments that says so.
             It is held against the run's budgets first, and booked unless `ctx.charge` says less.
+        timeout: How long the function may run, as a `timedelta` or seconds. After that an
+            idempotent tool's caller gets an error, and any other call waits for a person.
+        final: When a model calls it, its result is the agent's answer.
+        read_only: It has no side effects, which implies `idempotent`.
     """
     return Tool(function, **options) if function else functools.partial(Tool, **options)

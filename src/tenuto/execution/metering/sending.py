@@ -11,6 +11,7 @@ from sqlalchemy import Connection
 from tenuto.errors import ModelError
 from tenuto.events import Retracted, ThresholdCrossed
 from tenuto.execution import tracing
+from tenuto.execution.concurrency.clocks import stopped
 from tenuto.execution.halts import Aborted, OverBudget, Stopped, describe_failure
 from tenuto.execution.metering.holding import LONGEST_POLL, Hold
 from tenuto.execution.metering.requests import LastCall, ModelRequest
@@ -94,12 +95,15 @@ async def send_metered(
     while left := [candidate for candidate in candidates if not candidate.is_out]:
         candidate = min(left, key=lambda each: each.ready_at)
         if (delay := candidate.ready_at - time.monotonic()) > 0:
-            await scope.walk.host.pause(delay)
+            with stopped(scope.clocks if candidate.paused_since else ()):
+                await scope.walk.host.pause(delay)
         call = scope.new_node(path, kinds.MODEL, caller)
         describe(call)
         try:
             hold = Hold(scope, call, candidate.request, last_call)
-            if isinstance(held := await hold.take(content, candidate.tries), Paused):
+            with stopped(scope.clocks):
+                held = await hold.take(content, candidate.tries)
+            if isinstance(held, Paused):
                 candidate.note_pause(held)
                 continue
             with tracing.span(scope.walk.run, scope.tree, call, chat):

@@ -44,7 +44,7 @@ from tenuto.models.hosted.conversion import (
 from tenuto.models.hosted.http import Attempt, attempt
 from tenuto.models.hosted.overflow import read_overflow
 from tenuto.models.providers.base import AskWindow, ChatClient
-from tenuto.pricing.bounds import preamble_tokens
+from tenuto.pricing.bounds import TOOL_CHOICE, preamble_tokens
 from tenuto.redaction import redact
 from tenuto.values import clean_text
 
@@ -82,6 +82,7 @@ class HostedBackend:
         self._history = HistoryConverter(name, self._model.model_name, self._model.system)
         self._settings = {"framing_announcement": "never", **options, **client.settings}
         self._may_force_tool = True
+        self._may_require_tool = client.obeys_tool_choice
 
     async def send(self, request: Request, on_delta: OnDelta | None) -> Reply:
         is_regional = self._client.is_regional
@@ -102,6 +103,7 @@ class HostedBackend:
             reply = read_reply(response, native)
             return replace(reply, usage=bill.usage) if bill.is_reported else reply
 
+        is_required = bool(request.forced_tool) and self._may_require_tool
         may_be_forced = request.output is not None and self._may_force_tool
         try:
             return await _call_once(
@@ -113,12 +115,14 @@ class HostedBackend:
                 bills_error=self._client.bills_error,
             )
         except CallFailed as failure:
-            if (
-                may_be_forced
-                and failure.outcome == "rejected"
-                and _TOOL_CHOICE.search(str(failure))
-            ):
-                # Many servers cannot force a tool, or not while the model reasons. Only offer it.
+            # Many servers cannot force a tool, or not while the model reasons. Only offer it.
+            if failure.outcome == "unknown" or not _TOOL_CHOICE.search(str(failure)):
+                raise
+            if is_required:
+                self._may_require_tool, failure.retryable = False, True
+                if failure.outcome == "unsent":  # Pydantic AI knew, so this is still one attempt.
+                    return await self.send(request, on_delta)
+            elif may_be_forced and failure.outcome == "rejected":
                 self._may_force_tool, failure.retryable = False, True
             raise
 
@@ -130,6 +134,9 @@ class HostedBackend:
         """The provider's count of input tokens, or None if it has no counter or that fails."""
         if self._client.counts is None:
             return None
+        if request.required_tool:  # Whether or not it can be forced, this is the most.
+            unforced = await self.count(replace(request, required_tool=None))
+            return unforced and unforced + TOOL_CHOICE
         try:
             async with attempt(), asyncio.timeout(min(request.timeout, _COUNT_TIMEOUT)):
                 usage = await self._model.count_tokens(
@@ -191,6 +198,8 @@ class HostedBackend:
             settings["cache"] = request.cache_messages or {"messages": False}
         if request.tools and not request.allow_tools and self._client.obeys_tool_choice:
             settings["tool_choice"] = "none"
+        elif self._may_require_tool and (forced := request.forced_tool):
+            settings["tool_choice"] = [forced]
         return cast(ModelSettings, settings)
 
     def _parameters(self, request: Request) -> ModelRequestParameters:

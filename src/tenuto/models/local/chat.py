@@ -147,9 +147,11 @@ def grammar_for(request: Request) -> str | None:
     answer = r"/\S(?s:.*)/" if request.output is None else _json_rule(request.output)
     if not request.tools:
         return None if request.output is None else f"start: {answer}"
-    choices = {"answer": (ANSWER, answer)}
+    forced = request.forced_tool
+    choices = {} if forced else {"answer": (ANSWER, answer)}
     for index, tool in enumerate(request.tools if request.allow_tools else ()):
-        choices[f"tool{index}"] = (f"{CALL} {tool.name}", _json_rule(tool.parameters))
+        if forced in (None, tool.name):
+            choices[f"tool{index}"] = (f"{CALL} {tool.name}", _json_rule(tool.parameters))
     start = " | ".join(f"{json.dumps(head + ' ')} {rule}" for rule, (head, _) in choices.items())
     return "\n".join([f"start: {start}", *(f"{r}: {body}" for r, (_, body) in choices.items())])
 
