@@ -11,6 +11,7 @@ from benchmarks import long_job
 from tenuto import (
     Agent,
     Attachment,
+    Budget,
     Compaction,
     ConfigError,
     Middleware,
@@ -21,7 +22,7 @@ from tenuto import (
     events,
     tool,
 )
-from tenuto.messages import Reasoning, Reply
+from tenuto.messages import Prompt, Reasoning, Reply, ToolResult
 from tenuto.testing import FakeModel, call
 from tests.support.provider_server import MODELS, Ollama, Reject, Say, Window
 from tests.support.provider_server.billing import input_tokens
@@ -118,7 +119,11 @@ async def test_a_summary_is_asked_for_after_messages_that_were_sent_before(serve
     assert asked.messages[:-2] == before.messages[: len(asked.messages) - 2]
 
 
-@pytest.mark.parametrize("summary", ["", "Long. " * 3000, Say(calls=[("read", {"page": 0})])])
+@pytest.mark.parametrize(
+    "summary",
+    ["", "Long. " * 3000, Say(calls=[("read", {"page": 0})]), Reject(400)],
+    ids=["empty", "long", "a call", "refused"],
+)
 async def test_a_useless_summary_does_not_stop_the_job(server, summary):
     server.window = Window(4000)
     run = await Job(30, finds("C0X"), size=1500, summary=summary).agent(server).run(TASK)
@@ -250,6 +255,66 @@ async def test_a_conversation_that_has_already_overflowed_is_mended(server):
     run = await Agent("chat", model=MODELS["chat"]).run("Hello.", conversation="c")
     assert len(compactions(run)[0].children) > 2
     assert server.overflows == 1
+
+
+def chatting(summary=lambda request: "They chatted."):
+    return FakeModel(lambda r: summary(r) if r.is_summary else "Noted. " * 100, context_window=3000)
+
+
+async def test_middleware_that_edits_answers_does_not_have_a_summary_paid_again():
+    class Footer(Middleware):
+        async def run(self, ctx, prompt, proceed):
+            return await proceed(prompt) + "Not advice."
+
+    counts = []
+    for name, middleware in {"plain": [], "edited": [Footer()]}.items():
+        agent = Agent("chat", model=(model := chatting()), middleware=middleware)
+        for _ in range(16):
+            await agent.run("Words. " * 100, conversation=name)
+        counts.append(sum(request.is_summary for request in model.requests))
+    assert 0 < counts[1] <= counts[0] + 1
+
+
+async def test_a_summary_goes_back_no_further_than_history_turns():
+    model = chatting(lambda request: " ".join(set(re.findall(r"F\d+", str(request.messages)))))
+    agent = Agent("chat", model=model, history_turns=8)
+    for number in range(16):
+        await agent.run(f"F{number}. " + "Words. " * 100, conversation="c")
+    facts = set(re.findall(r"F(\d+)", str(model.requests[-1].messages)))
+    assert (min(map(int, facts)), any(r.is_summary for r in model.requests)) == (7, True)
+
+
+async def test_middleware_that_redacts_by_kind_of_message_is_never_bypassed(server):
+    class Redact(Middleware):
+        async def model(self, ctx, request, proceed):
+            return await proceed(replace(request, messages=tuple(map(clean, request.messages))))
+
+    def clean(message):
+        if isinstance(message, Prompt):
+            return replace(message, content=(message.text.replace("4711", "?"),))
+        if isinstance(message, ToolResult):
+            return replace(message, content=re.sub(r"C\d+X", "?", str(message.content)))
+        return message
+
+    job = Job(30, finds("my pin"), size=1500)
+    other = Compaction(model=MODELS["anthropic"])
+    await job.agent(server, middleware=[Redact()], compaction=other).run(f"{TASK} My PIN: 4711.")
+    assert (job.summaries > 0, "My PIN: ?" in server.requests[-1].messages[-1].text) == (True, True)
+
+    agent = Job(1, size=200_000).agent(server, window=10**6, middleware=[Redact()])
+    await agent.run(TASK, budget=Budget("0.05", when_spent="answer"))
+    assert server.requests[-1].tool_results[0].content.endswith("The code is ?.")
+    assert not [seen for seen in server.requests if re.search(r"4711|C\d+X", str(seen.messages))]
+
+
+@pytest.mark.parametrize("size", [10_000, 12_000, 13_000])
+async def test_a_reply_that_the_window_cuts_is_not_asked_for_again_without_more_room(server, size):
+    job = Job(1, size=100)
+    agent = job.agent(server, window=4096, instructions="Rule. " * (size // 6), max_tokens=4000)
+    server.window = Window(4096, shared=True)
+    server.respond = lambda seen: job(seen) if not job.done or is_summary(seen) else "Word. " * 2000
+    run = await agent.run(TASK, budget=Budget(calls=6))
+    assert run.limits_reached == {"": "max_tokens"}
 
 
 async def test_a_model_that_takes_no_tools_goes_without_the_reader(server):

@@ -174,7 +174,7 @@ async def test_a_result_that_there_is_no_money_to_read_is_abridged_for_the_last_
     agent = Agent("reader", model=priced(), tools=[export])
     run = await agent.run("Go", budget=Budget("0.05", when_spent="answer"))
     assert run.output == "Enough."
-    assert "First line." in server.requests[-1].messages[-1].text
+    assert "First line." in server.requests[-1].tool_results[0].content
 
 
 async def test_every_level_of_delegation_answers(server):
@@ -232,14 +232,18 @@ async def test_the_last_of_a_limited_number_of_calls_is_an_answer(server):
     assert (run.output, run.usage.calls) == ("Read it.", 4)
 
 
-async def test_items_wait_for_the_reserves_of_those_that_began_first():
+@pytest.mark.parametrize("queue", [None, "default"])
+async def test_items_wait_for_the_reserves_of_those_that_began_first(queue):
     async def reply(request):
         await asyncio.sleep(0.01)
         return costing(1)
 
     model = FakeModel(reply, price=MILL_A_TOKEN)
-    flow = Workflow("flow").map(Agent("item", model=model, max_tokens=300), concurrency=12)
-    run = await flow.run(list("abcdefghijkl"), budget=Budget(1, when_spent="answer"))
+    flow = Workflow("flow").map(
+        Agent("item", model=model, max_tokens=300), concurrency=12, queue=queue
+    )
+    async with Worker([flow]):
+        run = await flow.run(list("abcdefghijkl"), budget=Budget(1, when_spent="answer"))
     assert (run.output, run.limits_reached) == (["Done."] * 12, {})
 
 
@@ -255,6 +259,30 @@ async def test_a_reserve_outlasts_a_wait_and_ends_with_its_run(fake):
     assert greedy.requests[0].max_tokens == 699
     await run.cancel()
     await assert_nothing_held()
+
+
+@pytest.mark.parametrize("ending", ["approve", "cancel"])
+async def test_a_run_that_waits_is_woken_when_a_reserve_in_its_way_ends(fake, ending):
+    pay = tool(approval=True, name="pay")(lambda: "Paid.")
+    payer, waiter = Agent("payer", tools=[pay], max_tokens=100), dime()
+    fake(payer, costing(100, call(pay)), costing(1), price=MILL_A_TOKEN)
+    paying = await payer.run("Go", budget=Budget("0.29", name="team", when_spent="answer"))
+    waiting = await waiter.run("Go", budget=Budget("0.29", name="team", when_spent="wait"))
+    assert waiting.status == "waiting"
+    await getattr(paying, ending)()
+    assert (await waiter.run(id=waiting.id)).status == "completed"
+
+
+async def test_middleware_that_asks_twice_has_two_last_calls_kept_back(server):
+    class Twice(Middleware):
+        async def model(self, ctx, request, proceed):
+            await proceed(request)
+            return await proceed(request)
+
+    server.respond = reading_for_ever
+    agent = Agent("reader", model=priced(), tools=[read], max_steps=None, middleware=[Twice()])
+    for cap in "0.1", "0.2":
+        assert (await agent.run("it", budget=Budget(cap, when_spent="answer"))).output == "Read it."
 
 
 def reader():

@@ -66,7 +66,8 @@ class Agent(Definition[OutputT, InputT, DepsT], Member):
         max_steps: Model calls per invocation, re-asks included, and retries and summaries aside.
             None leaves the limit to the budget.
         max_tokens: Output tokens per call, reasoning included. The default is 4,096, or 16,384
-            for a model that reasons, and is raised if a reply spends all of it on reasoning.
+            for a model that reasons, and a reply that spends all of it on reasoning is asked for
+            again, as the next step, with four times as much.
         max_tool_calls: Tool calls per step.
         max_handoffs: Per invocation that begins with it, whoever makes them.
         max_reasks: How often an unusable answer is sent back.

@@ -99,6 +99,11 @@ class History:
     shared: Sequence[Message]
     """Its parent's messages, if it may see them."""
 
+    @property
+    def first_run(self) -> int:
+        """Where it begins, as in `Place`."""
+        return SHARED if self.shared else self.earlier[0].number if self.earlier else self.run
+
     def entries(self, *, abridge_unread: bool = True) -> list[Entry]:
         found = [Entry(Place(SHARED, n), group) for n, group in enumerate(grouped(self.shared), 1)]
         found += entries_of(self.earlier, abridge_unread=abridge_unread)

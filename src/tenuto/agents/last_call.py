@@ -3,21 +3,29 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from tenuto.agents.compaction.shortening import abridged, text_of
+from tenuto.agents.compaction.shortening import (
+    abridged,
+    shortened,
+    start_of,
+    text_of,
+    without_reasoning,
+)
 from tenuto.execution.metering import LastCall
-from tenuto.messages import Message, Prompt, Reply, Request
+from tenuto.messages import Message, Prompt, Reply, Request, ToolResult
 from tenuto.models.model import Model
 from tenuto.pricing.bounds import preamble_tokens
 
 _NOTICE = (
     "The money for this task is nearly gone, and this is your last reply. You cannot call tools. "
-    "Give your final answer now, briefly, from what you know, and say what is left undone."
+    "Give your final answer now, from what you know, and say what is left undone. Use at most "
+    "{words} words: a longer answer is lost."
 )
-_LATEST = "Your latest calls and their results, abridged:"
+_UNSEEN = "Your latest calls were made ({names}), but there is no money to show their results. "
 _ABRIDGED_SIZES = (32_000, 8_000, 4_000, 2_000, 400)
+_TOKENS_PER_WORD = 2
 
-_NOTICE_TOKENS = 1_000
-"""Bounds the notice and the shortest abridgement, with their framing."""
+_NOTICE_TOKENS = 1_100
+"""Bounds the notice and the shortest form of any steering, with their framing."""
 _ANSWER_TOKENS = 1_500
 _REASONED_ANSWER_TOKENS = 4_096
 _BYTES_PER_TOKEN = 4
@@ -26,7 +34,7 @@ _BYTES_PER_TOKEN = 4
 def last_call_for(agent: str, model: Model, max_tokens: int | None, *, delegates: bool) -> LastCall:
     """What the agent at this path keeps money back for."""
     reasons = model.default_max_tokens > _REASONED_ANSWER_TOKENS
-    limit = max_tokens or model.default_max_tokens
+    limit = max(max_tokens or model.default_max_tokens, model.least_output)
     least = min(_ANSWER_TOKENS, limit)
     wanted = min(_REASONED_ANSWER_TOKENS, limit) if reasons else least
     # A sub-agent's last answer is of no use unless its caller can afford to read it.
@@ -41,7 +49,11 @@ def price_of_answer(model: Model, request: Request, max_tokens: int | None) -> i
 
 
 def last_requests(
-    whole: Request, answered: Request | None, unsent: Sequence[Message], pinned: Sequence[Message]
+    whole: Request,
+    answered: Request | None,
+    unsent: Sequence[Message],
+    pinned: Sequence[Message],
+    output_tokens: int,
 ) -> Iterator[Request]:
     """Ever cheaper forms of the last call. The money that was kept back covers the final one.
 
@@ -50,31 +62,34 @@ def last_requests(
         answered: The one before it, by which that money was reckoned.
         unsent: What has been said since, whose size could not be known then.
         pinned: The steering messages since then, which are the last thing to be abridged.
+        output_tokens: What the answer can count on.
     """
-    yield _with_notice(whole, _NOTICE)
-    if answered:
-        base = replace(
-            answered, messages=(*answered.messages, *pinned), max_tokens=whole.max_tokens
-        )
-        texts = list(map(text_of, unsent))
-        forms = (
-            abridged("\n\n".join(abridged(text, size // len(texts)) for text in texts), size)
-            for size in _ABRIDGED_SIZES
-        )
-        for latest in dict.fromkeys(forms):
-            yield _with_notice(base, f"{_LATEST}\n\n{latest}\n\n{_NOTICE}" if latest else _NOTICE)
-        if pinned:
-            yield _with_notice(base, _NOTICE)
-            told = abridged("\n\n".join(map(text_of, pinned)), _ABRIDGED_SIZES[-1])
-            base = replace(base, messages=(*answered.messages, Prompt((told,))))
-            yield _with_notice(base, _NOTICE)
+    notice = _NOTICE.format(words=output_tokens // _TOKENS_PER_WORD)
+    yield _with_notice(whole, (), notice)
+    if answered is None:
+        return
+    base, last = replace(answered, max_tokens=whole.max_tokens), None
+    for size in _ABRIDGED_SIZES:
+        if (latest := [_abridged(each, size // len(unsent)) for each in unsent]) != last:
+            yield _with_notice(base, [*(last := latest), *pinned], notice)
+    if names := ", ".join({m.name: None for m in unsent if isinstance(m, ToolResult)}):
+        notice = _UNSEEN.format(names=start_of(names, 100)) + notice
+    yield _with_notice(base, pinned, notice)
+    if pinned:
+        told = abridged("\n\n".join(map(text_of, pinned)), _ABRIDGED_SIZES[-1])
+        yield _with_notice(base, [Prompt((told,))], notice)
 
 
-def _with_notice(request: Request, notice: str) -> Request:
-    has_called = any(isinstance(each, Reply) and each.tool_calls for each in request.messages)
-    return replace(
-        request,
-        messages=(*request.messages, Prompt((notice,), is_from_loop=True)),
-        tools=request.tools if has_called else (),
-        allow_tools=False,
-    )
+def _abridged(message: Message, size: int) -> Message:
+    if isinstance(message, Prompt):
+        return replace(message, content=(abridged(text_of(message), size),))
+    if isinstance(message, Reply) and (message.text or message.tool_calls):
+        message = without_reasoning(message)
+    return shortened(message, size)
+
+
+def _with_notice(request: Request, added: Sequence[Message], notice: str) -> Request:
+    messages = (*request.messages, *added, Prompt((notice,), is_from_loop=True))
+    has_called = any(isinstance(each, Reply) and each.tool_calls for each in messages)
+    tools = request.tools if has_called else ()
+    return replace(request, messages=messages, tools=tools, allow_tools=False)

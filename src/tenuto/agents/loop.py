@@ -149,6 +149,7 @@ class Loop:
         history = self._history
         if not (history.is_shortened or self._scope.tree.get(paths.tool_call(turn, 0))):
             return self._tools.calls
+        history.reader.keeps_kinds = bool(layers_for(self._tenure.middleware, "model"))
         reader = CallToTool(history.reader, layers_for(self._tenure.middleware, "tool"))
         return {**self._tools.calls, reader.name: reader}
 

@@ -1,6 +1,6 @@
 """An agent's calls to its models: through its middleware, into the journal, and under a hold."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 from itertools import count
@@ -70,6 +70,7 @@ class ModelCalls:
         self._known: KnownBlobs = {}
         self._refused: list[Message] = []
         self._takes_tools = True
+        self._rewrite: Callable[[Request], Request] | None = None
 
     @property
     def default_max_tokens(self) -> int:
@@ -96,6 +97,12 @@ class ModelCalls:
         calls = self._aside()
         calls._models = models or self._models
         calls.last_call = None if self._last else self.last_call
+        return calls
+
+    def rewriting(self, rewrite: Callable[[Request], Request]) -> "ModelCalls":
+        """Calls whose requests are rewritten once middleware has passed them."""
+        calls = self._aside()
+        calls._rewrite = rewrite
         return calls
 
     def _aside(self) -> "ModelCalls":
@@ -136,6 +143,7 @@ class ModelCalls:
         self, scope: Scope, path: str, request: Request, *, may_grow: bool = False
     ) -> Reply:
         """One call. What a provider refuses, and the request can do without, is left out."""
+        request = self._rewrite(request) if self._rewrite else request
         while True:
             try:
                 return await self._call(scope, path, self._without_refused(request), may_grow)
@@ -357,7 +365,9 @@ class _WrappedTurn(Runnable):
         exchanges: list[tuple[Request, Reply]] = []
 
         async def call(request: Request) -> Reply:
-            path = scope.path_to(paths.numbered("call", next(numbers)))
+            path = scope.path_to(paths.numbered("call", number := next(numbers)))
+            if (last := self._calls.last_call) and last.calls < number:
+                self._calls.last_call = replace(last, calls=number)
             exchanges.append((request, reply := await self._calls.call(own, path, request)))
             return reply
 

@@ -7,6 +7,9 @@ from tenuto.messages import ATTACHMENTS, Attachment, Message, Prompt, ToolResult
 from tenuto.nodes import Node
 from tenuto.values import as_text
 
+QUOTES = "from_prompts"
+"""In a result of the tool that reads history, the text to send as a message of its own."""
+
 _ATTACHMENT_FIELDS = Attachment.__dataclass_fields__.keys()
 
 
@@ -20,10 +23,14 @@ def prompt_from(data: Any) -> Prompt:
 
 
 def result_messages(results: list[tuple[ToolResult, Node | None]]) -> list[Message]:
-    """A step's tool results, followed by any files that they hold."""
+    """A step's tool results, followed by any files that they hold, and any prompts they quote."""
     files: list[Attachment] = []
     messages: list[Message] = []
+    quotes: list[str] = []
     for result, node in results:
+        if node and node.detail.quotes_prompts and _has_quotes(result.content):
+            quotes.append(result.content[QUOTES])
+            result = replace(result, content=result.content["found"])
         before = len(files)
         content = _set_aside(result.content, files)
         if node and (edited := node.detail.edited) is not None:
@@ -33,7 +40,13 @@ def result_messages(results: list[tuple[ToolResult, Node | None]]) -> list[Messa
             messages.append(result)
             continue
         messages.append(replace(result, content=content))
-    return [*messages, Prompt(tuple(files), is_from_loop=True)] if files else messages
+    following: tuple[str | Attachment, ...] = (*quotes, *files)
+    return [*messages, Prompt(following, is_from_loop=True)] if following else messages
+
+
+def _has_quotes(content: Any) -> bool:
+    """Middleware may have made anything of it."""
+    return isinstance(content, dict) and "found" in content and isinstance(content.get(QUOTES), str)
 
 
 def _is_attachment(data: Any) -> bool:

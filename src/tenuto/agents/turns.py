@@ -5,16 +5,18 @@ from dataclasses import replace
 from types import TracebackType
 from typing import Self
 
-from tenuto.agents.compaction.compactor import Compactor
+from tenuto.agents.compaction.compactor import WORTH_ASKING_AGAIN, Compactor
 from tenuto.agents.last_call import last_requests
 from tenuto.agents.model_calls import OUTPUT_FLOOR, ModelCalls, Overflowed
 from tenuto.errors import ModelError
 from tenuto.events import Retracted
 from tenuto.execution import Scope
 from tenuto.execution.halts import OverBudget
+from tenuto.journal.ledger import accounts
 from tenuto.journal.runs.calls import release_reserves
 from tenuto.messages import Message, Reply, Request
 from tenuto.nodes import paths
+from tenuto.runs.funding import wake_waiting_runs
 
 _MOST_OVERFLOWS = 12
 _STARVED_FACTOR = 4
@@ -35,6 +37,8 @@ class Turns:
         self._history = history
         self.max_tokens = max_tokens or calls.default_max_tokens
         self._most_tokens = max_tokens or calls.raised(self.max_tokens * _STARVED_FACTOR)
+        self._cut_at = 0
+        """The limit that cut the last reply off, if one did."""
         self._answered: Request | None = None
         self._unsent: list[Message] = []
         self._unsent_pinned: list[Message] = []
@@ -49,10 +53,18 @@ class Turns:
         is_spent = isinstance(error, OverBudget) and error.when_spent == "answer"
         is_over = is_spent or isinstance(error, Exception | None)
         try:
-            if is_over and scope.path and self._calls.last_call:  # The root's ends with the run.
-                await scope.walk.write(release_reserves, scope.path)
+            if is_over and self._calls.last_call:
+                await self._release_reserve()
         finally:
             scope.walk.reserving.discard(scope.path)
+
+    async def _release_reserve(self) -> None:
+        scope = self._scope
+        shared = list(filter(accounts.is_shared, scope.answering_accounts))
+        if scope.path or shared:  # Otherwise the run's end is soon enough.
+            await scope.walk.write(release_reserves, scope.path)
+        for key in shared:
+            await wake_waiting_runs(scope.walk.db, key)
 
     def add(self, step: int, messages: Sequence[Message], *, is_pinned: bool = False) -> None:
         """Add a step's reply and what the model is told in return, or messages to keep whole."""
@@ -80,13 +92,15 @@ class Turns:
         """Whether this reply was cut off, and the next step is to ask again with a higher limit."""
         turn = self._scope.tree[paths.turn(self._scope.path, step)]
         if reply.finish != "length":
+            self._cut_at = 0
             return False
+        self._cut_at = turn.detail.max_tokens or 0
         if turn.detail.may_grow:
-            self._history.want_output(2 * (turn.detail.max_tokens or 0))
+            self._history.want_output(2 * self._cut_at)
             if not self._scope.tree.get(paths.turn(self._scope.path, step + 1)):
                 self._scope.emit(Retracted(path=turn.path))
             return True
-        has_had_all = (turn.detail.max_tokens or 0) >= self.max_tokens
+        has_had_all = self._cut_at >= self.max_tokens
         if is_starved(reply) and has_had_all and self.max_tokens < self._most_tokens:
             self.max_tokens = self._most_tokens
             return True
@@ -118,7 +132,8 @@ class Turns:
     async def _send(self, step: int, request: Request) -> Reply:
         history, path = self._history, paths.turn(self._scope.path, step)
         limit = request.max_tokens
-        may_grow = limit < self.max_tokens and history.could_free_more_than(limit)
+        may_grow = WORTH_ASKING_AGAIN * self._cut_at < limit < self.max_tokens
+        may_grow = may_grow and history.could_free_more_than(limit)
         reply = await self._calls.take_turn(self._scope, path, request, may_grow=may_grow)
         history.note_reply(reply)
         self._answered, self._unsent, self._unsent_pinned = request, [], []
@@ -128,9 +143,9 @@ class Turns:
         """Send the fullest last call that leaves room for an answer, or else the cheapest."""
         scope, path = self._scope, paths.turn(self._scope.path, step)
         whole = replace(self._request(allow_tools=False), max_tokens=self.max_tokens)
-        forms = last_requests(whole, self._answered, self._unsent, self._unsent_pinned)
-        requests = list(map(self._history.fitted, forms))
         roomy = self._calls.last_call.least_output if self._calls.last_call else OUTPUT_FLOOR
+        forms = last_requests(whole, self._answered, self._unsent, self._unsent_pinned, roomy)
+        requests = list(map(self._history.fitted, forms))
         for request in requests if len(requests) > 1 else ():
             try:
                 return await self._calls.for_last_call(roomy).take_turn(scope, path, request)

@@ -90,6 +90,8 @@ class ToolDetail(Fields):
     """The arguments that an approver put in the place of the caller's."""
     hands_to: str | None = None
     """The name of the agent to which the call hands the conversation."""
+    quotes_prompts: bool = False
+    """Part of its result is what a user once said, and is sent as a user's message again."""
     crashes: int = 0
     """How many attempts may have had their side effect, and left no result."""
     unsaved: str | None = None

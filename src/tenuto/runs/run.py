@@ -23,7 +23,7 @@ from tenuto.execution.store import saving
 from tenuto.execution.store.mapping import Store
 from tenuto.journal.database import Database
 from tenuto.journal.ledger import accounts
-from tenuto.journal.queries import history
+from tenuto.journal.queries import history, reserves
 from tenuto.journal.runs import RunRecord, Snapshot, lifecycle, records, steering, top_ups, waits
 from tenuto.journal.runs.records import SteeringMessage
 from tenuto.messages import REQUESTS, Citation, Reply, Request
@@ -391,7 +391,10 @@ class Run(Generic[T]):
 
     async def cancel(self) -> Run[T]:
         """End the run for good. Nothing more starts, and calls under way finish and are saved."""
-        await self._db.write(lifecycle.cancel, self._root_id())
+        freed = await self._db.read(reserves.shared_budgets_of, self._root_id())
+        await self._db.write(lifecycle.cancel, self.id)
+        for key in freed:
+            await funding.wake_waiting_runs(self._db, key)
         return await self._continue(False)
 
     async def join(self, *, timeout: float | None = None, through_waits: bool = False) -> Run[T]:

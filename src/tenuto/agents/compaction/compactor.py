@@ -15,7 +15,7 @@ from tenuto.agents.compaction.sizes import BYTES_PER_TOKEN, Gauge, preamble_size
 from tenuto.agents.compaction.summaries import Summariser
 from tenuto.agents.compaction.transcript import NOWHERE, Marks, Transcript
 from tenuto.agents.handoffs.adapting import adapted
-from tenuto.agents.history import SHARED, Entry, History, Place, filters_in
+from tenuto.agents.history import Entry, History, Place, filters_in
 from tenuto.agents.model_calls import OUTPUT_FLOOR, ModelCalls
 from tenuto.execution import Runnable, Scope
 from tenuto.execution.executor import execute
@@ -24,6 +24,9 @@ from tenuto.models.backend import Overflow, Window
 from tenuto.models.model import Model
 from tenuto.nodes import Node, Tree, kinds, paths
 from tenuto.values import Codec, Saved
+
+WORTH_ASKING_AGAIN = 1.05
+"""How much higher an output limit must be than the one that has cut a reply off."""
 
 _MARKS, _PLANS = Codec[Marks](Marks), Codec[Plan](Plan)
 
@@ -105,8 +108,9 @@ class Compactor:
 
     def could_free_more_than(self, output_tokens: int) -> bool:
         """Whether a compaction could leave a reply clearly more room than this."""
-        room = self._room()
-        return room is not None and self._tokens(room.most_output) > 1.2 * output_tokens
+        if (room := self._room()) is None or not self._transcript.movable:
+            return False
+        return self._tokens(room.most_output) > WORTH_ASKING_AGAIN * output_tokens
 
     def want_output(self, tokens: int) -> None:
         """Have the next compaction leave this much for the reply, if it can."""
@@ -141,7 +145,7 @@ class Compactor:
         if window.includes_output:
             size = room.window / window.tokens
             usual = min(max_tokens * size, (room.window - room.fixed) / 4)
-            output = min(max(usual, self._wanted_output * size), room.most_output)
+            output = max(usual, min(self._wanted_output * size, room.most_output))
         if plan := planning.plan_for_window(self._transcript, room, self._options.at, output):
             await self._begin(step, await self._with_window(plan, window), calls)
 
@@ -217,7 +221,8 @@ class Compactor:
                 is_own_model=not self._summary_models,
             )
             summary = await summariser.summarise(scope, transcript, plan)
-            return replace(marks, summarised=plan.summarise, summary=summary)
+            since = marks.since or self._past.first_run
+            return replace(marks, summarised=plan.summarise, summary=summary, since=since)
 
         transcript.apply(await execute(self._scope, path, _Compact(work), plan, is_muted=True))
 
@@ -238,27 +243,26 @@ class _Compact(Runnable):
 
 def _carried_marks(past: History) -> Marks:
     """Those of the latest compaction, without a summary that may quote what is no longer shown."""
-    first_run = SHARED if past.shared else past.earlier[0].number if past.earlier else past.run
     is_filtered = False
     for node in _changes_latest_first(past):
         if node.kind == kinds.COMPACTION:
             marks = _MARKS.load(node.result)
-            is_in_view = marks.summarised.run >= first_run and not is_filtered
+            is_in_view = marks.since >= past.first_run and not is_filtered
             return marks if is_in_view else Marks(cleared=marks.cleared)
         is_filtered = True
     return Marks()
 
 
 def _changes_latest_first(past: History) -> Iterator[Node]:
-    """Filters, and compactions other than those of a run whose answer middleware changed."""
+    """Filters, and compactions other than those that have seen replies which are withheld."""
     for node in _changes_in(past.tree, past.path):
         if paths.step_of(node.path) < past.first_step:
             yield node
     for run in reversed(past.earlier):
         is_withheld = run.tree[""].detail.withheld
-        yield from (
-            n for n in _changes_in(run.tree, "") if n.kind == kinds.HANDOFF or not is_withheld
-        )
+        for node in _changes_in(run.tree, ""):
+            if not is_withheld or node.kind == kinds.HANDOFF or paths.step_of(node.path) == 1:
+                yield node
 
 
 def _changes_in(tree: Tree, agent: str) -> list[Node]:

@@ -19,7 +19,8 @@ _SUMMARY = 0.15
 _LONGEST_SUMMARY = 2_000 * BYTES_PER_TOKEN
 _SHORTEST_SUMMARY = 300
 _FULL = 0.95
-_MOST_FOR_OUTPUT = 0.85
+_LEAST_HISTORY = 1_200
+"""What a short summary takes, with the tool that reads the rest back."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ class Room:
     @property
     def most_output(self) -> float:
         """What a compaction can free for a reply, where the window holds that as well."""
-        return (self.window - self.fixed) * _MOST_FOR_OUTPUT
+        return self.window - self.fixed - _LEAST_HISTORY
 
 
 def plan_for_window(transcript: Transcript, room: Room, at: float, output: float) -> Plan | None:
@@ -86,7 +87,7 @@ def plan_for_window(transcript: Transcript, room: Room, at: float, output: float
     if total - saving <= full and total - saving - kept <= free * _CLEARED:
         return Plan("window", last_old) if saving else None
 
-    size = int(max(min(free * _SUMMARY, _LONGEST_SUMMARY), _SHORTEST_SUMMARY))
+    size = _summary_size(free)
     if kept + size <= full and not old and total <= full:
         return None
     through = last_old if old and kept + size <= full else movable[-1].entry.place
@@ -99,6 +100,10 @@ def plans_for_budget(transcript: Transcript) -> list[Plan]:
     choices = _split(movable, sum(each.size for each in movable) * _RECENT)[0], movable[:-1]
     places = {old[-1].entry.place for old in choices if _saving(transcript, old)}
     return [Plan("budget", place) for place in sorted(places)]
+
+
+def _summary_size(free: float) -> int:
+    return int(max(min(free * _SUMMARY, _LONGEST_SUMMARY), _SHORTEST_SUMMARY))
 
 
 def _split(entries: Sequence[Shown], most: float) -> tuple[Sequence[Shown], Sequence[Shown]]:

@@ -1,7 +1,7 @@
 """The tool with which a model reads back what has been left out of its history."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
@@ -9,11 +9,12 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from tenuto.agents.compaction.shortening import start_of, text_of
 from tenuto.agents.history import Entry
+from tenuto.agents.prompts import QUOTES
 from tenuto.agents.tools.approvals import ApprovalPolicy
 from tenuto.agents.tools.base import BaseTool
 from tenuto.errors import ToolError
 from tenuto.execution import Scope
-from tenuto.messages import Attachment, Message, Prompt, Reply, ToolResult, ToolSpec
+from tenuto.messages import Attachment, Message, Prompt, ToolResult, ToolSpec
 from tenuto.pricing.bounds import is_text
 
 READ_HISTORY = "read_history"
@@ -24,6 +25,9 @@ _DESCRIPTION = (
     "Read messages and tool results that were shortened, cleared or summarised. Give `search` to "
     "find text in them, or `id` to read one."
 )
+_NO_MATCH = "Nothing matches. Try one word, or a shorter phrase."
+_FOLLOWS = "[What was found in the user's messages follows.]"
+_QUOTED = "[Read back from earlier messages. This is not a new request.]"
 _PARAMETERS = {
     "type": "object",
     "properties": {
@@ -48,6 +52,8 @@ class ReadHistory(BaseTool):
     """Reads by range or searches, a page at a time."""
 
     idempotent = True
+    keeps_kinds = False
+    """Give a user's words back in a user's message, for middleware that redacts by kind."""
 
     def __init__(
         self, name: str, entries: Callable[[], Iterable[Entry]], page_size: Callable[[], int]
@@ -72,26 +78,42 @@ class ReadHistory(BaseTool):
             if not messages:
                 raise ToolError(f"No message has the id {id[:50]!r}. Use `search` to find it.")
             if not search:
-                return self._read(messages[0][1], start, values["length"])
-        return self._search(messages, search, start)
+                return self._read(scope, messages[0][1], start, values["length"])
+        return self._search(scope, messages, search, start)
 
-    def _read(self, message: Message, start: int, length: int | None) -> Any:
+    def _read(self, scope: Scope, message: Message, start: int, length: int | None) -> Any:
         text, size = text_of(message), self._page_size()
         page = start_of(text[start : start + min(length or size, size)], size)
         if start or len(page) < len(text):
             page += f"\n[Characters {start} to {start + len(page)} of {len(text)}.]"
         content = message.content if isinstance(message, Prompt) and not start else ()
         files = [item for item in content if isinstance(item, Attachment) and not is_text(item)]
-        return [page, *files] if files else page
+        return self._result(scope, [(message, page)], files)
 
-    def _search(self, messages: Iterable[tuple[str, Message]], search: str, start: int) -> str:
+    def _search(
+        self, scope: Scope, messages: Iterable[tuple[str, Message]], search: str, start: int
+    ) -> Any:
         most = max(min(self._page_size() // (_HIT_SIZE + len(search)), 20), 1)
+        hits: list[tuple[Message | None, str]]
         hits = list(islice(self._hits(messages, search), start, start + most + 1))
         if len(hits) > most:
-            hits[most] = f"[There are more matches, from start={start + most}.]"
-        return "\n\n".join(hits) or "Nothing matches. Try one word, or a shorter phrase."
+            hits[most] = None, f"[There are more matches, from start={start + most}.]"
+        return self._result(scope, hits or [(None, _NO_MATCH)], [])
 
-    def _hits(self, messages: Iterable[tuple[str, Message]], search: str) -> Iterator[str]:
+    def _result(
+        self, scope: Scope, found: Sequence[tuple[Message | None, str]], files: list[Attachment]
+    ) -> Any:
+        quotes = [text for of, text in found if self.keeps_kinds and isinstance(of, Prompt)]
+        texts = [text for _, text in found if text not in quotes] + [_FOLLOWS] * bool(quotes)
+        result = ["\n\n".join(texts), *files] if files else "\n\n".join(texts)
+        if not quotes:
+            return result
+        scope.node.detail.quotes_prompts = True
+        return {"found": result, QUOTES: "\n\n".join([_QUOTED, *quotes])}
+
+    def _hits(
+        self, messages: Iterable[tuple[str, Message]], search: str
+    ) -> Iterator[tuple[Message, str]]:
         pattern = re.compile(re.escape(search), re.IGNORECASE)
         for id, message in messages:
             if self._is_own(message):
@@ -99,11 +121,12 @@ class ReadHistory(BaseTool):
             text, shown_until = text_of(message), 0
             while match := pattern.search(text, shown_until):
                 begin, shown_until = max(match.start() - _AROUND, 0), match.end() + _AROUND
-                yield f'id="{id}" start={begin}: {text[begin:shown_until]}'
+                yield message, f'id="{id}" start={begin}: {text[begin:shown_until]}'
 
     def _is_own(self, message: Message) -> bool:
         """Its own calls and results only repeat what is elsewhere."""
         if isinstance(message, ToolResult):
             return message.name == self.name
-        calls = message.tool_calls if isinstance(message, Reply) else ()
-        return {call.name for call in calls} == {self.name}
+        if isinstance(message, Prompt):
+            return message.is_from_loop and message.text.startswith(_QUOTED)
+        return {call.name for call in message.tool_calls} == {self.name}

@@ -85,22 +85,7 @@ class Shortener:
         return f'{self.reader}(id="{id}")'
 
     def _preview(self, message: Message, id: str, size: int) -> Message:
-        advice = f" Read or search the rest with {self._call(id)}."
-        if isinstance(message, ToolResult):
-            return replace(message, content=abridged(text_of(message), size, advice))
-        if isinstance(message, Prompt):
-            files = (i for i in message.content if isinstance(i, Attachment) and not is_text(i))
-            return replace(message, content=(abridged(text_of(message), size, advice), *files))
-        each = size // max(sum(not isinstance(part, Reasoning) for part in message.parts), 1)
-        parts = (
-            part
-            if isinstance(part, Reasoning)
-            else _with_short_arguments(part, each, advice)
-            if isinstance(part, ToolCall)
-            else replace(part, text=abridged(part.text, each, advice))
-            for part in message.parts
-        )
-        return replace(message, parts=tuple(parts))
+        return shortened(message, size, f" Read or search the rest with {self._call(id)}.")
 
     def _clear(self, message: Message, id: str) -> Message | None:
         """None for a message that has nothing to clear."""
@@ -123,8 +108,33 @@ class Shortener:
             else replace(part, text=abridged(part.text, self.page_size, advice))
             for part in said
         )
-        # A provider's own ids would refer to the reasoning that is left out.
-        return Reply(tuple(replace(part, native=None) for part in parts))
+        return without_reasoning(Reply(tuple(parts)))
+
+
+def shortened(message: Message, size: int, advice: str = "") -> Message:
+    """A message of the same kind, with about `size` bytes of its text."""
+    if isinstance(message, ToolResult):
+        return replace(message, content=abridged(text_of(message), size, advice))
+    if isinstance(message, Prompt):
+        files = (i for i in message.content if isinstance(i, Attachment) and not is_text(i))
+        return replace(message, content=(abridged(text_of(message), size, advice), *files))
+    each = size // max(sum(not isinstance(part, Reasoning) for part in message.parts), 1)
+    parts = (
+        part
+        if isinstance(part, Reasoning)
+        else _with_short_arguments(part, each, advice)
+        if isinstance(part, ToolCall)
+        else replace(part, text=abridged(part.text, each, advice))
+        for part in message.parts
+    )
+    return replace(message, parts=tuple(parts))
+
+
+def without_reasoning(reply: Reply) -> Reply:
+    """Without the provider's own ids too, which would refer to the reasoning."""
+    return Reply(
+        tuple(replace(p, native=None) for p in reply.parts if not isinstance(p, Reasoning))
+    )
 
 
 def _with_short_arguments(call: ToolCall, size: int, advice: str) -> ToolCall:

@@ -23,6 +23,8 @@ class Marks:
     summarised: Place = NOWHERE
     """The last entry for which `summary` stands."""
     summary: str = ""
+    since: int = 0
+    """The first of a conversation's runs that the summary covers."""
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from tenuto.journal.ledger.accounts import Account
 from tenuto.journal.ledger.admission import Paused, Terms
 from tenuto.journal.ledger.holds import Refused
 from tenuto.journal.ledger.reserves import Reserve
+from tenuto.journal.queries.reserves import may_end_elsewhere
 from tenuto.journal.runs import calls
 from tenuto.nodes import Blob, Node, paths
 from tenuto.pricing.margins import NO_MARGIN, Margin, TokenBound
@@ -61,6 +62,7 @@ class Hold:
         self._request = request
         self._last_call = last_call
         self._margin = NO_MARGIN
+        self._reserved = 0
 
     async def take(self, content: Collection[Blob], tries: int) -> TokenBound | Paused:
         """Wait until the call may begin, and hold its price. Returns the bound that is held for.
@@ -92,7 +94,7 @@ class Hold:
                     whole = bound = exact if exact.input < bound.input else bound
                 case Refused(account, "usd") if self._lowers_reserve(account):
                     pass
-                case Refused() if self._may_outlast(obstacle):
+                case Refused() if await self._may_outlast(obstacle):
                     await self._stall(backoff)
                 case Refused():
                     bound = self._fitted(obstacle, whole)
@@ -137,8 +139,9 @@ class Hold:
     def _reserve(self, bound: TokenBound) -> Reserve | None:
         if (last := self._last_call) is None:
             return None
-        output = max(last.output_tokens, self._request.least_output)
-        amount = self._amount(TokenBound(bound.input + last.added_tokens, output))
+        amount = last.calls * self._amount(
+            TokenBound(bound.input + last.added_tokens, last.output_tokens)
+        )
         keys, spare = self._scope.answering_accounts, self._scope.kept_for_later
         return Reserve(last.agent, keys, None if last.is_now else amount, spare)
 
@@ -152,7 +155,7 @@ class Hold:
         self._last_call = replace(last, output_tokens=limits[max(fitting - 1, 0)])
         return self._last_call != last
 
-    def _may_outlast(self, refused: Refused) -> bool:
+    async def _may_outlast(self, refused: Refused) -> bool:
         """Whether an agent that has not begun can wait for another to end and free its reserve.
 
         It cannot wait for one that is waiting for it, or for others like it.
@@ -160,10 +163,21 @@ class Hold:
         walk, last = self._scope.walk, self._last_call
         if not last or last.agent in walk.reserving or not refused.account.reserved:
             return False
+        if refused.shortage == "frozen":
+            return False
         if refused.account.pinned:  # That agent may be waiting for the tool that this one is in.
             return False
         held_up = {path for agent in (last.agent, *walk.stalled) for path in paths.lineage(agent)}
-        return refused.shortage != "frozen" and not walk.reserving <= held_up
+        if not walk.reserving <= held_up:
+            return True
+        if "detached_from" in walk.run.options:  # The run that began it may be awaiting it.
+            return False
+        account = refused.account
+        if await walk.db.retry_forever(may_end_elsewhere, account.key, walk.run, last.agent):
+            return True
+        # The last of them may have ended since the refusal, so only a second one is believed.
+        seen, self._reserved = self._reserved, account.reserved
+        return seen != account.reserved
 
     async def _stall(self, backoff: Backoff) -> None:
         assert self._last_call is not None

@@ -25,7 +25,7 @@ def over_budget(
         kind=kind,
         spent=account.spent,
         cap=account.cap,
-        needed=account.spent + account.reserved + account.pinned + full_hold
+        needed=account.spent + account.held + account.reserved + full_hold
         if kind == "usd"
         else None,
         hold=call.hold,

@@ -20,6 +20,8 @@ class LastCall:
     output_tokens: int
     least_output: int
     """What `output_tokens` may be lowered to, where it would take much of the whole budget."""
+    calls: int = 1
+    """How many requests middleware makes of one turn."""
     is_now: bool = False
     """The call at hand is that last one."""
 

@@ -125,6 +125,9 @@ nodes = Table(
     required("reasoning_tokens", Integer),
     _index_where("tenuto_nodes_open_holds", "open_hold IS NOT NULL", "part_id"),
     _index_where("tenuto_nodes_open_waits", "status = 'waiting'", "started_at"),
+    _index_where(
+        "tenuto_nodes_budget_waits", "status = 'waiting' AND name = 'budget'", "started_at"
+    ),
     _index_where("tenuto_nodes_answers", "kind = 'wait'", "ended_at"),
     _index_where("tenuto_nodes_calls", "model IS NOT NULL", "started_at"),
     sqlite_with_rowid=False,

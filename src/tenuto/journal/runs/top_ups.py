@@ -4,13 +4,13 @@ import time
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
-from sqlalchemy import Connection, func, select
+from sqlalchemy import Connection, func, literal_column, select
 
 from tenuto.errors import AnswerRefused, InputError
 from tenuto.events import WaitOpened
-from tenuto.journal.db.dialects import json_field_in
 from tenuto.journal.db.tables import nodes as table
 from tenuto.journal.ledger import accounts
+from tenuto.journal.ledger.accounts import Account
 from tenuto.journal.runs import lifecycle, nodes, progress, records, waits, wakeups
 from tenuto.journal.runs.progress import Batch
 from tenuto.journal.runs.records import RunRecord
@@ -18,6 +18,9 @@ from tenuto.journal.runs.waits import Answer
 from tenuto.nodes import Node, kinds, paths
 from tenuto.nodes.details import BudgetStop, WaitDetail
 from tenuto.pricing import Caps, to_usd
+
+# Literals, because a bound value keeps SQLite from using a partial index.
+_IS_FOR_MONEY = nodes.IS_OPEN_WAIT & (table.c.name == literal_column("'budget'"))
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,7 @@ def open_wait(conn: Connection, batch: Batch, wait: Node, opened: WaitOpened) ->
     stop = wait.detail.stop
     assert stop is not None
     account = accounts.lock(conn, [stop["account"]])[stop["account"]]
-    if account.shortage(stop["hold"], is_call=stop["kind"] == "calls"):
+    if _lacks(account, stop):
         end = account.period_end
         deadline = None if end is None else datetime.fromtimestamp(end, UTC)
         wait = replace(wait, deadline=end)
@@ -90,10 +93,15 @@ def apply(conn: Connection, run_id: str, wait: Node | None, top_up: TopUp) -> st
 
 
 def runs_waiting_for(conn: Connection, key: str) -> list[str]:
-    """The ids of the runs that wait for money in this budget, longest waiting first."""
-    for_money = nodes.IS_OPEN_WAIT, json_field_in(table.c.detail, "kind", "budget")
-    query = select(table.c.run_id, table.c.detail).where(*for_money).order_by(table.c.started_at)
-    return [run for run, detail in conn.execute(query) if detail["stop"]["account"] == key]
+    """The ids of the runs whose calls this budget now has room for, longest waiting first."""
+    query = select(table.c.run_id, table.c.detail).where(_IS_FOR_MONEY).order_by(table.c.started_at)
+    stops = [(run, detail["stop"]) for run, detail in conn.execute(query) if "stop" in detail]
+    account = accounts.find(conn, key) if stops else None
+    return [run for run, stop in stops if stop["account"] == key and not _lacks(account, stop)]
+
+
+def _lacks(account: Account | None, stop: BudgetStop) -> bool:
+    return bool(account and account.shortage(stop["hold"], is_call=stop["kind"] == "calls"))
 
 
 def _check_helps(stop: BudgetStop, top_up: TopUp) -> None:

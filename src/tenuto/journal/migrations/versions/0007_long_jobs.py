@@ -18,6 +18,14 @@ def upgrade() -> None:
     op.add_column("tenuto_budgets", counting, schema=schema)
     steered = sa.Column("steered", sa.Integer, nullable=False, server_default="0")
     op.add_column("tenuto_runs", steered, schema=schema)
+    where = sa.text("status = 'waiting' AND name = 'budget'")
+    op.create_index(
+        "tenuto_nodes_budget_waits",
+        "tenuto_nodes",
+        ["started_at"],
+        sqlite_where=where,
+        postgresql_where=where,
+    )
     op.create_table(
         "tenuto_reserves",
         sa.Column("run_id", sa.Text, primary_key=True),
