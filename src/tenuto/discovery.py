@@ -1,4 +1,4 @@
-"""Finds agents and workflows among the attributes of the user's modules."""
+"""Finds agents, workflows and schedules among the attributes of the user's modules."""
 
 import contextlib
 import re
@@ -14,6 +14,7 @@ from typing import Any
 from tenuto.errors import ConfigError, TenutoError
 from tenuto.runs.definition import Definition
 from tenuto.settings import nearest_pyproject, settings
+from tenuto.workers.schedule import Schedule
 from tenuto.workers.segments import catalog_of
 
 
@@ -43,7 +44,21 @@ def find(target: str) -> Definition[Any]:
 def catalog(modules: Sequence[str]) -> dict[tuple[str, str], Definition[Any]]:
     """By kind and name, the modules' agents and workflows and all that those may run."""
     named = [each for module in modules for each in _definitions(load_module(module)).values()]
-    return catalog_of(named)
+    return catalog_of([*named, *(schedule.definition for schedule in schedules(modules))])
+
+
+def schedules(modules: Sequence[str]) -> list[Schedule]:
+    """The modules' schedules, each in a variable or in a variable's list, tuple, set or dict."""
+    found: list[Schedule] = []
+    for module in modules:
+        for name, value in vars(load_module(module)).items():
+            # Unlike `isinstance`, `type` does not set off a lazy object, such as Django's.
+            kind = type(value)
+            held = value.values() if issubclass(kind, dict) else value
+            items = held if issubclass(kind, dict | list | tuple | set) else [value]
+            if not name.startswith("_"):
+                found += [item for item in items if issubclass(type(item), Schedule)]
+    return found
 
 
 def load_module(name: str) -> ModuleType:

@@ -5,7 +5,7 @@ import logging
 import os
 import signal
 
-from tenuto.cli.render.text import database_address, escape_text
+from tenuto.cli.render.text import counted, database_address, escape_text
 from tenuto.workers.worker import Worker
 
 logger = logging.getLogger("tenuto")
@@ -59,5 +59,7 @@ async def _serve_until(worker: Worker, stopping: asyncio.Event) -> None:
             ", ".join(worker.queues),
             database_address(),
         )
+        if worker.schedules:
+            logger.info("Firing %s.", counted(len(worker.schedules), "schedule"))
         await stopping.wait()
         logger.info("Finishing the calls in flight. Signal again to break them off.")

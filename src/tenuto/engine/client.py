@@ -18,7 +18,7 @@ from tenuto.redaction import redact
 APPLICATION = "tenuto"
 SCHEMA = "tenuto_engine"
 SEGMENT = "tenuto.segment"
-"""The one DBOS workflow. It takes a run's id, and walks that run until it ends or waits."""
+"""The DBOS workflow that takes a run's id, and walks that run until it ends or waits."""
 VERSION = "1"
 """DBOS's default is a hash of the source, so each deploy would strand what the last one queued."""
 

@@ -1,13 +1,14 @@
-"""Takes segments from the queues. Every method blocks, and belongs off the event loop."""
+"""Takes segments and ticks from the queues. Every method blocks, and belongs off the event loop."""
 
 import logging
 import math
 from collections.abc import Callable, Collection
+from datetime import datetime
 
 from dbos import DBOS, DBOSConfig, DBOSPortableJSONSerializer, _dbos
 
 from tenuto import forks
-from tenuto.engine import client
+from tenuto.engine import client, ticks
 from tenuto.errors import ConfigError
 from tenuto.journal.database import Database
 from tenuto.journal.db.engines import open_engine
@@ -15,16 +16,24 @@ from tenuto.redaction import redact
 
 Serve = Callable[[str, str], None]
 """Walks the run with this id, taken from this queue. It is called on a thread of its own."""
+OnTick = Callable[[str, float], None]
+"""Deals with the schedule that has this id, at this time. It too has a thread of its own."""
 
 _POLL_SECONDS = 0.1
-_serving: dict[str, Serve] = {}
+_SCHEDULE_POLL_SECONDS = 5
+_serving: dict[str, "Consumer"] = {}
 
 
 # A plain function: an async one would have DBOS replace the application's default executor.
 # The journal counts crashes, and can tell the run that causes them from its neighbours.
 @DBOS.workflow(name=client.SEGMENT, max_recovery_attempts=None)
 def _segment(run_id: str, queue: str) -> None:
-    _serving[DBOS.executor_id](run_id, queue)
+    _serving[DBOS.executor_id].serve(run_id, queue)
+
+
+@DBOS.workflow(name=ticks.TICK, max_recovery_attempts=None)
+def _tick(at: str, schedule_id: str) -> None:
+    _serving[DBOS.executor_id].on_tick(schedule_id, datetime.fromisoformat(at).timestamp())
 
 
 def _forget_parents_worker() -> None:
@@ -50,14 +59,19 @@ class _LogForwarder(logging.Handler):
 class Consumer:
     """A worker's DBOS instance. `name` is the id of the worker's lease, and its executor id."""
 
-    def __init__(self, db: Database, name: str) -> None:
+    def __init__(self, db: Database, name: str, serve: Serve, on_tick: OnTick) -> None:
         self._db = db
         self._name = name
+        self.serve = serve
+        self.on_tick = on_tick
         # Its own connections, so that polling never takes one from a paid call.
         self._engine = open_engine(db.url)
 
-    def start(self, queues: Collection[str], concurrency: int, serve: Serve) -> None:
-        """Begin to call `serve` for up to `concurrency` segments of each queue at once."""
+    def start(self, queues: Collection[str], concurrency: int, set_id: str | None) -> None:
+        """Begin to call `serve` for up to `concurrency` segments of each queue at once.
+
+        `on_tick` is called for the set of schedules that has the id `set_id`.
+        """
         queue_client = client.connect(self._db)
         dbos_log = logging.getLogger("dbos")
         if not dbos_log.handlers:  # DBOS would add one that bypasses the application's logging.
@@ -69,7 +83,7 @@ class Consumer:
                 "This process already runs a Worker, or uses DBOS itself, and there can be only "
                 "one. Give one Worker all definitions and queues, or run `tenuto worker`."
             )
-        _serving[self._name] = serve
+        _serving[self._name] = self
         names = [client.queue_name(queue) for queue in queues]
         try:
             with self._db.translating_errors():
@@ -80,7 +94,7 @@ class Consumer:
                         polling_interval_sec=_POLL_SECONDS,
                         on_conflict="always_update",
                     )
-                DBOS.listen_queues(names)
+                DBOS.listen_queues([*names, ticks.queue_name(set_id)] if set_id else names)
                 DBOS.launch()
         except BaseException:
             self.stop(0)
@@ -115,6 +129,7 @@ class Consumer:
             executor_id=self._name,
             serializer=DBOSPortableJSONSerializer(),
             run_migrations=False,
+            scheduler_polling_interval_sec=_SCHEDULE_POLL_SECONDS,
             use_listen_notify=False,
             enable_otlp=False,
             log_level="WARNING",

@@ -7,6 +7,7 @@ which the sweep queues it again.
 import asyncio
 import contextlib
 import logging
+import time
 import traceback
 from collections import defaultdict
 from collections.abc import Sequence
@@ -96,6 +97,10 @@ class Segments:
             definition = self._definition_of(run)
             if definition is None or run.is_finished or self._is_closing:
                 await self._db.retry_forever(lifecycle.defer, run, None, _RETRY_SECONDS)
+                return
+            # The entry may be an earlier run's of the same id, or another clock may be ahead.
+            if (early := run.options.get("due_at", 0) - time.time()) > 0:
+                await self._db.retry_forever(lifecycle.defer, run, None, early)
                 return
             host = Host(definition, catalog=self._catalog, is_worker=True)
             self._hosts.add(host)
