@@ -73,6 +73,7 @@ class Consumer:
         `on_tick` is called for the set of schedules that has the id `set_id`.
         """
         queue_client = client.connect(self._db)
+        self.timers = ticks.Timers(self._db, queue_client)
         dbos_log = logging.getLogger("dbos")
         if not dbos_log.handlers:  # DBOS would add one that bypasses the application's logging.
             dbos_log.addHandler(_LogForwarder())

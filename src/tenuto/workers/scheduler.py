@@ -11,7 +11,6 @@ import time
 import traceback
 from collections.abc import AsyncIterator, Iterator, Sequence
 
-from tenuto.engine.client import connect
 from tenuto.engine.ticks import Timers
 from tenuto.errors import DatabaseError, TenutoError
 from tenuto.execution import in_thread
@@ -41,9 +40,8 @@ class Scheduler:
         """The same for all workers that have exactly these schedules."""
 
     @contextlib.asynccontextmanager
-    async def running(self) -> AsyncIterator[None]:
+    async def running(self, timers: Timers) -> AsyncIterator[None]:
         """Have the schedules fire until the block ends."""
-        timers = Timers(self._db, await in_thread(connect, self._db))
         async with contextlib.AsyncExitStack() as stack:
             stack.push_async_callback(self._leave)
             await self._declare(timers)
@@ -56,7 +54,8 @@ class Scheduler:
         """Deal with a tick from DBOS. If that fails, the next round makes up for it."""
         with _logging_errors():
             declared = [self._schedules[schedule_id].declaration]
-            for record in await self._db.write(journal.adopt, declared, at - 1):
+            since = max(at - 1, self._started_at)
+            for record in await self._db.write(journal.adopt, declared, since):
                 await self._fire(record, max(at, time.time()))  # Another clock may be ahead.
 
     async def _run_rounds(self, timers: Timers) -> None:

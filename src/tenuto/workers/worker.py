@@ -140,7 +140,7 @@ class Worker:
             stack.push_async_callback(stop_serving)
             await asyncio.shield(starting)
             sweep = Sweep(db, consumer, self.catalog, self.queues)
-            async with sweep.running(), scheduler.running():
+            async with sweep.running(), scheduler.running(consumer.timers):
                 yield
 
 
