@@ -3,12 +3,14 @@
 import asyncio
 from datetime import UTC, datetime, timedelta
 
+import httpx2
 import pytest
 
 import tenuto
 from tenuto import Agent, InputError, Worker, Workflow
 from tenuto.journal.database import database
 from tenuto.journal.runs import records
+from tenuto.web import dashboard_app
 from tests.engine import app
 from tests.support import cli
 from tests.support.workers import PATIENCE, until
@@ -87,6 +89,16 @@ def test_commands_say_when_it_is_due():
     assert "due 2099-06-1" in cli.tenuto("runs").out
     assert "due 2099-06-1" in cli.tenuto("show", run.id).out
     assert cli.tenuto("show", run.id, "--json").json["due_at"].startswith("2099-06-15T12")
+
+
+@pytest.mark.sqlite_only
+async def test_the_dashboard_does_not_call_it_stalled():
+    run = await clock.start(at=TOMORROW)
+    transport = httpx2.ASGITransport(dashboard_app(authenticate=lambda request: "ana"))
+    async with httpx2.AsyncClient(transport=transport, base_url="http://localhost") as client:
+        page = (await client.get("/run", params={"id": run.id})).text
+    assert "Due in " in page
+    assert "No process is working" not in page
 
 
 @pytest.mark.sqlite_only
