@@ -16,7 +16,7 @@ TICK = "tenuto.tick"
 """The DBOS workflow that takes a time and a schedule's id."""
 
 _POLL_SECONDS = 0.5
-_TICKS_AT_ONCE = 8
+_TICKS_AT_ONCE = 32
 
 
 def queue_name(set_id: str) -> str:
