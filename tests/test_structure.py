@@ -14,7 +14,7 @@ import pytest
 import tenuto
 from tenuto.agents.tools.base import BaseTool
 
-PUBLIC = "runs budgets conversations testing inspection evals knowledge mcp web"
+PUBLIC = "runs budgets schedules conversations testing inspection evals knowledge mcp web"
 ENGINES = set(dir(BaseTool))
 """The methods of a `Runnable`, and of a tool, which only the engine calls."""
 

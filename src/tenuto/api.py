@@ -1,6 +1,6 @@
 """The names that `tenuto` exports."""
 
-from tenuto import budgets, conversations, events, runs
+from tenuto import budgets, conversations, events, runs, schedules
 from tenuto.agents.agent import Agent
 from tenuto.agents.compaction.options import Compaction
 from tenuto.agents.middleware import Middleware, ToolInput
@@ -33,6 +33,7 @@ from tenuto.runs.run import NotContinued, Run
 from tenuto.runs.views import Wait
 from tenuto.settings import configure
 from tenuto.usage import Usage
+from tenuto.workers.schedule import Schedule
 from tenuto.workers.worker import Worker
 from tenuto.workflows.state import State
 from tenuto.workflows.step import Step
@@ -73,6 +74,7 @@ __all__ = [
     "RunError",
     "RunFailed",
     "RunNotFound",
+    "Schedule",
     "State",
     "Step",
     "Store",
@@ -92,5 +94,6 @@ __all__ = [
     "prune",
     "prune_sync",
     "runs",
+    "schedules",
     "tool",
 ]

@@ -46,6 +46,7 @@ class RunSummary:
     error: str | None
     created_at: datetime
     ended_at: datetime | None
+    due_at: datetime | None = None
 
 
 async def load(id: str) -> Run[Any]:
@@ -206,6 +207,7 @@ def _summary(run: RunRecord, cost: int, calls: int) -> RunSummary:
         error,
         began,
         ended,
+        to_datetime(run.options.get("due_at")),
     )
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from tenuto.checks import Duration, check_seconds
 from tenuto.execution import in_thread, queueing, sync_version
+from tenuto.journal import schedules
 from tenuto.journal.database import Database, database
 from tenuto.journal.deletion import content, erasure, pruning, rows
 from tenuto.journal.ledger import periods
@@ -31,6 +32,7 @@ async def prune(older_than: Duration, *, dry_run: bool = False) -> int:
     while deleted := await db.write(pruning.delete_old, cutoff):
         pruned += deleted
     await db.write(evals.delete_old, cutoff)
+    await db.write(schedules.delete_old, cutoff)
     await db.write(periods.forget_old, time.time())
     await in_thread(_drop_queue_entries, db, cutoff)
     await _wipe(db, {})

@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from dataclasses import replace
+from datetime import datetime, timedelta
 from functools import partial
 from typing import Any, Generic, Unpack
 
@@ -28,7 +29,7 @@ from tenuto.models.model import Model
 from tenuto.pricing import Budgets, Caps
 from tenuto.runs import callers, detaching, driver
 from tenuto.runs.following import read_current
-from tenuto.runs.launch import Launch, RunOptions, caps_for
+from tenuto.runs.launch import Launch, RunOptions, caps_for, due_time
 from tenuto.runs.run import Run, error_of, nested_run, raise_if_failed
 from tenuto.runs.streaming import blocking_stream_of, stream_of
 from tenuto.values import Codec, Saved, explain
@@ -137,6 +138,7 @@ class Definition(Runnable, Generic[OutputT, InputT, DepsT]):
         *,
         queue: str = queueing.DEFAULT_QUEUE,
         after: str | None = None,
+        at: datetime | timedelta | None = None,
         **options: Unpack[RunOptions[DepsT]],
     ) -> Run[OutputT]:
         """Save the run for a `Worker`, and return at once.
@@ -145,10 +147,11 @@ class Definition(Runnable, Generic[OutputT, InputT, DepsT]):
             input: As for `run`.
             queue: The queue to put it on.
             after: A group. The run begins once all of that group's runs have ended.
+            at: It begins no sooner than this: a `datetime` with a zone, or a `timedelta` from now.
             options: As for `run`, except that a worker cannot be handed `deps` or a `Model` object.
         """
         host, db = host_for(self, options), database()
-        launch = Launch(host, options, queue, after)
+        launch = Launch(host, options, queue, after, due_time(at, options))
         if host.deps is not None or not isinstance(host.model, str | None):
             raise InputError(
                 "A worker cannot be handed objects. Give the definition a deps= function, "

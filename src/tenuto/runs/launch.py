@@ -1,8 +1,10 @@
 """The options with which a run begins, checked and turned into its first row."""
 
 import secrets
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass
+from datetime import datetime, timedelta
 from typing import Any, Generic, TypedDict
 
 from typing_extensions import TypeVar
@@ -23,6 +25,7 @@ from tenuto.runs import callers, conversations
 from tenuto.values import Codec, Saved, as_text, traits
 
 MAX_METADATA_BYTES = 64_000
+_FURTHEST = timedelta(days=36_500)
 
 
 DepsT = TypeVar("DepsT", default=Any)
@@ -51,6 +54,8 @@ class Launch:
     options: RunOptions
     queue: str | None = None
     after: str | None = None
+    at: float | None = None
+    """When the run is due, in seconds since the epoch."""
 
     def __post_init__(self) -> None:
         if unknown := self.options.keys() - RunOptions.__annotations__.keys():
@@ -87,15 +92,18 @@ class Launch:
         caps = caps_for(definition, self.options.get("budget"))
         if input is None and run_id and (saved := await db.read(records.find, run_id)):
             creation.check_definition(saved, definition.kind, definition.name)
-            creation.check_caller(saved, self._record(Blob.of(None), parent, None))
+            creation.check_caller(saved, self.record(Blob.of(None), parent, None))
             return saved, Blob.of(None), caps
         accepted = input if isinstance(input, Saved) else definition.accept(input)
         if self.queue is not None:
             _check_readable_by_worker(definition, accepted)
         given = Blob.of(accepted, "The input")
-        return self._record(given, parent, default_id), given, caps
+        return self.record(given, parent, default_id), given, caps
 
-    def _record(self, input: Blob, parent: Parent | None, default_id: str | None) -> RunRecord:
+    def record(
+        self, input: Blob, parent: Parent | None = None, default_id: str | None = None
+    ) -> RunRecord:
+        """The new run's row. The arguments are as for `first_row`."""
         options, host, definition = self.options, self.host, self.host.definition
         if options.get("conversation") and definition.kind != kinds.AGENT:
             raise InputError("Only an agent can hold a conversation.")
@@ -121,6 +129,8 @@ class Launch:
         if parent:
             began["detached_from"], began["accounts"] = parent.run_id, list(parent.shared_accounts)
             began["when_spent"] = dict(parent.shared_accounts)
+        if self.at is not None:
+            began["due_at"] = self.at
         if trace := tracing.traceparent():
             began["trace"] = trace
         run_id = options.get("id") or default_id or secrets.token_hex(8)
@@ -139,6 +149,24 @@ class Launch:
             after_group=self.after,
             conversation=options.get("conversation"),
         )
+
+
+def due_time(at: datetime | timedelta | None, options: RunOptions) -> float | None:
+    """The `at=` of `start`, as seconds since the epoch."""
+    if at is None:
+        return None
+    if not isinstance(at, datetime | timedelta):
+        raise InputError(f"at= takes a datetime or a timedelta, not {at!r:.80}.")
+    if isinstance(at, datetime) and at.utcoffset() is None:
+        raise InputError(
+            f"at={at.isoformat()} has no time zone. Give it a tzinfo, or pass a timedelta from now."
+        )
+    if options.get("conversation"):
+        raise InputError("A message that is sent with at= would hold up its conversation.")
+    due = at.timestamp() if isinstance(at, datetime) else time.time() + at.total_seconds()
+    if abs(due - time.time()) > _FURTHEST.total_seconds():
+        raise InputError(f"at= must be within 100 years of now, not {at}.")
+    return due
 
 
 def caps_for(definition: Runnable, budget: Budgets) -> Caps:

@@ -94,6 +94,12 @@ class Run(Generic[T]):
         return datetime.fromtimestamp(self.snapshot.record.created_at, UTC)
 
     @property
+    def due_at(self) -> datetime | None:
+        """The `at=` that it was started with, or its schedule's tick."""
+        due = self.snapshot.record.options.get("due_at")
+        return None if due is None else datetime.fromtimestamp(due, UTC)
+
+    @property
     def error(self) -> str | None:
         """Why it failed, or None."""
         return self._failure["message"] if self._failure else None

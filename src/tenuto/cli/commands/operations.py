@@ -1,4 +1,4 @@
-"""The commands for operating a deployment: `ui`, `worker`, `migrate`, `prune` and `delete`."""
+"""The commands for operations: `ui`, `worker`, `schedules`, `migrate`, `prune` and `delete`."""
 
 import getpass
 import secrets
@@ -9,13 +9,13 @@ from typing import Annotated
 
 from typer import Argument, Option, Typer, confirm
 
-from tenuto.cli.options import App, Meta
+from tenuto.cli.options import App, AsJson, Meta
 from tenuto.cli.render.text import counted, database_address, escape_text
 from tenuto.errors import ConfigError, RunNotFound
 
 
 def register(app: Typer) -> None:
-    for command in ui, worker, migrate, prune, delete:
+    for command in ui, worker, schedules, migrate, prune, delete:
         app.command()(command)
 
 
@@ -71,7 +71,7 @@ def worker(
         Option(min=0, metavar="SECONDS", help="How long calls in flight get on SIGTERM."),
     ] = 300,
 ) -> None:
-    """Serve queued runs until stopped."""
+    """Serve queued runs and fire schedules, until stopped."""
     from tenuto import discovery
     from tenuto.cli.worker import serve
     from tenuto.execution.queueing import DEFAULT_QUEUE
@@ -82,7 +82,34 @@ def worker(
     if not (catalog := discovery.catalog(modules)):
         raise ConfigError(f"There is no agent or workflow in {', '.join(modules)}.")
     queues = queue or DEFAULT_QUEUE
-    serve(Worker(catalog.values(), queues=queues, concurrency=concurrency, grace=grace))
+    found = discovery.schedules(modules)
+    serve(Worker([*catalog.values(), *found], queues=queues, concurrency=concurrency, grace=grace))
+
+
+def schedules(as_json: AsJson = False) -> None:
+    """List the workers' schedules, with their next ticks."""
+    from tenuto.cli.render.console import STATUS_STYLES, note, print_json, show, styled, table
+    from tenuto.schedules import list_sync
+
+    found = list_sync()
+    if as_json:
+        print_json(found)
+    elif found:
+        rows = (
+            (
+                *(each.name, each.definition, each.cron, each.timezone, each.queue),
+                f"{each.next_tick:%Y-%m-%d %H:%M}" if each.next_tick else "no worker",
+                styled(f"{each.last_run} {each.last_status}", STATUS_STYLES[each.last_status])
+                if each.last_status
+                else "",
+            )
+            for each in found
+        )
+        headers = ("Schedule", "Runs", "Cron", "Zone", "Queue", "Next", "Last run")
+        show(table(headers, rows))
+        show(*(styled(f"{each.name}: {each.problem}", "yellow") for each in found if each.problem))
+    else:
+        note("No schedules. One is listed once a worker has started with it.")
 
 
 def migrate() -> None:

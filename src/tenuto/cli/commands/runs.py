@@ -44,7 +44,7 @@ def list_runs(
     from tenuto import runs
     from tenuto.cli.input import metadata_filters, parse_time
     from tenuto.cli.render.console import STATUS_STYLES, note, print_json, show, styled, table
-    from tenuto.cli.render.summaries import local_time
+    from tenuto.cli.render.summaries import when_begun
     from tenuto.pricing import format_usd
 
     found = [
@@ -73,7 +73,7 @@ def list_runs(
                 styled(run.status, STATUS_STYLES[run.status]),
                 f"{run.calls:,}",
                 format_usd(run.cost),
-                styled(local_time(run.created_at), "dim"),
+                styled(when_begun(run), "dim"),
             )
             for run in page
         )

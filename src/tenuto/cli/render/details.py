@@ -10,10 +10,10 @@ from rich.text import Text
 from tenuto.cli.render.console import STATUS_STYLES, styled
 from tenuto.cli.render.summaries import (
     limit_notes,
-    local_time,
     retry_advice,
     summarize,
     wait_and_commands,
+    when_begun,
 )
 from tenuto.cli.render.text import counted, escape_json, one_line, text_or_json
 from tenuto.cli.render.tree import every_node, tree_table
@@ -41,7 +41,7 @@ from tenuto.runs.views import TreeNode
 
 def overview(run: Run[Any]) -> Iterator[RenderableType]:
     yield styled(summarize(run), f"bold {STATUS_STYLES[run.status]}")
-    facts = [f"{run.name}, begun {local_time(run.created_at)}"]
+    facts = [f"{run.name}, {when_begun(run, 'begun ')}"]
     if run.progress and run.status != "completed":
         facts.append(f"step {run.progress.position} of {run.progress.total}: {run.progress.label}")
     facts += [f"{key}={one_line(value)}" for key, value in run.metadata.items()]

@@ -2,7 +2,7 @@
 
 import shlex
 from dataclasses import fields
-from datetime import datetime
+from datetime import UTC, datetime
 from decimal import Decimal
 from typing import Any
 
@@ -12,6 +12,7 @@ from tenuto.cli.render.console import styled
 from tenuto.cli.render.text import counted, escape_json, one_line, text_or_json
 from tenuto.errors import BudgetExceeded, Shortage
 from tenuto.pricing import format_usd
+from tenuto.runs import RunSummary
 from tenuto.runs.funding import shortfall
 from tenuto.runs.run import Run, error_of
 from tenuto.runs.views import TreeNode, Wait
@@ -93,6 +94,13 @@ def local_time(moment: datetime) -> str:
     return f"{moment.astimezone():%Y-%m-%d %H:%M}"
 
 
+def when_begun(run: Run[Any] | RunSummary, prefix: str = "") -> str:
+    """When the run was saved or, if it is waiting for its time, when that is."""
+    if run.status == "queued" and run.due_at and run.due_at > datetime.now(UTC):
+        return f"due {local_time(run.due_at)}"
+    return prefix + local_time(run.created_at)
+
+
 def _schema_text(schema: dict[str, Any]) -> str:
     if fields := schema.get("properties"):
         needed = schema.get("required", ())
@@ -118,6 +126,7 @@ def run_record(run: Run[Any]) -> dict[str, Any]:
         "usage": run.usage,
         "metadata": run.metadata,
         "created_at": run.created_at,
+        "due_at": run.due_at,
         "progress": run.progress,
         "limits_reached": run.limits_reached,
         "waits": run.waits,

@@ -179,6 +179,31 @@ reserves = Table(
     required("calls", Integer),
 )
 
+# The version of each schedule that is in force, and how far it has got.
+schedules = Table(
+    "tenuto_schedules",
+    metadata,
+    Column("id", Text, primary_key=True),
+    *(
+        required(name, Text)
+        for name in ("version", "name", "queue", "definition", "cron", "timezone")
+    ),
+    required("done_until", Double),
+    Column("last_run", Text),
+    Column("problem", Text),
+)
+
+# The version of each schedule that each worker has. `owner` is the worker's lease.
+schedule_workers = Table(
+    "tenuto_schedule_workers",
+    metadata,
+    Column("schedule_id", Text, primary_key=True),
+    Column("owner", Text, primary_key=True),
+    required("version", Text),
+    required("set_id", Text),
+    required("started_at", Double),
+)
+
 # The lease of each process that walks runs.
 owners = Table(
     "tenuto_owners",

@@ -58,7 +58,7 @@ def create(conn: Connection, run: RunRecord, input: Blob, caps: Caps, any_input:
     lock_name(conn, f"run:{run.id}")
     if existing := records.find(conn, run.id):
         return _same_run(conn, existing, run, None if any_input else input)
-    if active := _holder_of_key(conn, run):
+    if active := holder_of_key(conn, run):
         _check_same_job(active, run)
         return active
     if parent_id := run.options.get("detached_from"):
@@ -176,7 +176,7 @@ def other_caller(run: RunRecord, metadata: Mapping[str, Any], options: Options) 
 
 def check_can_restart(conn: Connection, run: RunRecord) -> None:
     """Raise `InputError` if a failed run has lost its key, or its place in a conversation."""
-    if _holder_of_key(conn, run):
+    if holder_of_key(conn, run):
         raise InputError(f"Another run is now active under the key {run.key!r}.")
     if run.conversation and _last_turn(conn, run.conversation) != run.turn:
         raise InputError(
@@ -209,7 +209,8 @@ def _check_same_job(active: RunRecord, wanted: RunRecord) -> None:
         )
 
 
-def _holder_of_key(conn: Connection, run: RunRecord) -> RunRecord | None:
+def holder_of_key(conn: Connection, run: RunRecord) -> RunRecord | None:
+    """The unfinished run that has this one's key, which stays locked until the commit."""
     if run.key is None:
         return None
     lock_name(conn, f"key:{run.key}")

@@ -54,6 +54,8 @@ class Options(TypedDict, total=False):
     identity: dict[str, str]
     asked_by: list[str]
     """For a run that no node records: the walk and the call that last asked for it."""
+    due_at: float
+    """The time before which no worker may begin the run."""
     has_hooks: bool
     has_feed: bool
     """Whether the run's events are stored, for other processes to follow."""

@@ -56,6 +56,7 @@ def unschedule(conn: Connection, runs: Sequence[RunRecord]) -> None:
 
 def schedule(conn: Connection, run: RunRecord, at: float) -> RunRecord:
     """Have a worker look at the run at this time: by a queue entry, or else by `wake_at`."""
+    at = max(at, run.options.get("due_at", at))
     enqueue: Enqueue | None = conn.engine.get_execution_options().get("tenuto_enqueue")
     if (queue := run.queue) is None or enqueue is None:
         return records.change(conn, run, wake_at=at)

@@ -1,4 +1,4 @@
-"""Which run detached which, and what removed runs spent by metadata."""
+"""Schedules, which run detached which, and what removed runs spent by metadata."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -32,4 +32,23 @@ def upgrade() -> None:
             for name in ("cost", "estimated", "calls", "input_tokens", "output_tokens")
         ),
         sqlite_with_rowid=False,
+    )
+    op.create_table(
+        "tenuto_schedules",
+        sa.Column("id", sa.Text, primary_key=True),
+        *(
+            sa.Column(name, sa.Text, nullable=False)
+            for name in ("version", "name", "queue", "definition", "cron", "timezone")
+        ),
+        sa.Column("done_until", sa.Double, nullable=False),
+        sa.Column("last_run", sa.Text),
+        sa.Column("problem", sa.Text),
+    )
+    op.create_table(
+        "tenuto_schedule_workers",
+        sa.Column("schedule_id", sa.Text, primary_key=True),
+        sa.Column("owner", sa.Text, primary_key=True),
+        sa.Column("version", sa.Text, nullable=False),
+        sa.Column("set_id", sa.Text, nullable=False),
+        sa.Column("started_at", sa.Double, nullable=False),
     )
