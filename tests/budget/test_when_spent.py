@@ -332,9 +332,10 @@ async def test_a_definitions_own_cap_waits_and_is_topped_up_with_the_runs():
     assert (await run.top_up("0.1")).status == "completed"
 
 
-async def test_a_new_total_ends_the_wait_and_keeps_the_choice_to_wait():
+@pytest.mark.parametrize("total", ["0.2", Budget("0.2")])
+async def test_a_new_total_ends_the_wait_and_keeps_the_choice_to_wait(total):
     run = await dimes(3).run("Go", budget=Budget("0.1", when_spent="wait"))
-    run = await run.retry(budget="0.2")
+    run = await run.retry(budget=total)
     assert (run.status, run.cost) == ("waiting", Decimal("0.2"))
 
 

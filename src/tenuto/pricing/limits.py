@@ -73,7 +73,8 @@ class Budget:
             "total" never does.
         when_spent: What happens when the next call does not fit. "fail" raises `BudgetExceeded`.
             "answer" keeps back enough for each agent to give a last answer, without tools. "wait"
-            opens a wait, which `run.top_up` answers.
+            opens a wait, which `run.top_up` answers. The default is what the run or its definition
+            has chosen for this budget, and otherwise "fail".
 
     Raises:
         ConfigError: Neither `usd` nor `calls` is given, or an argument is invalid.
@@ -83,7 +84,12 @@ class Budget:
     calls: int | None
     name: str | None
     per: Period
-    when_spent: WhenSpent
+    _choice: WhenSpent | None
+
+    @property
+    def when_spent(self) -> WhenSpent:
+        """What happens when it is spent, unless a run has chosen otherwise and this does not say."""
+        return self._choice or "fail"
 
     def __init__(
         self,
@@ -92,7 +98,7 @@ class Budget:
         calls: int | None = None,
         name: str | None = None,
         per: Period = "total",
-        when_spent: WhenSpent = "fail",
+        when_spent: WhenSpent | None = None,
     ) -> None:
         if usd is None and calls is None:
             raise ConfigError("A Budget needs usd=, calls= or both.")
@@ -100,7 +106,7 @@ class Budget:
             raise ConfigError(f"A budget's per= is 'total', 'day' or 'month', not {per!r}.")
         if per != "total" and name is None:
             raise ConfigError(f"A budget per {per} is shared between runs: give it a name=.")
-        if when_spent not in get_args(WhenSpent):
+        if when_spent not in (None, *get_args(WhenSpent)):
             raise ConfigError(
                 f"A budget's when_spent= is 'fail', 'answer' or 'wait', not {when_spent!r}."
             )
@@ -109,7 +115,7 @@ class Budget:
             calls=None if calls is None else check_count(calls, "A budget's calls", least=0),
             name=None if name is None else check_label(name, "A budget's name"),
             per=per,
-            when_spent=when_spent,
+            _choice=when_spent,
         )
 
 
@@ -125,7 +131,7 @@ class Caps:
     calls: int | None = None
     shared: tuple[Budget, ...] = ()
     when_spent: WhenSpent | None = None
-    """For its own limits. None where they were given as plain dollars, which do not say."""
+    """For its own limits. None where nobody has chosen."""
     counting: Counting = "all"
 
     @classmethod
@@ -144,7 +150,7 @@ class Caps:
             min((budget.usd for budget in own if budget.usd is not None), default=None),
             min((budget.calls for budget in own if budget.calls is not None), default=None),
             tuple(shared),
-            _agreed(b.when_spent for b in budgets if isinstance(b, Budget) and b.name is None),
+            _agreed(b._choice for b in budgets if isinstance(b, Budget) and b.name is None),
         )
 
     @property
@@ -175,9 +181,9 @@ class Caps:
         return replace(filled, counting="default" if self.usd is None else "free")
 
 
-def _agreed(choices: Iterable[WhenSpent]) -> WhenSpent | None:
+def _agreed(choices: Iterable[WhenSpent | None]) -> WhenSpent | None:
     """Unnamed budgets that are given together become one, so they must not contradict."""
-    given = set(choices)
+    given = set(filter(None, choices))
     if given >= {"answer", "wait"}:
         raise ConfigError("One budget says when_spent='answer' and another 'wait'. Choose one.")
     return next(iter(given - {"fail"} or given), None)

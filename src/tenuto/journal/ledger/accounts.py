@@ -256,10 +256,10 @@ def declare(conn: Connection, own_key: str, run_id: str, caps: Caps, above: Acco
 
 def joined(above: Accounts, own_key: str, caps: Caps) -> Accounts:
     """`above`, and the budgets in `caps`."""
-    added = {shared_key(budget.name or ""): budget.when_spent for budget in caps.shared}
+    chosen = {shared_key(budget.name or ""): budget._choice for budget in caps.shared}
     if caps.has_own:
-        added[own_key] = caps.when_spent or above.get(own_key, "fail")
-    return {**above, **added}
+        chosen[own_key] = caps.when_spent
+    return {**above, **{key: each or above.get(key, "fail") for key, each in chosen.items()}}
 
 
 def _declare(
