@@ -88,7 +88,7 @@ class Budget:
 
     @property
     def when_spent(self) -> WhenSpent:
-        """What happens when it is spent, unless a run has chosen otherwise and this does not say."""
+        """What happens when it is spent, in a run that has made no other choice for it."""
         return self._choice or "fail"
 
     def __init__(
