@@ -44,6 +44,10 @@ class ToolError(TenutoError):
     """Raise this in a tool to tell the model what went wrong, without failing the run."""
 
 
+class Reask(TenutoError):
+    """Raise this in an agent's `validate=` function to send the answer back, with the reason."""
+
+
 class StoreConflict(TenutoError):
     """Calls that ran side by side changed `ctx.store` in ways that cannot both be kept."""
 

@@ -1,7 +1,8 @@
 """An agent: instructions, models, tools and limits."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import copy
+from typing import Any, Self, TypedDict, Unpack, overload
 
 from typing_extensions import TypeForm, TypeVar
 
@@ -23,7 +24,8 @@ from tenuto.agents.output import Output
 from tenuto.agents.tools.calls import CallToTool
 from tenuto.agents.tools.deferred import SEARCH_TOOLS, OfferedTools
 from tenuto.agents.tools.delegation import MAX_DEPTH, PAST_THE_DEPTH_LIMIT, Delegate
-from tenuto.agents.tools.toolbox import Toolbox, Tools
+from tenuto.agents.tools.first import check_first_tool, first_tool_name, with_first_tool
+from tenuto.agents.tools.toolbox import Toolbox, ToolLike, Tools
 from tenuto.agents.worst_case import loop_worst_case
 from tenuto.checks import Duration, check_count, check_limit, check_seconds, check_type
 from tenuto.errors import ConfigError, InputError, LimitReached
@@ -40,9 +42,35 @@ from tenuto.runs.definition import UNDECLARED, Definition, DepsT, InputT, MaybeA
 from tenuto.values import Codec, Saved, clean_text, jsonable, type_text, with_sorted_sets
 
 OutputT = TypeVar("OutputT", default=str, covariant=True)
+T = TypeVar("T")
 
 _SHORTEST_CACHED = 1024
 """Providers do not cache a prefix of fewer tokens."""
+
+
+class Changes(TypedDict, total=False):
+    """The arguments of `Agent` that `with_` can replace without changing the agent's type."""
+
+    name: str
+    instructions: str | Callable[[Context[Any]], Any]
+    description: str
+    model: Models | ModelFunction | None
+    tools: Tools
+    first_tool: ToolLike | str | None
+    handoffs: Handoffs
+    validate: Callable[[Context[Any], Any], object] | None
+    max_steps: int | None
+    max_tokens: int | None
+    max_tool_calls: int
+    max_handoffs: int
+    max_reasks: int
+    timeout: Duration
+    history_turns: int | None
+    compaction: Compaction | None
+    cache: bool | None
+    budget: Budgets
+    middleware: Sequence[Middleware]
+    hooks: Sequence[Hook]
 
 
 class Agent(Definition[OutputT, InputT, DepsT], Member):
@@ -59,10 +87,13 @@ class Agent(Definition[OutputT, InputT, DepsT], Member):
         tools: Functions, agents, workflows and MCP servers, or a function that returns them
             for each invocation, and may take the `Context`. Those in a `Deferred` are sent once
             the model has found them.
+        first_tool: One of its tools, or the name of one, that it must call before anything else.
         handoffs: Agents to which it may hand the conversation, or a function without arguments
             that returns them, so that two can name each other. See `Handoff` for options.
         input: The type of its input. By default that is text, attachments or any data.
         output: The type of its answer.
+        validate: Called with the `Context` and each answer, once. It raises `Reask` to send that
+            back, and may return another answer to stand in its place.
         max_steps: Model calls per invocation, re-asks included, and retries and summaries aside.
             None leaves the limit to the budget.
         max_tokens: Output tokens per call, reasoning included. The default is 4,096, or 16,384
@@ -95,9 +126,11 @@ class Agent(Definition[OutputT, InputT, DepsT], Member):
         description: str = "",
         model: Models | ModelFunction | None = None,
         tools: Tools = (),
+        first_tool: ToolLike | str | None = None,
         handoffs: Handoffs = (),
         input: TypeForm[InputT] = UNDECLARED,
         output: TypeForm[OutputT] = str,  # type: ignore[assignment]
+        validate: Callable[[Context[Any], OutputT], object] | None = None,
         max_steps: int | None = 10,
         max_tokens: int | None = None,
         max_tool_calls: int = 8,
@@ -113,6 +146,8 @@ class Agent(Definition[OutputT, InputT, DepsT], Member):
         middleware: Sequence[Middleware] = (),
         hooks: Sequence[Hook] = (),
     ) -> None:
+        tools, handoffs = _reusable(tools), _reusable(handoffs)
+        self._arguments = {k: v for k, v in locals().items() if k not in ("self", "__class__")}
         super().__init__(
             name, description=description, input=input, budget=budget, deps=deps, hooks=hooks
         )
@@ -122,7 +157,7 @@ class Agent(Definition[OutputT, InputT, DepsT], Member):
             raise ConfigError(f"The middleware of {name!r} must be instances of Middleware.")
         self.instructions = instructions
         self.model = ModelChoice(name, model)
-        self.output = Output(output, name)
+        self.output = Output(output, name, validate)
         self.output_codec = self.output.codec
         self.max_steps = check_limit(max_steps, "max_steps")
         self.max_tokens = check_limit(max_tokens, "max_tokens")
@@ -144,6 +179,40 @@ class Agent(Definition[OutputT, InputT, DepsT], Member):
             raise ConfigError(
                 f"With max_steps=1, {name!r} could never hand over: its last step calls no tool."
             )
+        self.first_tool = first_tool_name(first_tool, name, max_steps)
+        if self.toolbox.is_fixed and not self.handoffs.is_lazy:
+            check_first_tool(self.first_tool, name, self.parts())
+
+    @overload
+    def with_(self, **changes: Unpack[Changes]) -> Self: ...
+    @overload
+    def with_(
+        self, *, output: TypeForm[T], **changes: Unpack[Changes]
+    ) -> "Agent[T, InputT, DepsT]": ...
+    @overload
+    def with_(
+        self, *, input: Any = ..., deps: Any = ..., deps_type: Any = ..., **changes: Unpack[Changes]
+    ) -> "Agent[OutputT]": ...
+    @overload
+    def with_(
+        self,
+        *,
+        output: TypeForm[T],
+        input: Any = ...,
+        deps: Any = ...,
+        deps_type: Any = ...,
+        **changes: Unpack[Changes],
+    ) -> "Agent[T]": ...
+    def with_(self, **changes: Any) -> Any:
+        """A copy of this agent, with some arguments replaced.
+
+        Args:
+            changes: Any of those of `Agent`. Saved runs and workers know an agent by its `name`,
+                so a copy that they must tell from the original needs its own.
+        """
+        changed = copy(self)
+        Agent.__init__(changed, **(self._arguments | changes))
+        return changed
 
     def parts(self) -> Mapping[str, CallToTool]:
         return self.toolbox.calls | self.handoffs.calls
@@ -158,7 +227,8 @@ class Agent(Definition[OutputT, InputT, DepsT], Member):
         layers = map(Stateful, self.middleware)
         make_deps = self.deps_factory and self.deps_factory.function
         own = self.instructions, make_deps, limits, [output, self.toolbox.toolsets]
-        return *own, *self.model.traits(), *layers, *tools, *filter(None, [self.toolbox.function])
+        optional = filter(None, [self.toolbox.function, self.output.validate, self.first_tool])
+        return *own, *self.model.traits(), *layers, *tools, *optional
 
     def listed_traits(self) -> Mapping[str, Any] | None:
         handoffs = dict.fromkeys(self.handoffs.tools, ()) if self.handoffs.is_lazy else None
@@ -244,6 +314,7 @@ class Agent(Definition[OutputT, InputT, DepsT], Member):
         instructions = self.instructions
         if callable(instructions):
             instructions = await call_user_code(scope, instructions, Context(scope))
+        check_first_tool(self.first_tool, self.name, calls)
         tools = tuple(call.tool.spec for call in calls.values())
         goes_on = in_conversation or (bool(tools) and self.max_steps != 1)
         fixed = "" if callable(self.instructions) else self.instructions
@@ -251,13 +322,18 @@ class Agent(Definition[OutputT, InputT, DepsT], Member):
         cache = (goes_on or is_shared) if self.cache is None else self.cache
         return Request(
             (prompt,),
-            clean_text(str(instructions or "")),
+            with_first_tool(clean_text(str(instructions or "")), self.first_tool),
             tools,
             self.output.schema,
             timeout=self.timeout,
             cache=cache,
             cache_messages=goes_on or not cache,
         )
+
+
+def _reusable(listed: T) -> T:
+    """A copy of a list or a generator, which `with_` can read again as it was."""
+    return tuple(listed) if isinstance(listed, list | Iterator) else listed  # type: ignore[return-value]
 
 
 def models_of(agent: Agent[Any], override: str | Model | None = None) -> Sequence[Model]:

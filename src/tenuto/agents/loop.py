@@ -12,17 +12,18 @@ from tenuto.agents.handoffs.tenure import Answer, Tenure, granted_transfer, with
 from tenuto.agents.middleware import Middleware, layers_for
 from tenuto.agents.model_calls import ModelCalls
 from tenuto.agents.model_choice import ModelChoice
-from tenuto.agents.output import BadReply, Output, correction
+from tenuto.agents.output import BadReply, Output, Rejected, correction
 from tenuto.agents.prompts import result_messages
 from tenuto.agents.tools.calls import CallToTool, RefusedCall, run_calls
 from tenuto.agents.tools.deferred import OfferedTools
+from tenuto.agents.tools.final import answer_in, final_call
 from tenuto.agents.tools.toolbox import Toolbox
 from tenuto.agents.turns import Turns, is_starved
 from tenuto.errors import LimitReached, ModelError
 from tenuto.execution import Context, Runnable, Scope, steering
 from tenuto.execution.runnable import DepsFactory
-from tenuto.messages import Reply, ToolCall
-from tenuto.nodes import paths
+from tenuto.messages import Message, Reply, ToolCall
+from tenuto.nodes import Node, paths
 
 _NOT_FINAL = BadReply(
     "That answer was not delivered, because a new message came first. Act on the message, and then "
@@ -38,6 +39,7 @@ class AgentSpec(Protocol):
     model: ModelChoice
     output: Output
     toolbox: Toolbox
+    first_tool: str | None
     handoffs: HandoffList
     middleware: tuple[Middleware, ...]
     deps_factory: DepsFactory | None
@@ -67,6 +69,7 @@ class Loop:
         self._history = history
         self._tenure = tenure
         self._turns = Turns(scope, calls, history, agent.max_tokens)
+        self._turns.required_tool = agent.first_tool
 
     async def run(self) -> Any:
         async with self._turns:
@@ -95,32 +98,60 @@ class Loop:
             if is_starved(reply) and not self._went_past(step):
                 self._give_up(turn, self._starved(turn))
 
-            tools = self._tools_at(turn)
-            if self._wants_tools(reply, tools) and not (is_last or is_spent):
+            tools, may_call = self._tools_at(turn), not (is_last or is_spent)
+            is_early = may_call and self._skips_first_tool(turn, reply)
+            added, final = list[Message](), None
+            if may_call and not is_early and self._wants_tools(reply, tools):
                 results = await run_calls(scope, turn, self._handlers(turn, reply, tools))
                 for result, node in results:
                     self._calls.reuse_output(result, node)
-                added = result_messages(results)
+                added, final = result_messages(results), final_call(results)
                 if transfer := granted_transfer(results):
                     if isinstance(outcome := await self._tenure.hand_over(transfer, step), Answer):
                         return outcome.value
                     added.append(outcome)
                 if self._tools.note(added):
                     self._history.offer(self._tools.specs)
-            else:
+            if final or not added:
                 try:
-                    answer = agent.output.read(reply)
-                    if await self._is_final(step, is_spent):
-                        if reply.finish == "length":
-                            scope.node.detail.limit = "max_tokens"
-                        return answer
-                    added = correction(reply, _NOT_FINAL)
+                    if is_early:
+                        raise BadReply(f"Call {agent.first_tool} first.")
+                    if delivered := await self._deliver(step, reply, final):
+                        return delivered.value
+                    added += correction(reply, _NOT_FINAL, has_results=bool(final))
                 except BadReply as problem:
                     reasks += 1
-                    if (is_last or reasks > agent.max_reasks) and not self._went_past(step):
-                        self._give_up(turn, self._out_of_tries(is_last, problem))
-                    added = correction(reply, problem)
+                    if is_last or reasks > agent.max_reasks:
+                        self._run_out_of_tries(step, is_last, problem)
+                    added += correction(reply, problem, has_results=bool(final))
             turns.add(step, (reply, *added))
+
+    async def _deliver(self, step: int, reply: Reply, final: Node | None) -> Answer | None:
+        """The answer in a reply, or in a final tool's call, unless a message has come first."""
+        scope, output = self._scope, self._agent.output
+        answer = answer_in(final, output) if final else output.read(reply)
+        answer, is_replaced = await output.checked(scope, step, answer)
+        is_spent = scope.tree[paths.turn(scope.path, step)].detail.is_last_call
+        if not await self._is_final(step, is_spent):
+            return None
+        if reply.finish == "length":
+            scope.node.detail.limit = "max_tokens"
+        if final or is_replaced:
+            output.show(scope, answer)
+        return Answer(answer)
+
+    def _skips_first_tool(self, turn: str, reply: Reply) -> bool:
+        """Whether the first tool is still due, and this reply does not call it."""
+        name, tree = self._turns.required_tool, self._scope.tree
+        if name is None:
+            return False
+        offered = tree[turn].detail.offered
+        is_called = reply.finish == "stop" and any(call.name == name for call in reply.tool_calls)
+        # Middleware may have taken the tool away, or a deploy added it after these calls began.
+        is_hidden = offered is not None and name not in offered
+        if is_called or is_hidden or tree.get(paths.tool_call(turn, 0)):
+            self._turns.required_tool = None
+        return self._turns.required_tool is not None
 
     async def _take_turn(self, step: int, *, allow_tools: bool) -> Reply:
         """The reply for this step, to a request that has every steering message sent so far."""
@@ -200,6 +231,18 @@ class Loop:
         if steering.messages_before(tree, agent, step + 1):
             return tree.get(paths.tool_call(paths.turn(agent, step), 0)) is not None
         return self._went_past(step)
+
+    def _run_out_of_tries(self, step: int, is_last: bool, problem: BadReply) -> None:
+        """Fail, unless the run has gone on from here before, or is being retried to that end."""
+        scope, error = self._scope, self._out_of_tries(is_last, problem)
+        detail = scope.node.detail
+        if not isinstance(problem, Rejected):
+            if not self._went_past(step):
+                self._give_up(paths.turn(scope.path, step), error)
+        # A verdict and what led to it are finished work, so `retry` takes a further step.
+        elif not (detail.gave_up_at == step or scope.tree.get(paths.turn(scope.path, step + 1))):
+            detail.gave_up_at = step
+            raise error from None
 
     def _out_of_tries(self, is_last: bool, problem: BadReply) -> LimitReached:
         agent = self._agent

@@ -183,7 +183,8 @@ class ModelCalls:
         self._last = stored
         if stored.was_sent_by(node):
             self._last = stored.as_saved()
-            if reply.usage:
+            # Where a tool is forced, some providers are sent only that one.
+            if reply.usage and not request.required_tool:
                 sent, tokens = len(request.messages), reply.usage.input_tokens
                 self._anchors[node.model] = Anchor(sent, tokens, request.allow_tools)
         return reply
@@ -197,6 +198,7 @@ class ModelCalls:
             "may_grow": may_grow,
             "is_summary": request.is_summary,
         }
+        unusual |= {"required_tool": request.forced_tool} if request.forced_tool else {}
         unusual |= {name: True for name, is_set in flags.items() if is_set}
 
         def describe(call: Node) -> None:

@@ -1,14 +1,22 @@
-"""Reading an agent's answer out of a reply."""
+"""Reading an agent's answer out of a reply, and having its `validate=` function check it."""
 
+import json
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
 from pydantic import PydanticUserError, ValidationError, create_model
 
 from tenuto.agents import sloppy_json
-from tenuto.errors import ConfigError
+from tenuto.errors import ConfigError, Reask
+from tenuto.events import PartialOutput, Retracted, TextDelta
+from tenuto.execution import Context, Runnable, Scope, call_user_code, save_output
+from tenuto.execution.executor import execute
+from tenuto.execution.functions import check_parameters
+from tenuto.execution.halts import text_for_model
 from tenuto.messages import OUTPUT_TOOL, Message, Prompt, Reply, ToolResult
-from tenuto.values import Codec, explain
+from tenuto.nodes import Node, Tree, kinds, paths
+from tenuto.values import Codec, Saved, explain, jsonable
 from tenuto.values.comparing import difference
 
 WRAPPER = "FinalAnswer"
@@ -19,10 +27,18 @@ class BadReply(Exception):
     """Its message tells the model what to put right."""
 
 
+class Rejected(BadReply):
+    """The answer was read, and the agent's `validate=` function has sent it back."""
+
+
 class Output:
     """An agent's output type: the schema that a model is sent, and how its answer is read."""
 
-    def __init__(self, annotation: Any, agent: str) -> None:
+    def __init__(self, annotation: Any, agent: str, validate: Callable[..., Any] | None) -> None:
+        if validate is not None:
+            check_parameters(validate, ["ctx", "output"], f"validate= on {agent!r}")
+        self.validate = validate
+        self._agent = agent
         self.codec: Codec[Any] = Codec(annotation)
         self.is_text = annotation is str
         try:
@@ -71,6 +87,32 @@ class Output:
             raise BadReply("You gave answers that differ. Give one.")
         return first
 
+    async def checked(self, scope: Scope, step: int, answer: Any) -> tuple[Any, bool]:
+        """This step's answer as the validator leaves it, and whether that is another one.
+
+        Raises:
+            Rejected: The validator has sent it back.
+        """
+        path = scope.path_to(paths.numbered("verdict", step))
+        saved = scope.tree.get(path)
+        if self.validate is None and not (saved and saved.status == "completed"):
+            return answer, False
+        verdict = await execute(scope, path, _Verdict(self, paths.turn(scope.path, step)), answer)
+        if isinstance(verdict, Rejected):
+            raise verdict
+        return verdict, scope.tree[path].detail.is_replacement
+
+    def show(self, scope: Scope, answer: Any) -> None:
+        """Give streams an answer that no model wrote, as the agent ends."""
+        if scope.is_muted or not scope.is_watched:
+            return
+        path, agent = scope.path, self._agent
+        if self.is_text:
+            scope.ending.append(TextDelta(path=path, agent=agent, text=answer))
+        else:
+            edit = 0, json.dumps(jsonable(answer))
+            scope.ending.append(PartialOutput(path=path, agent=agent, edit=edit))
+
     def _parse(self, text: str) -> Any:
         try:
             value = self._read(sloppy_json.parse(text.strip() or "{}", self._readable))
@@ -100,8 +142,48 @@ class Output:
         return self._sent.read(decoded)
 
 
-def correction(reply: Reply, problem: BadReply) -> list[Message]:
+class _Verdict(Runnable):
+    """Saves the answer that a validator has let through, or its reason for sending that back."""
+
+    kind = kinds.DECISION
+    name = "validate"
+
+    def __init__(self, output: Output, turn: str) -> None:
+        self.output_codec = output.codec
+        self._validate: Any = output.validate
+        self._turn = turn
+
+    def accept(self, input: Any) -> Saved:
+        return Saved(None)  # The turn has it.
+
+    async def execute(self, scope: Scope, input: Any) -> Saved:
+        as_given = jsonable(input)
+        try:
+            returned = await call_user_code(scope, self._validate, Context(scope), input)
+        except Reask as reask:
+            scope.node.detail.is_rejection = True
+            scope.ending.append(Retracted(path=self._turn))
+            return Saved({"sent_back": text_for_model(str(reask)) or "Try again."})
+        if isinstance(returned, bool) and not isinstance(input, bool):
+            raise ConfigError(
+                f"A validate= function returned {returned}. Raise Reask(...) to send an answer "
+                "back, and return nothing to accept it."
+            )
+        answer = input if returned is None else returned
+        saved = save_output(self, answer, is_valid=answer is input)
+        if jsonable(answer) != as_given:
+            scope.node.detail.is_replacement = True
+            scope.ending.append(Retracted(path=self._turn))
+        return saved
+
+    def restore(self, tree: Tree, node: Node) -> Any:
+        if node.detail.is_rejection:
+            return Rejected(f"Your answer was not accepted. {node.result['sent_back']}")
+        return super().restore(tree, node)
+
+
+def correction(reply: Reply, problem: BadReply, *, has_results: bool = False) -> list[Message]:
     """Tells the model what was wrong. Providers want a result for every call, run or not."""
-    if reply.tool_calls:
+    if reply.tool_calls and not has_results:
         return [ToolResult(call.id, call.name, str(problem), True) for call in reply.tool_calls]
     return [Prompt((str(problem),), is_from_loop=True)]

@@ -39,6 +39,8 @@ class Turns:
         self._most_tokens = max_tokens or calls.raised(self.max_tokens * _STARVED_FACTOR)
         self._cut_at = 0
         """The limit that cut the last reply off, if one did."""
+        self.required_tool: str | None = None
+        """The tool that the next reply is to call."""
         self._answered: Request | None = None
         self._unsent: list[Message] = []
         self._unsent_pinned: list[Message] = []
@@ -108,6 +110,8 @@ class Turns:
 
     def _request(self, allow_tools: bool) -> Request:
         request = self._history.request(self.max_tokens)
+        if allow_tools and self.required_tool:
+            return replace(request, required_tool=self.required_tool)
         return request if allow_tools or not request.tools else replace(request, allow_tools=False)
 
     async def _send_within_limits(self, step: int, allow_tools: bool) -> Reply:

@@ -14,6 +14,7 @@ from tenuto.agents.middleware import layers_for
 from tenuto.agents.tools.base import CORRECTION_TOKENS
 from tenuto.agents.tools.deferred import OfferedTools
 from tenuto.agents.tools.delegation import Delegate
+from tenuto.agents.tools.first import with_first_tool
 from tenuto.estimates import Cost, Estimator, WorstCase, cost_of_code, costliest
 from tenuto.messages import Request, ToolSpec
 from tenuto.models.model import Model, as_model
@@ -54,7 +55,9 @@ def loop_worst_case(
     toolsets = agent.toolbox.toolsets
     parts = tuple(inside.of(tool, written) for tool in tools if agent.max_steps != 1)
     result = max((part.output + 2 * TOOL_FRAMING for part in parts), default=0)
-    specs, defers = offered.largest_specs, bool(offered.defers)
+    finals = (part.output for tool, part in zip(tools, parts, strict=False) if tool.final)
+    answer = max([written, *finals, estimator.result_tokens if agent.output.validate else 0])
+    specs, defers = offered.largest_specs, bool(offered.defers or agent.first_tool)
     loop = _Loop(agent, models, estimator, specs, defers, tokens, max_tokens, written, result)
 
     # An agent without tools goes on past its re-asks only to read back what was shortened.
@@ -91,7 +94,7 @@ def loop_worst_case(
     if agent.model.is_unseen(estimator.model):
         reason = f"The model of {agent.name!r} is chosen for each run, so its price is unknown."
         cost += Cost(unseen_spend=frozenset([reason]))
-    return WorstCase(cost, written, parts, note, history=history)
+    return WorstCase(cost, answer, parts, note, history=history)
 
 
 @dataclass(frozen=True)
@@ -102,7 +105,7 @@ class _Loop:
     models: Sequence[Model]
     estimator: Estimator
     tools: tuple[ToolSpec, ...]
-    defers_tools: bool
+    changes_tools: bool
     input: int
     max_tokens: int
     written: int
@@ -132,7 +135,7 @@ class _Loop:
         for count, earlier, size, new in self._requests(steps):
             is_full = bool(compacting and compacting.may_compact(size))
             # A request whose tools or history have changed is counted by the byte anew.
-            uncounted = size if self.defers_tools or is_full else new
+            uncounted = size if self.changes_tools or is_full else new
             own += self._call(self.models, size, uncounted, self.max_tokens) * count
             answer = self._call(self.models, size + last.added_tokens, new, last.output_tokens)
             reserved = answer.largest_hold
@@ -223,9 +226,15 @@ class _Loop:
     def _first(self, tools: tuple[ToolSpec, ...]) -> int:
         """The size of the first request, with these tools."""
         instructions = self.agent.instructions
-        fixed = instructions if isinstance(instructions, str) else ""
+        first_tool = self.agent.first_tool
+        fixed = with_first_tool(instructions if isinstance(instructions, str) else "", first_tool)
         preamble = preamble_tokens(Request((), fixed, tools, self.agent.output.schema))
-        return preamble + 2 * MESSAGE_FRAMING + (TOOL_CHOICE if tools else 0) + self._prompt
+        return (
+            preamble
+            + 2 * MESSAGE_FRAMING
+            + TOOL_CHOICE * (bool(tools) + bool(first_tool))
+            + self._prompt
+        )
 
     def _growth(self, result: int) -> int:
         return self.written + CORRECTION_TOKENS + self.agent.max_tool_calls * result
@@ -257,5 +266,11 @@ def _callbacks(agent: AgentSpec, estimator: Estimator) -> Cost:
     owner = f"A callback of {agent.name!r}"
     make_deps = agent.deps_factory and agent.deps_factory.function
     return cost_of_code(
-        owner, estimator, agent.instructions, agent.model.function, make_deps, *hooks
+        owner,
+        estimator,
+        agent.instructions,
+        agent.model.function,
+        agent.output.validate,
+        make_deps,
+        *hooks,
     )

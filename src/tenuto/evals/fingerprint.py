@@ -58,7 +58,7 @@ def _parts(value: Any, model: str | Model | None) -> Iterable[Any]:
     """The values that decide how this one behaves."""
     match value:
         case Agent():
-            own = _state(value, without=("hooks", "model"))
+            own = _state(value, without=("hooks", "model", "_arguments"))
             return own, list(models_of(value, model)) or value.model.function, value.parts()
         case Toolset():
             return type(value), _state(value, without=("_connection",))

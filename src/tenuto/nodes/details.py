@@ -56,6 +56,12 @@ class AgentDetail(Fields):
     """After a handoff, the name of the agent whose answer and output type it has."""
     shared_call: str | None = None
     """On a sub-agent that sees its parent's messages: the path of the model call with them."""
+    gave_up_at: int = 0
+    """The step whose answer it last failed on, for being sent back. A retry goes on from there."""
+    is_rejection: bool = False
+    """On a verdict of its `validate=` function: the answer was sent back."""
+    is_replacement: bool = False
+    """On such a verdict: the answer was changed."""
     has_answered: bool = False
     """It takes no more steering messages, because its answer can no longer be set aside."""
     offered: Sequence[str] | None = None
@@ -71,6 +77,7 @@ class ModelCallDetail(Fields):
     cache: bool = False
     cache_messages: bool = True
     """With the four before it, the settings of a chat's `Request`."""
+    required_tool: str | None = None
     lowered_from: int | None = None
     """The output limit that was wanted, where a budget left room only for `max_tokens`."""
     is_last_call: bool = False
@@ -92,6 +99,10 @@ class ToolDetail(Fields):
     """The name of the agent to which the call hands the conversation."""
     quotes_prompts: bool = False
     """Part of its result is what a user once said, and is sent as a user's message again."""
+    is_final: bool = False
+    """Its result is offered as the agent's answer."""
+    exact: dict[str, Any] | None = None
+    """The types of that result, as in `Saved`."""
     crashes: int = 0
     """How many attempts may have had their side effect, and left no result."""
     unsaved: str | None = None

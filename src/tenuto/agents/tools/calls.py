@@ -10,6 +10,7 @@ from typing import Any, Self
 from tenuto.agents import sloppy_json
 from tenuto.agents.middleware import Middleware, ToolInput, call_through
 from tenuto.agents.tools.base import BaseTool
+from tenuto.agents.tools.final import as_answer
 from tenuto.errors import BudgetExceeded, InputError, StoreConflict, TenutoError, ToolError
 from tenuto.events import ToolCalled, ToolReturned
 from tenuto.execution import Runnable, Scope, branches
@@ -78,6 +79,8 @@ class CallToTool(_ModelsCall):
 
     async def execute(self, scope: Scope, input: ToolCall) -> ToolResult:
         _announce(scope)
+        if self.tool.final:
+            scope.node.detail.is_final = True
         arguments = scope.node.given
         is_wrapped = self._middleware and isinstance(arguments, dict)
         invoke = self._through_middleware if is_wrapped else self._invoke
@@ -89,7 +92,11 @@ class CallToTool(_ModelsCall):
     async def _invoke(self, scope: Scope, arguments: Any) -> Any:
         """An agent that is to answer when its money is spent outlives a tool that ran out."""
         try:
-            return await self.tool.invoke(scope, arguments)
+            result = await self.tool.invoke(scope, arguments)
+            if self.tool.final:
+                result = as_answer(result)
+                scope.node.detail.exact = result.exact
+            return result
         except (OverBudget, NodeFailed, BudgetExceeded) as error:
             stop = describe_failure(error, scope.path).get("stop")
             if not (stop and stop["when_spent"] == "answer"):

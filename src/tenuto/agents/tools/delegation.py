@@ -54,6 +54,7 @@ class Delegate(BaseTool):
         description: What that model is told. The default is the child's description.
         approval: True, or a predicate over the arguments, to wait for a person first.
         alone: Never run it beside another call from the same reply.
+        final: Its answer is the parent's answer.
         history: Show an agent the messages that its parent's model was sent, before its task.
     """
 
@@ -68,7 +69,9 @@ class Delegate(BaseTool):
         approval: Approval = False,
         alone: bool = False,
         history: bool = False,
+        final: bool = False,
     ) -> None:
+        check_type(final, bool, "Delegate(final=)", "True or False")
         check_type(history, bool, "Delegate(history=)", "True or False")
         if history and child.kind != kinds.AGENT:
             raise ConfigError(f"Only an agent can see its parent's messages, not {child!r}.")
@@ -89,7 +92,7 @@ class Delegate(BaseTool):
         self.approval_policy = ApprovalPolicy(
             approval, self.name, self.spec.parameters["properties"]
         )
-        self.alone = alone
+        self.alone, self.final = alone, final
 
     def parts(self) -> Mapping[str, Runnable]:
         return {self.child.name: self.child}

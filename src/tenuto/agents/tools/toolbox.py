@@ -143,6 +143,11 @@ class Toolbox:
         return self._known().calls
 
     @property
+    def is_fixed(self) -> bool:
+        """Whether `calls` is all that any invocation will have."""
+        return self._fixed is not None and not self._fixed.toolsets
+
+    @property
     def toolsets(self) -> list[Toolset]:
         return self._known().toolsets
 
