@@ -366,6 +366,16 @@ async def test_ollama_is_never_left_to_drop_messages(server):
     assert server.ollama.dropped == 0
 
 
+async def test_ollama_is_never_left_to_drop_messages_for_images(server):
+    server.ollama, image = Ollama(4096), Attachment(b"\x89PNG", "image/png")
+    agent = Agent("viewer", model="ollama:llava")
+    for count in 1, 2, 3:
+        await agent.run(["Look.", *[image] * count], conversation="album")
+    with pytest.raises(RunFailed, match="silently drop"):
+        await agent.run(["Look.", *[image] * 6], conversation="album")
+    assert server.ollama.dropped == 0
+
+
 async def test_a_starved_call_is_not_repeated_at_the_same_limit():
     def think(request):
         return "Yes." if request.max_tokens > 5000 else Reply((Reasoning("Hm."),), "length")

@@ -8,9 +8,9 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from tenuto.agents.compaction.shortening import text_of
-from tenuto.messages import Message, Request
+from tenuto.messages import Attachment, Message, Prompt, Request
 from tenuto.models.backend import Overflow, Window, per_object
-from tenuto.pricing.bounds import Anchor, message_tokens, preamble_tokens, tool_tokens
+from tenuto.pricing.bounds import Anchor, is_text, message_tokens, preamble_tokens, tool_tokens
 from tenuto.values import as_text
 
 BYTES_PER_TOKEN = 3
@@ -20,6 +20,7 @@ _IMAGE_SIZE = 1_600 * BYTES_PER_TOKEN
 _DOCUMENT_SIZE = 5_000 * BYTES_PER_TOKEN
 _PIECE = re.compile(r"\d|[^\w\s]|[^\W\d]{1,8}")
 _TOKENS_AROUND = 8
+_TOKENS_OF_FILE = 1_000
 
 _tool_size = per_object(tool_tokens)
 
@@ -40,7 +41,10 @@ def cautious_tokens(request: Request, anchor: Anchor | None) -> int:
     if anchor is None:
         texts += [request.instructions, as_text(request.output), *map(as_text, request.tools)]
     counts = (max(len(_PIECE.findall(text)), len(text.encode()) // 4) for text in texts)
-    return (anchor.input_tokens if anchor else 0) + sum(counts) + _TOKENS_AROUND * len(texts)
+    items = (item for each in messages if isinstance(each, Prompt) for item in each.content)
+    files = sum(isinstance(item, Attachment) and not is_text(item) for item in items)
+    added = sum(counts) + _TOKENS_AROUND * len(texts) + _TOKENS_OF_FILE * files
+    return (anchor.input_tokens if anchor else 0) + added
 
 
 class Gauge:
