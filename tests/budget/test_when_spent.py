@@ -24,6 +24,8 @@ from tenuto import (
     tool,
 )
 from tenuto.execution import executor
+from tenuto.journal.database import database
+from tenuto.journal.runs import records
 from tenuto.testing import FakeModel, call
 from tests.support.ledger import CENT_A_TOKEN, assert_nothing_held, costing, shared
 from tests.support.processes import PATIENCE_SECONDS, spawned, until
@@ -344,6 +346,29 @@ async def test_a_limit_on_calls_is_topped_up_with_calls():
     with pytest.raises(AnswerRefused, match="model calls, not dollars"):
         await run.top_up(1)
     assert (await run.top_up(calls=1)).status == "completed"
+
+
+@pytest.mark.parametrize("name", [None, "team"])
+async def test_a_run_that_failed_for_money_in_0_1_0_is_topped_up(name):
+    with pytest.raises(BudgetExceeded) as stopped:
+        await dimes(2).run("Go", budget=Budget("0.1", name=name))
+    run = stopped.value.run
+    error = {key: value for key, value in run.snapshot.record.error.items() if key != "stop"}
+    await database().write(
+        lambda conn: records.change(conn, records.get(conn, run.id), error=error)
+    )
+    assert (await run.top_up("0.1")).status == "completed"
+
+
+@pytest.mark.parametrize(("change", "reason"), [("freeze", "is frozen"), ("delete", "deleted")])
+async def test_a_top_up_that_a_shared_budget_cannot_use_is_refused(change, reason):
+    with pytest.raises(BudgetExceeded) as stopped:
+        await dimes(2).run("Go", budget=Budget("0.1", name="team"))
+    await getattr(budgets, change)("team")
+    with pytest.raises(AnswerRefused, match=reason):
+        await stopped.value.run.top_up(5)
+    assert (await stopped.value.run.refresh()).answers == []
+    assert all(each.cap == Decimal("0.1") for each in await budgets.list())
 
 
 async def test_each_budget_of_a_step_has_a_wait_and_a_shared_one_has_one_for_all():

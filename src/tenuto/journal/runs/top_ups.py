@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 
 from sqlalchemy import Connection, func, literal_column, select
 
-from tenuto.errors import AnswerRefused, InputError
+from tenuto.errors import AnswerRefused, BudgetExceeded, InputError
 from tenuto.events import WaitOpened
 from tenuto.journal.db.tables import nodes as table
 from tenuto.journal.ledger import accounts
@@ -72,8 +72,11 @@ def apply(conn: Connection, run_id: str, wait: Node | None, top_up: TopUp) -> st
     path = paths.numbered("top_up", top_up.ticket[:12])
     this = nodes.is_node(wait) if wait else (table.c.run_id == run_id) & (table.c.path == path)
     saved = next(iter(nodes.load(conn, this)), None)
-    stop = saved.detail.stop if saved else run.error.get("stop") if run.error else None
-    key = stop["account"] if stop else accounts.run_key(run_id)
+    error = None if saved else run.error
+    stop = saved.detail.stop if saved else error.get("stop") if error else None
+    # A failure that 0.1.0 saved has no `stop`, and at most names its budget.
+    named = stop["account"] if stop else error.get("account") if error else None
+    key = named or accounts.run_key(run_id)
     if saved and saved.output and saved.result.get("ticket") == top_up.ticket:
         return key
     if saved and (saved.status != "waiting" or run.is_finished):
@@ -82,12 +85,14 @@ def apply(conn: Connection, run_id: str, wait: Node | None, top_up: TopUp) -> st
         raise InputError(f"Run {run_id} is {run.status}, and needs no more money.")
     if stop:
         _check_helps(stop, top_up)
+    if accounts.is_shared(key):
+        _check_open(accounts.lock(conn, [key])[key])
     # A definition's figure caps the run as well, so raising one without the other is of no use.
     whole_run = accounts.run_key(run_id), accounts.node_key(run_id, "")
     for each in sorted(whole_run) if key in whole_run else [key]:
         accounts.top_up(conn, each, top_up.amount, top_up.calls)
     waits.close(conn, saved or _record(conn, run, path, stop), top_up.answer, wake=bool(saved))
-    if run.status == "failed" and stop:
+    if run.status == "failed" and error and (stop or error["type"] == BudgetExceeded.__name__):
         lifecycle.retry(conn, run_id, Caps())
     return key
 
@@ -109,6 +114,14 @@ def _check_helps(stop: BudgetStop, top_up: TopUp) -> None:
         raise AnswerRefused("The budget has run out of model calls, not dollars. Add calls.")
     if stop["kind"] == "usd" and not top_up.amount:
         raise AnswerRefused("The budget has run out of dollars, not model calls. Add dollars.")
+
+
+def _check_open(account: accounts.Account) -> None:
+    budget = f"The shared budget {account.name!r}"
+    if account.is_deleted:
+        raise AnswerRefused(f"{budget} has been deleted. Make it again with `tenuto budgets set`.")
+    if account.frozen:
+        raise AnswerRefused(f"{budget} is frozen, so more money would not help. Unfreeze it.")
 
 
 def _record(conn: Connection, run: RunRecord, path: str, stop: BudgetStop | None) -> Node:
