@@ -377,7 +377,8 @@ class Run(Generic[T]):
         found = None
         if wait or is_waiting:
             found = answers.find_wait(self.snapshot, snapshot, wait, ("budget",))
-        key = await self._db.write(top_ups.apply, self.id, found, top_up)
+        was_failed = self.snapshot.record.status == "failed"
+        key = await self._db.write(top_ups.apply, self.id, found, top_up, was_failed)
         if accounts.is_shared(key):
             await funding.wake_waiting_runs(self._db, key, by)
         record = await self._db.read(records.get, self.id)

@@ -1,5 +1,6 @@
 """Top-ups and compactions on the dashboard."""
 
+import asyncio
 import html
 import re
 
@@ -30,7 +31,8 @@ async def test_the_form_adds_what_is_needed_once(connect, when_spent, path):
         assert "own pages" in text_of(foreign, 403)
         assert "dollars" in text_of(await client.post(address, data=form | {"usd": "lots"}), 400)
 
-        assert (await client.post(address, data=form)).status_code == 303
+        double_click = await asyncio.gather(*(client.post(address, data=form) for _ in range(2)))
+        assert sorted(each.status_code for each in double_click) == [303, 400]
         assert (await client.post(address, data=form)).status_code == 400
 
         assert (await run.join()).output == "word "

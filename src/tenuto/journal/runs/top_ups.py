@@ -61,11 +61,12 @@ def open_wait(conn: Connection, batch: Batch, wait: Node, opened: WaitOpened) ->
     return wait
 
 
-def apply(conn: Connection, run_id: str, wait: Node | None, top_up: TopUp) -> str:
+def apply(conn: Connection, run_id: str, wait: Node | None, top_up: TopUp, was_failed: bool) -> str:
     """Add to the budget that has stopped a run, or else to the run's own, and return its key.
 
     Args:
         wait: The wait to answer. Without one, the top-up is recorded as an answered wait.
+        was_failed: The caller saw the run as failed. Of two such callers, only the first adds.
     """
     run = records.lock(conn, run_id)
     waits.expire(conn, run)
@@ -83,6 +84,8 @@ def apply(conn: Connection, run_id: str, wait: Node | None, top_up: TopUp) -> st
         raise AnswerRefused(waits.why_closed(run, saved))
     if run.status in ("completed", "cancelled"):
         raise InputError(f"Run {run_id} is {run.status}, and needs no more money.")
+    if was_failed and not saved and run.status != "failed":
+        raise AnswerRefused(f"Run {run_id} has gone on since it failed, so nothing was added.")
     if stop:
         _check_helps(stop, top_up)
     if accounts.is_shared(key):
