@@ -174,6 +174,42 @@ class ToolResult:
 
 Message = Prompt | Reply | ToolResult
 
+MESSAGE_KINDS = ("prompt", "reply", "tool_result")
+
+
+def is_message_list(data: Any) -> bool:
+    """Whether JSON data is clearly a list of messages, ours or in a provider's form."""
+    if not (data and isinstance(data, list)):
+        return False
+    return any(map(_is_own_message, data)) or all(map(_is_providers_message, data))
+
+
+def _is_own_message(data: Any) -> bool:
+    match data:
+        case (
+            {"kind": "prompt", "content": _, "is_from_loop": _}
+            | {"kind": "reply", "parts": _, "finish": _}
+            | {"kind": "tool_result", "call_id": _, "is_error": _}
+        ):
+            return True
+    return False
+
+
+def _is_providers_message(data: Any) -> bool:
+    match data:
+        case (
+            {
+                "role": "user" | "assistant" | "system" | "developer",
+                "content": str() | list() | None,
+            }
+            | {"role": "tool" | "function", "content": _}
+            | {"role": "assistant", "tool_calls": _}
+            | {"type": "function_call" | "function_call_output", "call_id": _}
+            | {"type": "reasoning", "summary": _}
+        ):
+            return True
+    return False
+
 
 @dataclass(frozen=True)
 class ToolSpec:

@@ -60,5 +60,10 @@ def test_the_budget_covers_the_whole_conversation(tenuto, fake):
     assert result.code == 1
 
 
-def test_a_workflow_is_refused(tenuto):
-    assert "is a workflow" in tenuto("chat", f"{APP}:contract").err
+def test_a_workflow_holds_a_chat(tenuto, fake, tmp_path, monkeypatch):
+    source = 'from tenuto import *\nflow = Workflow("flow").step(Agent("a")).step(Agent("b"))'
+    (tmp_path / "chatty.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    fake("a", "Notes.", "More.")
+    fake("b", lambda request: f"Seen {len(request.messages)}.")
+    assert tenuto("chat", "chatty:flow", stdin="One\nTwo\n").out == "Seen 1.\nSeen 3.\n"

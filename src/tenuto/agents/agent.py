@@ -9,6 +9,8 @@ from typing_extensions import TypeForm, TypeVar
 from tenuto.agents.compaction.compactor import Compactor
 from tenuto.agents.compaction.options import DEFAULT_COMPACTION, Compaction
 from tenuto.agents.compaction.reading import READ_HISTORY
+from tenuto.agents.given_history.lists import as_input, is_saved_list
+from tenuto.agents.given_history.steps import sees_conversation
 from tenuto.agents.handoffs.options import HandoffList, Handoffs
 from tenuto.agents.handoffs.team import Member, team_of
 from tenuto.agents.handoffs.tenure import Tenure
@@ -33,7 +35,7 @@ from tenuto.estimates import Estimator, WorstCase
 from tenuto.execution import Context, Scope, call_user_code
 from tenuto.execution.hooks import Hook
 from tenuto.execution.nested.identity import Stateful
-from tenuto.messages import Prompt, Request
+from tenuto.messages import Prompt, Request, is_message_list
 from tenuto.models.model import Model
 from tenuto.nodes import kinds
 from tenuto.pricing import Budgets
@@ -90,7 +92,8 @@ class Agent(Definition[OutputT, InputT, DepsT], Member):
         first_tool: One of its tools, or the name of one, that it must call before anything else.
         handoffs: Agents to which it may hand the conversation, or a function without arguments
             that returns them, so that two can name each other. See `Handoff` for options.
-        input: The type of its input. By default that is text, attachments or any data.
+        input: The type of its input. By default that is text, attachments, a list of messages or
+            any data.
         output: The type of its answer.
         validate: Called with the `Context` and each answer, once. It raises `Reask` to send that
             back, and may return another answer to stand in its place.
@@ -269,12 +272,18 @@ class Agent(Definition[OutputT, InputT, DepsT], Member):
         if valid is None and self.input_codec is None:
             raise InputError(f"The agent {self.name!r} needs an input.")
         # Only a model reads it, so its plain form is all that there is to keep.
-        return codec.show(valid, f"The input of {self.name!r}")
+        saved = codec.show(valid, f"The input of {self.name!r}")
+        if self.input_codec is None and is_message_list(saved.data):
+            is_guarded = bool(layers_for(self.middleware, "run"))
+            return as_input(saved.data, self.name, is_guarded=is_guarded)
+        return saved
 
     async def execute(self, scope: Scope, input: Any) -> Any:
         scope.depth += 1
         if scope.depth > MAX_DEPTH:
             raise LimitReached(f"Agents may be nested {MAX_DEPTH} deep, and no more.")
+        if self.input_codec is None and is_saved_list(scope.node.given):
+            scope.node.detail.is_given_messages = True
         return await Invocation(self, scope).run()
 
     async def _converse(self, scope: Scope, prompt: Prompt, tenure: Tenure) -> Any:
@@ -284,10 +293,12 @@ class Agent(Definition[OutputT, InputT, DepsT], Member):
     async def _loop(
         self, scope: Scope, prompt: Prompt, tools: Mapping[str, CallToTool], tenure: Tenure
     ) -> Loop:
-        in_conversation = is_in_conversation(scope)
+        in_conversation = is_in_conversation(scope) or sees_conversation(scope)
         offered = OfferedTools(tools, layers_for(tenure.middleware, "tool"))
         request = await self._first_request(scope, prompt, offered.calls, in_conversation)
-        past = await history_of(scope, prompt, self.history_turns, tenure.first_step)
+        past = await history_of(
+            scope, prompt, self.history_turns, tenure.first_step, is_guarded=tenure.is_wrapped
+        )
         models, last_call = await self.model.for_invocation(scope), None
         if scope.answering_accounts:
             delegates = any(isinstance(call.tool, Delegate) for call in tools.values())

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from tenuto.agents.given_history import steps
 from tenuto.agents.prompts import result_messages
 from tenuto.execution import Scope
 from tenuto.execution.steering import messages_before
@@ -21,13 +22,13 @@ from tenuto.messages import (
     ToolCall,
     ToolResult,
 )
-from tenuto.nodes import Blob, Node, Tree, kinds, paths
+from tenuto.nodes import Node, Tree, kinds, paths
 from tenuto.values import Codec, as_text
 
 _Result = tuple[ToolResult, Node | None]
 
 SHARED = -1
-"""In a `Place`, stands for the run of the messages that a sub-agent has from its parent."""
+"""In a `Place`, stands for the run of the messages from an agent's parent or in its input."""
 
 _STEERING_MARK = "s"
 _LONGEST_UNREAD = 2000
@@ -97,7 +98,7 @@ class History:
     earlier: Sequence[PastRun]
     """The runs before this one in its conversation."""
     shared: Sequence[Message]
-    """Its parent's messages, if it may see them."""
+    """Its parent's messages, if it may see them, or those of its input before the prompt."""
 
     @property
     def first_run(self) -> int:
@@ -131,28 +132,30 @@ def is_in_conversation(scope: Scope) -> bool:
 
 
 async def history_of(
-    scope: Scope, prompt: Prompt, most_turns: int | None, first_step: int
+    scope: Scope, prompt: Prompt, most_turns: int | None, first_step: int, *, is_guarded: bool
 ) -> History:
-    """That of the agent which has this scope's node from this step on."""
-    walk, number, earlier, shared = scope.walk, 0, list[PastRun](), tuple[Message, ...]()
+    """That of the agent which has this scope's node from this step on.
+
+    Args:
+        prompt: As middleware has left it, which is how later messages see it.
+        is_guarded: Whether there is middleware around the run.
+    """
+    walk, number, shared = scope.walk, 0, tuple[Message, ...]()
+    earlier: Sequence[PastRun] = ()
     if is_in_conversation(scope):
-        number, earlier = walk.run.turn or 0, await _join_conversation(scope, prompt, most_turns)
+        steps.record_prompt(scope, prompt)
+        conversation, number = walk.run.conversation or "", walk.run.turn or 0
+        earlier = await walk.db.retry_forever(history.turns_of, conversation, number, most_turns)
+    elif steps.sees_conversation(scope):
+        steps.record_prompt(scope, prompt)
+        number = walk.earlier[-1].number + 1 if walk.earlier else 0
+        earlier = await steps.earlier_for_step(scope, most_turns, is_guarded=is_guarded)
     if call := scope.node.detail.shared_call:
         request = await walk.db.retry_forever(history.request_of, scope.tree[call])
         shared = REQUESTS.load(request).messages
+    if scope.node.detail.is_given_messages:
+        shared += tuple(map(MESSAGES.load, scope.node.given[:-1]))
     return History(scope.tree, scope.path, number, prompt, first_step, earlier, shared)
-
-
-async def _join_conversation(scope: Scope, prompt: Prompt, most_turns: int | None) -> list[PastRun]:
-    """Save the prompt as middleware has left it, for later runs, and return the earlier ones."""
-    walk, said = scope.walk, Blob.of(MESSAGES.dump(prompt), "The prompt")
-    scope.node.refs = {"prompt": said.hash}
-    walk.stage_blobs(said)
-    scope.stage()
-    run = walk.run
-    return await walk.db.retry_forever(
-        history.turns_of, run.conversation or "", run.turn, most_turns
-    )
 
 
 def messages_of(runs: Sequence[PastRun]) -> list[Message]:
@@ -219,9 +222,13 @@ def _changed(entries: Iterable[Entry], changes: Iterable[Changes]) -> Iterator[E
 
 
 def _as_said(runs: Sequence[PastRun], abridge_unread: bool) -> Iterator[Entry]:
-    for number, prompt, tree in runs:
-        yield Entry(Place(number, 0), (MESSAGES.load(prompt.value),))
+    for run in runs:
+        number, tree = run.number, run.tree
         root, step, reply = tree[""], 0, None
+        if root.kind == kinds.IMPORT:
+            yield from _imported(run)
+            continue
+        yield Entry(Place(number, 0), (MESSAGES.load(run.prompt.value),))
         for step, reply, results in _steps(tree, ""):
             yield from _steering(tree, "", Place(number, step))
             if results:
@@ -230,11 +237,22 @@ def _as_said(runs: Sequence[PastRun], abridge_unread: bool) -> Iterator[Entry]:
                 told = result_messages(_abridged(results) if is_cut else results)
                 yield Entry(Place(number, step), (said, *told))
         yield from _steering(tree, "", Place(number, step + 1))  # The run ended before its reply.
-        if root.status == "completed":
-            answer = as_text(root.result)
+        if root.status == "completed" and (root.kind == kinds.AGENT or root.result is not None):
+            answer = as_text(run.answer.value if run.answer else root.result)
             if not reply or reply.text != answer or reply.tool_calls:
                 reply = Reply((Text(answer),))
             yield Entry(Place(number, step + 1), (reply,))
+
+
+def _imported(run: PastRun) -> Iterator[Entry]:
+    """An entry's step is the position of its first message, however many turns are wanted."""
+    said, position = run.prompt.value, 0
+    if run.turns is not None:
+        starts = [n for n, m in enumerate(said) if m["kind"] == "prompt" and not m["is_from_loop"]]
+        position = starts[-run.turns]
+    for group in grouped(map(MESSAGES.load, said[position:])):
+        yield Entry(Place(run.number, position), group)
+        position += len(group)
 
 
 def _steering(tree: Tree, agent: str, place: Place) -> Iterator[Entry]:

@@ -16,7 +16,7 @@ from tenuto.agents.handoffs.team import Member, member_of, team_of
 from tenuto.agents.handoffs.tenure import Answer, Tenure
 from tenuto.agents.history import CHANGES, Changes, Place, history_of, is_in_conversation
 from tenuto.agents.middleware import Middleware, call_through, layers_for, withholds_text
-from tenuto.agents.prompts import prompt_from
+from tenuto.agents.prompts import prompt_of
 from tenuto.errors import InputError, TenutoError
 from tenuto.events import HandedOff, TextDelta
 from tenuto.execution import Runnable, Scope, save_output
@@ -54,9 +54,7 @@ class Invocation:
     async def run(self) -> Saved:
         scope = self._scope
         was_streaming = not scope.is_muted
-        answer = await self._through_middleware(
-            self._first, prompt_from(scope.node.given), self._begin
-        )
+        answer = await self._through_middleware(self._first, prompt_of(scope.node), self._begin)
         agent, saved = self._saved(answer)
         if was_streaming and scope.is_muted:
             scope.ending.append(TextDelta(path=scope.path, agent=agent.name, text=as_text(answer)))
@@ -195,7 +193,9 @@ class Invocation:
 
     async def _filtered(self, filter: Filter, prompt: Prompt, step: int, inside: Scope) -> Changes:
         """It is given every turn, since a later agent may see more of them than this one."""
-        history = await history_of(self._scope, prompt, None, step + 1)
+        history = await history_of(
+            self._scope, prompt, None, step + 1, is_guarded=bool(self._wrappers)
+        )
         return await changes_by(inside, filter, history.entries(), Place(history.run, 0))
 
     async def _record(

@@ -1,9 +1,9 @@
 """The messages that a model reads, made from inputs and tool results."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
-from tenuto.messages import ATTACHMENTS, Attachment, Message, Prompt, ToolResult
+from tenuto.messages import ATTACHMENTS, MESSAGES, Attachment, Message, Prompt, ToolResult
 from tenuto.nodes import Node
 from tenuto.values import as_text
 
@@ -20,6 +20,13 @@ def prompt_from(data: Any) -> Prompt:
     files: list[Attachment] = []
     text = as_text(_set_aside(data, files))
     return Prompt(tuple(files) if _is_attachment(data) else (text, *files))
+
+
+def prompt_of(agent: Node) -> Prompt:
+    """The prompt in an agent's input."""
+    if agent.detail.is_given_messages:
+        return cast(Prompt, MESSAGES.load(agent.given[-1]))
+    return prompt_from(agent.given)
 
 
 def result_messages(results: list[tuple[ToolResult, Node | None]]) -> list[Message]:

@@ -46,7 +46,9 @@ def loop_worst_case(
             "No reply spends a model's default max_tokens on reasoning alone. After one that does, "
             "its agent asks again, and goes on with four times the limit."
         )
-    inside = replace(estimator, depth=estimator.depth + 1, state=None, has_history=False)
+    inside = replace(
+        estimator, depth=estimator.depth + 1, state=None, has_history=False, history_tokens=0
+    )
     max_tokens = agent.max_tokens or max(model.default_max_tokens for model in models)
     # Another model may count the same text differently.
     written = with_margin(max(max_tokens, *(model.least_output for model in models)))

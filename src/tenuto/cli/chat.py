@@ -19,7 +19,6 @@ from tenuto.cli.render.summaries import describe_wait
 from tenuto.cli.runner import approve_call, prepare_models, report_outcome, run_address, watch
 from tenuto.errors import ConfigError, InputError, RunError, RunNotFound
 from tenuto.journal.runs.records import UNFINISHED
-from tenuto.nodes import kinds
 from tenuto.pricing import Budget, format_usd
 from tenuto.redaction import redact
 from tenuto.runs.definition import Definition
@@ -44,8 +43,6 @@ class Chat:
     _has_failed: bool = False
 
     def talk(self) -> None:
-        if self.agent.kind != kinds.AGENT:
-            raise InputError(f"{self.agent.name!r} is a workflow. Start it with: tenuto run")
         earlier = runs.list_sync(conversation=self.conversation, limit=None)
         prepare_models(self.agent, self.model)
         if sys.stdin.isatty():

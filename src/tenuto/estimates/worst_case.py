@@ -157,6 +157,8 @@ class Estimator:
     """The sizes in the state of the workflow that it is a step of."""
     has_history: bool = False
     """Whether the input includes another agent's messages."""
+    history_tokens: int = 0
+    """The size of the earlier turns, for a workflow that holds a conversation."""
     assumptions: dict[str, None] = field(default_factory=dict)
     _known: dict[tuple[Estimable, int, int, bool], WorstCase] = field(default_factory=dict)
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Concatenate, ParamSpec, TypeVar
 
@@ -14,6 +14,7 @@ from tenuto.execution.halts import Halt, Stopped
 from tenuto.execution.hooks import HookDispatcher
 from tenuto.execution.host import Host
 from tenuto.journal.database import Database
+from tenuto.journal.queries.history import PastRun
 from tenuto.journal.runs import Snapshot, calls, feed, progress, records
 from tenuto.journal.runs.progress import Batch, Cancelled, NewMessages, Superseded
 from tenuto.nodes import Blob, Node, paths
@@ -45,6 +46,8 @@ class Walk:
         """Its queued branches, by path."""
         self.unread = snapshot.unread
         """The steering messages that it knows of, and that no agent here has taken."""
+        self.earlier: Sequence[PastRun] = ()
+        """For a workflow's message, the turns of its conversation before it."""
         self.loop = asyncio.get_running_loop()
         self.model = host.model or self.run.options.get("model")
         self.is_followed = self.run.options.get("has_feed", False)

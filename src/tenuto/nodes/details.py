@@ -62,6 +62,8 @@ class AgentDetail(Fields):
     """On a verdict of its `validate=` function: the answer was sent back."""
     is_replacement: bool = False
     """On such a verdict: the answer was changed."""
+    is_given_messages: bool = False
+    """Its input is a list of messages, of which the last is its prompt."""
     has_answered: bool = False
     """It takes no more steering messages, because its answer can no longer be set aside."""
     offered: Sequence[str] | None = None

@@ -14,6 +14,8 @@ FUNCTION = Kind("function")
 """A step that is a plain function."""
 KNOWLEDGE = Kind("knowledge")
 """An add to a knowledge base, or a search of one."""
+IMPORT = Kind("import")
+"""The messages of one `conversations.add`."""
 MODEL = Kind("model")
 """One request to a model or an embedder."""
 TURN = Kind("turn")
@@ -35,6 +37,8 @@ HANDOFF = Kind("handoff")
 """Between two turns: the agent that it is named after takes over."""
 PARALLEL = Kind("parallel")
 """The control step whose branches' outputs count among those of its workflow."""
+MAP = Kind("map")
+"""The control step whose agents do not see their workflow's conversation."""
 
 DEFINITIONS = (AGENT, WORKFLOW)
 TOOLS = (TOOL, TOOL_CALL)
@@ -47,4 +51,4 @@ RUNS_USER_CODE = (AGENT, DECISION, FUNCTION, HANDOFF, TURN, *TOOLS)
 
 
 def is_control_step(kind: Kind) -> bool:
-    return kind not in (FUNCTION, KNOWLEDGE, *DEFINITIONS, *TOOLS, *INTERNAL)
+    return kind not in (FUNCTION, KNOWLEDGE, IMPORT, *DEFINITIONS, *TOOLS, *INTERNAL)

@@ -26,6 +26,7 @@ from tenuto.execution.runnable import UNTYPED, prepare_all
 from tenuto.journal.database import Database, database
 from tenuto.journal.runs import Snapshot, creation, records
 from tenuto.models.model import Model
+from tenuto.nodes import kinds
 from tenuto.pricing import Budgets, Caps
 from tenuto.runs import callers, detaching, driver
 from tenuto.runs.following import read_current
@@ -89,7 +90,7 @@ class Definition(Runnable, Generic[OutputT, InputT, DepsT]):
             deps: Becomes `ctx.deps`. It is never stored.
             metadata: A dict of your own, by which runs can be found. It says whose the run is.
             model: Replaces the model of every agent in the run.
-            conversation: The id of a history for an agent to continue.
+            conversation: The id of a history to continue.
             key: While a run with this key is unfinished, that run is used instead of a new one.
             group: Names a set of runs that can be waited for together.
             step: Inside another run, the name by which a replay finds this call.
@@ -189,6 +190,7 @@ class Definition(Runnable, Generic[OutputT, InputT, DepsT]):
         self,
         input_tokens: int = 2000,
         *,
+        history_tokens: int = 0,
         result_tokens: int = 2000,
         retries: bool = False,
         model: str | Model | None = None,
@@ -197,7 +199,8 @@ class Definition(Runnable, Generic[OutputT, InputT, DepsT]):
         """The most that one run can cost. Sends nothing, and needs no key or database.
 
         Args:
-            input_tokens: The size of the input, with any files and earlier turns.
+            input_tokens: The size of the input, with any files.
+            history_tokens: The size of a conversation's earlier turns.
             result_tokens: The most that a tool, function or person returns.
             retries: Count every retry and failover as made and billed.
             model: As for `run`: replaces the model of every agent.
@@ -205,6 +208,11 @@ class Definition(Runnable, Generic[OutputT, InputT, DepsT]):
         """
         check_count(input_tokens, "input_tokens", least=0)
         estimator = Estimator(check_count(result_tokens, "result_tokens", least=0), retries, model)
+        if check_count(history_tokens, "history_tokens", least=0) and self.kind == kinds.WORKFLOW:
+            estimator = replace(estimator, history_tokens=history_tokens)
+            estimator.assume(f"The conversation so far takes {history_tokens:,} further tokens.")
+        else:
+            input_tokens += history_tokens
         return estimate_of(self, input_tokens, estimator, caps_for(self, budget))
 
     def accept(self, input: Any, *, is_valid: bool = False) -> Saved:

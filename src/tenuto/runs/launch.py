@@ -18,8 +18,9 @@ from tenuto.execution.runnable import UNTYPED
 from tenuto.journal.database import Database
 from tenuto.journal.runs import RunRecord, creation, records
 from tenuto.journal.runs.records import Options
+from tenuto.messages import is_message_list
 from tenuto.models.model import Model
-from tenuto.nodes import Blob, kinds
+from tenuto.nodes import Blob
 from tenuto.pricing import Budgets, Caps
 from tenuto.runs import callers, conversations
 from tenuto.values import Codec, Saved, as_text, traits
@@ -95,6 +96,12 @@ class Launch:
             creation.check_caller(saved, self.record(Blob.of(None), parent, None))
             return saved, Blob.of(None), caps
         accepted = input if isinstance(input, Saved) else definition.accept(input)
+        is_untyped_message = self.options.get("conversation") and not definition.input_codec
+        if is_untyped_message and is_message_list(accepted.data):
+            raise InputError(
+                "A conversation has its history already, so pass only the new message. "
+                "conversations.add imports earlier ones."
+            )
         if self.queue is not None:
             _check_readable_by_worker(definition, accepted)
         given = Blob.of(accepted, "The input")
@@ -105,8 +112,6 @@ class Launch:
     ) -> RunRecord:
         """The new run's row. The arguments are as for `first_row`."""
         options, host, definition = self.options, self.host, self.host.definition
-        if options.get("conversation") and definition.kind != kinds.AGENT:
-            raise InputError("Only an agent can hold a conversation.")
         began = Options(
             needs_deps=host.deps is not None, has_hooks=bool(host.hooks), has_feed=bool(self.queue)
         )
@@ -142,7 +147,7 @@ class Launch:
             input=input.hash,
             options=began,
             metadata=(parent.metadata if parent else {})
-            | _checked_metadata(options.get("metadata") or {}),
+            | checked_metadata(options.get("metadata") or {}),
             queue=self.queue,
             key=options.get("key"),
             group_name=options.get("group"),
@@ -182,7 +187,7 @@ def _check_readable_by_worker(definition: Runnable, input: Saved) -> None:
         codec.store(codec.restore(input), f"The input of {definition.name!r}", modules)
 
 
-def _checked_metadata(metadata: Mapping[str, Any]) -> dict[str, Any]:
+def checked_metadata(metadata: Mapping[str, Any]) -> dict[str, Any]:
     if not isinstance(metadata, Mapping):
         raise InputError(f"metadata= must be a dict, not {type(metadata).__name__}.")
     named = {check_label(key, "A metadata key"): value for key, value in metadata.items()}

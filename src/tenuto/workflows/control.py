@@ -7,6 +7,8 @@ from functools import partial
 from itertools import takewhile
 from typing import Any
 
+from tenuto.agents.given_history.steps import is_step_of_message
+from tenuto.agents.history import messages_of
 from tenuto.errors import InputError
 from tenuto.estimates import Cost, Estimator, WorstCase, cost_of_code, total
 from tenuto.execution import Context, Runnable, Scope, branches, call_user_code, compatibility
@@ -14,6 +16,7 @@ from tenuto.execution.executor import Decision, execute
 from tenuto.execution.halts import Changed
 from tenuto.execution.runnable import UNTYPED
 from tenuto.execution.waiting import Asker
+from tenuto.messages import Message
 from tenuto.nodes import Node, Tree, kinds, paths
 from tenuto.nodes.details import CommonDetail
 from tenuto.values import Codec, for_prompt
@@ -251,9 +254,16 @@ def estimate_step(
     tokens = sizes.previous if default is None else default
     if step.source:
         tokens = step.source.tokens(replace(estimator, state=sizes))
+    if estimator.history_tokens and _sees_history(step) and "item" not in sizes.local:
+        tokens += estimator.history_tokens
+        estimator = replace(estimator, has_history=True)
     has_state = isinstance(step.runnable, Control | Sequential)
     inner = replace(estimator, state=sizes if has_state else None)
     return replace(inner.of(step.runnable, tokens).within(step.caps), name=step.name)
+
+
+def _sees_history(step: Step) -> bool:
+    return step.runnable.kind == kinds.AGENT and getattr(step.runnable, "history_turns", 1) != 0
 
 
 def estimated_rounds(most: int) -> range:
@@ -327,6 +337,10 @@ def _unreadable(tree: Tree, workflow: Node) -> dict[str, Callable[[], Any]]:
     return {step.name: decline for step in (*steps, *branches)}
 
 
+def _history(scope: Scope) -> list[Message]:
+    return messages_of(scope.walk.earlier) if is_step_of_message(scope.tree, scope.node) else []
+
+
 def state_before(step_name: str, workflow: Runnable, scope: Scope, outer: Outputs | None) -> State:
     """What a step sees. `scope` is that of the workflow's node, and `outer` what is around it."""
     tree, node, parts = scope.tree, scope.node, workflow.parts()
@@ -343,4 +357,5 @@ def state_before(step_name: str, workflow: Runnable, scope: Scope, outer: Output
     names = {id(r.function if isinstance(r, Function) else r): name for name, r in ran.items()}
     input = partial(compatibility.restore_input, workflow, node)
     previous = partial(latest_output, workflow, tree, node, done)
-    return State(Outputs(readers, names, outer), input, previous, Context(scope))
+    history = partial(_history, scope)
+    return State(Outputs(readers, names, outer), input, previous, history, Context(scope))

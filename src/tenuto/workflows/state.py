@@ -10,6 +10,7 @@ from typing import Any, Generic, overload
 from typing_extensions import TypeVar
 
 from tenuto.execution import Context
+from tenuto.messages import Message
 from tenuto.runs.definition import Definition
 from tenuto.workflows.reads import step_name
 
@@ -69,6 +70,7 @@ class State(Generic[InputT]):
     """
     _read_input: Callable[[], InputT] = field(repr=False)
     _read_previous: Callable[[], Any] = field(repr=False)
+    _read_history: Callable[[], list[Message]] = field(repr=False)
     context: Context = field(repr=False)
     """What a tool would know of the run."""
     local: Mapping[str, Any] = field(default_factory=dict)
@@ -83,6 +85,11 @@ class State(Generic[InputT]):
     def previous(self) -> Any:
         """The output of the step before. For the first step, the input."""
         return self._read_previous()
+
+    @property
+    def history(self) -> list[Message]:
+        """The conversation's messages before this one. Outside a conversation there are none."""
+        return self._read_history()
 
     @property
     def deps(self) -> Any:

@@ -54,10 +54,10 @@ class StepInput:
         sizes: StateSizes = estimator.state
         if self.template:
             estimator.assume("A template inserts a value once for each mention, even in a loop.")
-            return self.template.tokens(sizes)
+            return self.template.tokens(sizes, estimator.history_tokens)
         estimator.assume("A function that builds a prompt may also include the whole state, once.")
         held = sizes.input, *sizes.outputs.values(), *sizes.outer.values(), *sizes.local.values()
-        return estimator.result_tokens + sum(held)
+        return estimator.result_tokens + estimator.history_tokens + sum(held)
 
 
 class Step:

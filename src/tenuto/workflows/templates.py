@@ -11,12 +11,15 @@ from pydantic import BaseModel
 from typing_extensions import is_typeddict
 
 from tenuto.errors import ConfigError, InputError, TenutoError
+from tenuto.messages import Message, Prompt, Reply
 from tenuto.pricing.bounds import text_tokens
 from tenuto.workflows.reads import Read
 from tenuto.workflows.rendering import compile_template, jinja
 from tenuto.workflows.state import WORDING_TOKENS, State, StateSizes, StateTypes
 
 _ALWAYS = ("input", "outputs", "previous")
+_HISTORY = "history"
+"""The conversation so far, unless the input has a field of that name."""
 _GUARDS = ("default", "d", "defined", "undefined")
 
 
@@ -41,7 +44,7 @@ class Template:
                 self._check_field(root, getattr(types, root), path)
             elif root not in ("outputs", *types.local):
                 self._check_field(root, (_fields(types.input) or {}).get(root), path)
-        others = self.variables - {*_ALWAYS, *types.local}
+        others = self.variables - {*_ALWAYS, _HISTORY, *types.local}
         if (fields := _fields(types.input)) is None:
             return others - _names(self._guarded())
         if missing := others - set(fields):
@@ -94,6 +97,10 @@ class Template:
                 values[name] = getattr(state, name)
             elif not isinstance(found := jinja.getattr(given, name), Undefined):
                 values[name] = found
+            elif name == _HISTORY:
+                said = _as_dialogue(state.history)
+                if said or name not in _names(self._guarded()):
+                    values[name] = said
         return values
 
     def _check_field(self, label: str, annotation: Any, path: list[str]) -> None:
@@ -112,9 +119,10 @@ class Template:
             f"Available: {', '.join(choices) or 'none'}."
         )
 
-    def tokens(self, sizes: StateSizes) -> int:
+    def tokens(self, sizes: StateSizes, history: int) -> int:
         """The most that it renders to."""
         values = {"input": sizes.input, "previous": sizes.previous, **sizes.local}
+        values[_HISTORY] = max(history, sizes.input)
         values["outputs"] = sum(size + WORDING_TOKENS for size in sizes.outputs.values())
         mentions: dict[str, list[list[str]]] = {}
         for root, *path in self.references():
@@ -126,6 +134,16 @@ class Template:
             mentions.setdefault(root, []).append(path)
         inserted = (values[root] * _copies(paths) for root, paths in mentions.items())
         return text_tokens(self.source) + sum(inserted)
+
+
+def _as_dialogue(messages: Iterable[Message]) -> str:
+    """What the user and the assistant have said, without files or tool calls."""
+    return "\n".join(
+        f"{'User' if isinstance(message, Prompt) else 'Assistant'}: {message.text}"
+        for message in messages
+        if isinstance(message, Reply) or (isinstance(message, Prompt) and not message.is_from_loop)
+        if message.text
+    )
 
 
 def _fields(annotation: Any) -> dict[str, Any] | None:

@@ -11,7 +11,8 @@ from typing import Any, overload
 
 from typing_extensions import TypeForm, TypeVar
 
-from tenuto.checks import Duration
+from tenuto.agents.given_history.steps import join_conversation, record_answer
+from tenuto.checks import Duration, check_limit
 from tenuto.errors import ConfigError, InputError
 from tenuto.estimates import Estimator, WorstCase, total
 from tenuto.execution import Runnable, Scope, compatibility
@@ -61,6 +62,7 @@ class Workflow(Definition[T, InputT, DepsT], Sequential):
         name: Names it in runs, and as a tool: letters, digits, `_` and `-`.
         input: The type of its input. By default that is any data.
         description: Tells a parent agent when to use it as a tool, and what to pass.
+        history_turns: How many earlier turns of a conversation its steps see. The default is all.
         budget: A cap on each invocation.
         deps: Builds `ctx.deps` where none are passed, as on a worker. If it takes the `Context`,
             it also stands in for deps that were passed and are no longer at hand.
@@ -76,6 +78,7 @@ class Workflow(Definition[T, InputT, DepsT], Sequential):
         *,
         input: TypeForm[InputT] = UNDECLARED,
         description: str = "",
+        history_turns: int | None = None,
         budget: Budgets = None,
         deps: Callable[..., MaybeAwaitable[DepsT]] | None = None,
         deps_type: TypeForm[DepsT] = UNDECLARED,
@@ -84,6 +87,7 @@ class Workflow(Definition[T, InputT, DepsT], Sequential):
         super().__init__(
             name, description=description, input=input, budget=budget, deps=deps, hooks=hooks
         )
+        self.history_turns = history_turns and check_limit(history_turns, "history_turns")
         self._known = Outline(self.name, StateTypes(input, previous=input))
         self.__module__ = calling_module()  # As a function has: where it is declared.
         self.steps: Mapping[str, Step] = {}
@@ -472,6 +476,8 @@ class Workflow(Definition[T, InputT, DepsT], Sequential):
 
     async def execute(self, scope: Scope, input: Any) -> Any:
         scope.node.detail.steps = len(self.steps)
+        if is_message := bool(scope.walk.run.conversation) and not scope.path:
+            await join_conversation(scope)
         steps, after_all = list(self.steps.values()), scope.kept_for_later
         outer = scope.state.outputs if is_step(scope.tree, scope.node) else None
         for position, step in enumerate(steps):
@@ -483,7 +489,10 @@ class Workflow(Definition[T, InputT, DepsT], Sequential):
             scope.kept_for_later = after_all + price_of_answers(scope, later)
             scope.state = state_before(step.name, self, scope, outer)
             await run_step(scope, step)
-        return self.restore(scope.tree, scope.node)
+        output = self.restore(scope.tree, scope.node)
+        if is_message:
+            record_answer(scope, output)
+        return output
 
     def restore(self, tree: Tree, node: Node) -> Any:
         return latest_output(self, tree, node, tree.declared_children(node))

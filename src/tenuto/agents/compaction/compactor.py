@@ -243,10 +243,15 @@ class _Compact(Runnable):
 
 def _carried_marks(past: History) -> Marks:
     """Those of the latest compaction, without a summary that may quote what is no longer shown."""
+    # A step's own turns are no part of its workflow's history, so its marks end before its message.
+    ends = {run.tree[""].run_id: Place(run.number, -1) for run in past.earlier if run.path}
     is_filtered = False
     for node in _changes_latest_first(past):
         if node.kind == kinds.COMPACTION:
             marks = _MARKS.load(node.result)
+            if end := ends.get(node.run_id):
+                cleared, summarised = min(marks.cleared, end), min(marks.summarised, end)
+                marks = replace(marks, cleared=cleared, summarised=summarised)
             is_in_view = marks.since >= past.first_run and not is_filtered
             return marks if is_in_view else Marks(cleared=marks.cleared)
         is_filtered = True
@@ -259,8 +264,8 @@ def _changes_latest_first(past: History) -> Iterator[Node]:
         if paths.step_of(node.path) < past.first_step:
             yield node
     for run in reversed(past.earlier):
-        is_withheld = run.tree[""].detail.withheld
-        for node in _changes_in(run.tree, ""):
+        is_withheld = run.tree[run.path].detail.withheld
+        for node in _changes_in(run.tree, run.path):
             if not is_withheld or node.kind == kinds.HANDOFF or paths.step_of(node.path) == 1:
                 yield node
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from copy import copy
 from dataclasses import dataclass
+from itertools import chain
 from operator import is_not
 from typing import Self
 
@@ -53,11 +54,14 @@ class Transcript:
         self.marks = marks
         self.shown: list[Shown] = []
         """In order, with the summary as an entry of its own."""
-        self.messages: tuple[Message, ...] = ()
         self.size = 0
         self.is_shortened = False
         """Whether anything has been left out, and so can be read back."""
         self.apply(marks)
+
+    @property
+    def messages(self) -> tuple[Message, ...]:
+        return tuple(chain.from_iterable(each.messages for each in self.shown))
 
     @property
     def movable(self) -> list[Shown]:
@@ -83,7 +87,7 @@ class Transcript:
             each if each.is_pinned else self.show(each.entry, marks.cleared)
             for each in kept[len(before) :]
         ]
-        self.marks, self.shown, self.messages, self.size = marks, [], (), 0
+        self.marks, self.shown, self.size = marks, [], 0
         self.is_shortened = marks.summarised != NOWHERE
         self._append([*before, *self._summary(), *after])
 
@@ -110,6 +114,5 @@ class Transcript:
     def _append(self, entries: Iterable[Shown]) -> None:
         for each in entries:
             self.shown.append(each)
-            self.messages += each.messages
             self.size += each.size
             self.is_shortened = self.is_shortened or each.is_shortened

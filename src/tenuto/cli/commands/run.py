@@ -166,7 +166,7 @@ def chat(
     model: ModelName = None,
     by: By = None,
 ) -> None:
-    """Talk to an agent, and approve its tool calls as they come."""
+    """Talk to an agent or a workflow, and approve its tool calls as they come."""
     from tenuto.cli.chat import Chat
     from tenuto.cli.input import parse_budget
     from tenuto.cli.runner import find_definition

@@ -1,22 +1,39 @@
 """Reading back what was said: exact requests, and the earlier turns of a conversation."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, exists, select
 
 from tenuto.journal.db.tables import nodes as nodes_table
 from tenuto.journal.db.tables import runs
-from tenuto.journal.runs import blobs, nodes
+from tenuto.journal.runs import blobs, nodes, records
 from tenuto.journal.runs.records import RunRecord
 from tenuto.nodes import Blob, Node, Tree, kinds, paths
 
 
 class PastRun(NamedTuple):
-    """One message of a conversation, and what the agent did about it."""
+    """One message of a conversation and what was done about it, or one import."""
 
     number: int
     prompt: Blob
+    """For an import, all its messages."""
     tree: Tree
+    """For a workflow, its root and at most one of its agents."""
+    answer: Blob | None = None
+    """What a workflow's output stands for, if that is not all of it."""
+    turns: int | None = None
+    """For an import, how many of its last turns are wanted, if not all."""
+    path: str = ""
+    """That of the agent whose compactions carry over."""
+
+
+class PastStep(NamedTuple):
+    """An agent that was a step of a workflow's message."""
+
+    node: Node
+    prompt: Blob | None
+    compactions: list[Node]
 
 
 def link(before: Blob | None, messages: list[Blob]) -> Blob:
@@ -80,14 +97,61 @@ def turns_of(
     numbers = {run.id: run.turn for run in reversed(latest_first)}
     grouped: dict[str, list[Node]] = {run_id: [] for run_id in numbers}
     # What sub-agents said among themselves is no part of the conversation.
-    own = nodes_table.c.run_id.in_(turns), nodes.is_no_deeper_than(paths.TOOL_CALL_DEPTH)
-    for node in nodes.load(conn, *own):
+    owner = runs.alias("owner")
+    is_agents = exists().where(owner.c.id == nodes_table.c.run_id, owner.c.kind == kinds.AGENT)
+    is_own = nodes.is_no_deeper_than(paths.TOOL_CALL_DEPTH) & is_agents
+    for node in nodes.load(
+        conn, nodes_table.c.run_id.in_(turns), (nodes_table.c.path == "") | is_own
+    ):
         if node.run_id in grouped:
             grouped[node.run_id].append(node)
-    prompted = [
-        (numbers[root.run_id], root.refs["prompt"], tree)
-        for tree in map(Tree, grouped.values())
-        if (root := tree.get("")) and root.refs
-    ]
-    prompts = blobs.fetch(conn, {hash_ for _, hash_, _ in prompted})
-    return [PastRun(number, prompts[hash_], tree) for number, hash_, tree in prompted]
+    trees = [tree for tree in map(Tree, grouped.values()) if tree.get("")]
+    said = blobs.fetch(conn, {hash_ for tree in trees for hash_ in (tree[""].refs or {}).values()})
+    found = []
+    for tree in trees:
+        root = tree[""]
+        own = {name: said[hash_] for name, hash_ in (root.refs or {}).items()}
+        if prompt := root.input if root.kind == kinds.IMPORT else own.get("prompt"):
+            found.append(PastRun(numbers[root.run_id], prompt, tree, own.get("answer")))
+    return latest(found, most)
+
+
+def latest(earlier: Sequence[PastRun], most: int | None) -> list[PastRun]:
+    """Those that hold the last so many turns, which may be only the end of an import."""
+    if most is None:
+        return list(earlier)
+    kept = []
+    for run in reversed(earlier):
+        if most <= 0:
+            break
+        root = run.tree[""]
+        turns = (run.turns or root.result["turns"]) if root.kind == kinds.IMPORT else 1
+        kept.append(run._replace(turns=most) if turns > most else run)
+        most -= turns
+    return kept[::-1]
+
+
+def steps_named(
+    conn: Connection, run_id: str, name: str, since: int, with_prompts: bool
+) -> dict[str, list[PastStep]]:
+    """By run, the agents of this name that were steps in the messages before this one.
+
+    Args:
+        since: The first turn to look at.
+    """
+    run, column = records.get(conn, run_id), nodes_table.c
+    earlier = select(runs.c.id).filter_by(conversation=run.conversation, kind=kinds.WORKFLOW)
+    is_earlier = column.run_id.in_(earlier.where(runs.c.turn >= since, runs.c.turn < run.turn))
+    compactions: dict[tuple[str, str], list[Node]] = {}
+    for node in nodes.load(conn, is_earlier, column.kind == kinds.COMPACTION):
+        compactions.setdefault((node.run_id, paths.parent_of(node.path)), []).append(node)
+    named = nodes.load(
+        conn, is_earlier, column.kind == kinds.AGENT, column.name == name, content=False
+    )
+    prompted = {node: node.refs["prompt"] for node in named if node.refs}
+    prompts = blobs.fetch(conn, set(prompted.values()) if with_prompts else ())
+    found: dict[str, list[PastStep]] = {}
+    for node in sorted(prompted, key=lambda node: (node.path, -node.attempt)):
+        made = compactions.get((node.run_id, node.path), [])
+        found.setdefault(node.run_id, []).append(PastStep(node, prompts.get(prompted[node]), made))
+    return found

@@ -5,12 +5,13 @@ from sqlalchemy import Connection, bindparam, exists, select
 from tenuto.journal.db.tables import nodes as nodes_table
 from tenuto.journal.db.tables import runs
 from tenuto.journal.runs import nodes
-from tenuto.nodes import Tree
+from tenuto.nodes import Tree, kinds
 
 _root = nodes_table.alias("root")
 _PREVIOUS = (
     select(runs.c.id)
     .where(runs.c.conversation == bindparam("conversation"), runs.c.turn < bindparam("turn"))
+    .where(runs.c.kind != kinds.IMPORT)
     .where(exists().where(_root.c.run_id == runs.c.id, _root.c.path == ""))
     .order_by(runs.c.turn.desc())
     .limit(1)

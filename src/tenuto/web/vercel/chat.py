@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import secrets
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Iterator, Mapping
 from functools import partial
 from itertools import count
 from typing import Any
@@ -16,26 +16,29 @@ from tenuto.agents.agent import Agent
 from tenuto.agents.handoffs.team import Member, team_of
 from tenuto.checks import check_label
 from tenuto.errors import AnswerRefused, InputError, RunFailed
-from tenuto.execution import Host
+from tenuto.execution import Host, Runnable
 from tenuto.journal.database import database
 from tenuto.journal.runs import creation, records
 from tenuto.nodes import digest, paths
 from tenuto.pricing import Budgets
 from tenuto.redaction import redact
 from tenuto.runs.callers import lacks_objects
+from tenuto.runs.definition import Definition
 from tenuto.runs.following import read_current
 from tenuto.runs.launch import RunOptions
 from tenuto.values import as_text, jsonable, traits
 from tenuto.web.sse import EventStream, frame
 from tenuto.web.vercel.chunks import Chunks, call_id
 from tenuto.web.vercel.request import ChatRequest, ClientMessage, read_request
+from tenuto.workflows.steps.choice import Choice
+from tenuto.workflows.workflow import Workflow
 
 logger = logging.getLogger("tenuto")
 
 
 async def vercel_chat(
     request: Request,
-    agent: Agent[Any],
+    agent: Definition[Any],
     *,
     conversation: str,
     approver: str | None = None,
@@ -48,7 +51,7 @@ async def vercel_chat(
 
     Args:
         request: The client's POST, with a user's message or with answers to approvals.
-        agent: The agent that answers.
+        agent: The agent or workflow that answers.
         conversation: The only conversation that this request may read, extend or answer in.
         approver: Who the visitor is, if they may approve tool calls. Otherwise they may not.
         deps: What the agent's tools get as `ctx.deps`.
@@ -82,21 +85,34 @@ async def vercel_chat(
         shows_cost=show_cost,
         announced={part.tool_call_id for part in message.parts if part.tool_call_id},
         denied=denied,
+        speakers=list(_speakers(agent, "")),
     )
     frames = _frames(agent, input, options | RunOptions(id=run_id), chunks)
     return EventStream(frames, {"x-vercel-ai-ui-message-stream": "v1"})
 
 
-def _may_need_approval(agent: Agent[Any], tool: str) -> bool:
+def _speakers(runnable: Runnable, path: str) -> Iterator[str]:
+    """The paths of the agents whose answer, if they run, is sure to be that of the whole run."""
+    steps = list(runnable.parts().items())
+    if isinstance(runnable, Agent):
+        yield path
+    elif isinstance(runnable, Workflow | Choice):
+        for name, step in steps if isinstance(runnable, Choice) else steps[-1:]:
+            yield from _speakers(step, paths.join(path, name))
+
+
+def _may_need_approval(runnable: Runnable, tool: str) -> bool:
     def may_ask(member: Member) -> bool:
         call = member.parts().get(tool)
         return bool(call.tool.approval_policy.rule) if call else member.has_dynamic_part(tool)
 
-    return any(map(may_ask, team_of(agent).values()))
+    if isinstance(runnable, Agent):
+        return any(map(may_ask, team_of(runnable).values()))
+    return any(_may_need_approval(step, tool) for step in runnable.parts().values())
 
 
 async def _frames(
-    agent: Agent[Any], input: Any, options: RunOptions, chunks: Chunks
+    agent: Definition[Any], input: Any, options: RunOptions, chunks: Chunks
 ) -> AsyncGenerator[str, None]:
     yield frame({"type": "start"})
     try:
@@ -111,7 +127,7 @@ async def _frames(
     yield "data: [DONE]\n\n"
 
 
-async def _run_for(chat: ChatRequest, agent: Agent[Any], conversation: str, deps: Any) -> str:
+async def _run_for(chat: ChatRequest, agent: Definition[Any], conversation: str, deps: Any) -> str:
     """The id of the run that answers a message. A request that is sent twice is answered once."""
     db, message = database(), chat.message
     identity = message.id or secrets.token_hex(10)
@@ -141,7 +157,11 @@ async def _is_senders(conversation: str, metadata: Mapping[str, Any] | None, dep
 
 
 async def _save_answers(
-    message: ClientMessage, agent: Agent[Any], conversation: str, approver: str | None, deps: Any
+    message: ClientMessage,
+    agent: Definition[Any],
+    conversation: str,
+    approver: str | None,
+    deps: Any,
 ) -> tuple[str, list[str]]:
     """Save the approvals in a message. Returns the run's id, and the ids of the denied calls.
 

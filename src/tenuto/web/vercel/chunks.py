@@ -16,9 +16,9 @@ from tenuto.events import (
     ToolProgress,
     ToolReturned,
 )
-from tenuto.nodes import digest, paths
+from tenuto.nodes import digest, kinds, paths
 from tenuto.runs.run import Run
-from tenuto.values import as_text, jsonable
+from tenuto.values import as_text, for_prompt, jsonable
 
 Chunk = dict[str, Any]
 
@@ -29,18 +29,6 @@ _PREVIEW_GROWTH = 1.02
 def call_id(run_id: str, path: str) -> str:
     """The `toolCallId` of the tool call at this path."""
     return digest(f"{run_id}\n{path}")[:16]
-
-
-def _is_agents_own(path: str) -> bool:
-    """Whether a node is the top agent's, and not inside a tool call or a call from plain Python."""
-    segments = paths.split(path)
-    is_inside_tool = paths.TOOL in map(paths.label_of, segments[:-1])
-    return not (is_inside_tool or any(map(paths.is_nested, segments)))
-
-
-def _turn_of(path: str) -> str:
-    """The top agent's turn that a node belongs to, which the protocol calls a step."""
-    return next(iter(paths.split(path)), "")
 
 
 @dataclass
@@ -58,6 +46,8 @@ class Chunks:
     """The ids of the calls that the client already shows."""
     denied: Collection[str]
     """The ids of the calls that this request has denied."""
+    speakers: Collection[str]
+    """The paths of the agents that may give the answer: the top one, or a workflow's last steps."""
 
     def __post_init__(self) -> None:
         self._settled: set[str] = set()
@@ -72,10 +62,10 @@ class Chunks:
         self._has_text = False
 
     def of(self, event: Event) -> Iterator[Chunk]:
-        is_own = _is_agents_own(event.path)
+        is_own = self._is_own(event.path)
         if isinstance(event, TextDelta | ReasoningDelta) and is_own:
             yield from self._delta(event)
-        elif isinstance(event, Retracted) and is_own and _turn_of(event.path) == self._step:
+        elif isinstance(event, Retracted) and is_own and self._turn_of(event.path) == self._step:
             # The protocol cannot take text back, so the part is marked for the page to hide.
             self._has_text = False
             yield from self._end_block(providerMetadata={"tenuto": {"retracted": True}})
@@ -99,6 +89,22 @@ class Chunks:
         elif isinstance(event, RunEnded):
             yield from self._finish(event.run)
 
+    def _below_speaker(self, path: str) -> list[str] | None:
+        """The segments of a path after those of its speaker, if it has one."""
+        speaker = next((each for each in self.speakers if paths.is_under(path, each)), None)
+        return None if speaker is None else paths.split(path)[len(paths.split(speaker)) :]
+
+    def _is_own(self, path: str) -> bool:
+        """Whether a node is a speaker's, and not inside a tool call or a call from plain Python."""
+        if (segments := self._below_speaker(path)) is None:
+            return False
+        is_inside_tool = paths.TOOL in map(paths.label_of, segments[:-1])
+        return not (is_inside_tool or any(map(paths.is_nested, segments)))
+
+    def _turn_of(self, path: str) -> str:
+        """The speaker's turn that a node belongs to, which the protocol calls a step."""
+        return next(iter(self._below_speaker(path) or ()), "")
+
     def _enter_step(self, step: str | None) -> Iterator[Chunk]:
         if step != self._step:
             yield from self._end_block()
@@ -109,7 +115,7 @@ class Chunks:
             self._step = step
 
     def _delta(self, event: TextDelta | ReasoningDelta) -> Iterator[Chunk]:
-        yield from self._enter_step(_turn_of(event.path))
+        yield from self._enter_step(self._turn_of(event.path))
         if self._block is None or self._block[0] != event.type:
             yield from self._end_block()
             self._blocks += 1
@@ -120,7 +126,7 @@ class Chunks:
 
     def _partial(self, event: PartialOutput) -> Iterator[Chunk]:
         above = paths.parent_of(event.path)
-        if _is_agents_own(event.path):
+        if self._is_own(event.path):
             yield from self._own_partial(event.value)
         elif (call := call_id(self.run_id, above)) in self.announced - self._settled:
             self._typed.add(above)
@@ -137,7 +143,7 @@ class Chunks:
         """Each of the top agent's calls has one part, for the latest report from inside it."""
         calls = (path for path in paths.lineage(event.path) if paths.label_of(path) == paths.TOOL)
         path = next(calls, None)
-        call = call_id(self.run_id, path) if path and _is_agents_own(path) else None
+        call = call_id(self.run_id, path) if path and self._is_own(path) else None
         data = {"text": event.text, "done": event.done, "total": event.total, "toolCallId": call}
         yield {"type": "data-progress", "id": call or "run", "data": data}
 
@@ -150,7 +156,7 @@ class Chunks:
         self, path: str, name: str, arguments: Any, step: str | None = None
     ) -> Iterator[Chunk]:
         call = call_id(self.run_id, path)
-        yield from self._enter_step(step or _turn_of(path))
+        yield from self._enter_step(step or self._turn_of(path))
         yield from self._end_block()
         self.announced.add(call)
         self._has_text = False
@@ -203,7 +209,8 @@ class Chunks:
         yield {"type": "finish", "finishReason": reason or "other", "messageMetadata": metadata}
 
     def _answer(self, run: Run[Any]) -> Iterator[Chunk]:
-        output = run.output
+        is_workflow = run.snapshot.record.kind == kinds.WORKFLOW
+        output = for_prompt(run.output) if is_workflow else run.output
         if not isinstance(output, str):
             yield {"type": "data-output", "data": jsonable(output)}
         elif not self._has_text:

@@ -1,5 +1,6 @@
 """A stored conversation as the messages that a page starts with."""
 
+import json
 from typing import Any
 
 from tenuto import runs
@@ -7,10 +8,11 @@ from tenuto.agents.prompts import prompt_from
 from tenuto.checks import check_count, check_label
 from tenuto.journal.database import database
 from tenuto.journal.runs import blobs
-from tenuto.nodes import paths
+from tenuto.messages import MESSAGES, Reply, ToolResult
+from tenuto.nodes import kinds, paths
 from tenuto.runs.run import Run
 from tenuto.runs.views import ToolUse
-from tenuto.values import as_text
+from tenuto.values import as_text, jsonable
 from tenuto.web.vercel.chunks import call_id
 
 
@@ -25,25 +27,76 @@ async def vercel_messages(
         turns: The most turns to return. A turn is a user's message and its answer.
     """
     check_label(conversation, "A conversation's id")  # To `runs.list`, None means everybody's.
-    messages: list[dict[str, Any]] = []
-    for summary in reversed(
-        await runs.list(conversation=conversation, limit=check_count(turns, "turns"))
-    ):
+    left = check_count(turns, "turns")
+    latest_first: list[list[dict[str, Any]]] = []
+    for summary in await runs.list(conversation=conversation, limit=left):
         run = await runs.load(summary.id)
-        (given,) = (await database().read(blobs.fetch, [run.snapshot.record.input])).values()
-        said = [{"type": "text", "text": prompt_from(given.value).text}]
-        messages.append({"id": f"{run.id}-user", "role": "user", "parts": said})
-        if parts := _parts(run, approvals):
-            metadata = {"runId": run.id, "status": run.status}
-            messages.append(
-                {"id": run.id, "role": "assistant", "parts": parts, "metadata": metadata}
-            )
+        if run.snapshot.record.kind == kinds.IMPORT:
+            found = _imported(run)[-left:]
+        else:
+            found = [await _turn(run, approvals)]
+        latest_first += reversed(found)
+        if not (left := left - len(found)):
+            break
+    return [message for turn in reversed(latest_first) for message in turn]
+
+
+async def _turn(run: Run[Any], approvals: bool) -> list[dict[str, Any]]:
+    root, given = run.snapshot.tree.get(""), run.snapshot.record.input
+    answer = (root.refs or {}).get("answer") if root else None
+    found = await database().read(blobs.fetch, list(filter(None, (given, answer))))
+    said = [{"type": "text", "text": prompt_from(found[given].value).text}]
+    messages: list[dict[str, Any]] = [{"id": f"{run.id}-user", "role": "user", "parts": said}]
+    parts = _parts(run, approvals)
+    if run.status == "completed":
+        output = found[answer].value if answer else run.output
+        is_text = isinstance(output, str)
+        parts.append(
+            {"type": "text", "text": output} if is_text else {"type": "data-output", "data": output}
+        )
+    if parts:
+        metadata = {"runId": run.id, "status": run.status}
+        messages.append({"id": run.id, "role": "assistant", "parts": parts, "metadata": metadata})
     return messages
+
+
+def _imported(run: Run[Any]) -> list[list[dict[str, Any]]]:
+    """Its turns. System messages and reasoning are not for the visitor."""
+    turns: list[list[dict[str, Any]]] = []
+    arguments: dict[str, str] = {}
+    for index, message in enumerate(map(MESSAGES.load, run.snapshot.tree[""].given)):
+        id, part = f"{run.id}-{index}", dict[str, Any]()
+        if isinstance(message, ToolResult):
+            call = {"toolCallId": id, "input": _parsed(arguments[message.call_id])}
+            part = {"type": f"tool-{message.name}", **call}
+            part |= _outcome(message.content, message.is_error)
+        elif isinstance(message, Reply):
+            arguments = {call.id: call.arguments for call in message.tool_calls}
+            part = {"type": "text", "text": message.text} if message.text else {}
+        elif not message.is_from_loop:
+            said = [{"type": "text", "text": message.text}]
+            turns.append([{"id": id, "role": "user", "parts": said}])
+        if part:
+            turns = turns or [[]]
+            if not turns[-1] or turns[-1][-1]["role"] == "user":
+                metadata = {"runId": run.id, "status": run.status}
+                turns[-1].append({"id": id, "role": "assistant", "parts": [], "metadata": metadata})
+            turns[-1][-1]["parts"].append(part)
+    return turns
+
+
+def _parsed(arguments: str) -> Any:
+    try:
+        return jsonable(json.loads(arguments or "{}"))
+    except (ValueError, RecursionError):
+        return arguments
 
 
 def _parts(run: Run[Any], approvals: bool) -> list[dict[str, Any]]:
     asked = {paths.parent_of(wait.path): wait for wait in run.waits if wait.kind == "approval"}
-    own = [call for call in run.tool_calls if len(paths.split(call.path)) == paths.TOOL_CALL_DEPTH]
+    is_agent = run.snapshot.record.kind == kinds.AGENT  # A workflow shows only its answer.
+    calls = run.tool_calls if is_agent else ()
+    own = [call for call in calls if len(paths.split(call.path)) == paths.TOOL_CALL_DEPTH]
     finished = {call.path for call in run.tool_results}
     parts = [_call(run, c) | _state(c, c.path in finished) for c in own if c.path not in asked]
     if approvals and asked:
@@ -54,13 +107,6 @@ def _parts(run: Run[Any], approvals: bool) -> list[dict[str, Any]]:
             for call in run.tool_calls
             if (wait := asked.get(call.path))
         ]
-    if run.status == "completed":
-        is_text = isinstance(run.output, str)
-        parts.append(
-            {"type": "text", "text": run.output}
-            if is_text
-            else {"type": "data-output", "data": run.output}
-        )
     return parts
 
 
@@ -75,6 +121,10 @@ def _call(run: Run[Any], call: ToolUse) -> dict[str, Any]:
 def _state(call: ToolUse, is_finished: bool) -> dict[str, Any]:
     if not is_finished:
         return {"state": "input-available"}
-    if call.is_error:
-        return {"state": "output-error", "errorText": as_text(call.result)}
-    return {"state": "output-available", "output": call.result}
+    return _outcome(call.result, call.is_error)
+
+
+def _outcome(result: Any, is_error: bool) -> dict[str, Any]:
+    if is_error:
+        return {"state": "output-error", "errorText": as_text(result)}
+    return {"state": "output-available", "output": result}

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from tenuto.agents.prompts import prompt_from
+from tenuto.agents.prompts import prompt_of
 from tenuto.errors import ConfigError
 from tenuto.estimates import Estimator
 from tenuto.execution import Scope, compatibility
@@ -54,7 +54,7 @@ class Authors:
         if node.given is None:
             return scope.state.input
         if node.kind == kinds.AGENT and author.runnable.input_codec is None:
-            content = prompt_from(node.given).content  # This makes attachments of any files.
+            content = prompt_of(node).content  # This makes attachments of any files.
             return content[0] if len(content) == 1 else list(content)
         return compatibility.restore_input(author.runnable, node)
 

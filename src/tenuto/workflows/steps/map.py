@@ -11,7 +11,7 @@ from tenuto.checks import check_count
 from tenuto.errors import InputError
 from tenuto.estimates import Estimator, WorstCase
 from tenuto.execution import Scope, call_user_code
-from tenuto.nodes import Kind, Node, Tree, paths
+from tenuto.nodes import Node, Tree, kinds, paths
 from tenuto.values import Codec, Saved, for_prompt, materialized
 from tenuto.workflows.control import decide, estimate_step, run_step
 from tenuto.workflows.fields import check_functions, typed_like
@@ -26,7 +26,7 @@ _NOT_LISTS = (str, bytes, Mapping, BaseModel)
 
 
 class Map(FanOut):
-    kind = Kind("map")
+    kind = kinds.MAP
     local = ("item", "index")
 
     def __init__(
