@@ -4,14 +4,14 @@ import os
 import time
 
 from tenuto import Schedule
-from tests.engine.app import board, echo
+from tests.engine.app import echo, post
 
 EVERY_SECOND = "* * * * * *"
 
 
-def stall_once(tick):
-    if not board("stalled").exists():
-        board("stalled").write_text(str(os.getpid()))
+def stall_if_told(tick):
+    if "TEST_STALLS" in os.environ:
+        post("stalled")
         time.sleep(600)
     return "made"
 
@@ -24,6 +24,6 @@ jobs = {
     "old": lambda: [every_second("changed", "old"), every_second("removed", "removed")],
     "new": lambda: [every_second("changed", "new")],
     "other": lambda: {"a": every_second("other", "other")},
-    "stalling": lambda: Schedule(echo, "@yearly", input=stall_once),
-    "stalling often": lambda: every_second("often", stall_once),
+    "yearly": lambda: Schedule(echo, "@yearly", input=stall_if_told),
+    "often": lambda: every_second("often", stall_if_told),
 }[os.environ["TEST_RELEASE"]]()

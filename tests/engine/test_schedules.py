@@ -183,25 +183,25 @@ async def test_a_rolling_deploy_beside_another_application(release):
     assert not any("Traceback" in worker.output for worker in (*old, new))
 
 
-async def test_a_tick_whose_worker_is_killed_starts_one_run(release, board):
+async def test_a_tick_whose_worker_is_killed_starts_one_run(release):
     await after_years_of_downtime(Schedule(app.echo, "@yearly", input=str))
-    doomed = release("stalling")
-    await until((board / "stalled").exists)
+    doomed = release("yearly", TEST_STALLS="1")
+    await until(app.calls)
     doomed.destroy()
 
-    survivors = [release("stalling"), release("stalling")]
+    survivors = [release("yearly"), release("yearly")]
     await runs_of("echo", 1, status="completed")
     await until(lambda: all(worker.is_ready for worker in survivors))
     assert len(await runs_of("echo")) == app.prompts().count("made") == 1
 
 
-async def test_a_killed_workers_tick_is_taken_from_it(release, board):
-    doomed = release("stalling often", TENUTO_LEASE_SECONDS="1")
-    await until((board / "stalled").exists)
+async def test_a_killed_workers_tick_is_taken_from_it(release):
+    doomed = release("often", TENUTO_LEASE_SECONDS="1", TEST_STALLS="1")
+    await until(lambda: len(app.calls()) >= 2)  # The first may be its own round's, not DBOS's.
     doomed.destroy()
     killed = datetime.now(UTC)
 
-    survivor = release("stalling often", TENUTO_LEASE_SECONDS="1")
+    survivor = release("often", TENUTO_LEASE_SECONDS="1")
     await until(lambda: "Taking over" in survivor.output)
     await runs_of("often", 2, since=killed)
     ticks = [run.metadata["scheduled_at"] for run in await runs_of("often")]

@@ -8,6 +8,7 @@ import pytest
 
 import tenuto
 from tenuto import Agent, InputError, Worker, Workflow
+from tenuto.engine.client import connect
 from tenuto.journal.database import database
 from tenuto.journal.runs import records
 from tenuto.web import dashboard_app
@@ -56,6 +57,14 @@ async def test_nothing_starts_it_early_and_it_can_be_cancelled():
     [listed] = await tenuto.runs.list(status="queued")
     assert (listed.id, listed.due_at, (await run.refresh()).tree) == ("later", when, None)
     assert (await run.cancel()).status == "cancelled"
+
+
+async def test_deleting_it_takes_its_timer_too():
+    run = await clock.start(at=TOMORROW)
+    client = await asyncio.to_thread(connect, database())
+    assert [entry.status for entry in await client.list_workflows_async()] == ["DELAYED"]
+    await tenuto.runs.delete((await run.cancel()).id)
+    assert await client.list_workflows_async() == []
 
 
 async def test_the_time_outlasts_the_worker_that_was_up_when_it_was_set(spawn):
