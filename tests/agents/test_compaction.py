@@ -219,6 +219,32 @@ async def test_long_arguments_and_files_are_left_out_and_can_be_read_back():
     assert model.requests[-1].messages[-1].content == (save("Draft 0. "),)
 
 
+async def test_more_images_than_fit_are_shown_a_few_at_a_time():
+    images = [Attachment(bytes([number]), "image/png") for number in range(20)]
+    scan = tool(name="scan")(lambda: images)
+    rest = call("read_history", id="1.2", skip_files=18)
+    model = FakeModel(call(scan), rest, "Done.", context_window=16_000)
+    await Agent("a", model=model, tools=[scan]).run(TASK)
+    first, last = (request.messages[-1].content for request in model.requests[1:])
+    assert (list(first[1:-1]), list(last)) == (images[:2], images[18:])
+    assert "18 more files" in first[-1]
+
+
+async def test_a_steering_message_that_is_too_long_to_keep_whole_is_previewed(server):
+    server.window, job = Window(4000), Job(1, ("pay", {}), finds("needle"))
+    pay = tool(approval=True, name="pay")(lambda: "Paid.")
+    run = await job.agent(server, tools=[job.read, pay]).run(TASK)
+    await run.steer("Hay. " * 1900 + "A needle. " + "Hay. " * 1900)
+    assert 'id="3.s0"' in (await run.approve()).output
+
+
+async def test_a_window_that_a_refusal_has_shown_is_known_after_a_wait(server):
+    server.window, job = Window(4000), Job(1, ("pay", {}), size=100_000)
+    pay = tool(approval=True, name="pay")(lambda: "Paid.")
+    run = await job.agent(server, window=None, tools=[job.read, pay]).run(TASK)
+    assert ((await run.approve()).output, server.overflows) == ("Paid.", 1)
+
+
 async def test_bad_reads_are_explained_and_a_tool_of_the_same_name_is_kept(server):
     own = tool(name="read_history")(lambda: "Mine.")
     reads = [("read_history_2", given) for given in ({}, {"id": "9.9"}, {"start": -1})]

@@ -30,7 +30,7 @@ _Result = tuple[ToolResult, Node | None]
 SHARED = -1
 """In a `Place`, stands for the run of the messages from an agent's parent or in its input."""
 
-_STEERING_MARK = "s"
+STEERING_MARK = "s"
 _LONGEST_UNREAD = 2000
 _UNFINISHED = "This call has no result: the turn ended first. It may or may not have run."
 
@@ -55,7 +55,7 @@ class Entry:
 
     @property
     def is_steering(self) -> bool:
-        return self.id_mark == _STEERING_MARK
+        return self.id_mark == STEERING_MARK
 
     @property
     def key(self) -> str:
@@ -257,7 +257,7 @@ def _imported(run: PastRun) -> Iterator[Entry]:
 
 def _steering(tree: Tree, agent: str, place: Place) -> Iterator[Entry]:
     if messages := messages_before(tree, agent, place.step):
-        yield Entry(place, tuple(messages), id_mark=_STEERING_MARK)
+        yield Entry(place, tuple(messages), id_mark=STEERING_MARK)
 
 
 def _steps(tree: Tree, agent: str) -> Iterator[tuple[int, Reply, list[_Result]]]:

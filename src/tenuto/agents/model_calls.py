@@ -73,6 +73,10 @@ class ModelCalls:
         self._rewrite: Callable[[Request], Request] | None = None
 
     @property
+    def model_name(self) -> str:
+        return self._models[0].name
+
+    @property
     def default_max_tokens(self) -> int:
         return max(model.default_max_tokens for model in self._models)
 

@@ -125,7 +125,7 @@ class Turns:
             try:
                 return await self._send(step, request)
             except Overflowed as refused:
-                history.note_overflow(request, refused.overflow)
+                history.note_overflow(step, request, refused.overflow, calls.model_name)
                 refusals.append((request, refused))
             except OverBudget as refused:
                 stop = refused.error["stop"]

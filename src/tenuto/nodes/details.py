@@ -64,6 +64,8 @@ class AgentDetail(Fields):
     """On such a verdict: the answer was changed."""
     is_given_messages: bool = False
     """Its input is a list of messages, of which the last is its prompt."""
+    windows: Mapping[str, Sequence[Any]] = {}
+    """By step and model, the fields of a `Window` that a provider's refusal has shown."""
     has_answered: bool = False
     """It takes no more steering messages, because its answer can no longer be set aside."""
     offered: Sequence[str] | None = None

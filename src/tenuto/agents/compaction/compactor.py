@@ -1,7 +1,7 @@
 """Makes an agent's requests from its history, and compacts that as a saved node when it must."""
 
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import astuple, replace
 from functools import cached_property
 from itertools import chain, count
 from typing import Any
@@ -15,7 +15,7 @@ from tenuto.agents.compaction.sizes import BYTES_PER_TOKEN, Gauge, preamble_size
 from tenuto.agents.compaction.summaries import Summariser
 from tenuto.agents.compaction.transcript import NOWHERE, Marks, Transcript
 from tenuto.agents.handoffs.adapting import adapted
-from tenuto.agents.history import Entry, History, Place, filters_in
+from tenuto.agents.history import STEERING_MARK, Entry, History, Place, filters_in
 from tenuto.agents.model_calls import OUTPUT_FLOOR, ModelCalls
 from tenuto.execution import Runnable, Scope
 from tenuto.execution.executor import execute
@@ -82,14 +82,13 @@ class Compactor:
     @cached_property
     def reader(self) -> ReadHistory:
         return ReadHistory(
-            self.reader_name,
-            self._past.with_later_steps,
-            lambda: self._transcript.shortener.page_size,
+            self.reader_name, self._past.with_later_steps, lambda: self._transcript.shortener
         )
 
     def add(self, step: int, messages: Sequence[Message], *, is_pinned: bool = False) -> None:
-        """Add what was said at a step. Pinned messages are always sent whole."""
-        self._transcript.add(Entry(Place(self._run, step), tuple(messages)), is_pinned=is_pinned)
+        """Add what was said at a step. Pinned messages are those from `run.steer`."""
+        entry = Entry(Place(self._run, step), tuple(messages), STEERING_MARK if is_pinned else "")
+        self._transcript.add(entry, is_pinned=is_pinned)
 
     def offer(self, tools: tuple[ToolSpec, ...]) -> None:
         """Have the requests from now on carry these of the agent's tools."""
@@ -122,15 +121,25 @@ class Compactor:
             self._gauge.note_usage(self._size(), reply.usage.input_tokens)
         self._wanted_output = 0
 
-    def note_overflow(self, request: Request, overflow: Overflow) -> None:
+    def note_overflow(self, step: int, request: Request, overflow: Overflow, model: str) -> None:
         """Note that the provider has refused `request()` as too long."""
         if self._options:
-            self._gauge.note_overflow(self._size(), request.max_tokens, overflow)
-            self._transcript.shortener = self._shortener()
-            self._transcript.apply(self._transcript.marks)
+            window = self._gauge.note_overflow(self._size(), request.max_tokens, overflow)
+            detail = self._scope.node.detail
+            detail.windows = {**detail.windows, f"{step} {model}": astuple(window)}
+            self._scope.stage()
+            self._use(window)
+
+    def _use(self, window: Window) -> None:
+        self._gauge.window = window
+        self._transcript.shortener = self._shortener()
+        self._transcript.apply(self._transcript.marks)
 
     async def replay(self, step: int, calls: ModelCalls, *, finish: bool) -> None:
         """Apply the compactions saved for this step. `finish` goes on with an unfinished one."""
+        learnt = self._scope.node.detail.windows.get(f"{step} {calls.model_name}")
+        if learnt and self._options and not finish:
+            self._use(Window(*learnt))
         saved = self._saved(step) if self._options else []
         for node in saved:
             if node.status == "completed" or (finish and node is saved[-1]):

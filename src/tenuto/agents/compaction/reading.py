@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from tenuto.agents.compaction.shortening import start_of, text_of
+from tenuto.agents.compaction.shortening import Shortener, files_in, start_of, text_of
 from tenuto.agents.history import Entry
 from tenuto.agents.prompts import QUOTES
 from tenuto.agents.tools.approvals import ApprovalPolicy
@@ -15,7 +15,6 @@ from tenuto.agents.tools.base import BaseTool
 from tenuto.errors import ToolError
 from tenuto.execution import Scope
 from tenuto.messages import Attachment, Message, Prompt, ToolResult, ToolSpec
-from tenuto.pricing.bounds import is_text
 
 READ_HISTORY = "read_history"
 
@@ -35,6 +34,7 @@ _PARAMETERS = {
         "id": {"type": "string", "description": "A message's id, from a note or a search."},
         "start": {"type": "integer", "description": "How many characters or matches to skip."},
         "length": {"type": "integer", "description": "The most characters to read."},
+        "skip_files": {"type": "integer", "description": "How many of its files to skip."},
     },
 }
 
@@ -46,6 +46,7 @@ class _Arguments(BaseModel):
     id: str | None = None
     start: int | None = Field(None, ge=0, lt=2**31)
     length: int | None = Field(None, ge=0)
+    skip_files: int | None = Field(None, ge=0)
 
 
 class ReadHistory(BaseTool):
@@ -56,13 +57,13 @@ class ReadHistory(BaseTool):
     """Give a user's words back in a user's message, for middleware that redacts by kind."""
 
     def __init__(
-        self, name: str, entries: Callable[[], Iterable[Entry]], page_size: Callable[[], int]
+        self, name: str, entries: Callable[[], Iterable[Entry]], shortener: Callable[[], Shortener]
     ) -> None:
         self.name = name
         self.spec = ToolSpec(name, _DESCRIPTION, _PARAMETERS)
         self.approval_policy = ApprovalPolicy(False, name, {})
         self._entries = entries
-        self._page_size = page_size
+        self._shortener = shortener
 
     def _validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
         return _Arguments.model_validate(arguments).model_dump()
@@ -78,22 +79,28 @@ class ReadHistory(BaseTool):
             if not messages:
                 raise ToolError(f"No message has the id {id[:50]!r}. Use `search` to find it.")
             if not search:
-                return self._read(scope, messages[0][1], start, values["length"])
+                return self._read(
+                    scope, messages[0][1], start, values["length"], values["skip_files"] or 0
+                )
         return self._search(scope, messages, search, start)
 
-    def _read(self, scope: Scope, message: Message, start: int, length: int | None) -> Any:
-        text, size = text_of(message), self._page_size()
+    def _read(
+        self, scope: Scope, message: Message, start: int, length: int | None, skipped: int
+    ) -> Any:
+        text, size = text_of(message), self._shortener().page_size
         page = start_of(text[start : start + min(length or size, size)], size)
         if start or len(page) < len(text):
             page += f"\n[Characters {start} to {start + len(page)} of {len(text)}.]"
-        content = message.content if isinstance(message, Prompt) and not start else ()
-        files = [item for item in content if isinstance(item, Attachment) and not is_text(item)]
+        every = [] if start else files_in(message)
+        files = every[skipped : skipped + self._shortener().most_files]
+        if len(files) < len(every):
+            page += f"\n[Files {skipped + 1} to {skipped + len(files)} of {len(every)}.]"
         return self._result(scope, [(message, page)], files)
 
     def _search(
         self, scope: Scope, messages: Iterable[tuple[str, Message]], search: str, start: int
     ) -> Any:
-        most = max(min(self._page_size() // (_HIT_SIZE + len(search)), 20), 1)
+        most = max(min(self._shortener().page_size // (_HIT_SIZE + len(search)), 20), 1)
         hits: list[tuple[Message | None, str]]
         hits = list(islice(self._hits(messages, search), start, start + most + 1))
         if len(hits) > most:

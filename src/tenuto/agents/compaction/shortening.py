@@ -9,6 +9,9 @@ from tenuto.messages import Attachment, Message, Prompt, Reasoning, Reply, ToolC
 from tenuto.pricing.bounds import is_text, text_tokens
 from tenuto.values import as_text
 
+IMAGE_SIZE = 4_800
+"""What an image is taken to weigh, in bytes of text."""
+
 _SHARE_OF_ONE = 0.25
 _SHARE_OF_STEP = 0.4
 _LONGEST_PREVIEW = 24_000
@@ -24,6 +27,12 @@ def text_of(message: Message) -> str:
         return "\n".join(map(_text_of_item, message.content))
     calls = (f"{call.name}({call.arguments})" for call in message.tool_calls)
     return "\n".join(filter(None, (message.text, *calls)))
+
+
+def files_in(message: Message) -> list[Attachment]:
+    """Its images and documents, which have no text to shorten."""
+    content = message.content if isinstance(message, Prompt) else ()
+    return [item for item in content if isinstance(item, Attachment) and not is_text(item)]
 
 
 def _text_of_item(item: str | Attachment) -> str:
@@ -57,22 +66,32 @@ class Shortener:
     """The window in bytes, if it is known."""
 
     @property
+    def share(self) -> float:
+        """The bytes that one message may take."""
+        return (self.window_size or 2**62) * _SHARE_OF_ONE
+
+    @property
+    def most_files(self) -> int:
+        """How many images or documents one message may have."""
+        return max(int(self.share // IMAGE_SIZE), 1)
+
+    @property
     def page_size(self) -> int:
         """The bytes that are shown at a time of a message that is too large."""
-        return int(min((self.window_size or 2**62) * _SHARE_OF_ONE / 2, _LONGEST_PREVIEW))
+        return int(min(self.share / 2, _LONGEST_PREVIEW))
 
     def previewed(self, entry: Entry, size: int) -> tuple[Message, ...]:
         """Its messages, with a preview of each that is too large. `size` is that of them all."""
-        if self.window_size is None or size <= self.window_size * _SHARE_OF_ONE:
+        if self.window_size is None or size <= self.share:
             return entry.messages
         sizes = [text_tokens(text_of(message)) for message in entry.messages]
-        most = self.window_size * _SHARE_OF_ONE
+        most = self.share
         if sum(min(size, most) for size in sizes) > self.window_size * _SHARE_OF_STEP:
             large = sum(size > _WORTH_CLEARING for size in sizes) or 1
             most = max(min(most, self.window_size * _SHARE_OF_STEP / large), _WORTH_CLEARING)
         shown = int(min(self.page_size, most))
         return tuple(
-            self._preview(message, id, shown) if size > most else message
+            self._with_few_files(self._preview(message, id, shown) if size > most else message, id)
             for (id, message), size in zip(entry.with_ids(), sizes, strict=True)
         )
 
@@ -86,6 +105,13 @@ class Shortener:
 
     def _preview(self, message: Message, id: str, size: int) -> Message:
         return shortened(message, size, f" Read or search the rest with {self._call(id)}.")
+
+    def _with_few_files(self, message: Message, id: str) -> Message:
+        files, most = files_in(message), self.most_files
+        if not isinstance(message, Prompt) or len(files) <= most:
+            return message
+        note = f'[{len(files) - most} more files: {self.reader}(id="{id}", skip_files={most}).]'
+        return replace(message, content=(text_of(message), *files[:most], note))
 
     def _clear(self, message: Message, id: str) -> Message | None:
         """None for a message that has nothing to clear."""
@@ -116,8 +142,9 @@ def shortened(message: Message, size: int, advice: str = "") -> Message:
     if isinstance(message, ToolResult):
         return replace(message, content=abridged(text_of(message), size, advice))
     if isinstance(message, Prompt):
-        files = (i for i in message.content if isinstance(i, Attachment) and not is_text(i))
-        return replace(message, content=(abridged(text_of(message), size, advice), *files))
+        return replace(
+            message, content=(abridged(text_of(message), size, advice), *files_in(message))
+        )
     each = size // max(sum(not isinstance(part, Reasoning) for part in message.parts), 1)
     parts = (
         part

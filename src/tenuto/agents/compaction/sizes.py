@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import replace
 
-from tenuto.agents.compaction.shortening import text_of
+from tenuto.agents.compaction.shortening import IMAGE_SIZE, text_of
 from tenuto.messages import Attachment, Message, Prompt, Request
 from tenuto.models.backend import Overflow, Window, per_object
 from tenuto.pricing.bounds import Anchor, is_text, message_tokens, preamble_tokens, tool_tokens
@@ -16,7 +16,6 @@ from tenuto.values import as_text
 BYTES_PER_TOKEN = 3
 """Assumed until a model has reported otherwise. Prose has about 4, and code a little over 3."""
 
-_IMAGE_SIZE = 1_600 * BYTES_PER_TOKEN
 _DOCUMENT_SIZE = 5_000 * BYTES_PER_TOKEN
 _PIECE = re.compile(r"\d|[^\w\s]|[^\W\d]{1,8}")
 _TOKENS_AROUND = 8
@@ -26,7 +25,7 @@ _tool_size = per_object(tool_tokens)
 
 
 def size_of(messages: Iterable[Message]) -> int:
-    return sum(message_tokens(each, _IMAGE_SIZE, lambda _: _DOCUMENT_SIZE) for each in messages)
+    return sum(message_tokens(each, IMAGE_SIZE, lambda _: _DOCUMENT_SIZE) for each in messages)
 
 
 def preamble_size(request: Request) -> int:
@@ -63,7 +62,7 @@ class Gauge:
     def note_usage(self, size: int, tokens: int) -> None:
         self._size, self._tokens = size, tokens
 
-    def note_overflow(self, size: int, max_tokens: int, overflow: Overflow) -> None:
+    def note_overflow(self, size: int, max_tokens: int, overflow: Overflow) -> Window:
         """Correct the window and the count, so that they agree that this request is too long."""
         guess = self.tokens(size)
         known = self.window or Window(2**62)
@@ -73,3 +72,4 @@ class Gauge:
         self.window = replace(known, tokens=max(limit, 1), includes_output=is_shared)
         least = limit + 1 - (max_tokens if is_shared else 0)
         self.note_usage(size, overflow.tokens or int(max(1.1 * guess, least)))
+        return self.window

@@ -111,8 +111,17 @@ class Transcript:
         messages = (Prompt((text.strip(),), is_from_loop=True),)
         return [Shown(Entry(self.marks.summarised, messages), messages, size_of(messages))]
 
+    def _may_pin(self, steering: Shown) -> bool:
+        """Steering that would crowd out the work is shortened like any other message."""
+        pinned = (each.size for each in self.shown if each.is_pinned and each.entry.is_steering)
+        return steering.size + sum(pinned) <= self.shortener.share
+
     def _append(self, entries: Iterable[Shown]) -> None:
         for each in entries:
+            if each.is_pinned and each.entry.is_steering and not self._may_pin(each):
+                if each.entry.place <= self.marks.summarised:
+                    continue
+                each = self.show(each.entry, self.marks.cleared)
             self.shown.append(each)
             self.size += each.size
             self.is_shortened = self.is_shortened or each.is_shortened

@@ -22,7 +22,7 @@ _ASKING = 600
 CLEARED_RESULT = 250
 """Bounds a result that is cleared or too short to clear, with its call's framing."""
 
-READER = ReadHistory(READ_HISTORY, tuple, int).spec
+READER = ReadHistory(READ_HISTORY, tuple, lambda: Shortener(READ_HISTORY, None)).spec
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from tenuto.journal.runs.records import STEERING, RunRecord, SteeringMessage
 from tenuto.nodes import Node, Tree, kinds, paths
 
 MOST_CHARACTERS = 20_000
-"""Of all a run's messages together, because each is sent whole with every later request."""
+"""Of all a run's messages together, because they are sent with every later request."""
 _MOST_MESSAGES = 200
 
 
@@ -37,7 +37,7 @@ def send(conn: Connection, run_id: str, message: SteeringMessage) -> None:
     if len(texts) > _MOST_MESSAGES or sum(map(len, texts)) > MOST_CHARACTERS:
         raise InputError(
             f"A run takes up to {_MOST_MESSAGES} steering messages, of {MOST_CHARACTERS:,} "
-            "characters in all, because they are never compacted."
+            "characters in all."
         )
     payload = json.dumps({"text": message.text, "agent": message.agent})
     row = {"run_id": run_id, "id": message.id, "name": STEERING, "sender": message.by}
