@@ -257,6 +257,9 @@ async def test_a_long_import_is_summarised_once_and_can_be_searched():
     assert "My code is 4711." in (await agent.run("Which code?", conversation="c")).output
     assert 0 < summaries == sum(request.is_summary for request in model.requests)
 
+    await Agent("a", model=model, history_turns=3).run("Bye.", conversation="c")
+    assert texts(model.requests[-1].messages)[:2] == ["q4999", "a4999"]
+
 
 async def test_messages_as_input_are_read_as_messages_through_a_wait(fake):
     @tool(approval=True)

@@ -262,6 +262,8 @@ def _carried_marks(past: History) -> Marks:
                 cleared, summarised = min(marks.cleared, end), min(marks.summarised, end)
                 marks = replace(marks, cleared=cleared, summarised=summarised)
             is_in_view = marks.since >= past.first_run and not is_filtered
+            if past.earlier and past.earlier[0].turns and node.run_id != past.tree[""].run_id:
+                is_in_view = False  # It covers more of an import than is now shown.
             return marks if is_in_view else Marks(cleared=marks.cleared)
         is_filtered = True
     return Marks()
