@@ -2,6 +2,7 @@
 
 import io
 import runpy
+from decimal import Decimal
 from pathlib import Path
 
 import httpx2
@@ -30,7 +31,10 @@ EXPECTED = {
 }
 
 
-SCRIPTS = sorted(set(EXAMPLES.glob("*.py")) - {EXAMPLES / "support_app.py"})
+SCRIPTS = sorted(
+    set(EXAMPLES.glob("*.py"))
+    - {EXAMPLES / "researcher.py", EXAMPLES / "sql_writer.py", EXAMPLES / "support_app.py"}
+)
 
 
 @pytest.mark.parametrize("file", SCRIPTS, ids=lambda file: file.stem)
@@ -52,6 +56,38 @@ def test_an_example_runs_within_its_estimate(file, server, monkeypatch, capsys):
     assert [finding.code for finding in check(root)] == (
         ["cycle"] if "runaway" in file.name else []
     )
+
+
+def test_the_sql_writer_is_told_what_sqlite_refuses(server, capsys):
+    good = "SELECT customer, sum(cents) FROM orders GROUP BY 1 ORDER BY 2 DESC LIMIT 1"
+    tries = ["SELECT total FROM orders", "DELETE FROM orders", good]
+    configure(model=MODELS["anthropic"])
+    server.respond = lambda seen: Say(output={"sql": tries[seen.turn - 1], "explanation": "So."})
+
+    runpy.run_path(str(EXAMPLES / "sql_writer.py"), run_name="__main__")
+
+    assert "[('Ana', 5700)]\nIt took 3 tries" in capsys.readouterr().out
+    told = [result.content for result in server.requests[-1].tool_results]
+    assert ("no such column: total" in told[0], "not authorized" in told[1]) == (True, True)
+
+
+def test_the_researcher_answers_within_its_budget_though_it_would_search_for_ever(server, capsys):
+    def respond(seen):
+        if not seen.tools_allowed:
+            return "A fermata is longer."
+        note = "take_note", {"fact": "It is held.", "url": "terms/tenuto"}
+        return Say(calls=[("search", {"query": "tenuto"}) if seen.turn % 2 else note])
+
+    configure(model=MODELS["anthropic"])
+    server.respond = respond
+
+    run = runpy.run_path(str(EXAMPLES / "researcher.py"), run_name="__main__")["run"]
+
+    printed = capsys.readouterr().out
+    assert printed.startswith("A fermata is longer.\n- It is held. (terms/tenuto)")
+    assert "The money ran low." in printed
+    searches = sum(use.name == "search" and not use.is_error for use in run.tool_results)
+    assert run.cost == server.bill + searches * Decimal("0.01") <= Decimal("0.08")
 
 
 async def test_the_support_app_searches_delegates_and_refunds_once_staff_approve(

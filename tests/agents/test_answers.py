@@ -32,6 +32,7 @@ from tenuto.messages import Request, ToolSpec
 from tenuto.models.local.chat import grammar_for
 from tenuto.testing import FakeModel, call
 from tests.support import generic
+from tests.support.clouds import cloud_model, every_route
 from tests.support.processes import spawned
 from tests.support.provider_server import MODELS, Reject
 
@@ -287,6 +288,18 @@ async def test_the_first_tool_is_forced_once_and_every_bill_is_within_its_hold(
     assert ("search" in choice_in(second), len(second.tools)) == (False, 2)
     assert not any(node.over_hold for node in run.tree.children)
     assert agent.estimate().usd >= server.bill
+
+
+@every_route
+async def test_the_first_tool_is_forced_on_every_cloud(route, server, clouds):
+    server.respond = obeys
+    agent = Agent("a", model=cloud_model(route), tools=[search, shout], first_tool=search)
+    run = await agent.run("Go.")
+
+    first = server.requests[0]
+    forced = first.body.get("toolConfig", {}).get("toolChoice") or choice_in(first)
+    assert "search" in str(forced) or first.tools == ["search"]
+    assert not any(node.over_hold for node in run.tree.children)
 
 
 async def test_claude_is_only_told_while_it_thinks(server):

@@ -84,6 +84,22 @@ async def outputs() -> None:
     await grader.run("Go", buget=1)  # type: ignore
 
 
+def check_grade(ctx: Context, grade: Grade) -> None: ...
+
+
+async def pick_model(ctx: Context) -> str:
+    return "anthropic:claude-haiku-4-5"
+
+
+async def copies() -> None:
+    grader = Agent("grader", output=Grade, input=Ticket, deps=open_shop, validate=check_grade)
+    Agent("a", model=pick_model, tools=lambda ctx: [refund], first_tool=refund)
+    assert_type(grader.with_(max_steps=3), Agent[Grade, Ticket, Shop])
+    assert_type(grader.with_(output=int, name="counter"), Agent[int, Ticket, Shop])
+    assert_type(grader.with_(input=str), Agent[Grade, Any, Any])
+    grader.with_(max_steps="3")  # type: ignore[call-overload]
+
+
 async def inputs(ticket: Ticket) -> None:
     triage = Agent("triage", input=Ticket, output=Grade)
     assert_type((await triage.run(ticket)).output, Grade)

@@ -41,6 +41,32 @@ def over_http(url, **options):
     return MCPServer("notes", url=url, headers={"X-API-Key": "open-sesame"}, **options)
 
 
+async def test_a_tool_can_be_final_or_read_only(url, fake):
+    notes = over_http(url, final=["add"], read_only=["whoami"], timeout={"add": 400})
+    async with notes.open() as tools:
+        flags = {tool.name: (tool.read_only, tool.idempotent) for tool in tools}
+    assert (flags["notes_whoami"], flags["notes_add"]) == ((True, True), (False, False))
+
+    fake("assistant", call("notes_add", text="milk"))
+    assert (await Agent("assistant", tools=[notes]).run("Note it")).output == "added milk"
+    with pytest.raises(RunFailed, match="no tool 'ad'"):
+        await Agent("assistant", tools=[over_http(url, timeout={"ad": 1})]).run("Note it")
+
+
+async def test_a_tool_can_have_a_timeout_of_its_own(fake):
+    server = notes_server.MCPServer("notes", log_level="CRITICAL")
+
+    @server.tool()
+    async def hang() -> str:
+        return await asyncio.Future()
+
+    fake("assistant", call("notes_hang"))
+    async with serving_app(server.streamable_http_app()) as address:
+        notes = MCPServer("notes", url=f"{address}/mcp", timeout={"hang": 0.5})
+        run = await Agent("assistant", tools=[notes]).run("Go")
+    assert [wait.kind for wait in run.waits] == ["outcome"]
+
+
 async def test_results_errors_and_images_reach_the_model(url, log, fake):
     agent = Agent("assistant", tools=[over_http(url)])
     calls = [call("notes_add", text=text) for text in ("milk", "refuse", 5)]
