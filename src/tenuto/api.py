@@ -3,6 +3,7 @@
 from tenuto import budgets, conversations, events, runs, schedules
 from tenuto.agents.agent import Agent
 from tenuto.agents.compaction.options import Compaction
+from tenuto.agents.handoffs.options import Handoff
 from tenuto.agents.middleware import Middleware, ToolInput
 from tenuto.agents.tools.delegation import Delegate
 from tenuto.agents.tools.function import Tool, tool
@@ -62,6 +63,7 @@ __all__ = [
     "Estimate",
     "Evaluation",
     "Failed",
+    "Handoff",
     "InputError",
     "LoopResult",
     "Middleware",

@@ -72,9 +72,10 @@ def loop_worst_case(
     ):
         steps = min(steps or reasked, reasked)
     history = loop.size_after(steps or _MOST_PRICINGS)
+    shared = _rounded_up(max(model.within_window(history) for model in models) + written)
     sharing = replace(inside, has_history=True)
     parts = tuple(
-        sharing.of(tool, history + written) if _shares_history(tool) else part
+        sharing.of(tool, shared) if _shares_history(tool) else part
         for tool, part in zip(tools, parts, strict=False)
     )
     own, compaction = loop.costs(steps or _MOST_PRICINGS)
@@ -240,6 +241,12 @@ class _Loop:
 
     def _growth(self, result: int) -> int:
         return self.written + CORRECTION_TOKENS + self.agent.max_tool_calls * result
+
+
+def _rounded_up(tokens: int) -> int:
+    """To one of a few sizes, so that agents which call each other are estimated a few times."""
+    unit = 1 << max(tokens.bit_length() - 3, 0)
+    return ceil(tokens / unit) * unit
 
 
 def _shares_history(tool: object) -> bool:

@@ -118,7 +118,7 @@ def _describe(
         if request:
             attributes["gen_ai.request.max_tokens"] = node.detail.max_tokens or request.max_tokens
     elif node.kind == kinds.COMPACTION:
-        agent = tree[paths.parent_of(node.path)].name
+        agent = (tree.handoff_before(node.path) or tree[paths.parent_of(node.path)]).name
         attributes |= {"gen_ai.agent.name": agent, "tenuto.reason": node.given["reason"]}
         return f"{node.kind} {agent}", attributes
     elif node.kind in _OPERATIONS:

@@ -77,6 +77,16 @@ class Run(Generic[T]):
         return self._top.name if self._top else self.snapshot.record.name
 
     @property
+    def agent(self) -> str | None:
+        """The name of the agent that answered or has the run, after any handoffs.
+
+        None for a workflow's run.
+        """
+        if self._top is None:
+            return self.name if self.snapshot.record.kind == kinds.AGENT else None
+        return self.snapshot.tree.holder(self._top) if self._top.kind == kinds.AGENT else None
+
+    @property
     def status(self) -> RunStatus:
         """Queued, running, waiting, completed, failed or cancelled."""
         if self.path:
