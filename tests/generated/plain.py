@@ -59,7 +59,7 @@ _deps: ContextVar[Any] = ContextVar("deps")
 
 def evaluate(program: Program, world: World) -> Expected:
     stand_ins = {
-        each.__name__: each for each in (Agent, Workflow, Step, Thread, ThreadPoolExecutor)
+        each.__name__: each for each in (Agent, Handoff, Workflow, Step, Thread, ThreadPoolExecutor)
     }
     main = world.load(program.source, tool=lambda **_: Tool, **stand_ins)["main"]
     _expected.set(expected := Expected(program.caller))
@@ -130,21 +130,35 @@ class Definition:
         return _block_on(self.run(input, **options))
 
 
+@dataclass
+class Handoff:
+    agent: "Agent"
+    approval: bool = False
+    filter: Any = None
+
+
 class Agent(Definition):
-    """Calls each of its tools, together or in turn, and answers from what they returned."""
+    """Calls each of its tools, together or in turn, and then hands over or answers.
 
-    def __init__(self, name, *, instructions, tools, output, **_):
+    One that is handed the conversation back answers at once.
+    """
+
+    def __init__(self, name, *, instructions, tools, handoffs, output, **_):
         self.name, self._instructions, self._tools, self._output = name, instructions, tools, output
+        self._handoffs = handoffs
 
-    async def perform(self, prompt):
-        expected, results = _expected.get(), []
+    async def perform(self, prompt, earlier=(), is_back=False):
+        hands_back = callable(self._handoffs)
+        handoffs = [*map(Handoff, self._handoffs())] if hands_back else self._handoffs
+        # An agent with no tools is sent the earlier results as text.
+        expected, results = _expected.get(), list(earlier) if self._tools or handoffs else []
 
         def ask():
             expected.questions.append(question(self._instructions(_context()), prompt, results))
             return expected.questions[-1]
 
         rounds = [self._tools] if pick(prompt, 2) else [[each] for each in self._tools]
-        for tools in filter(None, rounds):
+        for tools in () if is_back else filter(None, rounds):
             asked, calls = ask(), []
             for each in tools:
                 key, is_tool = digest(asked, each.name), isinstance(each, Tool)
@@ -152,6 +166,11 @@ class Agent(Definition):
                 results.append(await each.perform({"k": key} if is_tool else key))
             expected.script[asked] = Turn(calls)
         asked = ask()
+        for handoff in () if is_back else handoffs:
+            taker = handoff.agent
+            expected.script[asked] = Turn([(f"transfer_to_{taker.name}", {})])
+            results.append(f"The conversation is now with {taker.name}.")
+            return await taker.perform(prompt, () if handoff.filter else results, hands_back)
         answer = digest(asked) if self._output is str else make(self._output, asked)
         expected.script[asked] = Turn([], answer)
         return answer

@@ -183,14 +183,21 @@ class Program:
         )
         return name
 
-    def _agent(self, size: int, as_text: bool = False) -> str:
-        name, wanted = self._name("agent"), min(size - 1, self._random.randint(1, 2))
+    def _agent(self, size: int, as_text: bool = False, giver: str = "") -> str:
+        name, handoffs = self._name("agent"), "[]"
+        if giver and self._maybe("hand_back", 0.3):
+            handoffs = f"lambda: [{giver}]"
+        elif size > 1 and self._maybe("handoff", 0.4):
+            taker, size = self._agent(size - size // 2, as_text, name), size // 2
+            filter = ", filter=lambda messages: messages[:1]" * self._maybe("handoff_filter", 0.4)
+            handoffs = f"[Handoff({taker}, approval={self._maybe('approval', 0.2)}{filter})]"
+        wanted = min(size - 1, self._random.randint(1, 2))
         tools = [self._callable((size - 1) // wanted, as_text=True) for _ in range(wanted)]
         is_typed = not as_text and self._maybe("typed_output", 0.6)
         self._define(
             f"{name} = Agent(",
             f"{name!r}, model={self._model!r}, max_tokens=2000, tools=[{', '.join(tools)}],",
-            f"instructions=lambda ctx: f'{name} for {{ctx.deps}}',",
+            f"instructions=lambda ctx: f'{name} for {{ctx.deps}}', handoffs={handoffs},",
             f"output={self._random.choice(MODEL_OUTPUTS) if is_typed else 'str'})",
         )
         return name
