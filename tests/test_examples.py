@@ -33,7 +33,7 @@ EXPECTED = {
 
 SCRIPTS = sorted(
     set(EXAMPLES.glob("*.py"))
-    - {EXAMPLES / "researcher.py", EXAMPLES / "sql_writer.py", EXAMPLES / "support_app.py"}
+    - {EXAMPLES / f"{n}.py" for n in ("airline_desk", "researcher", "sql_writer", "support_app")}
 )
 
 
@@ -88,6 +88,28 @@ def test_the_researcher_answers_within_its_budget_though_it_would_search_for_eve
     assert "The money ran low." in printed
     searches = sum(use.name == "search" and not use.is_error for use in run.tool_results)
     assert run.cost == server.bill + searches * Decimal("0.01") <= Decimal("0.08")
+
+
+def test_the_airline_desk_hands_over_and_changes_a_seat_once_approved(server, monkeypatch, capsys):
+    script = [
+        Say(calls=[("transfer_to_seating", {})]),
+        Say(calls=[("change_seat", {"seat": "14A"})]),
+        "You are in 14A.",
+        "It is.",
+        Say(calls=[("transfer_to_desk", {})]),
+        Say(calls=[("transfer_to_questions", {})]),
+        Say(calls=[("policy", {"topic": "bags"})]),
+    ]
+    server.respond = lambda seen: script.pop(0) if script else seen.tool_results[-1].content
+    monkeypatch.setattr("sys.stdin", io.StringIO("y\n"))
+    configure(model=MODELS["anthropic"])
+
+    names = runpy.run_path(str(EXAMPLES / "airline_desk.py"), run_name="__main__")
+
+    printed = capsys.readouterr().out
+    for line in "Allow change_seat", "seating: It is.", "questions: One bag of up to 23 kg":
+        assert line in printed
+    assert (names["SEATS"]["Ana"], check(names["desk"])) == ("14A", [])
 
 
 async def test_the_support_app_searches_delegates_and_refunds_once_staff_approve(
