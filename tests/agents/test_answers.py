@@ -35,6 +35,7 @@ from tests.support import generic
 from tests.support.clouds import cloud_model, every_route
 from tests.support.processes import spawned
 from tests.support.provider_server import MODELS, Reject
+from tests.support.provider_server.dialects import DIALECTS
 
 
 class Grade(BaseModel):
@@ -300,6 +301,15 @@ async def test_the_first_tool_is_forced_on_every_cloud(route, server, clouds):
     forced = first.body.get("toolConfig", {}).get("toolChoice") or choice_in(first)
     assert "search" in str(forced) or first.tools == ["search"]
     assert not any(node.over_hold for node in run.tree.children)
+
+
+@pytest.mark.parametrize("output", [str, Grade])
+@pytest.mark.parametrize("name", [*DIALECTS.values(), "ollama:qwen3"])
+async def test_the_first_tool_needs_no_retry_on_other_providers(name, output, server):
+    server.respond = obeys
+    model = Model(name, retries=0)
+    agent = Agent("a", model=model, tools=[search, shout], first_tool=search, output=output)
+    assert [use.name for use in (await agent.run("Go.")).tool_calls] == ["search"]
 
 
 async def test_claude_is_only_told_while_it_thinks(server):
