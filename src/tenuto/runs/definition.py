@@ -156,7 +156,7 @@ class Definition(Runnable, Generic[OutputT, InputT, DepsT]):
         if host.deps is not None or not isinstance(host.model, str | None):
             raise InputError(
                 "A worker cannot be handed objects. Give the definition a deps= function, "
-                "and name the model with a string."
+                "and name the model with a string, or give the agent a model= function."
             )
         if not options.get("detach") and (current_scope.get() or processes.parent_process_run()):
             raise InputError(

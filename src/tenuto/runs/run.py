@@ -574,8 +574,11 @@ class Run(Generic[T]):
                 return raise_if_failed(self._at(snapshot, host))
             if record.status == "queued":
                 missing, who = "its definition", "A worker, or the next run(id=...),"
-                if host and callers.lacks_arguments(host, record):
-                    missing = "its deps (pass deps= to load) or model"
+                if record.options.get("needs_model") and not (host and host.model):
+                    missing = "its Model object, which a model= function on the agent would replace"
+                    who = "The next run(id=..., model=...)"
+                elif host and callers.lacks_arguments(host, record):
+                    missing = "its deps (pass deps= to load)"
                 elif host:
                     missing, who = "the tools that its sender was given", "Their next run(id=...)"
                 message = (
