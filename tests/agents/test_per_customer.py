@@ -97,6 +97,13 @@ async def test_a_key_is_in_no_error_and_no_file(server, tenuto_database_url):
     assert (b"Bad key" in stored, KEYS["acme"].encode() in stored) == (True, False)
 
 
+@pytest.mark.parametrize("key", ["", " "])
+async def test_a_customer_with_a_blank_key_is_not_served_on_the_operators(server, key):
+    with pytest.raises(RunFailed, match="blank api_key"):
+        await desk(model=lambda ctx: Model(MODELS["anthropic"], api_key=key)).run("Hi", **ACME)
+    assert server.requests == []
+
+
 async def test_the_functions_may_be_async_and_nothing_of_a_customers_is_kept(server):
     made = []
 

@@ -63,6 +63,12 @@ class ModelChoice:
                 "of those."
             )
         models = intercepted(self._agent, lambda: list(map(as_model, chosen)))
+        if any(model.has_blank_key for model in models):
+            # Or a customer who has entered no key would be served on the operator's.
+            raise ConfigError(
+                f"The model= function of {self._agent!r} returned a Model with a blank api_key. "
+                "To use the key in the environment, pass None."
+            )
         await prepare_each(models)
         return models
 

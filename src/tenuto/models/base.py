@@ -58,6 +58,11 @@ class ModelBase:
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r})"
 
+    @property
+    def has_blank_key(self) -> bool:
+        """Whether `api_key=` is blank text, in whose place the environment's key is used."""
+        return self._api_key is not None and not self._api_key.strip()
+
     def _given_url(self) -> str | None:
         variable = self._provider.url_variable
         if not self.base_url and variable and (found := os.environ.get(variable)):
