@@ -291,3 +291,14 @@ async def test_a_message_that_could_not_be_sent_does_not_fail_every_later_one(se
     await agent.run("Hello?", conversation="c", budget=0.02)
 
     assert server.requests[-1].prompt == "Hello?"
+
+
+async def test_another_tenant_cannot_join_a_conversation_and_another_user_can(fake):
+    agent = Agent("support")
+    model = fake(agent, lambda request: "Noted.")
+    await agent.run("A secret.", conversation="1", metadata={"tenant": "acme", "user": "ana"})
+    await agent.run("Hello.", conversation="1")
+    with pytest.raises(InputError, match="other metadata under 'tenant'") as refused:
+        await agent.run("Hello.", conversation="1", metadata={"tenant": "zeta"})
+    assert ("acme" in str(refused.value), len(model.requests)) == (False, 2)
+    await agent.run("Hello.", conversation="1", metadata={"tenant": "acme", "user": "ben"})

@@ -25,6 +25,11 @@ from tenuto.nodes import Blob, digest
 from tenuto.pricing import Caps
 from tenuto.values.traits import differing, is_transient
 
+_TENANT_KEYS = {
+    name + ending
+    for name in ("tenant", "customer", "org", "organization", "workspace")
+    for ending in ("", "_id")
+}
 _IS_UNFINISHED = table.c.status.in_(UNFINISHED)
 
 # The run inside which each detached run was begun, so that deleting that one can find them.
@@ -231,10 +236,24 @@ def _last_turn(conn: Connection, conversation: str) -> int:
     return conn.scalar(last) or 0
 
 
+def _check_same_tenant(conn: Connection, run: RunRecord) -> None:
+    """Several users may share a conversation, but two tenants' ids have only clashed."""
+    for key in _TENANT_KEYS & run.metadata.keys():
+        has_key = (labels.c.run_id == table.c.id) & (labels.c.key == key)
+        latest = select(table.c.metadata).join(labels, has_key).order_by(table.c.turn.desc())
+        earlier = conn.scalar(latest.where(table.c.conversation == run.conversation).limit(1))
+        if earlier and str(earlier[key]) != str(run.metadata[key]):
+            raise InputError(
+                f"The conversation {run.conversation!r} was begun with other metadata under "
+                f"{key!r}, so it is another caller's. Put the {key} in the conversation's id."
+            )
+
+
 def _with_position(conn: Connection, run: RunRecord) -> RunRecord:
     """The run with its turn in its conversation, and blocked if it must wait for other runs."""
     if run.conversation:
         turn = _last_turn(conn, run.conversation) + 1
+        _check_same_tenant(conn, run)
         return replace(run, turn=turn, blocked=head_of(conn, run.conversation) is not None)
     if run.after_group:
         busy = group_is_busy(conn, run.after_group, lock=True)
