@@ -273,7 +273,10 @@ class Workflow(Definition):
             review = await evaluator(s, draft=draft)
             attempts += (Attempt(draft, review, float(score(review)), until(review)),)
         best = max(reversed(attempts), key=lambda each: (each.satisfied, each.score))
-        return Evaluation(best.draft, best.review, best.score, best.satisfied, False, attempts)
+        limit = None if best.satisfied else "max_iterations"
+        return Evaluation(
+            best.draft, best.review, best.score, best.satisfied, False, attempts, limit
+        )
 
     @_adds_step
     async def debate(s, speakers, topic, judge, until, max_rounds):
@@ -284,7 +287,8 @@ class Workflow(Definition):
                 said.append(Speech(round, speaker.name, content))
             if until(verdict := await judge(s, transcript=Transcript(said))):
                 break
-        return DebateResult(Transcript(said), verdict, until(verdict), round)
+        limit = None if until(verdict) else "max_rounds"
+        return DebateResult(Transcript(said), verdict, until(verdict), round, limit)
 
     @_adds_step
     async def await_human(s, name, schema, reason):

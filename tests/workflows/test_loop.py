@@ -16,6 +16,7 @@ from tenuto import (
     DefinitionChanged,
     LoopResult,
     Review,
+    Ruling,
     RunFailed,
     State,
     Worker,
@@ -189,6 +190,67 @@ async def test_a_spent_budget_ends_the_loop_in_time_for_later_steps_to_answer(se
     assert run.cost == server.bill <= Decimal("0.08")
     with pytest.raises(BudgetExceeded):
         await flow(required=True).run("Go", budget=budget)
+
+
+def never_content(seen):
+    fields = {"feedback": "No.", "score": 3, "approved": False}
+    fields |= {"conclusion": "Unclear.", "converged": False}
+    if seen.output_schema:
+        return Say(output=fields, output_tokens=900)
+    return Say("More.", output_tokens=900)
+
+
+def reviewed(**options):
+    judge = priced("critic", output=Review)
+    return W.evaluate(priced("writer"), evaluator=judge, **{"max_iterations": 50} | options)
+
+
+def debated(**options):
+    judge = priced("judge", output=Ruling)
+    return W.debate([priced("pro"), priced("con")], judge=judge, **{"max_rounds": 50} | options)
+
+
+@pytest.mark.parametrize("build", [reviewed, debated])
+async def test_a_spent_budget_ends_other_rounds_in_time_for_later_steps_too(server, build):
+    server.respond = never_content
+
+    run = await build().step(priced("last")).run("Go", budget=Budget(0.1, when_spent="answer"))
+
+    result, last = run.outputs.values()
+    assert (result.limit_reached, last) == ("budget", "More.")
+    assert run.cost == server.bill <= Decimal("0.1")
+
+
+@pytest.mark.parametrize(("calls", "reviews"), [(1, 0), (2, 1), (3, 1), (4, 2)])
+async def test_an_evaluation_keeps_the_draft_that_it_has_when_refused(server, calls, reviews):
+    server.respond = never_content
+    budget = Budget(calls=calls, when_spent="answer")
+
+    result = (await reviewed().run("Go", budget=budget)).output
+
+    assert (result.draft, result.satisfied, result.skipped) == ("More.", False, False)
+    assert (result.iterations, result.limit_reached) == (reviews, "budget")
+    with pytest.raises(BudgetExceeded):
+        await reviewed(required=True).run("Go", budget=budget)
+
+
+@pytest.mark.parametrize("calls", [3, 4, 5])
+async def test_a_debate_keeps_the_last_round_that_was_ruled_on(server, calls):
+    server.respond = never_content
+
+    result = (await debated().run("Go", budget=Budget(calls=calls, when_spent="answer"))).output
+
+    assert (result.rounds, len(result.transcript), result.limit_reached) == (1, 2, "budget")
+    assert result.verdict == Ruling(conclusion="Unclear.", converged=False)
+    with pytest.raises(BudgetExceeded):
+        await debated().run("Go", budget=Budget(calls=2, when_spent="answer"))
+
+
+async def test_a_cap_on_rounds_is_told_from_a_spent_budget(server):
+    server.respond = never_content
+    assert (await reviewed(max_iterations=1).run("Go")).output.limit_reached == "max_iterations"
+    assert (await debated(max_rounds=1).run("Go")).output.limit_reached == "max_rounds"
+    assert (await reviewed(until=bool).run("Go")).output.limit_reached is None
 
 
 async def test_a_loop_waits_for_its_own_budget_and_repeats_nothing(server):

@@ -1,8 +1,13 @@
-"""The cap on how often a step repeats."""
+"""What ends a step that repeats: its cap, or a budget that wants an answer."""
+
+from typing import Literal
 
 from tenuto.errors import LimitReached
 from tenuto.execution import Scope
+from tenuto.execution.halts import NodeFailed
 from tenuto.nodes import paths
+
+Limit = Literal["max_iterations", "budget"]
 
 
 class RoundCap:
@@ -40,3 +45,18 @@ class RoundCap:
             f"The step {self._scope.node.name!r} is still not satisfied after {self._label} "
             f"{number}. retry() goes on from there, for up to max_iterations more."
         )
+
+
+def had_to_answer(scope: Scope, *segments: str) -> bool:
+    """Whether a budget around the step has made an agent in these children give its last reply."""
+    return bool(scope.answering_accounts) and any(
+        node.detail.is_last_call and node.accounts and set(node.accounts) <= set(scope.accounts)
+        for segment in segments
+        for node in scope.tree.below(scope.path_to(segment))
+    )
+
+
+def was_refused(scope: Scope, failed: NodeFailed) -> bool:
+    """Whether a child failed because a budget around the step, which wants an answer, is spent."""
+    stop = failed.error.get("stop")
+    return stop is not None and stop["account"] in scope.answering_accounts

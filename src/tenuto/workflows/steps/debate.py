@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import count
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 from pydantic import BaseModel, Field
 
@@ -11,6 +11,7 @@ from tenuto.checks import check_count, check_limit
 from tenuto.errors import ConfigError, InputError
 from tenuto.estimates import Estimator, WorstCase
 from tenuto.execution import Scope, compatibility
+from tenuto.execution.halts import NodeFailed
 from tenuto.nodes import Kind, Node, Tree, paths
 from tenuto.values import as_text, for_prompt
 from tenuto.workflows.control import (
@@ -23,6 +24,7 @@ from tenuto.workflows.control import (
 )
 from tenuto.workflows.fields import check_functions, field_of, has_field, with_text
 from tenuto.workflows.flowchart import Drawn, Flowchart
+from tenuto.workflows.rounds import had_to_answer, was_refused
 from tenuto.workflows.state import WORDING_TOKENS
 from tenuto.workflows.step import Step, StepInput, named_steps
 
@@ -57,13 +59,15 @@ class DebateResult(Generic[T]):
     """The output of a `debate` step. In a prompt it reads as the verdict."""
 
     transcript: Transcript
-    """Every speech, in order. Each has a `round`, a `speaker` and `content`."""
+    """Every speech that was ruled on, in order. Each has a `round`, a `speaker` and `content`."""
     verdict: T
     """The judge's ruling on the last round."""
     converged: bool
-    """False if `max_rounds` was reached first."""
+    """False if a limit was reached first."""
     rounds: int
     """How many were held."""
+    limit_reached: Literal["max_rounds", "budget"] | None = None
+    """What ended it, if it did not converge: its cap, or a budget that wants an answer."""
 
     def as_prompt(self) -> T:
         """What a template or a parent agent gets in its place."""
@@ -124,15 +128,19 @@ class Debate(Control):
             )
 
         for round in count(1):
-            for speaker in self.speakers:
-                heard = said[-self.window :] if self.window else said
-                request = f"You are {speaker.name}. Make your case for round {round}."
-                said.append(
-                    Speech(round, speaker.name, await speak(speaker, round, heard, request))
-                )
-            verdict = await speak(
-                self.judge, round, said, f"Rule on the debate after round {round}."
-            )
+            try:
+                for speaker in self.speakers:
+                    heard = said[-self.window :] if self.window else said
+                    request = f"You are {speaker.name}. Make your case for round {round}."
+                    speech = await speak(speaker, round, heard, request)
+                    said.append(Speech(round, speaker.name, speech))
+                request = f"Rule on the debate after round {round}."
+                verdict = await speak(self.judge, round, said, request)
+            except NodeFailed as failed:
+                if round == 1 or not was_refused(scope, failed):
+                    raise
+                ruled_on = Transcript(each for each in said if each.round < round)
+                return DebateResult(ruled_on, verdict, False, round - 1, "budget")
             converged = await decide_whether(
                 scope, paths.numbered("is.settled", round), is_settled, verdict
             )
@@ -140,22 +148,29 @@ class Debate(Control):
             went_on = scope.child(paths.numbered(self.speakers[0].name, round + 1))
             if converged or (round >= self.max_rounds and not went_on):
                 break
-        return DebateResult(Transcript(said), verdict, converged, round)
+            turns = (paths.numbered(name, round) for name in self.steps)
+            if not went_on and had_to_answer(scope, *turns):
+                return DebateResult(Transcript(said), verdict, False, round, "budget")
+        limit: Literal["max_rounds"] | None = None if converged else "max_rounds"
+        return DebateResult(Transcript(said), verdict, converged, round, limit)
 
     def check_replay(self, tree: Tree, node: Node) -> None:
         turns = (paths.numbered(name, round) for round in count(1) for name in self.steps)
         compatibility.check_order(self, tree, node, turns)
 
     def restore(self, tree: Tree, node: Node) -> DebateResult[Any]:
-        *turns, ruling = tree.declared_children(node)
+        saved = node.result
+        begun = tree.declared_children(node)
+        *turns, ruling = (turn for turn in begun if paths.number_of(turn.path) <= saved["rounds"])
         said = (
             Speech(paths.number_of(turn.path), turn.name, self.output_of(tree, turn))
             for turn in turns
             if turn.name != ruling.name
         )
-        saved = node.result
+        converged = saved["converged"]
+        limit = saved.get("limit_reached", None if converged else "max_rounds")
         verdict = self.output_of(tree, ruling)
-        return DebateResult(Transcript(said), verdict, saved["converged"], saved["rounds"])
+        return DebateResult(Transcript(said), verdict, converged, saved["rounds"], limit)
 
     def worst_case(self, tokens: int, estimator: Estimator) -> WorstCase:
         topic = self.topic.tokens(estimator) if self.topic else tokens

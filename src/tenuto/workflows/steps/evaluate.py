@@ -11,6 +11,7 @@ from tenuto.checks import check_count
 from tenuto.errors import ConfigError, InputError
 from tenuto.estimates import Estimator, WorstCase, costliest
 from tenuto.execution import Scope, call_user_code, compatibility
+from tenuto.execution.halts import NodeFailed
 from tenuto.nodes import Kind, Node, Tree, kinds, paths
 from tenuto.values import Saved, as_text, explain, for_prompt
 from tenuto.workflows.control import (
@@ -27,7 +28,7 @@ from tenuto.workflows.control import (
 from tenuto.workflows.fields import check_functions, field_of, has_field, with_text
 from tenuto.workflows.flowchart import Drawn, Flowchart
 from tenuto.workflows.reads import Read
-from tenuto.workflows.rounds import RoundCap
+from tenuto.workflows.rounds import Limit, RoundCap, had_to_answer, was_refused
 from tenuto.workflows.state import WORDING_TOKENS, State, StateSizes, StateTypes
 from tenuto.workflows.step import Step, StepInput, named_steps, with_input
 from tenuto.workflows.steps.authors import Authors
@@ -67,11 +68,13 @@ class Evaluation(Generic[T]):
     score: float | None
     """That review's score, if it has one."""
     satisfied: bool
-    """False if `max_iterations` was reached first."""
+    """False if a limit was reached first."""
     skipped: bool
     """`skip` held, so the first draft was not reviewed."""
     attempts: tuple[Attempt[T], ...]
     """Every draft that was reviewed, in order."""
+    limit_reached: Limit | None = None
+    """What ended it, if no draft satisfied: its cap, or a budget that wants an answer."""
 
     @property
     def iterations(self) -> int:
@@ -138,23 +141,32 @@ class Evaluate(Control):
         is_skipped = await self._is_skipped(scope)
         for number in count(1):
             local = {"task": task, "attempts": tuple(attempts)}
-            if number == 1 and self.first:
-                draft = await self._first_draft(scope)
-            else:
-                prompt = _revision_prompt(task, attempts)
-                last = attempts[-1].draft if attempts else None
-                writer = with_input(generator, self.revise if attempts else None)
-                draft = await run_step(
-                    scope, writer, paths.numbered("draft", number), prompt, draft=last, **local
-                )
-            if is_skipped:
-                return Evaluation(draft, None, None, True, True, ())
-            attempts.append(await self._judge(scope, number, draft, local))
+            drafting, review = (paths.numbered(label, number) for label in ("draft", "review"))
+            has_draft = bool(attempts)
+            try:
+                if number == 1 and self.first:
+                    draft = await self._first_draft(scope)
+                else:
+                    prompt = _revision_prompt(task, attempts)
+                    last = attempts[-1].draft if attempts else None
+                    writer = with_input(generator, self.revise if attempts else None)
+                    draft = await run_step(scope, writer, drafting, prompt, draft=last, **local)
+                if is_skipped:
+                    return Evaluation(draft, None, None, True, True, ())
+                has_draft = True
+                attempts.append(await self._judge(scope, number, draft, local))
+            except NodeFailed as failed:
+                if self.required or not (has_draft and was_refused(scope, failed)):
+                    raise
+                return _best(attempts, "budget") if attempts else _unreviewed(draft)
             if attempts[-1].satisfied or cap.is_reached(number):
                 break
+            may_end = not (self.required or cap.went_past(number))
+            if may_end and had_to_answer(scope, drafting, review):
+                return _best(attempts, "budget")
         if self.required and not attempts[-1].satisfied:
             raise cap.error(number)
-        return _best(attempts)
+        return _best(attempts, "max_iterations")
 
     async def _task(self, scope: Scope) -> Any:
         state = scope.state
@@ -189,12 +201,14 @@ class Evaluate(Control):
 
         if result["skipped"]:
             return Evaluation(draft(1), None, None, True, True, ())
+        if not result["attempts"]:
+            return _unreviewed(draft(1))
         attempts = []
         for number, saved in enumerate(result["attempts"], 1):
             reviewed = tree.child(node, paths.numbered("review", number))
             review = self.output_of(tree, reviewed) if reviewed else draft(number)
             attempts.append(Attempt(draft(number), review, saved["score"], saved["satisfied"]))
-        return _best(attempts)
+        return _best(attempts, result.get("limit_reached") or "max_iterations")
 
     async def _is_skipped(self, scope: Scope) -> bool:
         """Decided before all else, so a `skip` that a deploy adds or removes changes nothing."""
@@ -332,9 +346,17 @@ def _revision_prompt(task: Any, attempts: list[Attempt[Any]]) -> Any:
     )
 
 
-def _best(attempts: list[Attempt[Any]]) -> Evaluation[Any]:
+def _unreviewed(draft: Any) -> Evaluation[Any]:
+    """The money ran out before the first review."""
+    return Evaluation(draft, None, None, False, False, (), "budget")
+
+
+def _best(attempts: list[Attempt[Any]], limit: Limit) -> Evaluation[Any]:
     def merit(attempt: Attempt[Any]) -> tuple[bool, float]:
         return attempt.satisfied, float("-inf") if attempt.score is None else float(attempt.score)
 
     best = max(reversed(attempts), key=merit)  # Of equals, the latest.
-    return Evaluation(best.draft, best.review, best.score, best.satisfied, False, tuple(attempts))
+    reached = None if best.satisfied else limit
+    return Evaluation(
+        best.draft, best.review, best.score, best.satisfied, False, tuple(attempts), reached
+    )

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
-from typing import Any, Generic, Literal
+from typing import Any, Generic
 
 from typing_extensions import TypeVar
 
@@ -28,13 +28,11 @@ from tenuto.workflows.control import (
     unpriced_rounds,
 )
 from tenuto.workflows.flowchart import Drawn, Flowchart
-from tenuto.workflows.rounds import RoundCap
+from tenuto.workflows.rounds import Limit, RoundCap, had_to_answer, was_refused
 from tenuto.workflows.state import WORDING_TOKENS, State, StateSizes, StateTypes
 from tenuto.workflows.step import Step
 
 T = TypeVar("T", default=Any, covariant=True)
-
-Limit = Literal["max_iterations", "budget"]
 
 _ITERATION = "iteration"
 
@@ -89,7 +87,7 @@ class Loop(Control):
             try:
                 output = await self._iterate(scope, segment, number)
             except NodeFailed as failed:
-                if number == 1 or self.required or not _was_refused(scope, failed):
+                if number == 1 or self.required or not was_refused(scope, failed):
                     raise
                 return LoopResult(output, False, number - 1, "budget")
             node = scope.tree[scope.path_to(segment)]
@@ -99,7 +97,7 @@ class Loop(Control):
                 return LoopResult(output, True, number, None)
             if cap.is_reached(number):
                 break
-            if not (self.required or cap.went_past(number)) and _had_to_answer(scope, node):
+            if not (self.required or cap.went_past(number)) and had_to_answer(scope, segment):
                 return LoopResult(output, False, number, "budget")
         if self.required:
             raise cap.error(number)
@@ -167,17 +165,3 @@ def _takes_state(name: str, until: Callable[..., Any]) -> bool:
             signature.bind(*arguments)
             return len(arguments) == 2
     raise refusal
-
-
-def _had_to_answer(scope: Scope, iteration: Node) -> bool:
-    """Whether a budget around the loop has made an agent in this iteration give its last reply."""
-    return bool(scope.answering_accounts) and any(
-        node.detail.is_last_call and node.accounts and set(node.accounts) <= set(scope.accounts)
-        for node in scope.tree.below(iteration.path)
-    )
-
-
-def _was_refused(scope: Scope, failed: NodeFailed) -> bool:
-    """Whether it failed because a budget around the loop, which wants an answer, is spent."""
-    stop = failed.error.get("stop")
-    return stop is not None and stop["account"] in scope.answering_accounts
