@@ -100,6 +100,8 @@ def test_each_form_reads_as_the_same_history(given):
         (user([{"type": "image_url", "image_url": {"url": "https://a.invalid"}}]), "fetches none"),
         (user([{"type": "image", "source": SOURCE | {"data": "?"}}]), "base64"),
         (user([{"type": "image", "source": SOURCE | {"media_type": "image/bmp"}}]), "image/bmp"),
+        (user([{"type": "image", "source": SOURCE | {"data": ""}}]), "empty file"),
+        (ToolResult("a", "look", {"file": Attachment(b"PK", "application/zip")}), "/zip"),
         (assistant(None, tool_calls=[{"id": "a"}]), "function's name"),
         ({"role": "tool", "tool_call_id": "z", "content": ""}, "'z'"),
         (Prompt((5,)), "valid Prompt"),
@@ -141,12 +143,13 @@ async def test_providers_take_an_untidy_history(server, name, has_tools):
     results = [m for m in await conversations.messages("c") if isinstance(m, ToolResult)]
     assert [result.is_error for result in results] == [True, True]
     assert len({result.call_id for result in results}) == 2
+    await conversations.add("c", untidy)  # With the same ids as the first.
 
     server.respond = lambda seen: "Done."
     agent = Agent("a", instructions="Mine.", model=name, tools=[look] * has_tools)
     assert (await agent.run("Now?", conversation="c")).output == "Done."
     sent = [message for message in server.requests[-1].messages if message.role != "system"]
-    assert sent[0].role == "user"
+    assert (sent[0].role, sent[0].text) == ("user", "[The conversation so far follows.]")
     assert any(m.role == "user" and "Be brief." in m.text for m in sent)
 
 

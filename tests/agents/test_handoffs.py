@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from decimal import Decimal
+from itertools import count
 
 import pytest
 from pydantic import BaseModel
@@ -30,7 +31,7 @@ from tenuto import (
 from tenuto.evals import Routing, evaluate
 from tenuto.inspection import check, mermaid
 from tenuto.messages import Prompt, Reply, Text, ToolResult
-from tenuto.testing import FakeModel, call, say
+from tenuto.testing import FakeModel, call, fail, say
 from tests.support.cli import tenuto
 from tests.support.processes import spawned
 from tests.support.provider_server import MODELS, Say
@@ -407,7 +408,7 @@ GO_ON = "[The conversation is now with you. Go on with it.]"
     [
         (lambda messages: [], [GO_ON]),
         (lambda messages: messages[-1:], [GO_ON]),
-        (lambda messages: messages[-2:], ["[Earlier messages were left out.]", "Wait.", NOW]),
+        (lambda messages: messages[-2:], ["[The conversation so far follows.]", "Wait.", NOW]),
         (lambda ms: [m for m in ms if not isinstance(m, ToolResult)], ["Go", "Wait.", GO_ON]),
         (lambda messages: [Prompt(("VIP",)), *messages[-2:]], ["VIP", "Wait.", NOW]),
         (lambda messages: map(replace, messages), ["Go", "", {"card": SECRET}, "Wait.", NOW]),
@@ -428,6 +429,94 @@ async def test_whatever_a_filter_returns_is_made_into_a_valid_history(fake, filt
     assert said(model.requests[0].messages) == shown
     later = [each for each in said(model.requests[1].messages) if not str(each).startswith("[")]
     assert later == [*(each for each in shown if not str(each).startswith("[")), "Done.", "More"]
+
+
+def masked(messages):
+    return [
+        Prompt((m.text.replace(SECRET, "#"),)) if isinstance(m, Prompt) else m for m in messages
+    ]
+
+
+class MaskPrompt(Middleware):
+    async def run(self, ctx, prompt, proceed):
+        return await proceed(*masked([prompt]))
+
+
+def failing_at(*times):
+    """Instructions that cannot be built at these of the times that they are asked for."""
+    asked = count(1)
+    return lambda ctx: 1 / 0 if next(asked) in times else "Help."
+
+
+@on_both
+async def test_a_filter_lasts_though_the_run_and_its_retry_fail_before_the_new_agent_begins(fake):
+    desk = team({"instructions": failing_at(1)}, {"filter": masked}, instructions=failing_at(3))
+    fake("desk", "Hello.", call("billing"))
+    model = fake("billing", "Done.")
+    await desk.run(f"One {SECRET}", conversation="c")
+    with pytest.raises(RunFailed):
+        await desk.run(f"Two {SECRET}", conversation="c", id="r")
+    assert SECRET not in str(await conversations.messages("c"))
+    with pytest.raises(RunFailed):
+        await (await desk.load("r")).retry()
+
+    await desk.run("Three", conversation="c")
+    assert said(model.requests[0].messages) == ["One #", "Hello.", "Two #", "", NOW, "Three"]
+
+
+async def test_a_replay_does_not_bring_back_a_prompt_that_the_new_agent_had_masked(fake):
+    desk = team({"instructions": failing_at(2), "middleware": [MaskPrompt()], "tools": [refund]})
+    fake("desk", call("billing")), fake("billing", call(refund, amount=1))
+    run = await desk.run(SECRET, conversation="c")
+    with pytest.raises(RunFailed):
+        await run.approve()
+    assert said(await conversations.messages("c"))[0] == "#"
+
+
+async def test_an_undone_handoff_leaves_neither_its_filter_nor_its_middleware_behind(fake):
+    guard, little = MaskPrompt(), Budget(0.000001, when_spent="answer")
+    dear = Agent("dear", model=FakeModel(price=DEAR), middleware=[guard], budget=little)
+    cheap = Agent("cheap", middleware=[guard])
+    desk = Agent("desk", handoffs=[Handoff(dear, filter=masked), cheap])
+    fake(desk, call(dear), "Me.", call(dear), call(cheap))
+    model = fake(cheap, "Done.")
+
+    await desk.run(SECRET, conversation="c")
+    assert said(await conversations.messages("c"))[0] == SECRET
+    await desk.run(SECRET)
+    assert model.requests[0].messages[0].text == "#"
+
+
+async def test_a_deploy_that_renames_a_handoff_does_not_skip_its_filter(fake):
+    desk = team(handoff={"filter": masked}, tools=[refund])
+    renamed = team(handoff={"filter": masked, "name": "to_billing"}, tools=[refund])
+    fake("desk", [call("billing"), call(refund, amount=1)])
+    model = fake("billing", "Done.")
+    await desk.run(SECRET, id="r")
+
+    with pytest.raises(DefinitionChanged, match="'transfer_to_billing' has begun"):
+        await (await renamed.load("r")).approve()
+    assert (await desk.run(SECRET, id="r")).output == "Done."
+    assert SECRET not in str(model.requests)
+
+
+async def test_a_filter_sees_all_of_a_result_that_no_model_has_read(fake):
+    def statement() -> str:
+        return "x" * 3000 + SECRET
+
+    desk = team(handoff={"filter": lambda ms: [m for m in ms if SECRET not in str(m)]})
+    desk = desk.with_(tools=[statement])
+    fake("desk", call(statement), fail("Down.", retryable=False), call("billing"))
+    model = fake("billing", "Done.")
+    with pytest.raises(RunFailed):
+        await desk.run("One", conversation="c")
+    await desk.run("Two", conversation="c")
+    assert said(model.requests[0].messages) == ["One", "Two", "", NOW]
+
+
+async def test_what_a_filters_agent_says_is_not_in_the_runs_text(fake):
+    fake("desk", call("billing")), fake("billing", "Done.")
+    assert (await team(handoff={"filter": _summarised}).run("Go")).text == "Done."
 
 
 async def test_a_filter_that_fails_passes_nothing_on_and_can_be_retried(fake):

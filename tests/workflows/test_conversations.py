@@ -10,7 +10,8 @@ from tenuto import Agent, InputError, Middleware, State, Worker, Workflow, conve
 from tenuto.messages import Prompt, Reply
 from tenuto.testing import FakeModel, call
 from tenuto.web import vercel_chat, vercel_messages
-from tests.support.provider_server import MODELS
+from tests.support.processes import spawned
+from tests.support.provider_server import MODELS, Say
 
 
 def texts(messages):
@@ -43,6 +44,26 @@ async def test_the_classifier_and_each_specialist_see_inputs_and_outputs(fake):
     assert texts(await conversations.messages("c")) == [*said, "re: fix"]
     with pytest.raises(InputError, match="only the new message"):
         await desk.run([{"role": "user", "content": "Hi"}], conversation="c")
+
+
+async def send_second_message():
+    return (await desk.run("fix", id="r", conversation="c", model=MODELS["anthropic"])).output
+
+
+@pytest.mark.both_databases
+async def test_a_killed_message_goes_on_with_the_history_that_it_began_with(server):
+    script = ["billing", "Paid.", "tech", Say(hang=True), "Fixed."]
+    server.respond = lambda seen: script.pop(0)
+    await desk.run("pay", conversation="c", model=MODELS["anthropic"])
+    with spawned(send_second_message, lease_seconds=1) as process:
+        await process.reaches(lambda: len(server.requests) == 4)
+        process.kill()
+    await conversations.add("c", [{"role": "user", "content": "Later"}])
+    with spawned(send_second_message, lease_seconds=1) as process:
+        assert await process.result() == "Fixed."
+
+    assert [m.text for m in server.requests[4].messages] == ["pay", "Paid.", "fix"]
+    assert texts(await conversations.messages("c")) == ["pay", "Paid.", "fix", "Fixed.", "Later"]
 
 
 async def test_who_sees_none_of_it(fake):

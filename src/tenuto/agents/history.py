@@ -131,23 +131,30 @@ def is_in_conversation(scope: Scope) -> bool:
     return bool(scope.walk.run.conversation) and not scope.path
 
 
+def keep_prompt(scope: Scope, prompt: Prompt) -> None:
+    """Have later messages see this as what the agent was told, if it is in a conversation."""
+    if is_in_conversation(scope) or steps.sees_conversation(scope):
+        steps.record_prompt(scope, prompt)
+
+
 async def history_of(
     scope: Scope, prompt: Prompt, most_turns: int | None, first_step: int, *, is_guarded: bool
 ) -> History:
     """That of the agent which has this scope's node from this step on.
 
     Args:
-        prompt: As middleware has left it, which is how later messages see it.
+        prompt: As filters and middleware have left it.
         is_guarded: Whether there is middleware around the run.
     """
     walk, number, shared = scope.walk, 0, tuple[Message, ...]()
     earlier: Sequence[PastRun] = ()
+    # A replay passes through earlier agents, whose prompt a later one may have had redacted.
+    if all(paths.step_of(later.path) < first_step for later in scope.tree.handoffs(scope.path)):
+        keep_prompt(scope, prompt)
     if is_in_conversation(scope):
-        steps.record_prompt(scope, prompt)
         conversation, number = walk.run.conversation or "", walk.run.turn or 0
         earlier = await walk.db.retry_forever(history.turns_of, conversation, number, most_turns)
     elif steps.sees_conversation(scope):
-        steps.record_prompt(scope, prompt)
         number = walk.earlier[-1].number + 1 if walk.earlier else 0
         earlier = await steps.earlier_for_step(scope, most_turns, is_guarded=is_guarded)
     if call := scope.node.detail.shared_call:

@@ -14,7 +14,14 @@ from tenuto.agents.handoffs.filtering import changes_by
 from tenuto.agents.handoffs.options import Filter
 from tenuto.agents.handoffs.team import Member, member_of, team_of
 from tenuto.agents.handoffs.tenure import Answer, Tenure
-from tenuto.agents.history import CHANGES, Changes, Place, history_of, is_in_conversation
+from tenuto.agents.history import (
+    CHANGES,
+    Changes,
+    Place,
+    history_of,
+    is_in_conversation,
+    keep_prompt,
+)
 from tenuto.agents.middleware import Middleware, call_through, layers_for, withholds_text
 from tenuto.agents.prompts import prompt_of
 from tenuto.errors import InputError, TenutoError
@@ -22,7 +29,7 @@ from tenuto.events import HandedOff, TextDelta
 from tenuto.execution import Runnable, Scope, save_output
 from tenuto.execution.executor import execute
 from tenuto.execution.functions import build_deps
-from tenuto.execution.halts import OverBudget
+from tenuto.execution.halts import Changed, OverBudget
 from tenuto.journal.ledger import accounts
 from tenuto.journal.queries.history import holder_of
 from tenuto.messages import Prompt
@@ -46,7 +53,9 @@ class Invocation:
         self._holders = [first]
         """Those that have had the run, in order."""
         self._wrappers: list[Middleware] = []
-        """The middleware that has been entered around the answer."""
+        """The middleware that is waiting for the answer."""
+        self._was_wrapped = False
+        """Whether there is any, or was before a handoff was undone."""
         self._handoffs = 0
         self._said: tuple[Any, Any] | None = None
         """A model's answer, and its JSON from before middleware could change it."""
@@ -54,13 +63,18 @@ class Invocation:
     async def run(self) -> Saved:
         scope = self._scope
         was_streaming = not scope.is_muted
+        if not scope.node.refs and scope.tree.handoffs(scope.path):
+            # A retry keeps the prompt, without which the history would lose this run's filters.
+            tried = reversed(scope.tree.attempts(scope.path))
+            scope.node.refs = next((each.refs for each in tried if each.refs), None)
+            scope.stage()
         answer = await self._through_middleware(self._first, prompt_of(scope.node), self._begin)
         agent, saved = self._saved(answer)
         if was_streaming and scope.is_muted:
             scope.ending.append(TextDelta(path=scope.path, agent=agent.name, text=as_text(answer)))
         if len(self._holders) > 1:
             scope.node.detail.answered_by = agent.name
-        if self._wrappers:
+        if self._was_wrapped:
             scope.node.detail.has_answered = True  # Middleware may have answered in its place.
             scope.node.detail.withheld = not self._said or saved.data != self._said[1]
         return saved
@@ -84,6 +98,7 @@ class Invocation:
         scope.is_muted = scope.is_muted or withholds_text(agent.middleware)
         layers = _without(layers_for(agent.middleware, "run"), self._wrappers)
         self._wrappers += layers
+        self._was_wrapped = self._was_wrapped or bool(layers)
         if not all(layer.streams for layer in layers):
             scope.node.detail.withheld = True
 
@@ -133,26 +148,38 @@ class Invocation:
         )
         answer = await agent._converse(self._scope, prompt, tenure)
         if self._said is None and agent is self._holders[-1]:  # Or it is only being passed up.
-            self._said = answer, agent.output_codec.dump(answer) if self._wrappers else None
+            self._said = answer, agent.output_codec.dump(answer) if self._was_wrapped else None
         return answer
 
     async def _hand_over(
         self, giver: Member, prompt: Prompt, call: Node, step: int
     ) -> Answer | Prompt:
         taker = member_of(self._first, call.detail.hands_to or "", self._scope.node)
-        transfer = giver.handoffs.listed().get(call.name)
         self._handoffs += 1
-        filter = transfer.handoff.filter if transfer else None
+        filter = self._filter_due(giver, call, step)
         work = partial(self._filtered, filter, prompt, step) if filter else None
         changes = await self._record(step, giver.name, taker.name, work)
+        outer_wrappers = list(self._wrappers)
         try:
             answer = await self._take_over(taker, step, changes.prompt or prompt)
         except _CannotAffordAnswer as error:
             # The money that the giver has kept back covers its own answer.
-            await self._record(step, taker.name, giver.name, is_undoing=True)
+            restore = partial(self._unfiltered, prompt)
+            await self._record(step, taker.name, giver.name, restore, is_undoing=True)
             self._holders.append(giver)
+            self._wrappers = outer_wrappers
             return Prompt((f"{error} The conversation is still with you.",), is_from_loop=True)
         return Answer(answer)
+
+    def _filter_due(self, giver: Member, call: Node, step: int) -> Filter | None:
+        """Raises `Changed` if the handoff is yet to happen, and a deploy has taken it away."""
+        saved = self._scope.tree.get(paths.handoff(self._scope.path, step))
+        if saved and saved.status == "completed":
+            return None
+        transfer = giver.handoffs.listed().get(call.name)
+        if transfer is None or transfer.handoff.agent.name != call.detail.hands_to:
+            raise Changed(f"the handoff {call.name!r} has begun, and is now missing or renamed")
+        return transfer.handoff.filter
 
     async def _take_over(self, agent: Member, step: int, prompt: Prompt) -> Any:
         """The answer, once this agent has been handed the run after this step."""
@@ -192,11 +219,18 @@ class Invocation:
             scope.accounts, scope.deps = before
 
     async def _filtered(self, filter: Filter, prompt: Prompt, step: int, inside: Scope) -> Changes:
-        """It is given every turn, since a later agent may see more of them than this one."""
+        """It is given every turn whole, since a later agent may see more than this one."""
         history = await history_of(
             self._scope, prompt, None, step + 1, is_guarded=bool(self._wrappers)
         )
-        return await changes_by(inside, filter, history.entries(), Place(history.run, 0))
+        entries = history.entries(abridge_unread=False)
+        changes = await changes_by(inside, filter, entries, Place(history.run, 0))
+        keep_prompt(self._scope, changes.prompt or prompt)  # The new agent may never get so far.
+        return changes
+
+    async def _unfiltered(self, prompt: Prompt, inside: Scope) -> Changes:
+        keep_prompt(self._scope, prompt)
+        return Changes()
 
     async def _record(
         self,

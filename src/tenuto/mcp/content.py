@@ -8,10 +8,9 @@ from mcp import types
 
 from tenuto.errors import ToolError
 from tenuto.messages import Attachment
+from tenuto.pricing.bounds import BINARY_TYPES
 from tenuto.redaction import redact
 from tenuto.values import as_text
-
-_SHOWN_AS_FILES = ("image/png", "image/jpeg", "image/gif", "image/webp", "application/pdf")
 
 
 def read_result(result: types.CallToolResult) -> Any:
@@ -43,7 +42,7 @@ def _file(encoded: str, media_type: str) -> Attachment | str:
     kind = media_type.partition(";")[0].strip().lower().replace("image/jpg", "image/jpeg")
     with suppress(ValueError):
         data = base64.b64decode(encoded)
-        if data and kind in _SHOWN_AS_FILES:
+        if data and kind in BINARY_TYPES:
             return Attachment(data, kind)
         if kind.startswith("text/") or kind.endswith(("json", "xml", "yaml")):
             return data.decode()

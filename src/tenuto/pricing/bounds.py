@@ -32,6 +32,8 @@ TOOL_PROMPT = 900
 TOOL_CHOICE = 128
 """How much those instructions can grow when the choice of tools changes."""
 
+BINARY_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp", "application/pdf")
+"""The files, other than text, that can be sent to a model."""
 IMAGE_TOKENS = 50_000
 """For one image. Providers scale images down, and gpt-4o-mini counts the most: about 48,000."""
 PAGE_TOKENS = 16_000

@@ -259,6 +259,8 @@ def replies_of(tree: Tree, path: str) -> list[Reply]:
         is_done = node.status == "completed"
         if node.path != path and _is_from_model_middleware(tree, node):
             hidden = node.path  # It may quote a reply that the middleware withheld.
+        elif node.kind == kinds.HANDOFF:
+            hidden = node.path  # An agent that a filter calls may quote what is to be dropped.
         elif node.detail.withheld:
             hidden = node.path
             if is_done and node.kind == kinds.AGENT:  # Middleware's answer stands for all of it.

@@ -11,6 +11,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from tenuto.agents.prompts import prompt_from
 from tenuto.messages import (
     ATTACHMENTS,
     MESSAGE_KINDS,
@@ -24,12 +25,11 @@ from tenuto.messages import (
     ToolCall,
     ToolResult,
 )
-from tenuto.pricing.bounds import is_text
+from tenuto.pricing.bounds import BINARY_TYPES, is_text
 from tenuto.values import as_text, explain, jsonable
 
 _TEXTS = ("text", "input_text", "output_text")
 _FILES = ("image", "document", "image_url", "input_image", "file", "input_file")
-_BINARY_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp", "application/pdf")
 _NO_FETCHING = (
     "refers to a file by URL or id, and Tenuto fetches none. Put the file in as a base64 "
     "data: URL or an Attachment, or leave it out"
@@ -38,6 +38,16 @@ _NO_FETCHING = (
 
 def messages_in(item: Any) -> list[Message]:
     """What one item of a list stands for. A result has no tool's name, unless the item gave it."""
+    messages = _read(item)
+    for message in messages:
+        said = prompt_from(message.content) if isinstance(message, ToolResult) else message
+        for part in said.content if isinstance(said, Prompt) else ():
+            if isinstance(part, Attachment):
+                _check_sendable(part)
+    return messages
+
+
+def _read(item: Any) -> list[Message]:
     match data := jsonable(item):
         case {"kind": kind} if kind in MESSAGE_KINDS and "role" not in data:
             return [_own(data, is_object=isinstance(item, Message))]
@@ -78,10 +88,6 @@ def _own(data: dict[str, Any], *, is_object: bool) -> Message:
         name = {"prompt": "Prompt", "reply": "Reply"}.get(data["kind"], "ToolResult")
         own = (each for each in explain(error, 50).split("; ") if each.startswith(name))
         raise ValueError(f"is not a valid {name}: {next(own, explain(error, 3))}") from None
-    if isinstance(message, Prompt):
-        for item in message.content:
-            if isinstance(item, Attachment):
-                _sendable(item)
     if is_object or not isinstance(message, Reply):
         return message
     # Holds rest on a reply's usage and signatures, which data from elsewhere could misstate.
@@ -165,7 +171,7 @@ def _item(part: Any) -> str | Attachment:
             return text
         case {"kind": "attachment", "data": str(), "media_type": str()}:
             try:
-                return _sendable(ATTACHMENTS.read(part))
+                return ATTACHMENTS.read(part)
             except ValidationError:
                 raise ValueError("has a file that is not valid base64") from None
         case {"source": {"type": "base64", "media_type": str(kind), "data": str(data)}}:
@@ -190,13 +196,15 @@ def _file(data: str, media_type: str) -> Attachment:
         content = base64.b64decode("".join(data.split()), validate=True)
     except ValueError:
         raise ValueError("has a file that is not valid base64") from None
-    return _sendable(Attachment(content, media_type.lower()))
+    return Attachment(content, media_type.lower())
 
 
-def _sendable(file: Attachment) -> Attachment:
+def _check_sendable(file: Attachment) -> None:
     """A file that no model takes would fail every later message."""
-    if file.media_type in _BINARY_TYPES:
-        return file
+    if file.media_type in BINARY_TYPES:
+        if not file.data:
+            raise ValueError("has an empty file")
+        return
     if not is_text(file):
         raise ValueError(
             f"has a file of type {file.media_type!r:.60}, and not PNG, JPEG, GIF, WebP, PDF or text"
@@ -205,4 +213,3 @@ def _sendable(file: Attachment) -> Attachment:
         file.data.decode()
     except UnicodeDecodeError:
         raise ValueError("has a text file that is not UTF-8") from None
-    return file

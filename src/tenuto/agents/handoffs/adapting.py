@@ -4,10 +4,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from tenuto.agents.history import Entry, Place
-from tenuto.messages import Message, Prompt, Reply, Text, ToolResult
+from tenuto.messages import Message, Prompt, Reply, Text, ToolCall, ToolResult
+from tenuto.nodes import digest
 from tenuto.values import as_text
 
-_OPENING = Prompt(("[Earlier messages were left out.]",), is_from_loop=True)
+_OPENING = Prompt(("[The conversation so far follows.]",), is_from_loop=True)
 _CLOSING = Prompt(("[The conversation is now with you. Go on with it.]",), is_from_loop=True)
 
 
@@ -18,12 +19,34 @@ def adapted(entries: Sequence[Entry], task: Place, *, has_tools: bool) -> list[E
         task: The place of the run's prompt.
         has_tools: Some providers refuse a history with tool calls in a request without tools.
     """
-    found = list(entries if has_tools else map(_without_calls, entries))
+    found = list(_with_unique_ids(entries) if has_tools else map(_without_calls, entries))
     if not found or isinstance(found[-1].messages[-1], Reply):
         found.append(Entry(found[-1].place if found else task, (_CLOSING,), id_mark="z"))
     if isinstance(found[0].messages[0], Reply):
         found.insert(0, Entry(found[0].place, (_OPENING,), id_mark="a"))
     return found
+
+
+def _with_unique_ids(entries: Sequence[Entry]) -> Iterator[Entry]:
+    """Two imports may use the same id for a call, and so may models that saw different parts."""
+    ids: dict[str, str] = {}  # What the latest call with each id is now known by.
+
+    def new_id(old: str) -> str:
+        ids[old] = f"call_{digest(ids[old])[:16]}" if old in ids else old
+        return ids[old]
+
+    def renamed(message: Message) -> Message:
+        if isinstance(message, ToolResult) and ids.get(message.call_id) != message.call_id:
+            return replace(message, call_id=ids.get(message.call_id, message.call_id))
+        if isinstance(message, Reply) and message.tool_calls:
+            parts = tuple(
+                replace(part, id=new_id(part.id)) if isinstance(part, ToolCall) else part
+                for part in message.parts
+            )
+            return message if parts == message.parts else replace(message, parts=parts)
+        return message
+
+    return (replace(entry, messages=tuple(map(renamed, entry.messages))) for entry in entries)
 
 
 def _without_calls(entry: Entry) -> Entry:

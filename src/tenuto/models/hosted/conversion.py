@@ -22,11 +22,10 @@ from tenuto.messages import (
     ToolResult,
 )
 from tenuto.models.backend import OnDelta, per_object
-from tenuto.pricing.bounds import is_text
+from tenuto.pricing.bounds import BINARY_TYPES, is_text
 from tenuto.usage import Usage
 from tenuto.values import as_text, clean_text, jsonable
 
-_BINARY_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp", "application/pdf")
 _UNPORTABLE = re.compile(r"[^A-Za-z0-9_-]")
 _BLANK = "(empty)"  # Providers reject blank text.
 _FINISHES: dict[str | None, Literal["length", "filtered"]] = {
@@ -114,7 +113,7 @@ def _request_part(message: Prompt | ToolResult) -> ai.ModelRequestPart:
 
 
 def _file(attachment: Attachment) -> ai.BinaryContent:
-    if attachment.media_type in _BINARY_TYPES:
+    if attachment.media_type in BINARY_TYPES:
         return ai.BinaryContent(attachment.data, media_type=attachment.media_type)
     if not is_text(attachment):
         raise InputError(
