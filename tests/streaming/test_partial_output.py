@@ -7,7 +7,7 @@ import pytest
 from pydantic import BaseModel, SecretStr, field_validator
 from sqlalchemy import select
 
-from tenuto import Agent, Middleware, RunFailed, Step, Worker, Workflow
+from tenuto import Agent, Middleware, Reask, RunFailed, Step, Worker, Workflow
 from tenuto.agents import partial_output
 from tenuto.journal.database import database
 from tenuto.journal.db.tables import feed
@@ -257,3 +257,18 @@ async def test_a_local_models_answer_grows(has_tools):
     agent = Agent("a", model=f"local:{CHAT_MODEL}", output=Verdict, tools=tools, max_steps=1)
     events = await collect(agent.stream("I was charged twice."))
     assert_grows_into(partials(events), events[-1].run.output.model_dump(), least=3)
+
+
+async def test_an_answer_that_is_sent_back_or_changed_is_withdrawn(server):
+    def edit(ctx, article):
+        if article.title == "Rude":
+            raise Reask("Be polite.")
+        return Article(title=article.title.upper())
+
+    server.respond = lambda seen: Say(output={"title": "Rude" if seen.turn == 1 else "Kind"})
+    agent = Agent("writer", model=CHAT, output=Article, validate=edit)
+
+    events = await collect(Workflow("w").step(agent).stream("Go"))
+
+    titles = [value and value["title"] for value in partials(events, "writer")]
+    assert titles == ["Rude", None, "Kind", None, "KIND"]

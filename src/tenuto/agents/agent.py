@@ -303,7 +303,9 @@ class Agent(Definition[OutputT, InputT, DepsT], Member):
         if scope.answering_accounts:
             delegates = any(isinstance(call.tool, Delegate) for call in tools.values())
             last_call = last_call_for(scope.path, models[0], self.max_tokens, delegates=delegates)
-        calls = ModelCalls(self.name, models, layers_for(tenure.middleware, "model"), last_call)
+        calls = ModelCalls(
+            self.name, self.output, models, layers_for(tenure.middleware, "model"), last_call
+        )
         window = await models[0].window() if self.compaction else None
         summarisers = self._summary_models(scope.walk.model)
         history = Compactor(scope, self.compaction, request, past, window, summarisers)

@@ -71,7 +71,8 @@ class Invocation:
         answer = await self._through_middleware(self._first, prompt_of(scope.node), self._begin)
         agent, saved = self._saved(answer)
         if was_streaming and scope.is_muted:
-            scope.ending.append(TextDelta(path=scope.path, agent=agent.name, text=as_text(answer)))
+            text = as_text(saved.data)
+            scope.ending.append(TextDelta(path=scope.path, agent=agent.name, text=text))
         if len(self._holders) > 1:
             scope.node.detail.answered_by = agent.name
         if self._was_wrapped:

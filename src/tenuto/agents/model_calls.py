@@ -8,6 +8,7 @@ from typing import Any
 
 from tenuto.agents.compaction.sizes import cautious_tokens
 from tenuto.agents.middleware import Middleware, call_through
+from tenuto.agents.output import Output
 from tenuto.agents.partial_output import PartialAnswer
 from tenuto.agents.stored_requests import KnownBlobs, StoredRequest
 from tenuto.errors import ModelError
@@ -54,6 +55,7 @@ class ModelCalls:
     def __init__(
         self,
         agent: str,
+        output: Output,
         models: Sequence[Model],
         middleware: Sequence[Middleware],
         last_call: LastCall | None,
@@ -62,6 +64,7 @@ class ModelCalls:
         self.optional_tool: str | None = None
         """The name of a tool that is left out for a model which takes none."""
         self._agent = agent
+        self._output = output
         self._models = models
         self._middleware = middleware
         self._floor = OUTPUT_FLOOR
@@ -218,7 +221,7 @@ class ModelCalls:
             )
 
         is_streamed = scope.is_watched and not scope.is_muted
-        listener = _Streamer(scope, path, self._agent) if is_streamed else None
+        listener = _Streamer(scope, path, self._agent, self._output) if is_streamed else None
         if listener and request.output and self._last:
             listener.show(None)  # The last reply did not stand as the answer.
         return await send_metered(
@@ -267,13 +270,17 @@ class _Streamer:
     scope: Scope
     path: str
     agent: str
+    output: Output
 
     async def send(self, model: Model, request: Request) -> Answer:
-        partial = request.output and PartialAnswer(request.output, self.show)
+        hides = self.output.hides_fields
+        schema = self.output.shown_schema if hides else request.output
+        partial = PartialAnswer(schema, self.show) if request.output and schema else None
 
         def on_delta(kind: DeltaKind, text: str) -> None:
             text = clean_text(text)
-            if kind != "answer":
+            # Text may be the answer's JSON, with the fields that its type hides.
+            if kind == "reasoning" or (kind == "text" and not hides):
                 event = TextDelta if kind == "text" else ReasoningDelta
                 self.scope.emit(event(path=self.path, agent=self.agent, text=text))
             if partial and kind != "reasoning":

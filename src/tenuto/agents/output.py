@@ -18,6 +18,8 @@ from tenuto.messages import OUTPUT_TOOL, Message, Prompt, Reply, ToolResult
 from tenuto.nodes import Node, Tree, kinds, paths
 from tenuto.values import Codec, Saved, explain, jsonable
 from tenuto.values.comparing import difference
+from tenuto.values.core_schemas import parts_of
+from tenuto.values.omitted import MarkingHidden
 
 WRAPPER = "FinalAnswer"
 """The title of the object around an output type that is not itself one."""
@@ -60,6 +62,16 @@ class Output:
     @cached_property
     def schema(self) -> dict[str, Any] | None:
         return None if self.is_text else self._sent.json_schema(names_required=True)
+
+    @cached_property
+    def shown_schema(self) -> dict[str, Any]:
+        """`schema`, with `writeOnly` on what a stream must not show."""
+        return self._sent.json_schema(names_required=True, generator=MarkingHidden)
+
+    @cached_property
+    def hides_fields(self) -> bool:
+        parts = () if self.is_text else parts_of(self.shown_schema)
+        return any(type(part) is dict and part.get("writeOnly") is True for part in parts)
 
     @cached_property
     def _readable(self) -> dict[str, Any] | None:
@@ -110,7 +122,7 @@ class Output:
         if self.is_text:
             scope.ending.append(TextDelta(path=path, agent=agent, text=answer))
         else:
-            edit = 0, json.dumps(jsonable(answer))
+            edit = 0, json.dumps(self.codec.dump(answer))
             scope.ending.append(PartialOutput(path=path, agent=agent, edit=edit))
 
     def _parse(self, text: str) -> Any:

@@ -31,7 +31,7 @@ class PartialAnswer:
     """Reads one attempt's answer from its pieces.
 
     Args:
-        schema: What the model was asked for.
+        schema: What the model was asked for. Whatever is `writeOnly` is never shown.
         on_edit: Told how the value's JSON has changed: the characters to keep, and what to append.
             None withdraws the value.
     """
@@ -109,7 +109,7 @@ def _fitting(data: Any, schemas: list[Any], root: Schema, is_open: bool) -> Any:
         for option in sloppy_json.alternatives(schema, root)
         if sloppy_json.allows(option, data)
     ]
-    if not options:
+    if not options or any(option.get("writeOnly") for option in options):
         return _NOTHING
     if isinstance(data, dict):
         return _fitting_object(data, options, root, is_open)
@@ -154,9 +154,9 @@ def _field_schema(schema: Schema, key: str) -> Any:
 
 
 def _takes(schema: Schema, value: Any, is_open: bool) -> bool:
-    """Half a date, a URL or a choice is not one. A secret is never shown."""
+    """Half a date, a URL or a choice is not one."""
     choices = [schema["const"]] if "const" in schema else schema.get("enum")
-    if schema.get("writeOnly") or (isinstance(value, float) and not math.isfinite(value)):
+    if isinstance(value, float) and not math.isfinite(value):
         return False
     if is_open:
         return choices is None and not schema.keys() & {"format", "pattern"}

@@ -16,6 +16,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from pydantic import BaseModel, PydanticUserError, RootModel
+from pydantic.json_schema import CoreRef, GenerateJsonSchema, JsonSchemaValue
 
 from tenuto.redaction import is_secret_name
 from tenuto.values.classes import adapter_of, declared_fields, defaults_of, is_record, state_of
@@ -100,6 +101,30 @@ def is_masked(value: Any, data: Any) -> bool:
 def has_serializers(schema: Any) -> bool:
     parts = (part for part in parts_of(schema) if type(part) is dict)
     return any("serialization" in part or "serialization_exclude_if" in part for part in parts)
+
+
+class MarkingHidden(GenerateJsonSchema):
+    """Makes a JSON Schema in which whatever may be left out or masked is just `writeOnly`."""
+
+    def generate_inner(self, schema: Any) -> JsonSchemaValue:
+        generated = super().generate_inner(schema)
+        if not _may_hide(schema):
+            return generated
+        if "ref" in schema:
+            name, _ = self.get_cache_defs_ref_schema(CoreRef(schema["ref"]))
+            self.definitions[name] = {"writeOnly": True}
+            return generated
+        return {"writeOnly": True}
+
+
+def _may_hide(schema: Mapping[str, Any]) -> bool:
+    """Only running a serializer of the user's would tell. Of Pydantic's own, a secret's hides."""
+    if schema.get("serialization_exclude") or schema.get("serialization_exclude_if"):
+        return True
+    if (serializer := schema.get("serialization", {}).get("function")) is None:
+        return False
+    package, _, _ = (getattr(serializer, "__module__", None) or "").partition(".")
+    return package != "pydantic" or "secret" in serializer.__name__
 
 
 @lru_cache(1024)

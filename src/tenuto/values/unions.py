@@ -150,6 +150,7 @@ class _Rewriter:
             json_schema_input_schema=core_schema.union_schema([*self._shown(members), *others]),
             ref=new.get("ref"),
             metadata=new.get("metadata"),
+            serialization=new.get("serialization"),
         )
 
     def _shown(self, members: "dict[str, _Member]") -> list[Any]:

@@ -24,7 +24,7 @@ from tenuto.execution.halts import (
 )
 from tenuto.execution.store import saving
 from tenuto.execution.waiting import Asker
-from tenuto.messages import MAX_MESSAGE_BYTES, TOOL_RESULTS, ToolCall, ToolResult
+from tenuto.messages import MAX_MESSAGE_BYTES, OUTPUT_TOOL, TOOL_RESULTS, ToolCall, ToolResult
 from tenuto.nodes import Blob, Node, kinds, paths
 from tenuto.values import Saved, jsonable
 
@@ -145,6 +145,10 @@ class RefusedCall(_ModelsCall):
     def __init__(self, name: str, reason: str) -> None:
         self.name = safe_text(name[:_LONGEST_NAME])
         self._reason = reason
+
+    def accept(self, input: ToolCall) -> Saved:
+        """Arguments are shown, and those of an answer may have fields that its type hides."""
+        return Saved({}) if input.name == OUTPUT_TOOL else super().accept(input)
 
     async def execute(self, scope: Scope, input: ToolCall) -> ToolResult:
         _announce(scope)

@@ -212,7 +212,9 @@ class Chunks:
         is_workflow = run.snapshot.record.kind == kinds.WORKFLOW
         output = for_prompt(run.output) if is_workflow else run.output
         if not isinstance(output, str):
-            yield {"type": "data-output", "data": jsonable(output)}
+            # What was saved lacks the fields that only the declared type hides.
+            data = jsonable(output) if is_workflow else run.snapshot.tree[""].result
+            yield {"type": "data-output", "data": data}
         elif not self._has_text:
             yield from self._delta(TextDelta(agent=run.name, text=output))
         yield from self._end_block()

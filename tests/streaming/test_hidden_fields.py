@@ -1,0 +1,149 @@
+"""What an output type leaves out of its JSON is in no stream either."""
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+import httpx2
+import pytest
+from pydantic import (
+    BaseModel,
+    Field,
+    HttpUrl,
+    PlainSerializer,
+    Secret,
+    create_model,
+    field_serializer,
+    model_serializer,
+)
+from starlette.applications import Starlette
+from starlette.routing import Route
+from typing_extensions import TypedDict
+
+from tenuto import Agent, Middleware, RunFailed
+from tenuto.messages import OUTPUT_TOOL
+from tenuto.web import vercel_chat, vercel_messages
+from tests.support.provider_server import MODELS, Say
+from tests.support.streams import collect, partials
+from tests.support.web import serving_app
+
+CHAT = MODELS["chat"]
+MARK = "§"
+QUOTE = {"text": "Ten euros.", "margin": MARK}
+
+
+class Excluded(BaseModel):
+    text: str
+    margin: str = Field(exclude=True)
+
+
+class ExcludedKey(TypedDict):
+    text: str
+    margin: Annotated[str, Field(exclude=True)]
+
+
+@dataclass
+class ExcludedAttribute:
+    text: str
+    margin: Annotated[str, Field(exclude=True)]
+
+
+class Masked(BaseModel):
+    text: str
+    margin: str
+
+    @field_serializer("margin")
+    def mask(self, margin):
+        return "****"
+
+
+class Dropped(BaseModel):
+    cost: str
+    within: "Dropped | None" = None
+
+    @model_serializer
+    def drop(self):
+        return {}
+
+
+class Low(BaseModel):
+    cost: str
+
+
+class High(BaseModel):
+    cost: str
+
+
+def quote_with(margin):
+    return create_model("Quote", text=str, margin=margin)
+
+
+@pytest.mark.parametrize(
+    ("output", "margin"),
+    [
+        (Excluded, MARK),
+        (ExcludedKey, MARK),
+        (ExcludedAttribute, MARK),
+        (Masked, MARK),
+        (quote_with(Annotated[str | None, Field(exclude_if=bool)]), MARK),
+        (quote_with(Annotated[Low, Field(exclude=True)]), {"cost": MARK}),
+        (quote_with(Annotated[Low | High, PlainSerializer(bool)]), {"Low": {"cost": MARK}}),
+        (quote_with(Secret[list[str]]), [MARK]),
+        (quote_with(Dropped | None), {"cost": MARK}),
+    ],
+)
+async def test_partial_values_and_text_lack_a_hidden_field(server, output, margin):
+    text = json.dumps(QUOTE | {"margin": margin}, ensure_ascii=False)
+    server.respond = lambda seen: Say(chunks=list(text))
+    seen = []
+
+    with suppress(RunFailed):  # A secret or a masked text cannot be saved.
+        async with Agent("quoter", model=CHAT, output=output).stream("Go") as events:
+            async for event in events:
+                seen.append(event)
+
+    assert {"text": "Ten euros."} in partials(seen)
+    assert MARK not in repr(seen[:-1])
+
+
+async def test_a_class_is_hidden_only_where_it_is_marked(server):
+    shy = Annotated[Low, PlainSerializer(bool)]
+    output = create_model("Pair", shy=shy, low=Low, links=Sequence[HttpUrl], file=Path)
+    shown = {"low": {"cost": "1"}, "links": ["https://example.com/"], "file": "a.txt"}
+    server.respond = lambda seen: Say(output={"shy": {"cost": MARK}, **shown})
+
+    assert (
+        partials(await collect(Agent("quoter", model=CHAT, output=output).stream("Go")))[-1]
+        == shown
+    )
+
+
+class Screening(Middleware):
+    async def run(self, ctx, prompt, proceed):
+        return await proceed(prompt)
+
+
+@pytest.mark.parametrize("output", [Excluded, ExcludedKey])
+@pytest.mark.parametrize("middleware", [[], [Screening()]])
+async def test_a_browser_is_never_sent_a_hidden_field(server, output, middleware):
+    def look_up() -> str:
+        return "Nine euros."
+
+    early = Say(calls=[("look_up", {}), (OUTPUT_TOOL, QUOTE)])
+    server.respond = lambda seen: early if seen.turn == 1 else Say(output=QUOTE)
+    agent = Agent("quoter", model=CHAT, output=output, tools=[look_up], middleware=middleware)
+
+    async def chat(request):
+        return await vercel_chat(request, agent, conversation="sam")
+
+    message = {"id": "1", "role": "user", "parts": [{"type": "text", "text": "How much?"}]}
+    app = Starlette(routes=[Route("/", chat, methods=["POST"])])
+    async with serving_app(app) as url, httpx2.AsyncClient() as client:
+        response = await client.post(url, json={"id": "chat", "messages": [message]})
+
+    for sent in response.text, json.dumps(await vercel_messages("sam")):
+        assert "Ten euros." in sent
+        assert "margin" not in sent
