@@ -23,6 +23,7 @@ from tenuto import (
     ToolError,
     Worker,
     Workflow,
+    budgets,
     conversations,
     events,
     runs,
@@ -272,6 +273,16 @@ async def test_a_handoff_that_cannot_be_afforded_is_undone(fake):
     assert "too little money" in model.requests[1].messages[-1].text
     assert (await desk.run("And?", conversation="c")).output == "Still me."
     assert SECRET in str(model.requests[-1])
+
+
+async def test_a_conversation_leaves_an_agent_whose_own_budget_is_spent(fake):
+    desk = team({"budget": Budget(1, name="billing", when_spent="answer")})
+    fake("desk", call("billing"), "Me.", "Still me.")
+    fake("billing", "Billing.", price=DEAR)
+    await desk.run("Go", conversation="c")
+    await budgets.set_cap("billing", 0)
+    runs = [await desk.run("And?", conversation="c") for _ in range(2)]
+    assert [(run.agent, run.output) for run in runs] == [("desk", "Me."), ("desk", "Still me.")]
 
 
 async def test_an_estimate_covers_the_longest_replies_through_a_cycle(server):

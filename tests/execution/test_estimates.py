@@ -380,7 +380,7 @@ def test_rounds_past_those_that_are_priced_are_left_to_the_budget():
 
 def test_the_dearest_model_and_the_dearest_branch_count():
     cheap, dear = once("cheap"), once("dear", model=OPUS)
-    route = Workflow("flow").route(lambda s: s[cheap], {1: cheap}, default=dear)
+    route = Workflow("flow").route(lambda s: s.input, {1: cheap}, default=dear)
     when = Workflow("flow").when(lambda s: True, cheap, dear)
 
     figures = [each.estimate() for each in (once(model=[HAIKU, OPUS]), route, when)]

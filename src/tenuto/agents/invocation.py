@@ -117,7 +117,12 @@ class Invocation:
         if (name := await self._earlier_holder()) is None:
             return await self._hold(self._first, 1, prompt)
         await self._record(0, self._first.name, name)
-        return await self._take_over(member_of(self._first, name, self._scope.node), 0, prompt)
+        holder = member_of(self._first, name, self._scope.node)
+        if isinstance(
+            outcome := await self._or_undo(self._first, holder, 0, prompt, prompt), Answer
+        ):
+            return outcome.value
+        return await self._hold(self._first, 1, prompt)
 
     async def _earlier_holder(self) -> str | None:
         scope, first = self._scope, self._first
@@ -160,9 +165,15 @@ class Invocation:
         filter = self._filter_due(giver, call, step)
         work = partial(self._filtered, filter, prompt, step) if filter else None
         changes = await self._record(step, giver.name, taker.name, work)
+        return await self._or_undo(giver, taker, step, prompt, changes.prompt or prompt)
+
+    async def _or_undo(
+        self, giver: Member, taker: Member, step: int, prompt: Prompt, filtered: Prompt
+    ) -> Answer | Prompt:
+        """The taker's answer, or why the run has gone back to the giver."""
         outer_wrappers = list(self._wrappers)
         try:
-            answer = await self._take_over(taker, step, changes.prompt or prompt)
+            answer = await self._take_over(taker, step, filtered)
         except _CannotAffordAnswer as error:
             # The money that the giver has kept back covers its own answer.
             restore = partial(self._unfiltered, prompt)
@@ -193,7 +204,9 @@ class Invocation:
                 except OverBudget as stop:
                     turn = scope.tree.get(paths.turn(scope.path, step + 1))
                     has_replied = turn and turn.status == "completed"
-                    if stop.when_spent != "answer" or has_replied or not step:
+                    # Before any step, the first agent has kept nothing back in a budget they share.
+                    is_hopeless = not step and stop.error["account"] in self._outer[0]
+                    if stop.when_spent != "answer" or has_replied or is_hopeless:
                         raise
             raise _CannotAffordAnswer(f"There is too little money for {agent.name} to take over.")
 

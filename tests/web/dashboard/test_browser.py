@@ -60,7 +60,7 @@ async def test_open_a_run_read_a_sub_agents_prompt_approve_and_sign_off(visit):
 async def test_retry_a_failed_run_with_a_larger_budget_then_cancel_it(visit):
     desk = Desk()
     with pytest.raises(BudgetExceeded):
-        await desk.support.run(TICKET, id="poor", budget=0.03)
+        await desk.support.run(TICKET, id="poor", budget=0.001)
     async with visit(desk.support) as page:
         await page.goto("run?id=poor")
         await page.get_by_label("Total budget").fill("plenty")
