@@ -23,7 +23,7 @@ from starlette.applications import Starlette
 from starlette.routing import Route
 from typing_extensions import TypedDict
 
-from tenuto import Agent, Middleware, RunFailed
+from tenuto import Agent, Middleware, RunFailed, Workflow
 from tenuto.messages import OUTPUT_TOOL
 from tenuto.web import vercel_chat, vercel_messages
 from tests.support.provider_server import MODELS, Say
@@ -147,3 +147,23 @@ async def test_a_browser_is_never_sent_a_hidden_field(server, output, middleware
     for sent in response.text, json.dumps(await vercel_messages("sam")):
         assert "Ten euros." in sent
         assert "margin" not in sent
+
+
+@pytest.mark.parametrize("output", [Excluded, ExcludedAttribute])
+async def test_a_field_stays_hidden_when_the_answer_is_handed_on(server, output):
+    def respond(seen):
+        if seen.output_schema:
+            return Say(output=QUOTE)
+        return Say(calls=[("quoter", {"task": "Go"})]) if seen.turn == 1 else "Done."
+
+    server.respond = respond
+    quoter = Agent("quoter", model=CHAT, output=output)
+
+    run = (
+        await Workflow("w").step(quoter).step(Agent("clerk", model=CHAT, tools=[quoter])).run("Go")
+    )
+
+    last = server.requests[-1]
+    handed_on = map(json.loads, [last.prompt, last.tool_results[0].content])
+    assert list(handed_on) == [{"text": "Ten euros."}] * 2
+    assert run.outputs["quoter"].margin == MARK

@@ -10,7 +10,7 @@ A record is its class's label, its attributes, and notes:
 - `hidden`: its other attributes that are stored and never shown.
 - `given`: the hidden fields that were passed to a model's constructor.
 - `generated`: the other hidden attributes that have a `default_factory`.
-- `omitted`: the fields of a subclass that its declared type does not show.
+- `omitted`: the fields that its declared type does not show, and other JSON of it would.
 - `rebuilt`: hidden attributes that are not stored, because the class makes them again.
 - `$cached`: the values of its cached properties.
 - `id`: the number by which `{"$same": id}` refers to it, as a link back to a parent does.
@@ -146,12 +146,15 @@ class Encoder:
         for name in omitted.missing_from(written, record):
             if (below := secret_in(name, getattr(record, name, None), lambda _: False)) is not None:
                 raise Unsavable(_IS_OMITTED_SECRET, field=f".{name}{below}")
-        if names := omitted.added_by_subclass(record, written):
-            if not hasattr(record, "__weakref__"):
-                raise Unsavable(
-                    f"is {_a(type(record))}, with slots and with fields that its declared type "
-                    "lacks. Declare it as its own class, or with Pydantic's SerializeAsAny."
-                )
+        names = omitted.added_by_subclass(record, written)
+        if hasattr(record, "__weakref__"):
+            names = sorted({*names, *omitted.excluded_only_if_declared(type(record))})
+        elif names:
+            raise Unsavable(
+                f"is {_a(type(record))}, with slots and with fields that its declared type "
+                "lacks. Declare it as its own class, or with Pydantic's SerializeAsAny."
+            )
+        if names:
             places = self._records[id(record)].notes
             if places[-1].get("omitted") != names:  # It gets here once for each place.
                 for notes in places:

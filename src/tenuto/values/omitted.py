@@ -11,6 +11,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import is_dataclass
 from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any
@@ -129,11 +130,17 @@ def _may_hide(schema: Mapping[str, Any]) -> bool:
 
 @lru_cache(1024)
 def may_leave_out(kind: Any) -> bool:
-    """Whether an instance's JSON may lack or mask a field that is not declared as hidden."""
+    """Whether an instance's JSON may lack or mask a field, which other JSON of it would show."""
     with suppress(PydanticUserError):  # Pydantic may have no schema for it.
         if has_serializers(adapter_of(kind).core_schema):
             return True
-    return bool(_bases(kind))
+    return bool(_bases(kind) or excluded_only_if_declared(kind))
+
+
+def excluded_only_if_declared(kind: Any) -> frozenset[str]:
+    """A plain dataclass's excluded fields. Pydantic writes them unless it is told the class."""
+    is_plain = is_dataclass(kind) and not hasattr(kind, "__pydantic_serializer__")
+    return frozenset(declared_fields(kind)) - shown_fields(kind) if is_plain else frozenset()
 
 
 @lru_cache(1024)
