@@ -65,7 +65,7 @@ async def test_retry_a_failed_run_with_a_larger_budget_then_cancel_it(visit):
         await page.goto("run?id=poor")
         await page.get_by_label("Total budget").fill("plenty")
         await button(page, "Retry").click()
-        await expect(page.locator(".banner .refusal")).to_contain_text("number of dollars")
+        await expect(page.locator(".banner .refusal").last).to_contain_text("number of dollars")
         await page.get_by_label("Total budget").fill("$2")
         await button(page, "Retry").click()
         await expect(page.locator("#run-status")).to_have_text("Waiting")
