@@ -6,24 +6,23 @@ from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any
 
-from tenuto.agents.compaction.sizes import cautious_tokens
 from tenuto.agents.middleware import Middleware, call_through
+from tenuto.agents.model_calls.chat import ChatRequest
+from tenuto.agents.model_calls.storage import KnownBlobs, StoredRequest
 from tenuto.agents.output import Output
 from tenuto.agents.partial_output import PartialAnswer
-from tenuto.agents.stored_requests import KnownBlobs, StoredRequest
 from tenuto.errors import ModelError
 from tenuto.events import PartialOutput, ReasoningDelta, TextDelta
 from tenuto.execution import Runnable, Scope
 from tenuto.execution.executor import execute
 from tenuto.execution.halts import Halt
-from tenuto.execution.metering import LastCall, MeteredResult, send_metered
-from tenuto.messages import OUTPUT_TOOL, REPLIES, Attachment, Message, Prompt, Reply, Request
+from tenuto.execution.metering import LastCall, send_metered
+from tenuto.messages import REPLIES, Attachment, Message, Prompt, Reply, Request
 from tenuto.models.backend import Answer, CallFailed, DeltaKind, Overflow, sanitize
 from tenuto.models.model import Model
-from tenuto.nodes import Blob, Node, kinds, paths
+from tenuto.nodes import Node, kinds, paths
 from tenuto.nodes.details import ModelCallDetail
 from tenuto.pricing.bounds import Anchor, is_text
-from tenuto.pricing.margins import TokenBound
 from tenuto.values import Saved, clean_text
 
 OUTPUT_FLOOR = 256
@@ -237,14 +236,14 @@ class ModelCalls:
 
     def _for_model(
         self, model: Model, stored: StoredRequest, streamer: "_Streamer | None" = None
-    ) -> "_ChatRequest":
+    ) -> ChatRequest:
         request = stored.request
         # A limit that suits another of the agent's models may be more than this one takes.
         is_too_high = len(self._models) > 1 and request.max_tokens > (model.most_output or 2**62)
         limit = model.most_output if is_too_high else None
         request = replace(request, max_tokens=max(limit or request.max_tokens, model.least_output))
         anchor = self._anchors.get(model.name) if stored.extends else None
-        return _ChatRequest(model, request, anchor, max(self._floor, model.least_output), streamer)
+        return ChatRequest(model, request, anchor, max(self._floor, model.least_output), streamer)
 
 
 def _is_tool_files(message: Message) -> bool:
@@ -296,66 +295,6 @@ class _Streamer:
         is_wrapped = self.scope.node.kind == kinds.TURN
         agent = paths.parent_of(self.scope.path if is_wrapped else self.path)
         self.scope.emit(PartialOutput(path=agent, agent=self.agent, edit=edit))
-
-
-@dataclass(eq=False)
-class _ChatRequest:
-    model: Model
-    request: Request
-    anchor: Anchor | None
-    least_output: int
-    streamer: _Streamer | None
-
-    @property
-    def timeout(self) -> float:
-        return self.request.timeout
-
-    async def bound(self, *, exact: bool) -> TokenBound:
-        await self.model._prepare_in_thread()  # That settles its address.
-        request, anchor = self.request, self.anchor
-        tokens = self.model.bound(request, anchor)
-        if exact or any(map(_has_document, request.messages[anchor.messages if anchor else 0 :])):
-            tokens = min(tokens, await self.model.count(request) or tokens)
-        return TokenBound(tokens, request.max_tokens, anchor.input_tokens if anchor else 0)
-
-    def price(self, input_tokens: int, output_tokens: int) -> int:
-        return self.model.worst_case(input_tokens, output_tokens, cache=self.request.cache)
-
-    @property
-    def price_sample(self) -> int:
-        return self.model.worst_case(1000, 1)
-
-    async def send(self, output_tokens: int) -> MeteredResult:
-        await self._check_window()
-        request = replace(self.request, max_tokens=output_tokens)
-        answer = await (
-            self.streamer.send(self.model, request) if self.streamer else self.model.send(request)
-        )
-        reply = answer.reply
-        starts_tools = any(call.name != OUTPUT_TOOL for call in reply.tool_calls)
-        output, is_cut = Blob.of(REPLIES.dump(reply)), reply.finish == "length"
-        return MeteredResult(output, reply.usage, answer.cost, starts_tools, is_cut)
-
-    async def _check_window(self) -> None:
-        """Refuse in the place of a server that would drop messages and not say so."""
-        window = await self.model.window()
-        if window and window.drops_silently:
-            tokens = cautious_tokens(self.request, self.anchor)
-            if tokens > window.tokens:
-                message = (
-                    f"The request has about {tokens:,} tokens, and the server would silently drop "
-                    f"all but {window.tokens:,}."
-                )
-                overflow = Overflow(window.tokens, tokens, window.includes_output)
-                raise CallFailed(message, "unsent", retryable=False, overflow=overflow)
-
-
-def _has_document(message: Message) -> bool:
-    """A PDF's size says nothing about its tokens."""
-    return isinstance(message, Prompt) and any(
-        isinstance(item, Attachment) and not (is_text(item) or item.media_type.startswith("image/"))
-        for item in message.content
-    )
 
 
 class _WrappedTurn(Runnable):

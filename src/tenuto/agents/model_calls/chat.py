@@ -1,0 +1,72 @@
+"""An agent's request to one model, in the form that is metered."""
+
+from dataclasses import dataclass, replace
+
+from tenuto.agents.compaction.sizes import cautious_tokens
+from tenuto.execution.metering import MeteredResult
+from tenuto.messages import OUTPUT_TOOL, REPLIES, Attachment, Message, Prompt, Request
+from tenuto.models.backend import CallFailed, Overflow
+from tenuto.models.model import Model
+from tenuto.nodes import Blob
+from tenuto.pricing.bounds import Anchor, is_text
+from tenuto.pricing.margins import TokenBound
+
+
+@dataclass(eq=False)
+class ChatRequest:
+    model: Model
+    request: Request
+    anchor: Anchor | None
+    least_output: int
+    streamer: _Streamer | None
+
+    @property
+    def timeout(self) -> float:
+        return self.request.timeout
+
+    async def bound(self, *, exact: bool) -> TokenBound:
+        await self.model._prepare_in_thread()  # That settles its address.
+        request, anchor = self.request, self.anchor
+        tokens = self.model.bound(request, anchor)
+        if exact or any(map(_has_document, request.messages[anchor.messages if anchor else 0 :])):
+            tokens = min(tokens, await self.model.count(request) or tokens)
+        return TokenBound(tokens, request.max_tokens, anchor.input_tokens if anchor else 0)
+
+    def price(self, input_tokens: int, output_tokens: int) -> int:
+        return self.model.worst_case(input_tokens, output_tokens, cache=self.request.cache)
+
+    @property
+    def price_sample(self) -> int:
+        return self.model.worst_case(1000, 1)
+
+    async def send(self, output_tokens: int) -> MeteredResult:
+        await self._check_window()
+        request = replace(self.request, max_tokens=output_tokens)
+        answer = await (
+            self.streamer.send(self.model, request) if self.streamer else self.model.send(request)
+        )
+        reply = answer.reply
+        starts_tools = any(call.name != OUTPUT_TOOL for call in reply.tool_calls)
+        output, is_cut = Blob.of(REPLIES.dump(reply)), reply.finish == "length"
+        return MeteredResult(output, reply.usage, answer.cost, starts_tools, is_cut)
+
+    async def _check_window(self) -> None:
+        """Refuse in the place of a server that would drop messages and not say so."""
+        window = await self.model.window()
+        if window and window.drops_silently:
+            tokens = cautious_tokens(self.request, self.anchor)
+            if tokens > window.tokens:
+                message = (
+                    f"The request has about {tokens:,} tokens, and the server would silently drop "
+                    f"all but {window.tokens:,}."
+                )
+                overflow = Overflow(window.tokens, tokens, window.includes_output)
+                raise CallFailed(message, "unsent", retryable=False, overflow=overflow)
+
+
+def _has_document(message: Message) -> bool:
+    """A PDF's size says nothing about its tokens."""
+    return isinstance(message, Prompt) and any(
+        isinstance(item, Attachment) and not (is_text(item) or item.media_type.startswith("image/"))
+        for item in message.content
+    )
