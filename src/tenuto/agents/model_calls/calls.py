@@ -7,23 +7,21 @@ from itertools import count
 from typing import Any
 
 from tenuto.agents.middleware import Middleware, call_through
-from tenuto.agents.model_calls.chat import ChatRequest
+from tenuto.agents.model_calls.chat import ChatRequest, Streamer
 from tenuto.agents.model_calls.storage import KnownBlobs, StoredRequest
 from tenuto.agents.output import Output
-from tenuto.agents.partial_output import PartialAnswer
 from tenuto.errors import ModelError
-from tenuto.events import PartialOutput, ReasoningDelta, TextDelta
 from tenuto.execution import Runnable, Scope
 from tenuto.execution.executor import execute
 from tenuto.execution.halts import Halt
 from tenuto.execution.metering import LastCall, send_metered
 from tenuto.messages import REPLIES, Attachment, Message, Prompt, Reply, Request
-from tenuto.models.backend import Answer, CallFailed, DeltaKind, Overflow, sanitize
+from tenuto.models.backend import CallFailed, Overflow, sanitize
 from tenuto.models.model import Model
 from tenuto.nodes import Node, kinds, paths
 from tenuto.nodes.details import ModelCallDetail
 from tenuto.pricing.bounds import Anchor, is_text
-from tenuto.values import Saved, clean_text
+from tenuto.values import Saved
 
 OUTPUT_FLOOR = 256
 """No output limit is lowered further than this, to fit a budget or a window."""
@@ -220,7 +218,7 @@ class ModelCalls:
             )
 
         is_streamed = scope.is_watched and not scope.is_muted
-        listener = _Streamer(scope, path, self._agent, self._output) if is_streamed else None
+        listener = Streamer(scope, path, self._agent, self._output) if is_streamed else None
         if listener and request.output and self._last:
             listener.show(None)  # The last reply did not stand as the answer.
         return await send_metered(
@@ -235,7 +233,7 @@ class ModelCalls:
         )
 
     def _for_model(
-        self, model: Model, stored: StoredRequest, streamer: "_Streamer | None" = None
+        self, model: Model, stored: StoredRequest, streamer: "Streamer | None" = None
     ) -> ChatRequest:
         request = stored.request
         # A limit that suits another of the agent's models may be more than this one takes.
@@ -263,40 +261,6 @@ def _without_media(message: Message) -> Message:
 
 
 @dataclass(eq=False)
-class _Streamer:
-    """Sends the attempts at one call as streams, and tells whoever watches what arrives."""
-
-    scope: Scope
-    path: str
-    agent: str
-    output: Output
-
-    async def send(self, model: Model, request: Request) -> Answer:
-        hides = self.output.hides_fields
-        schema = self.output.shown_schema if hides else request.output
-        partial = PartialAnswer(schema, self.show) if request.output and schema else None
-
-        def on_delta(kind: DeltaKind, text: str) -> None:
-            text = clean_text(text)
-            # Text may be the answer's JSON, with the fields that its type hides.
-            if kind == "reasoning" or (kind == "text" and not hides):
-                event = TextDelta if kind == "text" else ReasoningDelta
-                self.scope.emit(event(path=self.path, agent=self.agent, text=text))
-            if partial and kind != "reasoning":
-                partial.add(kind, text)
-
-        answer = await model.send(request, on_delta)
-        if partial:
-            partial.finish(answer.reply)
-        return answer
-
-    def show(self, edit: tuple[int, str] | None) -> None:
-        """Change the agent's partial output, or withdraw it."""
-        is_wrapped = self.scope.node.kind == kinds.TURN
-        agent = paths.parent_of(self.scope.path if is_wrapped else self.path)
-        self.scope.emit(PartialOutput(path=agent, agent=self.agent, edit=edit))
-
-
 class _WrappedTurn(Runnable):
     """Saves the reply as the middleware left it, so that a replay need not run that again."""
 

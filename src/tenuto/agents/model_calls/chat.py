@@ -1,15 +1,54 @@
-"""An agent's request to one model, in the form that is metered."""
+"""An agent's request to one model, in the form that is metered, and the streaming of its reply."""
 
 from dataclasses import dataclass, replace
 
 from tenuto.agents.compaction.sizes import cautious_tokens
+from tenuto.agents.output import Output
+from tenuto.agents.partial_output import PartialAnswer
+from tenuto.events import PartialOutput, ReasoningDelta, TextDelta
+from tenuto.execution import Scope
 from tenuto.execution.metering import MeteredResult
 from tenuto.messages import OUTPUT_TOOL, REPLIES, Attachment, Message, Prompt, Request
-from tenuto.models.backend import CallFailed, Overflow
+from tenuto.models.backend import Answer, CallFailed, DeltaKind, Overflow
 from tenuto.models.model import Model
-from tenuto.nodes import Blob
+from tenuto.nodes import Blob, kinds, paths
 from tenuto.pricing.bounds import Anchor, is_text
 from tenuto.pricing.margins import TokenBound
+from tenuto.values import clean_text
+
+
+class Streamer:
+    """Sends the attempts at one call as streams, and tells whoever watches what arrives."""
+
+    scope: Scope
+    path: str
+    agent: str
+    output: Output
+
+    async def send(self, model: Model, request: Request) -> Answer:
+        hides = self.output.hides_fields
+        schema = self.output.shown_schema if hides else request.output
+        partial = PartialAnswer(schema, self.show) if request.output and schema else None
+
+        def on_delta(kind: DeltaKind, text: str) -> None:
+            text = clean_text(text)
+            # Text may be the answer's JSON, with the fields that its type hides.
+            if kind == "reasoning" or (kind == "text" and not hides):
+                event = TextDelta if kind == "text" else ReasoningDelta
+                self.scope.emit(event(path=self.path, agent=self.agent, text=text))
+            if partial and kind != "reasoning":
+                partial.add(kind, text)
+
+        answer = await model.send(request, on_delta)
+        if partial:
+            partial.finish(answer.reply)
+        return answer
+
+    def show(self, edit: tuple[int, str] | None) -> None:
+        """Change the agent's partial output, or withdraw it."""
+        is_wrapped = self.scope.node.kind == kinds.TURN
+        agent = paths.parent_of(self.scope.path if is_wrapped else self.path)
+        self.scope.emit(PartialOutput(path=agent, agent=self.agent, edit=edit))
 
 
 @dataclass(eq=False)
@@ -18,7 +57,7 @@ class ChatRequest:
     request: Request
     anchor: Anchor | None
     least_output: int
-    streamer: _Streamer | None
+    streamer: Streamer | None
 
     @property
     def timeout(self) -> float:
