@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import count
 from typing import Any
 
@@ -260,7 +260,6 @@ def _without_media(message: Message) -> Message:
     return replace(message, content=content)
 
 
-@dataclass(eq=False)
 class _WrappedTurn(Runnable):
     """Saves the reply as the middleware left it, so that a replay need not run that again."""
 

@@ -17,6 +17,7 @@ from tenuto.pricing.margins import TokenBound
 from tenuto.values import clean_text
 
 
+@dataclass(eq=False)
 class Streamer:
     """Sends the attempts at one call as streams, and tells whoever watches what arrives."""
 
