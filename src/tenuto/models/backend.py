@@ -167,7 +167,7 @@ def per_object(compute: Callable[[K], V]) -> Callable[[K], V]:
     return cached
 
 
-_PORTABLE_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
+PORTABLE_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
 
 
 def sanitize(reply: Reply, history: tuple[Message, ...]) -> Reply:
@@ -198,6 +198,6 @@ def _give_unique_ids(
     spare = (name for n in count(len(taken) + 1) if (name := f"call_{n}") not in taken)
     for position, part in enumerate(parts):
         if isinstance(part, ToolCall):
-            if part.id in taken or not _PORTABLE_ID.fullmatch(part.id):
+            if part.id in taken or not PORTABLE_ID.fullmatch(part.id):
                 part = parts[position] = replace(part, id=next(spare))
             taken.add(part.id)

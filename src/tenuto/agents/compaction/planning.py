@@ -14,11 +14,11 @@ from tenuto.agents.history import Place
 # Shares of the room that the instructions, the tools and the task leave for the rest.
 _RECENT = 0.25
 _CLEARED = 0.35
-_SUMMARY = 0.15
+SUMMARY = 0.15
 
-_LONGEST_SUMMARY = 2_000 * BYTES_PER_TOKEN
-_SHORTEST_SUMMARY = 300
-_FULL = 0.95
+LONGEST_SUMMARY = 2_000 * BYTES_PER_TOKEN
+SHORTEST_SUMMARY = 300
+FULL = 0.95
 _LEAST_HISTORY = 1_200
 """What a short summary takes, with the tool that reads the rest back."""
 
@@ -73,7 +73,7 @@ def plan_for_window(transcript: Transcript, room: Room, at: float, output: float
         at: The share of the window above which to compact.
         output: The part of the window to leave for the reply.
     """
-    full = min(room.window * _FULL, room.window - output)
+    full = min(room.window * FULL, room.window - output)
     # A task that takes most of the window still leaves its agent some room to work in.
     limit = min(max(at * room.window, room.fixed + at * (room.window - room.fixed) / 2), full)
     total, free = room.preamble + transcript.size, limit - room.fixed
@@ -103,7 +103,7 @@ def plans_for_budget(transcript: Transcript) -> list[Plan]:
 
 
 def _summary_size(free: float) -> int:
-    return int(max(min(free * _SUMMARY, _LONGEST_SUMMARY), _SHORTEST_SUMMARY))
+    return int(max(min(free * SUMMARY, LONGEST_SUMMARY), SHORTEST_SUMMARY))
 
 
 def _split(entries: Sequence[Shown], most: float) -> tuple[Sequence[Shown], Sequence[Shown]]:

@@ -12,8 +12,8 @@ from tenuto.values import as_text
 IMAGE_SIZE = 4_800
 """What an image is taken to weigh, in bytes of text."""
 
-_SHARE_OF_ONE = 0.25
-_SHARE_OF_STEP = 0.4
+SHARE_OF_ONE = 0.25
+SHARE_OF_STEP = 0.4
 _LONGEST_PREVIEW = 24_000
 _WORTH_CLEARING = 300
 _CLEARED_START = 80
@@ -68,7 +68,7 @@ class Shortener:
     @property
     def share(self) -> float:
         """The bytes that one message may take."""
-        return (self.window_size or 2**62) * _SHARE_OF_ONE
+        return (self.window_size or 2**62) * SHARE_OF_ONE
 
     @property
     def most_files(self) -> int:
@@ -86,9 +86,9 @@ class Shortener:
             return entry.messages
         sizes = [text_tokens(text_of(message)) for message in entry.messages]
         most = self.share
-        if sum(min(size, most) for size in sizes) > self.window_size * _SHARE_OF_STEP:
+        if sum(min(size, most) for size in sizes) > self.window_size * SHARE_OF_STEP:
             large = sum(size > _WORTH_CLEARING for size in sizes) or 1
-            most = max(min(most, self.window_size * _SHARE_OF_STEP / large), _WORTH_CLEARING)
+            most = max(min(most, self.window_size * SHARE_OF_STEP / large), _WORTH_CLEARING)
         shown = int(min(self.page_size, most))
         return tuple(
             self._with_few_files(self._preview(message, id, shown) if size > most else message, id)

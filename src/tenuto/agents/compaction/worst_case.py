@@ -7,14 +7,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from math import ceil
 
+from tenuto.agents.compaction import planning
 from tenuto.agents.compaction.reading import READ_HISTORY, ReadHistory
-from tenuto.agents.compaction.shortening import Shortener
+from tenuto.agents.compaction.shortening import SHARE_OF_ONE, SHARE_OF_STEP, Shortener
 from tenuto.agents.compaction.sizes import BYTES_PER_TOKEN
 from tenuto.models.backend import Window
 from tenuto.models.model import Model
 
 _OVERCOUNT = 4 / BYTES_PER_TOKEN
-_LONGEST_SUMMARY = 2_000
+_LONGEST_SUMMARY = planning.LONGEST_SUMMARY // BYTES_PER_TOKEN
+_SHORTEST_SUMMARY = planning.SHORTEST_SUMMARY // BYTES_PER_TOKEN
 _SMALLEST_PART = 125
 _ASKING = 600
 """Bounds the words that ask for a summary or introduce one, with their framing."""
@@ -51,7 +53,10 @@ class Compacting:
     def may_preview(self, message: int, step: int) -> bool:
         """Whether a message, or all of a step's, may be too large to be sent whole."""
         tokens = self.window.tokens
-        return message * _OVERCOUNT > 0.25 * tokens or step * _OVERCOUNT > 0.4 * tokens
+        return (
+            message * _OVERCOUNT > SHARE_OF_ONE * tokens
+            or step * _OVERCOUNT > SHARE_OF_STEP * tokens
+        )
 
     def may_compact(self, request: int) -> bool:
         """Whether a request may be compacted, or have its output limit lowered to fit."""
@@ -88,8 +93,9 @@ class Compacting:
     def _threshold(self) -> float:
         tokens = self.window.tokens
         output = self.max_tokens if self.window.includes_output else 0
-        return min(self.at * tokens, 0.95 * (tokens - 2 * output))
+        return min(self.at * tokens, planning.FULL * (tokens - 2 * output))
 
     @property
     def _summary(self) -> int:
-        return max(min(ceil(0.15 * self.at * self.window.tokens), _LONGEST_SUMMARY), 100)
+        share = ceil(planning.SUMMARY * self.at * self.window.tokens)
+        return max(min(share, _LONGEST_SUMMARY), _SHORTEST_SUMMARY)

@@ -1,6 +1,5 @@
 """Making a list of messages from elsewhere into a history that any provider takes."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -18,12 +17,12 @@ from tenuto.messages import (
     ToolResult,
     is_message_list,
 )
+from tenuto.models.backend import PORTABLE_ID
 from tenuto.nodes import digest
 from tenuto.values import Saved, jsonable
 
 MAX_MESSAGES = 100_000
 
-_PORTABLE_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
 _NO_RESULT = "This call has no result on record. It may or may not have run."
 _AS_DATA = 'To pass the list as data, wrap it, as in {"transcript": messages}, or declare input=.'
 _FIELDS = {
@@ -130,7 +129,7 @@ class _Pairing:
 
     def _opened(self, call: ToolCall, index: int) -> ToolCall:
         key = call.id or call.name
-        if call.id in self._taken or not _PORTABLE_ID.fullmatch(call.id):
+        if call.id in self._taken or not PORTABLE_ID.fullmatch(call.id):
             id = digest(f"{index} {len(self._taken)} {call.id} {call.arguments}")[:16]
             call = replace(call, id=f"call_{id}", native=None)
         self._taken.add(call.id)

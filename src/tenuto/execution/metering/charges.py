@@ -9,11 +9,11 @@ from types import TracebackType
 from typing import Literal, Self
 
 from tenuto.errors import ConfigError
-from tenuto.events import ThresholdCrossed
 from tenuto.execution import tracing
 from tenuto.execution.halts import Halt, OverBudget, Stopped
 from tenuto.execution.metering.holding import Backoff
 from tenuto.execution.metering.refusals import over_budget
+from tenuto.execution.metering.settling import book
 from tenuto.execution.scope import Scope
 from tenuto.journal.ledger.holds import Refused
 from tenuto.journal.runs import calls
@@ -127,11 +127,7 @@ class Charge:
         node.status = "lost" if node.estimated else "completed"
         node.open_hold, node.ended_at = None, time.time()
         tracing.note_cost(node)
-        if (events := await scope.walk.write(calls.close_call, node)) is None:
-            raise Stopped
-        scope.publish(*events)
-        if any(isinstance(event, ThresholdCrossed) for event in events):
-            scope.walk.dispatcher.wake()
+        await book(scope, node)
 
 
 def _usd(nanos: int) -> str:

@@ -9,16 +9,16 @@ from functools import partial
 from sqlalchemy import Connection
 
 from tenuto.errors import ModelError
-from tenuto.events import Retracted, ThresholdCrossed
+from tenuto.events import Retracted
 from tenuto.execution import tracing
 from tenuto.execution.concurrency.clocks import stopped
 from tenuto.execution.halts import Aborted, OverBudget, Stopped, describe_failure
 from tenuto.execution.metering.holding import LONGEST_POLL, Hold
 from tenuto.execution.metering.requests import LastCall, ModelRequest
+from tenuto.execution.metering.settling import book
 from tenuto.execution.scope import Scope
 from tenuto.journal.ledger import servers
 from tenuto.journal.ledger.admission import Paused
-from tenuto.journal.runs import calls
 from tenuto.messages import Request
 from tenuto.models.backend import CallFailed, Delivery, current_delivery
 from tenuto.nodes import Blob, Failure, Node, kinds
@@ -187,9 +187,4 @@ async def _settle(
     scope: Scope, call: Node, cost: int | None, report: Callable[[Connection], None] | None
 ) -> None:
     _record_cost(call, cost)
-    events = await scope.walk.write(calls.close_call, call, report)
-    if events is None:
-        raise Stopped
-    scope.publish(*events)
-    if any(isinstance(event, ThresholdCrossed) for event in events):
-        scope.walk.dispatcher.wake()
+    await book(scope, call, report)
